@@ -1,0 +1,26 @@
+//! A 95% interval for a ratio, from the logarithms of its value in each round.
+
+use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::statistics::Statistics;
+
+/// t × s: the interval's half-width is this over the root of the number of rounds.
+fn scatter(logs: &[f64]) -> Option<f64> {
+    let students = StudentsT::new(0.0, 1.0, logs.len().checked_sub(1)? as f64).ok()?;
+    Some(students.inverse_cdf(0.975) * logs.std_dev())
+}
+
+/// The geometric mean, and its interval if there are two rounds or more.
+///
+/// Where rounds were added until the interval was narrow enough, the spread comes from the first
+/// `pilot` rounds alone. That is Stein's two-stage procedure, and it keeps the 95% exact; using
+/// all rounds would favour runs that stopped on a lucky, narrow start.
+pub(super) fn ratio(logs: &[f64], pilot: Option<usize>) -> Option<(f64, Option<[f64; 2]>)> {
+    let mean = (!logs.is_empty()).then(|| logs.mean())?;
+    let reach = scatter(&logs[..pilot.unwrap_or(usize::MAX).min(logs.len())])
+        .map(|scatter| scatter / (logs.len() as f64).sqrt());
+    Some((mean.exp(), reach.map(|reach| [(mean - reach).exp(), (mean + reach).exp()])))
+}
+
+pub(super) fn rounds_for(pilot: &[f64], precision: f64) -> u32 {
+    scatter(pilot).map_or(0, |scatter| (scatter / precision.ln_1p()).powi(2).ceil() as u32)
+}

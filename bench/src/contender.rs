@@ -1,0 +1,170 @@
+//! One backend of a run, and how a turn of the workload becomes calls to it.
+
+use std::sync::Arc;
+
+use paceline_catalog::{Backend, Details, Identity, Served, Tokenizer};
+use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
+use serde_json::{Map, Value, json};
+
+use crate::folder::BackendFacts;
+use crate::profile::WorkloadSpec;
+use crate::workload::{Constraints, Turn, raw};
+use crate::{BenchError, Profile};
+
+pub(crate) struct Contender {
+    pub(crate) backend: Arc<Backend>,
+    pub(crate) served: Arc<Served>,
+    version: Option<String>,
+    details: Details,
+    /// Always sent, because the engines' defaults differ.
+    settings: Object<'static>,
+}
+
+/// A turn, ready to send. One that the backend cannot take is recorded as its failure.
+pub(crate) struct Prepared {
+    pub(crate) request: Option<Request>,
+    pub(crate) calls: Result<Vec<Call>, ApiError>,
+    pub(crate) planned_cache: Option<u32>,
+    pub(crate) is_greedy: bool,
+}
+
+impl Contender {
+    pub(crate) async fn new(
+        backend: Arc<Backend>,
+        identity: &Identity,
+        profile: &Profile,
+    ) -> Result<Self, BenchError> {
+        let served =
+            match (profile.model.as_ref().and_then(|model| identity.find(model)), &identity.served[..]) {
+                (Some(served), _) => served.clone(),
+                (None, [only]) if profile.model.is_none() => only.clone(),
+                (None, all) => {
+                    let names: Vec<&str> = all.iter().map(|served| served.name.as_str()).collect();
+                    let problem = format!(
+                        "backend `{}` serves {}; choose one with `model` or --model",
+                        backend.name,
+                        names.join(", ")
+                    );
+                    return Err(profile.error("model", problem).into());
+                }
+            };
+        let quirks = served.dialect.quirks;
+        let mut settings: Map<String, Value> =
+            serde_json::from_str(quirks.neutral_sampling).unwrap_or_default();
+        settings.extend(
+            [("temperature", 0), ("top_p", 1), ("frequency_penalty", 0), ("presence_penalty", 0)]
+                .map(|(key, value)| (key.to_owned(), value.into())),
+        );
+        // An engine that would ignore it is not asked; the audit then says what came of that.
+        if !quirks.ignores.contains(&"ignore_eos") {
+            settings.insert("ignore_eos".to_owned(), true.into());
+        }
+        let settings = Object::parse(&Value::Object(settings).to_string()).unwrap_or_default().into_owned();
+        Ok(Self {
+            details: served.details().await?.clone(),
+            version: identity.version.clone(),
+            backend,
+            served,
+            settings,
+        })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.backend.name
+    }
+
+    pub(crate) fn form(&self) -> PromptForm {
+        self.served.dialect.prompts
+    }
+
+    /// `salt` is unique to this request.
+    pub(crate) async fn prepare(&self, turn: Turn, spec: &WorkloadSpec, salt: u64) -> Prepared {
+        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache, is_literal } = turn;
+        let mut own = json!({});
+        if endpoint != Endpoint::Embeddings {
+            own = json!({"max_tokens": output_tokens, "stream": true});
+            match self.served.dialect.quirks.cache {
+                _ if !is_literal || spec.cache => {}
+                CacheSwitch::CachePrompt => own["cache_prompt"] = false.into(),
+                CacheSwitch::Salt => own["cache_salt"] = format!("{salt:016x}").into(),
+                CacheSwitch::Missing | CacheSwitch::Unknown => {}
+            }
+        }
+        fields.extend(
+            own.as_object()
+                .into_iter()
+                .flatten()
+                .chain(&spec.extra)
+                .map(|(key, value)| (key.clone(), raw(value))),
+        );
+        let (body, limits) = (raw(&fields), RequestLimits::default());
+        let fitting = async {
+            let request = Request::new(
+                endpoint,
+                Request::open(body.get().as_bytes(), &limits)?.0,
+                &self.settings,
+                &limits,
+            )?;
+            Ok((self.served.fit(&request, false).await?.plan, request))
+        };
+        match fitting.await {
+            Ok((plan, request)) => {
+                let with_length = |mut call: Call| {
+                    call.prompt_tokens_sent = prompt_tokens.or(call.prompt_tokens_sent);
+                    call
+                };
+                let calls = (0..plan.call_count()).map(|number| with_length(plan.call(number))).collect();
+                let is_greedy = request.fields.get("temperature") == Some(0.0) && request.choices() == 1;
+                // Samples of one prompt share it, by design.
+                Prepared {
+                    calls: Ok(calls),
+                    planned_cache: planned_cache.filter(|_| request.n == 1),
+                    is_greedy,
+                    request: Some(request),
+                }
+            }
+            Err(error) => Prepared { request: None, calls: Err(error), planned_cache, is_greedy: false },
+        }
+    }
+
+    pub(crate) fn facts(&self) -> BackendFacts {
+        let dialect = self.served.dialect;
+        BackendFacts {
+            name: self.name().to_owned(),
+            url: self.backend.link.base().to_string(),
+            engine: dialect.engine.to_string(),
+            version: self.version.clone(),
+            model: self.served.name.clone(),
+            upstream_model: self.served.upstream.clone(),
+            prompts: dialect.prompts.to_string(),
+            context: self.details.context,
+            vocabulary: self.details.vocabulary,
+            ignores_eos_setting: dialect.quirks.ignores.contains(&"ignore_eos"),
+            always_caches: dialect.quirks.cache == CacheSwitch::Missing,
+        }
+    }
+}
+
+/// What all can take, and the position of the backend whose engine must be up to tokenize.
+pub(crate) fn constraints(contenders: &[Arc<Contender>]) -> (Constraints, Option<usize>) {
+    // The configured tokenizer first, then an engine that uses the model's own template.
+    let preference = |contender: &Contender| {
+        (contender.served.model.tokenizer.is_none(), contender.served.dialect.quirks.own_template)
+    };
+    let lenders =
+        contenders.iter().enumerate().filter(|(_, contender)| contender.details.tokenizer.is_some());
+    let lender = lenders.min_by_key(|(_, contender)| preference(contender));
+    let tokenizer = lender.and_then(|(_, contender)| contender.details.tokenizer.clone());
+    let must_be_up =
+        lender.map(|(position, _)| position).filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
+    let constraints = Constraints {
+        tokenizer,
+        context: contenders.iter().filter_map(|contender| contender.details.context).min(),
+        vocabulary: contenders.iter().filter_map(|contender| contender.details.vocabulary).min(),
+        text_only: contenders
+            .iter()
+            .find(|contender| contender.form() != PromptForm::Tokens)
+            .map(|contender| contender.name().to_owned()),
+    };
+    (constraints, must_be_up)
+}

@@ -1,0 +1,123 @@
+//! Starts and stops the backends that have a `command`, so that only one holds the GPU at a time.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use paceline_catalog::Backend;
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use crate::BenchError;
+
+const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
+/// How long an engine gets to exit by itself before it is killed.
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(50);
+
+pub(crate) struct Supervisor {
+    log_folder: PathBuf,
+    running: Option<Process>,
+}
+
+/// In a process group of its own, since engines start workers. Dropping it kills them all.
+struct Process {
+    backend: String,
+    child: Child,
+    group: Option<Pid>,
+}
+
+impl Supervisor {
+    pub(crate) fn new(log_folder: &Path) -> Self {
+        Self { log_folder: log_folder.to_owned(), running: None }
+    }
+
+    /// Makes `backend` the only managed one that runs. Returns whether it has just been started.
+    pub(crate) async fn switch_to(&mut self, backend: &Backend) -> Result<bool, BenchError> {
+        if let Some(process) = &mut self.running
+            && process.backend == backend.name
+            && matches!(process.child.try_wait(), Ok(None))
+        {
+            return Ok(false);
+        }
+        self.stop().await;
+        let Some((program, arguments)) = backend.config.command.split_first() else { return Ok(false) };
+        let failed = |problem: String| BenchError::Failed(format!("backend `{}`: {problem}", backend.name));
+        if backend.check_health().await.is_ok() {
+            return Err(failed(format!(
+                "something already answers at {}, and would be measured instead of its `command`",
+                backend.link.base()
+            )));
+        }
+        let file_name: String = backend
+            .name
+            .chars()
+            .map(|character| if character.is_alphanumeric() { character } else { '-' })
+            .collect();
+        let log_path = self.log_folder.join(format!("{file_name}.log"));
+        let spawn = || {
+            let log = File::options().create(true).append(true).open(&log_path)?;
+            Command::new(program)
+                .args(arguments)
+                .stdin(Stdio::null())
+                .stdout(log.try_clone()?)
+                .stderr(log)
+                .process_group(0)
+                .spawn()
+        };
+        tracing::info!(backend = backend.name, "starting");
+        let child = spawn().map_err(|error| failed(format!("cannot run `{program}`: {error}")))?;
+        let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+        let process = self.running.insert(Process { backend: backend.name.clone(), child, group });
+
+        let patience = backend.config.start_timeout.unwrap_or(DEFAULT_START_TIMEOUT);
+        let ready = async {
+            while backend.check_health().await.is_err() || backend.identify().await.is_err() {
+                sleep(POLL).await;
+            }
+        };
+        let see_log = format!("its output is in {}", log_path.display());
+        tokio::select! {
+            ready = timeout(patience, ready) => ready.map(|()| true).map_err(|_| failed(format!("not ready within {patience:?} (`start_timeout`); {see_log}"))),
+            status = process.child.wait() => {
+                let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+                Err(failed(format!("its `command` ended before it was ready ({status}); {see_log}")))
+            }
+        }
+    }
+
+    /// Returns once the engine's memory is free.
+    pub(crate) async fn stop(&mut self) {
+        // It stays in `self` meanwhile, so that a stop which is interrupted can be taken up again.
+        let Some(Process { child, group: Some(group), .. }) = &mut self.running else { return };
+        for signal in [Signal::TERM, Signal::KILL] {
+            let _ = kill_process_group(*group, signal);
+            let gone = async {
+                let _ = child.wait().await;
+                while test_kill_process_group(*group).is_ok() {
+                    sleep(POLL).await;
+                }
+            };
+            if timeout(if signal == Signal::TERM { STOP_PATIENCE } else { STOP_PATIENCE / 10 }, gone)
+                .await
+                .is_ok()
+            {
+                break;
+            }
+        }
+        if let Some(mut stopped) = self.running.take() {
+            // The id may be another's by now.
+            stopped.group = None;
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(group) = self.group {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! The bench profile. `docs/profile.md` describes every key.
+
+mod check;
+mod lengths;
+mod overrides;
+
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use figment::Figment;
+use figment::providers::{Format, Toml};
+use paceline_catalog::{SetupError, any_case, extract, read_toml};
+use paceline_protocol::{Endpoint, Load};
+use serde::{Deserialize, Deserializer, Serialize};
+
+pub(crate) use lengths::{Lengths, MAX_TOKENS};
+pub use overrides::Overrides;
+
+/// Per round and backend, for a synthetic workload that states neither a count nor a duration.
+const DEFAULT_REQUESTS: u64 = 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    pub(crate) backends: Vec<String>,
+    pub(crate) model: Option<String>,
+    pub(crate) rounds: u32,
+    pub(crate) warmup: u64,
+    pub(crate) seed: Option<u64>,
+    /// Go on until the interval reaches this far to either side of the ratio, as a share of it.
+    pub(crate) precision: Option<f64>,
+    pub(crate) max_rounds: u32,
+    pub(crate) workload: WorkloadSpec,
+    pub(crate) load: LoadSpec,
+    pub(crate) slo: Option<Slo>,
+    pub(crate) gate: Option<Gate>,
+    #[serde(skip)]
+    pub(crate) origin: String,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            backends: Vec::new(),
+            model: None,
+            rounds: 5,
+            warmup: 2,
+            seed: None,
+            precision: None,
+            max_rounds: 50,
+            workload: WorkloadSpec::default(),
+            load: LoadSpec::default(),
+            slo: None,
+            gate: None,
+            origin: "the arguments".to_owned(),
+        }
+    }
+}
+
+impl Profile {
+    pub fn load(path: &Path) -> Result<Self, SetupError> {
+        let mut profile = Self::parse(&read_toml(path)?, &path.display().to_string())?;
+        let saved_run = profile.gate.iter_mut().map(|gate| &mut gate.against);
+        for relative in saved_run.chain(&mut profile.workload.file) {
+            *relative = path.with_file_name("").join(&relative);
+        }
+        Ok(profile)
+    }
+
+    /// `origin` names the text in messages.
+    pub fn parse(toml: &str, origin: &str) -> Result<Self, SetupError> {
+        let profile: Self = extract(&Figment::from(Toml::string(toml)), origin)?;
+        Ok(Self { origin: origin.to_owned(), ..profile })
+    }
+
+    /// The backends that it names, the baseline first. Empty means all.
+    pub fn backends(&self) -> &[String] {
+        &self.backends
+    }
+
+    pub(crate) fn error(&self, key: &str, problem: impl std::fmt::Display) -> SetupError {
+        SetupError::new(format!("{}: `{key}`", self.origin), problem)
+    }
+
+    /// `None` runs for the duration, or through the whole file.
+    pub(crate) fn requests(&self) -> Option<u64> {
+        let is_open_ended = self.load.duration.is_some() || self.workload.file.is_some();
+        self.load.requests.map(u64::from).or((!is_open_ended).then_some(DEFAULT_REQUESTS))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct WorkloadSpec {
+    #[serde(deserialize_with = "maybe_any_case")]
+    pub(crate) endpoint: Option<Api>,
+    pub(crate) prompt_tokens: Option<Lengths>,
+    pub(crate) output_tokens: Option<Lengths>,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) prefix_tokens: u32,
+    pub(crate) prefix_hit_rate: Option<f64>,
+    pub(crate) prefix_groups: Option<NonZero<u64>>,
+    pub(crate) turns: Option<NonZero<u32>>,
+    #[serde(with = "humantime_serde")]
+    pub(crate) think_time: Duration,
+    /// Leave the engines' prefix caches on for a file's own text.
+    pub(crate) cache: bool,
+    pub(crate) extra: serde_json::Map<String, serde_json::Value>,
+}
+
+impl WorkloadSpec {
+    pub(crate) fn turn_count(&self) -> u32 {
+        self.turns.map_or(1, u32::from)
+    }
+
+    pub(crate) fn default_endpoint(&self) -> Endpoint {
+        match self.endpoint {
+            Some(Api::Embeddings) => Endpoint::Embeddings,
+            Some(Api::Chat) => Endpoint::Chat,
+            None if self.turn_count() > 1 => Endpoint::Chat,
+            Some(Api::Completions) | None => Endpoint::Completions,
+        }
+    }
+
+    pub(crate) fn prompt_lengths(&self) -> &Lengths {
+        self.prompt_tokens.as_ref().unwrap_or(&Lengths::Fixed(128))
+    }
+
+    pub(crate) fn output_lengths(&self) -> &Lengths {
+        self.output_tokens.as_ref().unwrap_or(&Lengths::Fixed(32))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Api {
+    Completions,
+    Chat,
+    Embeddings,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct LoadSpec {
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) concurrency: Vec<usize>,
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) rate: Vec<f64>,
+    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) replay: Vec<f64>,
+    pub(crate) search: Option<SearchRange>,
+    #[serde(deserialize_with = "any_case")]
+    pub(crate) arrivals: Arrivals,
+    pub(crate) burstiness: Option<f64>,
+    pub(crate) requests: Option<NonZero<u64>>,
+    #[serde(with = "humantime_serde")]
+    pub(crate) duration: Option<Duration>,
+    pub(crate) cancel: f64,
+    #[serde(with = "humantime_serde")]
+    pub(crate) cancel_after: Option<Duration>,
+}
+
+impl LoadSpec {
+    /// The loads of the sweep. A search finds its own.
+    pub(crate) fn steps(&self) -> Vec<Load> {
+        let rates = self.rate.iter().map(|&rate| self.at_rate(rate));
+        let speeds =
+            self.replay.iter().map(|&speed| Load { replay: Some(speed), rate: None, ..self.at_rate(0.0) });
+        let scheduled: Vec<Load> = rates.chain(speeds).collect();
+        if !scheduled.is_empty() || self.search.is_some() {
+            return scheduled;
+        }
+        let streams = if self.concurrency.is_empty() { &[1] } else { &self.concurrency[..] };
+        streams.iter().map(|&streams| Load { concurrency: Some(streams), ..Load::default() }).collect()
+    }
+
+    pub(crate) fn at_rate(&self, rate: f64) -> Load {
+        Load { concurrency: self.concurrency.first().copied(), rate: Some(rate), replay: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Arrivals {
+    #[default]
+    Constant,
+    Poisson,
+    Bursty,
+}
+
+/// In requests per second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SearchRange {
+    pub(crate) min: f64,
+    pub(crate) max: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Slo {
+    #[serde(with = "humantime_serde")]
+    pub(crate) ttft: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    pub(crate) tpot: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    pub(crate) e2e: Option<Duration>,
+    /// The share of requests that must meet all of them.
+    pub(crate) attainment: f64,
+}
+
+impl Default for Slo {
+    fn default() -> Self {
+        Self { ttft: None, tpot: None, e2e: None, attainment: 0.95 }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Gate {
+    pub(crate) against: PathBuf,
+    pub(crate) margin: f64,
+    /// Empty means the headline metrics.
+    #[serde(default)]
+    pub(crate) metrics: Vec<String>,
+}
+
+/// A list is a sweep.
+fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(
+        untagged,
+        expecting = "must be a number above 0 (for concurrency, a whole one), or a list of them"
+    )]
+    enum Values<T> {
+        One(T),
+        Many(Vec<T>),
+    }
+    match Values::deserialize(deserializer)? {
+        Values::One(value) => Ok(vec![value]),
+        Values::Many(values) if values.is_empty() => Err(serde::de::Error::custom("the list is empty")),
+        Values::Many(values) => Ok(values),
+    }
+}
+
+/// `run.json` holds a null where a profile has no key.
+fn maybe_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Api>, D::Error> {
+    #[derive(Deserialize)]
+    struct AnyCase(#[serde(deserialize_with = "any_case")] Api);
+    Ok(Option::<AnyCase>::deserialize(deserializer)?.map(|AnyCase(api)| api))
+}

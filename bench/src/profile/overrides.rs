@@ -1,0 +1,107 @@
+//! The flags that stand in for a profile, or change one.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use serde::de::IntoDeserializer;
+use serde::de::value::Error;
+
+use super::{Api, Gate, Lengths, Profile};
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Workload and load (these override the profile)")]
+pub struct Overrides {
+    /// completions, chat or embeddings
+    #[arg(long, value_parser = parse_endpoint)]
+    endpoint: Option<Api>,
+    /// Exact prompt length [default: 128]
+    #[arg(long, value_name = "N")]
+    prompt_tokens: Option<u32>,
+    /// Exact output length [default: 32]
+    #[arg(long, value_name = "N")]
+    output_tokens: Option<u32>,
+    /// A dataset, trace or capture to send instead of synthetic prompts
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// Requests at once; a list is a sweep. With --rate or --replay, a cap [default: 1]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    concurrency: Vec<usize>,
+    /// Requests per second; a list is a sweep
+    #[arg(long, value_name = "R,...", value_delimiter = ',')]
+    rate: Vec<f64>,
+    /// Keep the file's own times, sped up by this
+    #[arg(long, value_name = "SPEED,...", value_delimiter = ',', conflicts_with = "rate")]
+    replay: Vec<f64>,
+    /// Requests per round and backend [default: 20, or the whole file]
+    #[arg(long, value_name = "N")]
+    requests: Option<NonZero<u64>>,
+    /// Time per round and backend, such as 30s
+    #[arg(long, value_parser = humantime_serde::re::humantime::parse_duration)]
+    duration: Option<Duration>,
+    /// [default: 5]
+    #[arg(long, value_name = "N")]
+    rounds: Option<u32>,
+    /// Uncounted requests per backend [default: 2]
+    #[arg(long, value_name = "N")]
+    warmup: Option<u64>,
+    /// [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Add rounds until the intervals are this narrow, such as 2%
+    #[arg(long, value_parser = parse_share)]
+    precision: Option<f64>,
+    /// Exit with 1 if this run is worse than the saved one by more than --margin
+    #[arg(long, value_name = "RUN_DIR")]
+    gate: Option<PathBuf>,
+    /// [default: 5%]
+    #[arg(long, value_parser = parse_share, requires = "gate")]
+    margin: Option<f64>,
+}
+
+impl Profile {
+    /// `model` is the one to ask for, where a backend serves several.
+    pub fn with(mut self, flags: Overrides, model: Option<String>) -> Self {
+        let (workload, load) = (&mut self.workload, &mut self.load);
+        workload.endpoint = flags.endpoint.or(workload.endpoint);
+        if flags.file.is_some() {
+            (workload.file, workload.prompt_tokens, workload.output_tokens) = (flags.file, None, None);
+        }
+        workload.prompt_tokens = flags.prompt_tokens.map(Lengths::Fixed).or(workload.prompt_tokens.take());
+        workload.output_tokens = flags.output_tokens.map(Lengths::Fixed).or(workload.output_tokens.take());
+        // These replace the profile's load as a whole: its concurrency must not turn into a cap.
+        if !(flags.concurrency.is_empty() && flags.rate.is_empty() && flags.replay.is_empty()) {
+            if flags.rate.is_empty() {
+                (load.arrivals, load.burstiness) = Default::default();
+            }
+            (load.concurrency, load.rate, load.replay, load.search) =
+                (flags.concurrency, flags.rate, flags.replay, None);
+        }
+        if flags.requests.is_some() || flags.duration.is_some() {
+            (load.requests, load.duration) = (flags.requests, flags.duration);
+        }
+        let gate = flags.gate.map(|against| Gate {
+            against,
+            margin: flags.margin.unwrap_or(0.05),
+            metrics: Vec::new(),
+        });
+        Self {
+            model: model.or(self.model),
+            rounds: flags.rounds.unwrap_or(self.rounds),
+            warmup: flags.warmup.unwrap_or(self.warmup),
+            seed: flags.seed.or(self.seed),
+            precision: flags.precision.or(self.precision),
+            gate: gate.or(self.gate),
+            ..self
+        }
+    }
+}
+
+fn parse_endpoint(name: &str) -> Result<Api, Error> {
+    paceline_catalog::any_case(name.into_deserializer())
+}
+
+fn parse_share(text: &str) -> Result<f64, std::num::ParseFloatError> {
+    text.strip_suffix('%').map_or_else(|| text.parse(), |percent| Ok(percent.trim().parse::<f64>()? / 100.0))
+}

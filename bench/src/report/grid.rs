@@ -1,0 +1,195 @@
+//! The side-by-side table and the sentences under it, as plain text that any form can lay out.
+
+use paceline_protocol::Load;
+
+use crate::analysis::{Comparison, Figures, Latency, Metric, Summary, Verdict};
+
+const SHOWN: [Metric; 10] = [
+    Metric::Time(Latency::Ttft, 50),
+    Metric::Time(Latency::Ttft, 99),
+    Metric::Time(Latency::Itl, 50),
+    Metric::Time(Latency::Itl, 99),
+    Metric::Time(Latency::Tpot, 50),
+    Metric::Time(Latency::E2e, 50),
+    Metric::Time(Latency::E2e, 99),
+    Metric::OutputTokensPerS,
+    Metric::RequestsPerS,
+    Metric::GoodputPerS,
+];
+
+/// One load's table: a column per backend.
+#[derive(serde::Serialize)]
+pub(super) struct Grid {
+    pub(super) load: String,
+    pub(super) backends: Vec<String>,
+    pub(super) rows: Vec<Row>,
+    /// The headline verdicts.
+    pub(super) sentences: Vec<String>,
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(serde::Serialize)]
+pub(super) struct Row {
+    pub(super) label: String,
+    pub(super) cells: Vec<Value>,
+}
+
+#[derive(Default, serde::Serialize)]
+pub(super) struct Value {
+    pub(super) text: String,
+    /// The ratio to the baseline and its interval, unless the verdict is withheld.
+    pub(super) ratio: Option<String>,
+    pub(super) is_winner: bool,
+}
+
+pub(super) fn grids(summary: &Summary) -> Vec<Grid> {
+    let mut loads: Vec<Load> = Vec::new();
+    for figures in &summary.results {
+        if !loads.contains(&figures.load) {
+            loads.push(figures.load);
+        }
+    }
+    loads.into_iter().map(|load| grid(summary, load)).collect()
+}
+
+fn grid(summary: &Summary, load: Load) -> Grid {
+    let columns: Vec<&Figures> = summary.results.iter().filter(|figures| figures.load == load).collect();
+    let comparisons: Vec<&Comparison> =
+        summary.comparisons.iter().filter(|comparison| comparison.load == load).collect();
+    let plain = |label: &str, text: &dyn Fn(&Figures) -> Option<String>| {
+        let texts: Vec<Option<String>> = columns.iter().map(|figures| text(figures)).collect();
+        let cells = texts
+            .iter()
+            .map(|text| Value { text: text.clone().unwrap_or("–".to_owned()), ..Value::default() });
+        texts.iter().any(Option::is_some).then(|| Row { label: label.to_owned(), cells: cells.collect() })
+    };
+    let percent = |share: f64| format!("{:.1}%", share * 100.0);
+    let mut rows: Vec<Row> =
+        SHOWN.into_iter().filter_map(|metric| metric_row(metric, &columns, &comparisons)).collect();
+    let others = [
+        plain("tokens/s per user", &|figures| figures.output_tokens_per_s_per_user.map(number)),
+        plain("within SLOs", &|figures| figures.slo_attainment.map(percent)),
+        plain("prompt cached", &|figures| {
+            let share =
+                figures.cached_tokens? as f64 / figures.prompt_tokens.filter(|&tokens| tokens > 0)? as f64;
+            Some(percent(share)).filter(|_| {
+                columns.iter().any(|figures| {
+                    figures.cached_tokens.unwrap_or(0) * 100 > figures.prompt_tokens.unwrap_or(0)
+                })
+            })
+        }),
+        plain("engine queue, peak", &|figures| figures.engine?.waiting_max.map(|peak| format!("{peak:.0}"))),
+        plain("engine KV use, peak", &|figures| figures.engine?.kv_use_max.map(percent)),
+        plain(if load == Load::default() { "requests" } else { "exact / requests" }, &|figures| {
+            Some(if load == Load::default() {
+                figures.requests.to_string()
+            } else {
+                format!("{} / {}", figures.exact, figures.requests)
+            })
+        }),
+        plain("failed", &|figures| Some(figures.failed.to_string())),
+        plain("cancelled", &|figures| (figures.cancelled > 0).then(|| figures.cancelled.to_string())),
+    ];
+    rows.extend(others.into_iter().flatten());
+
+    let headlines = comparisons.iter().filter(|comparison| Metric::HEADLINE.contains(&comparison.metric));
+    let mut sentences: Vec<String> = Vec::new();
+    for comparison in headlines {
+        // One reason usually withholds all of a backend's verdicts, and is said once.
+        let all_withheld = comparisons
+            .iter()
+            .filter(|other| other.backend == comparison.backend)
+            .all(|other| other.verdict == Verdict::NotComparable);
+        let sentence = if all_withheld {
+            comparison.sentence.replacen(&format!(" on {}:", comparison.metric.label()), ":", 1)
+        } else {
+            comparison.sentence.clone()
+        };
+        if !sentences.contains(&sentence) {
+            sentences.push(sentence);
+        }
+    }
+    let agreements = summary.agreement.iter().filter(|agreement| agreement.load == load).map(|it| {
+        format!(
+            "Greedy outputs of {} and {}: {} of {} open alike, and {} are identical.",
+            it.backend, it.baseline, it.same_opening, it.compared, it.identical
+        )
+    });
+    Grid {
+        load: load.to_string(),
+        backends: columns.iter().map(|figures| figures.backend.clone()).collect(),
+        rows,
+        sentences,
+        notes: agreements.collect(),
+    }
+}
+
+fn metric_row(metric: Metric, columns: &[&Figures], comparisons: &[&Comparison]) -> Option<Row> {
+    columns.iter().find_map(|figures| figures.get(metric))?;
+    let judged: Vec<&Comparison> = comparisons
+        .iter()
+        .copied()
+        .filter(|comparison| comparison.metric == metric && comparison.verdict != Verdict::NotComparable)
+        .collect();
+    let winner = winner(&judged, metric);
+    let cells = columns.iter().map(|figures| Value {
+        text: figures.get(metric).map_or("–".to_owned(), number),
+        ratio: judged.iter().find(|comparison| comparison.backend == figures.backend).and_then(
+            |comparison| {
+                let [low, high] = comparison.interval?;
+                Some(format!("{:.2}× [{low:.2}, {high:.2}]", comparison.ratio?))
+            },
+        ),
+        is_winner: winner == Some(&figures.backend),
+    });
+    let unit = if metric.higher_is_better() { "" } else { ", ms" };
+    Some(Row { label: format!("{}{unit}", metric.label()), cells: cells.collect() })
+}
+
+/// The baseline if it beats all the others; or one that beats it, with an interval clear of the rest.
+fn winner<'a>(judged: &[&'a Comparison], metric: Metric) -> Option<&'a String> {
+    if judged.iter().all(|comparison| comparison.verdict == Verdict::Worse) {
+        return judged.first().map(|comparison| &comparison.baseline);
+    }
+    let beats = |a: &Comparison, b: &Comparison| {
+        a.interval
+            .zip(b.interval)
+            .is_some_and(|(a, b)| if metric.higher_is_better() { a[0] > b[1] } else { a[1] < b[0] })
+    };
+    let is_best = |candidate: &&&Comparison| {
+        candidate.verdict == Verdict::Better
+            && judged.iter().all(|other| other.backend == candidate.backend || beats(candidate, other))
+    };
+    judged.iter().find(is_best).map(|comparison| &comparison.backend)
+}
+
+/// What holds for the report as a whole, beside its warnings.
+pub(super) fn closing_notes(summary: &Summary) -> Vec<String> {
+    let capacities = summary.capacity.iter().map(|capacity| match (capacity.rate, capacity.failed_at) {
+        (Some(rate), Some(failed)) => format!(
+            "{} meets the SLOs up to {rate} requests/s, and misses them at {failed}.",
+            capacity.backend
+        ),
+        (Some(rate), None) => {
+            format!("{} meets the SLOs at {rate} requests/s, the highest rate tried.", capacity.backend)
+        }
+        (None, failed) => format!(
+            "{} misses the SLOs at {} requests/s, the lowest rate tried.",
+            capacity.backend,
+            failed.unwrap_or_default()
+        ),
+    });
+    let skipped = (summary.skipped_rows > 0).then(|| {
+        format!(
+            "{} rows were too long for the model, and were skipped for every backend.",
+            summary.skipped_rows
+        )
+    });
+    capacities.chain(skipped).collect()
+}
+
+/// Three significant digits, and all of a whole number's.
+pub(super) fn number(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().take_while(|&&bound| value < bound).count();
+    format!("{value:.decimals$}")
+}

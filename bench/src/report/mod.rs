@@ -1,0 +1,90 @@
+//! The forms in which a result is shown and saved.
+
+mod grid;
+mod plan;
+mod terminal;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use paceline_catalog::SetupError;
+
+pub(crate) use plan::plan;
+
+use crate::analysis::{self, Metric, Run, Summary};
+use crate::folder::{MANIFEST, REQUESTS};
+
+/// The figures, audit and verdicts of one or more runs or request logs.
+pub struct Report {
+    paths: Vec<PathBuf>,
+    runs: Vec<Run>,
+    summary: Summary,
+}
+
+impl Report {
+    /// The first backend of the first path is the baseline.
+    pub fn read(paths: &[PathBuf]) -> Result<Self, SetupError> {
+        let mut runs = paths.iter().map(|path| Run::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let names: Vec<Vec<String>> = runs.iter().map(Run::backend_names).collect();
+        let stem = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let stems: indexmap::IndexSet<String> = paths.iter().map(stem).collect();
+        for (position, run) in runs.iter_mut().enumerate() {
+            let tag =
+                if stems.len() == paths.len() { stems[position].clone() } else { (position + 1).to_string() };
+            for name in names[position]
+                .iter()
+                .filter(|name| names.iter().filter(|others| others.contains(name)).count() > 1)
+            {
+                run.rename(name, &format!("{name}@{tag}"));
+            }
+        }
+        Ok(Self { paths: paths.to_vec(), summary: analysis::summarize(&runs), runs })
+    }
+
+    /// Writes `summary.json` and the other forms. Another run's folder is refused.
+    pub fn write(&self, folder: &Path) -> Result<(), SetupError> {
+        let is_own = matches!(&self.paths[..], [only] if [folder, &folder.join(REQUESTS)].iter().any(|own| fs::canonicalize(own).ok() == fs::canonicalize(only).ok()));
+        if folder.join(MANIFEST).exists() && !is_own {
+            return Err(SetupError::new(
+                folder.display(),
+                "holds a run, whose own report this would replace; choose another --out",
+            ));
+        }
+        let write = || {
+            fs::create_dir_all(folder)?;
+            fs::write(folder.join("summary.json"), serde_json::to_string_pretty(&self.summary)? + "\n")
+        };
+        write().map_err(|error| SetupError::new(folder.display(), error))
+    }
+
+    /// Tables and sentences that fit 100 columns.
+    pub fn to_terminal(&self, colour: bool) -> String {
+        terminal::render(&self.summary, colour)
+    }
+
+    /// Why the job counts as failed: a backend that answered nothing, or a gate that was missed.
+    pub fn failures(&self) -> Result<Vec<String>, SetupError> {
+        let mut failures = Vec::new();
+        for run in &self.runs {
+            let is_silent = |name: &String| {
+                run.cells
+                    .iter()
+                    .filter(|cell| cell.backend == *name)
+                    .all(|cell| cell.ok() == 0 && cell.failed() > 0)
+            };
+            failures.extend(
+                run.backend_names()
+                    .into_iter()
+                    .filter(is_silent)
+                    .map(|name| format!("backend `{name}` answered nothing")),
+            );
+            if let Some(gate) = run.manifest.as_ref().and_then(|manifest| manifest.profile.gate.as_ref()) {
+                let named: Vec<Metric> = gate.metrics.iter().filter_map(|name| Metric::named(name)).collect();
+                let metrics = if named.is_empty() { &Metric::HEADLINE } else { &named[..] };
+                let misses = analysis::regressions(&Run::read(&gate.against)?, run, gate.margin, metrics);
+                failures.extend(misses.into_iter().map(|miss| format!("gate missed: {miss}")));
+            }
+        }
+        Ok(failures)
+    }
+}

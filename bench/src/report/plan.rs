@@ -1,0 +1,74 @@
+//! What `--dry-run` prints.
+
+use humantime_serde::re::humantime::format_duration;
+use paceline_protocol::Endpoint;
+
+use crate::Profile;
+use crate::profile::Arrivals;
+use crate::workload::DataFile;
+
+pub(crate) fn plan(
+    profile: &Profile,
+    file: Option<&DataFile>,
+    backends: &[String],
+    fingerprint: &str,
+) -> String {
+    let load = &profile.load;
+    let mut loads: Vec<String> = load.steps().iter().map(ToString::to_string).collect();
+    loads.extend(load.search.map(|range| format!("a search from {} to {} requests/s", range.min, range.max)));
+    loads.extend((load.arrivals != Arrivals::Constant).then(|| format!("{:?} arrivals", load.arrivals)));
+    let count =
+        profile.requests().or(file.filter(|_| load.duration.is_none()).map(|file| file.row_count() as u64));
+    let each = [
+        count.map(|count| format!("{count} requests")),
+        load.duration.map(|duration| format_duration(duration).to_string()),
+    ];
+    let more = profile.precision.map_or(String::new(), |precision| {
+        format!(", and up to {} for ±{}%", profile.max_rounds, precision * 100.0)
+    });
+    let total = count.filter(|_| load.search.is_none()).map(|count| {
+        [profile.rounds as usize, load.steps().len(), backends.len()]
+            .iter()
+            .fold(count, |total, &factor| total.saturating_mul(factor as u64))
+    });
+    let lines = [
+        ("backends", Some(format!("{} (the first is the baseline)", backends.join(", ")))),
+        ("workload", Some(workload(profile))),
+        (
+            "file",
+            file.map(|file| {
+                format!(
+                    "{}, {} rows, and {} empty or failed ones left out",
+                    file.format,
+                    file.row_count(),
+                    file.empty_rows
+                )
+            }),
+        ),
+        ("load", Some(loads.join("; "))),
+        ("each turn", Some(each.into_iter().flatten().collect::<Vec<_>>().join(", for at most "))),
+        (
+            "rounds",
+            Some(format!("{}{more}, after {} warm-up requests per backend", profile.rounds, profile.warmup)),
+        ),
+        ("in all", total.map(|total| format!("{total} requests"))),
+        ("seed", profile.seed.map(|seed| seed.to_string())),
+        ("fingerprint", Some(fingerprint.to_owned())),
+    ];
+    lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<12}{}\n", value?))).collect()
+}
+
+pub(super) fn workload(profile: &Profile) -> String {
+    let spec = &profile.workload;
+    if let Some(file) = &spec.file {
+        return file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    }
+    let endpoint = spec.default_endpoint();
+    let parts = [
+        Some(format!("{}: {} prompt tokens", endpoint.path(), spec.prompt_lengths())),
+        (spec.prefix_tokens > 0).then(|| format!("{} of them shared", spec.prefix_tokens)),
+        (endpoint != Endpoint::Embeddings).then(|| format!("{} output tokens", spec.output_lengths())),
+        (spec.turn_count() > 1).then(|| format!("{} turns", spec.turn_count())),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,126 @@
+//! Small files in each format, and as users' tools really save them.
+
+use super::{Content, DataFile};
+use crate::profile::WorkloadSpec;
+
+fn read(name: &str, bytes: impl AsRef<[u8]>, replay: bool) -> Result<DataFile, String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), bytes).unwrap();
+    DataFile::read(&folder.path().join(name), &WorkloadSpec::default(), replay)
+        .map_err(|error| error.to_string())
+}
+
+/// Each row's time in ms after the first, its prompt length and its output length.
+fn sizes(file: &DataFile) -> Vec<(i64, u32, u32)> {
+    let rows = file.rows.iter().map(|row| match &row.content {
+        Content::Sizes(sizes) => ((row.at_micros - file.rows[0].at_micros) / 1000, sizes.prompt, row.output),
+        Content::Literal(literal) => panic!("{literal:?} is not a row of a trace"),
+    });
+    rows.collect()
+}
+
+/// Each turn's endpoint and body.
+fn bodies(file: &mut DataFile) -> Vec<String> {
+    let literals = file.rows.iter_mut().filter_map(|row| match &mut row.content {
+        Content::Literal(literal) => Some(literal),
+        Content::Sizes(_) => None,
+    });
+    let turns = literals.flat_map(|literal| {
+        literal.lengths = vec![(None, 2); literal.turn_count()];
+        literal.turns(&WorkloadSpec::default(), None)
+    });
+    turns
+        .map(|turn| format!("{:?} {}", turn.endpoint, serde_json::to_string(&turn.fields).unwrap()))
+        .collect()
+}
+
+#[test]
+fn a_trace_reads_the_same_however_it_was_saved() {
+    let azure = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,374,44\n2023-11-16 18:15:48.0000000,1313,9\n";
+    let utf16: Vec<u8> =
+        format!("\u{feff}{}", azure.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [
+        azure.into(),
+        utf16,
+        format!("\u{feff}{}", azure.replace('\n', "\r\n")).into_bytes(),
+        format!("My trace,,\n\n{}\n,,\n", azure.to_lowercase()).into_bytes(),
+        "sep=;\nTimestamp;Context Tokens;Generated Tokens\n16.11.2023 18:15:46,5;374,00;44\n16.11.2023 18:15:48;1.313;9".into(),
+        "GeneratedTokens,ContextTokens,TIMESTAMP\n44,374,11/16/2023 6:15:46.5 PM\n9,\"1,313\",11/16/2023 6:15:48 PM".into(),
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16T18:15:46.5Z,374,44\n2023-11-16 19:15:48+01:00,1313,9".into(),
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,A,374,44,418,x\n6,A,9,0,9,x\n6.5,A,1313,9,1322,x".into(),
+        "{\"timestamp\": 1500, \"input_length\": 1313, \"output_length\": 9}\r\n\r\n{\"timestamp\": 0, \"input_length\": 374.0, \"output_length\": 44, \"hash_ids\": [1]}".into(),
+    ] {
+        let file = read("trace.txt", &bytes, true).unwrap();
+        assert_eq!(sizes(&file), [(0, 374, 44), (1500, 1313, 9)], "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn text_ids_requests_and_conversations_are_told_apart() {
+    let user = |text: &str| format!(r#"{{"role":"user","content":"{text}"}}"#);
+    let chat = |messages: &[&str]| format!(r#"Chat {{"messages":[{}]}}"#, messages.join(","));
+    for (text, expected) in [
+        (
+            "[INST] one\r\n\r\ntwo, three\n",
+            vec![
+                r#"Completions {"prompt":"[INST] one"}"#.to_owned(),
+                r#"Completions {"prompt":"two, three"}"#.to_owned(),
+            ],
+        ),
+        (
+            "[1,2]\n[3]",
+            vec![r#"Completions {"prompt":[1,2]}"#.to_owned(), r#"Completions {"prompt":[3]}"#.to_owned()],
+        ),
+        (r#"{"input_ids": [7], "max_tokens": 3}"#, vec![r#"Completions {"prompt":[7]}"#.to_owned()]),
+        (
+            r#"{"custom_id": "a", "url": "/v1/embeddings", "body": {"model": "m", "input": "x"}}"#,
+            vec![r#"Embeddings {"input":"x"}"#.to_owned()],
+        ),
+        (
+            r#"{"turns": ["a", "b"]}"#,
+            vec![
+                chat(&[&user("a")]),
+                chat(&[&user("a"), r#"{"role":"assistant","content":"Here is"}"#, &user("b")]),
+            ],
+        ),
+        (
+            r#"[{"conversations": [{"from": "gpt", "value": "x"}, {"from": "Human", "value": "a"}, {"from": "gpt", "value": "y"}, {"from": "human", "value": "b"}]}]"#,
+            vec![
+                chat(&[&user("a")]),
+                chat(&[&user("a"), r#"{"role":"assistant","content":"y"}"#, &user("b")]),
+            ],
+        ),
+    ] {
+        assert_eq!(bodies(&mut read("data", text, false).unwrap()), expected);
+    }
+}
+
+#[test]
+fn a_bad_row_is_named_by_file_line_and_cause() {
+    let header = "TIMESTAMP,ContextTokens,GeneratedTokens";
+    for (name, text, expected) in [
+        ("a.csv", format!("{header}\n1,2,3\n\n\n2,x,3\n3,2,3\n"), "a.csv:5: the prompt length is \"x\""),
+        ("a.csv", format!("{header}\r\n1,2,3\r\n2,2,-3\r\n"), "a.csv:3: the output length"),
+        ("a.csv", format!("{header}\n1,2,3\n2,2.000,3"), "a.csv:3: the prompt length"),
+        (
+            "a.csv",
+            format!("{header}\n01/02/2024 10:00:00,2,3\n"),
+            "a.csv:2: the date \"01/02/2024\" could have the day or the month first",
+        ),
+        ("a.csv", format!("{header}\n15:46.7,2,3\n"), "a.csv:2: the time \"15:46.7\""),
+        ("a.csv", format!("{header}\n1,2,3\nTotal,2,3\n"), "a.csv:3: has no time"),
+        ("a.csv", "when,in,out\n1,2,3".to_owned(), "a.csv:1: has no header"),
+        ("a", "{\"prompt\": \"a\", \"at\": 1}\n{\"prompt\": \"b".to_owned(), "a:2: is not valid JSON"),
+        ("a", "{\"prompt\": [1, -2]}".to_owned(), "a:1: token id -2 at `prompt[1]` is negative"),
+        ("a", "{\"Question\": \"a\"}".to_owned(), "its keys are: Question"),
+        (
+            "a",
+            "[\n{\"turns\": [\"a\"], \"at\": 1},\n{\"turns\": 3}]".to_owned(),
+            "a:3: entry 2: `turns` must be",
+        ),
+        ("a", "just text".to_owned(), "a:1: has no time"),
+    ] {
+        let error = read(name, &text, true).err().unwrap_or_default();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}

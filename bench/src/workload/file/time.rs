@@ -1,0 +1,83 @@
+//! A row's arrival time, in microseconds from any origin.
+
+use jiff::Timestamp;
+use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::TimeZone;
+
+/// Three centuries, which is beyond any trace and inside what an `i64` of microseconds holds.
+const MAX_MICROS: f64 = 1e16;
+
+/// A number is milliseconds, as in Mooncake's traces; a string is a date.
+pub(super) fn from_json(raw: Option<&str>) -> Result<Option<i64>, String> {
+    let read = |raw: &str| {
+        let text = raw.trim_matches('"');
+        text.parse().map_or_else(|_| from_date(text), |millis| scaled(millis, 1e3))
+    };
+    raw.map(read).transpose()
+}
+
+/// A number is seconds, as in BurstGPT's traces.
+pub(super) fn from_cell(cell: &str, expects_dates: bool) -> Result<i64, String> {
+    if cell.contains(':') {
+        return from_date(cell);
+    }
+    let is_ambiguous = cell.split_once(',').is_some_and(|(_, rest)| rest.len() == 3);
+    match cell.replacen(',', ".", 1).parse::<f64>() {
+        Ok(_) if is_ambiguous => Err(format!(
+            "the time \"{cell}\" could have a decimal or a thousands comma; write it with a decimal point and no commas"
+        )),
+        Ok(days) if expects_dates && (30_000.0..80_000.0).contains(&days) => Err(format!(
+            "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD hh:mm:ss.000"
+        )),
+        Ok(seconds) => scaled(seconds, 1e6),
+        Err(_) => Err(unknown(cell)),
+    }
+}
+
+fn scaled(number: f64, to_micros: f64) -> Result<i64, String> {
+    let micros = (number * to_micros).round();
+    if micros.abs() < MAX_MICROS {
+        Ok(micros as i64)
+    } else {
+        Err(format!("the time {number} is out of range"))
+    }
+}
+
+fn from_date(text: &str) -> Result<i64, String> {
+    let civil = match text.parse::<DateTime>() {
+        // An offset may differ from row to row.
+        Ok(civil) if !text.get(11..).is_some_and(|time| time.contains(['+', '-'])) => civil,
+        _ => match text.parse::<Timestamp>() {
+            Ok(instant) => return Ok(instant.as_microsecond()),
+            Err(_) => respelled(text)?,
+        },
+    };
+    TimeZone::UTC.to_timestamp(civil).map(Timestamp::as_microsecond).map_err(|_| unknown(text))
+}
+
+/// The spellings that spreadsheets save.
+fn respelled(text: &str) -> Result<DateTime, String> {
+    let (date, time) = text.split_once(' ').ok_or_else(|| unknown(text))?;
+    let time = time.trim().replace(',', ".");
+    let time = ["%H:%M:%S%.f", "%I:%M:%S%.f %p"].iter().find_map(|format| Time::strptime(format, &time).ok());
+    let formats = ["%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y", "%m-%d-%Y"];
+    let mut dates: Vec<Date> = formats
+        .iter()
+        .filter_map(|format| Date::strptime(format, date).ok())
+        .filter(|date| date.year() > 1900)
+        .collect();
+    dates.dedup();
+    match (&dates[..], time) {
+        ([date], Some(time)) => Ok(date.to_datetime(time)),
+        ([_, _, ..], _) => {
+            Err(format!("the date \"{date}\" could have the day or the month first; write it as YYYY-MM-DD"))
+        }
+        _ => Err(unknown(text)),
+    }
+}
+
+fn unknown(text: &str) -> String {
+    format!(
+        "the time \"{text:.40}\" is neither a number nor a date with seconds, such as 2023-11-16 18:15:46.68"
+    )
+}

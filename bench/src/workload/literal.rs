@@ -1,0 +1,153 @@
+//! A file's own prompts, requests and conversations, sent as they are written.
+
+use paceline_catalog::Tokenizer;
+use paceline_protocol::{Endpoint, Prompt};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::{Fields, Turn, count_chat, fields, raw};
+use crate::profile::{Api, WorkloadSpec};
+
+/// Stands in for a reply that a dataset does not have. Each word is one token to most models.
+const FILLER: [&str; 8] = ["Here", "is", "what", "I", "think", "about", "that", "question"];
+
+#[derive(Debug)]
+pub(super) struct Literal {
+    pub(super) script: Script,
+    /// Per turn, once the row has been measured: the prompt's length if it was counted, and the output's.
+    pub(super) lengths: Vec<(Option<u32>, u32)>,
+}
+
+#[derive(Debug)]
+pub(super) enum Script {
+    Request { endpoint: Endpoint, body: Box<RawValue> },
+    Dialogue { system: Option<String>, exchanges: Vec<Exchange> },
+}
+
+#[derive(Debug)]
+pub(super) struct Exchange {
+    pub(super) question: String,
+    pub(super) reply: Option<String>,
+}
+
+impl Script {
+    /// A bare prompt goes to the profile's endpoint.
+    pub(super) fn request(mut body: Fields, endpoint: Option<Endpoint>, spec: &WorkloadSpec) -> Self {
+        let own = [Endpoint::Chat, Endpoint::Embeddings]
+            .into_iter()
+            .find(|endpoint| body.contains_key(endpoint.input_key()));
+        let target =
+            endpoint.or(own.filter(|_| !body.contains_key("prompt"))).unwrap_or(spec.default_endpoint());
+        if endpoint.is_none()
+            && target != Endpoint::Completions
+            && let Some(prompt) = body.shift_remove("prompt")
+        {
+            if target == Endpoint::Chat && !prompt.get().starts_with('"') {
+                // Only text can be a message.
+                body.insert("prompt".to_owned(), prompt);
+                return Self::Request { endpoint: Endpoint::Completions, body: raw(&body) };
+            }
+            let input = if target == Endpoint::Chat {
+                raw(&json!([{"role": "user", "content": prompt}]))
+            } else {
+                prompt
+            };
+            body.insert(target.input_key().to_owned(), input);
+        }
+        Self::Request { endpoint: target, body: raw(&body) }
+    }
+
+    /// An upper bound on any turn's prompt, but for filler and template.
+    pub(super) fn bytes(&self) -> usize {
+        match self {
+            Self::Request { body, .. } => body.get().len(),
+            Self::Dialogue { system, exchanges } => {
+                let said =
+                    exchanges.iter().flat_map(|exchange| exchange.reply.iter().chain([&exchange.question]));
+                said.chain(system).map(|text| text.len() + 32).sum()
+            }
+        }
+    }
+}
+
+impl Literal {
+    pub(super) fn turn_count(&self) -> usize {
+        match &self.script {
+            Script::Request { .. } => 1,
+            Script::Dialogue { exchanges, .. } => exchanges.len(),
+        }
+    }
+
+    /// The length of the dataset's own reply, where it has one.
+    pub(super) async fn reply_length(&self, turn: usize, tokenizer: Option<&Tokenizer>) -> Option<u32> {
+        let Script::Dialogue { exchanges, .. } = &self.script else { return None };
+        let ids = tokenizer?.encode(exchanges[turn].reply.as_ref()?, false).await.ok()?;
+        Some((ids.len() as u32).max(1))
+    }
+
+    /// Needs the lengths of the turns before this one.
+    pub(super) fn body(&self, turn: usize, spec: &WorkloadSpec) -> (Endpoint, Fields) {
+        let (system, exchanges) = match &self.script {
+            Script::Request { endpoint, body } => {
+                return (*endpoint, serde_json::from_str(body.get()).unwrap_or_default());
+            }
+            Script::Dialogue { system, exchanges } => (system, exchanges),
+        };
+        let mut said: Vec<(&str, String)> = system.iter().map(|text| ("system", text.clone())).collect();
+        for (exchange, &(_, length)) in exchanges[..turn].iter().zip(&self.lengths) {
+            let filler =
+                || FILLER.iter().cycle().take(length as usize).copied().collect::<Vec<_>>().join(" ");
+            said.extend([
+                ("user", exchange.question.clone()),
+                ("assistant", exchange.reply.clone().unwrap_or_else(filler)),
+            ]);
+        }
+        said.push(("user", exchanges[turn].question.clone()));
+        let (endpoint, input) = match spec.endpoint {
+            None | Some(Api::Chat) => (
+                Endpoint::Chat,
+                said.iter().map(|(role, text)| json!({"role": role, "content": text})).collect(),
+            ),
+            Some(_) => (
+                spec.default_endpoint(),
+                Value::from(said.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n\n")),
+            ),
+        };
+        (endpoint, fields([(endpoint.input_key(), input)]))
+    }
+
+    pub(super) fn turns(&self, spec: &WorkloadSpec, planned_cache: Option<u32>) -> Vec<Turn> {
+        let turn = |(turn, &(prompt_tokens, output_tokens))| {
+            let (endpoint, fields) = self.body(turn, spec);
+            Turn { endpoint, fields, prompt_tokens, output_tokens, planned_cache, is_literal: true }
+        };
+        self.lengths.iter().enumerate().map(turn).collect()
+    }
+}
+
+/// The longest of a request's prompts, in tokens, and whether that is the exact length of all of it.
+pub(super) async fn count(prompts: &[Prompt], body: &Fields, tokenizer: Option<&Tokenizer>) -> (u32, bool) {
+    if let Some(messages) = body.get("messages").filter(|_| prompts.is_empty()) {
+        // Tools lengthen a prompt in ways that only the engine knows.
+        let is_plain =
+            !["tools", "functions", "chat_template_kwargs"].iter().any(|key| body.contains_key(*key));
+        let at_least = || (messages.get().split_whitespace().count() as u32, false);
+        return count_chat(tokenizer, messages).await.map_or_else(at_least, |tokens| (tokens, is_plain));
+    }
+    let (mut longest, mut is_exact) = (0, prompts.len() == 1);
+    for prompt in prompts {
+        let tokens = match (prompt, tokenizer) {
+            (Prompt::Tokens(ids), _) => Some(ids.len()),
+            (Prompt::Text(text), Some(tokenizer)) => {
+                tokenizer.encode(text, true).await.ok().map(|ids| ids.len())
+            }
+            (Prompt::Text(text), None) => {
+                longest = longest.max(text.split_whitespace().count());
+                None
+            }
+        };
+        is_exact &= tokens.is_some();
+        longest = longest.max(tokens.unwrap_or(0));
+    }
+    (longest as u32, is_exact)
+}

@@ -1,0 +1,112 @@
+//! Settles each row's lengths, and leaves out the rows that some backend has no room for.
+
+use paceline_catalog::SetupError;
+use paceline_protocol::{Endpoint, Object, Request, RequestLimits, check_vocabulary};
+
+use super::file::{Content, DataFile, Row};
+use super::literal::{self, Literal};
+use super::{Constraints, Seed, raw};
+use crate::Profile;
+
+/// Beyond this many rows, only those that might overflow are tokenized, so that a run starts soon.
+const MAX_ROWS_COUNTED: usize = 10_000;
+/// More than any chat template adds.
+const TEMPLATE_ALLOWANCE: u64 = 512;
+
+/// The rows that the run will use, and how many were skipped on the way to them.
+pub(super) async fn usable_rows(
+    file: DataFile,
+    profile: &Profile,
+    limits: &Constraints,
+) -> Result<(Vec<Row>, u64), SetupError> {
+    let (spec, context) = (&profile.workload, limits.context.map_or(u64::MAX, u64::from));
+    let rounds = u64::from(if profile.precision.is_some() { profile.max_rounds } else { profile.rounds });
+    let needed = profile
+        .requests()
+        .map_or(u64::MAX, |requests| requests.saturating_mul(rounds).saturating_add(profile.warmup));
+    let (mut rows, mut kept, mut skipped) = (file.rows, 0, 0);
+    let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
+    let rng = &mut Seed(profile.seed.unwrap_or(0)).with("output lengths", 0).rng();
+    for position in 0..rows.len() {
+        if kept as u64 == needed {
+            break;
+        }
+        let row = &mut rows[position];
+        let own_output = Some(row.output).filter(|&length| length > 0 && spec.output_tokens.is_none());
+        let fits = match &mut row.content {
+            Content::Sizes(sizes) => {
+                row.output = own_output.unwrap_or_else(|| spec.output_lengths().draw(rng));
+                let output = if spec.default_endpoint() == Endpoint::Embeddings { 0 } else { row.output };
+                u64::from(sizes.prompt) + u64::from(output) <= context
+            }
+            Content::Literal(literal) => {
+                let mut outputs = Vec::new();
+                for turn in 0..literal.turn_count() {
+                    let reply = literal
+                        .reply_length(
+                            turn,
+                            limits.tokenizer.as_ref().filter(|_| spec.output_tokens.is_none()),
+                        )
+                        .await;
+                    outputs.push(own_output.or(reply).unwrap_or_else(|| spec.output_lengths().draw(rng)));
+                }
+                let longest = measure(literal, outputs, counts_all, profile, limits).await;
+                longest.map_err(|problem| SetupError::new(format!("{}:{}", file.name, row.line), problem))?
+                    <= context
+            }
+        };
+        if fits {
+            rows.swap(kept, position);
+            kept += 1;
+        } else {
+            skipped += 1;
+        }
+    }
+    if kept == 0 {
+        return Err(SetupError::new(
+            file.name,
+            format!(
+                "all {skipped} rows are too long for the shortest context among the backends, {context} tokens"
+            ),
+        ));
+    }
+    rows.truncate(kept);
+    Ok((rows, skipped))
+}
+
+/// Fills in the row's lengths, and returns the most tokens that any of its turns needs.
+async fn measure(
+    literal: &mut Literal,
+    outputs: Vec<u32>,
+    always_count: bool,
+    profile: &Profile,
+    limits: &Constraints,
+) -> Result<u64, String> {
+    let at_most = literal.script.bytes() as u64
+        + outputs.iter().map(|&length| u64::from(length)).sum::<u64>()
+        + TEMPLATE_ALLOWANCE;
+    let tokenizer = limits
+        .tokenizer
+        .as_ref()
+        .filter(|_| always_count || limits.context.is_some_and(|context| at_most > context.into()));
+    let mut longest = 0;
+    for (turn, output) in outputs.into_iter().enumerate() {
+        let (endpoint, body) = literal.body(turn, &profile.workload);
+        let prompts = parse(endpoint, raw(&body).get())?.prompts;
+        check_vocabulary(endpoint.input_key(), &prompts, limits.vocabulary.unwrap_or(u32::MAX))
+            .map_err(|error| error.message)?;
+        let (tokens, is_exact) = literal::count(&prompts, &body, tokenizer).await;
+        literal.lengths.push((is_exact.then_some(tokens), output));
+        longest =
+            longest.max(u64::from(tokens) + if endpoint == Endpoint::Embeddings { 0 } else { output.into() });
+    }
+    Ok(longest)
+}
+
+/// Reads a row as the gateway would read a request.
+pub(super) fn parse(endpoint: Endpoint, body: &str) -> Result<Request, String> {
+    let (limits, no_defaults) = (RequestLimits::default(), Object::default());
+    let request = Request::open(body.as_bytes(), &limits)
+        .and_then(|(fields, _)| Request::new(endpoint, fields, &no_defaults, &limits));
+    request.map_err(|error| error.message)
+}

@@ -1,0 +1,157 @@
+//! Prompts made up to an exact length, for a synthetic workload or a trace that has only lengths.
+
+use std::sync::Arc;
+
+use paceline_catalog::{LocalTokenizer, Tokenizer};
+use paceline_protocol::{Endpoint, PromptForm};
+use rand::Rng;
+use serde_json::{Value, json};
+
+use super::words::{Word, Words};
+use super::{Seed, Turn, count_chat, fields};
+use crate::BenchError;
+use crate::profile::WorkloadSpec;
+
+/// Opens each chat message. Templates trim a leading space, which would change the first word's token.
+const LEAD_IN: &str = "Words:";
+
+pub(super) struct Composer {
+    words: Words,
+    endpoint: Endpoint,
+    /// What the template adds to a conversation of 1, 2, … user messages. Empty if that is unknown.
+    template_tokens: Vec<u32>,
+    verifier: Option<Arc<LocalTokenizer>>,
+}
+
+impl Composer {
+    pub(super) async fn new(words: Words, spec: &WorkloadSpec, tokenizer: Option<&Tokenizer>) -> Self {
+        let verifier = match tokenizer {
+            Some(Tokenizer::Local(local)) => Some(local.clone()),
+            _ => None,
+        };
+        let mut composer =
+            Self { words, endpoint: spec.default_endpoint(), template_tokens: Vec::new(), verifier };
+        if composer.endpoint == Endpoint::Chat {
+            for messages in (1..2 * spec.turn_count()).step_by(2) {
+                let sample = composer.messages(&vec![vec![0]; messages as usize]);
+                let Some(tokens) = count_chat(tokenizer, &sample).await else { break };
+                composer.template_tokens.push(tokens.saturating_sub(messages));
+            }
+        }
+        composer
+    }
+
+    /// The tokens of a first prompt that are not ours to choose.
+    pub(super) fn overhead(&self) -> u32 {
+        match self.endpoint {
+            Endpoint::Chat => self.template_tokens.first().copied().unwrap_or(0),
+            _ => self.words.frame_length(),
+        }
+    }
+
+    /// The most tokens that the last turn can need, output included.
+    pub(super) fn longest(&self, spec: &WorkloadSpec) -> u64 {
+        let output = if self.endpoint == Endpoint::Embeddings { 0 } else { spec.output_lengths().longest() };
+        let later_template = self.template_tokens.last().map_or(0, |all| all.saturating_sub(self.overhead()));
+        u64::from(spec.turn_count()) * u64::from(spec.prompt_lengths().longest() + output)
+            + u64::from(later_template)
+    }
+
+    pub(super) fn invent(
+        &self,
+        spec: &WorkloadSpec,
+        round: Seed,
+        seq: u64,
+        form: PromptForm,
+    ) -> Result<Vec<Turn>, BenchError> {
+        let rng = &mut round.with("request", seq).rng();
+        let own_words = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
+        // At least the last word is the request's own.
+        let shared = if rng.random_bool(spec.prefix_hit_rate.unwrap_or(1.0)) {
+            spec.prefix_tokens.min(own_words - 1)
+        } else {
+            0
+        };
+        let group = round.with("prefix", rng.random_range(0..spec.prefix_groups.map_or(1, u64::from)));
+        let mut first: Vec<Word> = self.words.draw(shared, &mut group.rng()).collect();
+        first.extend(self.words.draw(own_words - shared, rng));
+
+        let (mut history, mut turns) = (vec![first], Vec::<Turn>::new());
+        let mut cached = Some(self.overhead() + shared)
+            .filter(|_| self.endpoint != Endpoint::Chat || !self.template_tokens.is_empty());
+        loop {
+            let output = spec.output_lengths().draw(rng);
+            turns.push(self.turn(&history, output, cached, form)?);
+            if turns.len() == spec.turn_count() as usize {
+                return Ok(turns);
+            }
+            cached = turns.last().and_then(|turn| turn.prompt_tokens);
+            // The reply in the history is made up too, so that it is the same on every backend.
+            let question = spec.prompt_lengths().draw(rng);
+            history.extend([output, question].map(|length| self.words.draw(length, rng).collect()));
+        }
+    }
+
+    /// Rows that share block ids get the same words there, within one round.
+    pub(super) fn follow_trace(
+        &self,
+        row: &super::file::Sizes,
+        output: u32,
+        round: Seed,
+        seq: u64,
+        form: PromptForm,
+    ) -> Result<Turn, BenchError> {
+        let length = row.prompt.saturating_sub(self.overhead()).max(1);
+        let mut words: Vec<Word> = Vec::with_capacity(length as usize);
+        for &block in &row.blocks {
+            let wanted = row.block_tokens.min(length - words.len() as u32);
+            words.extend(self.words.draw(wanted, &mut round.with("block", block.into()).rng()));
+        }
+        words.extend(self.words.draw(length - words.len() as u32, &mut round.with("request", seq).rng()));
+        self.turn(&[words], output, row.blocks.is_empty().then(|| self.overhead()), form)
+    }
+
+    fn turn(
+        &self,
+        history: &[Vec<Word>],
+        output: u32,
+        planned_cache: Option<u32>,
+        form: PromptForm,
+    ) -> Result<Turn, BenchError> {
+        let word_count = history.iter().map(Vec::len).sum::<usize>() as u32;
+        let (input, prompt_tokens) = match self.endpoint {
+            Endpoint::Chat => (
+                self.messages(history),
+                self.template_tokens.get(history.len() / 2).map(|template| template + word_count),
+            ),
+            _ => (self.prompt(&history[0], form)?, Some(word_count + self.words.frame_length())),
+        };
+        Ok(Turn {
+            endpoint: self.endpoint,
+            fields: fields([(self.endpoint.input_key(), input)]),
+            prompt_tokens,
+            output_tokens: output,
+            planned_cache,
+            is_literal: false,
+        })
+    }
+
+    fn prompt(&self, words: &[Word], form: PromptForm) -> Result<Value, BenchError> {
+        let ids = self.words.ids(words);
+        if form == PromptForm::Tokens {
+            return Ok(ids.into());
+        }
+        let text = self.words.prompt_text(words);
+        match &self.verifier {
+            Some(tokenizer) if tokenizer.encode(&text, true)? != ids => Err(BenchError::Failed(
+                "this tokenizer merges across words, so a text prompt cannot be made token-exact".to_owned(),
+            )),
+            _ => Ok(text.into()),
+        }
+    }
+
+    fn messages(&self, history: &[Vec<Word>]) -> Value {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        roles.zip(history).map(|(role, words)| json!({"role": role, "content": format!("{LEAD_IN}{}", self.words.text(words))})).collect()
+    }
+}

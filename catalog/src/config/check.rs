@@ -1,0 +1,127 @@
+//! The rules of a config that its types cannot state.
+
+use paceline_protocol::Engine;
+
+use super::{BackendConfig, Config, ModelConfig, TemplateOwner};
+use crate::SetupError;
+use crate::link::base_url;
+
+type Fault = (&'static str, String);
+
+impl Config {
+    pub fn check(&self) -> Result<(), SetupError> {
+        if self.backends.is_empty() {
+            return Err(self.error(
+                "backends",
+                "there is none; add a [backends.NAME] table, or pass --backend NAME=URL",
+            ));
+        }
+        if let Some(position) = self.api_keys.iter().position(|key| key.secret().is_empty()) {
+            return Err(self.error(&format!("api_keys.{position}"), "is empty, or its variable is not set"));
+        }
+        if self
+            .listen
+            .rsplit_once(':')
+            .is_none_or(|(host, port)| host.is_empty() || port.parse::<u16>().is_err())
+        {
+            return Err(self.error("listen", "must be a host and a port, such as 127.0.0.1:8080"));
+        }
+        if self.health.interval.is_zero() {
+            return Err(self.error("health.interval", "must be more than zero"));
+        }
+        for (name, backend) in &self.backends {
+            check_backend(name, backend)
+                .map_err(|(key, problem)| self.error(&format!("backends.{name}{key}"), problem))?;
+        }
+        for (name, model) in &self.models {
+            self.check_model(name, model)
+                .map_err(|(key, problem)| self.error(&format!("models.{name}{key}"), problem))?;
+        }
+        match &self.default_model {
+            Some(name)
+                if !self.may_serve(name)
+                    && !self.models.values().any(|model| model.aliases.contains(name)) =>
+            {
+                Err(self.error("default_model", format!("no backend serves `{name}`")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// An error that names this config and one of its keys.
+    pub fn error(&self, key: &str, problem: impl std::fmt::Display) -> SetupError {
+        SetupError::new(format!("{}: `{key}`", self.origin), problem)
+    }
+
+    /// A backend that names no model serves whatever its engine turns out to list.
+    fn may_serve(&self, model: &str) -> bool {
+        self.backends.values().any(|backend| backend.model.as_deref().is_none_or(|name| name == model))
+    }
+
+    fn check_model(&self, name: &str, model: &ModelConfig) -> Result<(), Fault> {
+        if !self.may_serve(name) {
+            return Err(("", format!("no backend has `model = \"{name}\"`")));
+        }
+        if let Some(unknown) = model.mirror.iter().find(|backend| !self.backends.contains_key(*backend)) {
+            return Err((".mirror", format!("there is no backend `{unknown}`")));
+        }
+        if let Some(other) = model
+            .mirror
+            .iter()
+            .find(|backend| self.backends[*backend].model.as_deref().is_some_and(|served| served != name))
+        {
+            return Err((".mirror", format!("backend `{other}` serves another model")));
+        }
+        let is_live = |(backend, config): (&String, &BackendConfig)| {
+            !model.mirror.contains(backend) && config.model.as_deref().is_none_or(|served| served == name)
+        };
+        if !self.backends.iter().any(is_live) {
+            return Err((".mirror", "leaves no backend for live traffic".to_owned()));
+        }
+        if model.mirror_share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+            return Err((".mirror_share", "must be between 0 and 1".to_owned()));
+        }
+        if model.template == TemplateOwner::Gateway && model.tokenizer.is_none() {
+            return Err((
+                ".template",
+                "\"gateway\" needs a `tokenizer`, which holds the template".to_owned(),
+            ));
+        }
+        let is_taken = |alias: &&String| {
+            self.backends.values().any(|backend| backend.model.as_ref() == Some(alias))
+                || self.models.iter().any(|(other, config)| {
+                    other == *alias || (other != name && config.aliases.contains(alias))
+                })
+        };
+        match model.aliases.iter().find(is_taken) {
+            Some(alias) => Err((".aliases", format!("`{alias}` already names a model"))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
+    if name.is_empty() || name.trim() != name || name.chars().any(char::is_control) {
+        return Err((
+            "",
+            "a name goes into a header: no control characters, and no space at either end".to_owned(),
+        ));
+    }
+    let is_local = backend.engine == Some(Engine::Local);
+    match (&backend.url, &backend.weights) {
+        (_, Some(_)) if !is_local => return Err((".weights", "is only for `engine = \"local\"`".to_owned())),
+        (Some(url), _) => _ = base_url(url).map_err(|problem| (".url", problem))?,
+        (None, None) if is_local => {
+            return Err((".weights", "is missing: give a hub id or a folder".to_owned()));
+        }
+        (None, None) => return Err((".url", "is missing".to_owned())),
+        (None, Some(_)) => {}
+    }
+    match &backend.api_key_env {
+        // The name is left out, since a common slip is to put the key itself here.
+        Some(variable) if std::env::var(variable).unwrap_or_default().is_empty() => {
+            Err((".api_key_env", "must name an environment variable that is set".to_owned()))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,105 @@
+//! The way to one engine: its address and credentials.
+
+use std::time::Duration;
+
+use paceline_protocol::ApiError;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Client, Method, RequestBuilder};
+use serde_json::Value;
+use url::Url;
+
+/// Pins a request to a backend, and names the backend on a reply.
+pub const PIN_HEADER: &str = "x-paceline-backend";
+
+/// For questions that cost an engine no work.
+pub(crate) const QUICK: Duration = Duration::from_secs(5);
+/// For those that may wait behind other requests, or for a model to load.
+pub(crate) const PATIENT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug)]
+pub struct Link {
+    client: Client,
+    base: Url,
+    headers: HeaderMap,
+}
+
+impl Link {
+    pub(crate) fn new(client: Client, url: &str, key: Option<&str>) -> Result<Self, String> {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = key {
+            let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
+            let mut value = value.map_err(|_| "its API key has characters that a header cannot hold")?;
+            value.set_sensitive(true);
+            headers.insert(AUTHORIZATION, value);
+        }
+        Ok(Self { client, base: base_url(url)?, headers })
+    }
+
+    pub(crate) fn pinned_to(mut self, backend: &str) -> Self {
+        if let Ok(name) = HeaderValue::from_bytes(backend.as_bytes()) {
+            self.headers.insert(PIN_HEADER, name);
+        }
+        self
+    }
+
+    /// Without `/v1`.
+    pub fn base(&self) -> &Url {
+        &self.base
+    }
+
+    pub fn authorization(&self) -> Option<&HeaderValue> {
+        self.headers.get(AUTHORIZATION)
+    }
+
+    /// `path` below whatever prefix the base has.
+    pub fn path(&self, path: &str) -> String {
+        [self.base.path().trim_end_matches('/'), path].concat()
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let mut url = self.base.clone();
+        url.set_path(&self.path(path));
+        self.client.request(method, url).headers(self.headers.clone())
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Value, ApiError> {
+        answer(self.request(Method::GET, path).timeout(QUICK)).await
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: &Value) -> Result<Value, ApiError> {
+        answer(self.request(Method::POST, path).json(body).timeout(PATIENT)).await
+    }
+}
+
+/// A reply's JSON, or null if it has none.
+async fn answer(request: RequestBuilder) -> Result<Value, ApiError> {
+    let unreachable = |error: reqwest::Error| ApiError::unreachable(describe(&error));
+    let response = request.send().await.map_err(unreachable)?;
+    let status = response.status();
+    let body = response.bytes().await.map_err(unreachable)?;
+    if !status.is_success() {
+        return Err(ApiError::from_engine(status.as_u16(), &body));
+    }
+    Ok(serde_json::from_slice(&body).unwrap_or_default())
+}
+
+/// The innermost cause, which is the one that says "connection refused".
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+pub(crate) fn base_url(written: &str) -> Result<Url, String> {
+    let written = written.trim();
+    let full = if written.contains("://") { written.to_owned() } else { format!("http://{written}") };
+    let mut url = Url::parse(&full).map_err(|error| format!("is not a URL: {error}"))?;
+    if !matches!(url.scheme(), "http" | "https") {
+        return Err("must start with http:// or https://".to_owned());
+    }
+    if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
+        return Err("must hold no credentials or query; give a key with `api_key_env`".to_owned());
+    }
+    let path = url.path().trim_end_matches('/');
+    let path = path.strip_suffix("/v1").unwrap_or(path).to_owned();
+    url.set_path(&path);
+    Ok(url)
+}

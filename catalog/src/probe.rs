@@ -1,0 +1,243 @@
+//! Finds out which engine is at an address, what it serves and what it takes.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use paceline_protocol::{ApiError, Dialect, Engine, PromptForm, TokenizeApi};
+use serde_json::{Value, json};
+
+use crate::catalog::Models;
+use crate::tokenizer::EngineTokenizer;
+use crate::{Backend, BackendConfig, Details, Identity, Link, LocalTokenizer, Served, Tokenizer};
+
+const AI_TOOLKIT_PORT: u16 = 5272;
+
+pub(crate) async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
+    let (config, link) = (&backend.config, &backend.link);
+    let listing = match link.get("/v1/models").await {
+        // With the client's own key forwarded, the gateway may have none to list with.
+        Err(error) if matches!(error.status, 401 | 403) && !config.forward_client_key => return Err(error),
+        listing => optional(listing)?.unwrap_or_default(),
+    };
+    let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
+    let names = choose_names(config, listed)?;
+    let signed = listed.first().and_then(|model| Engine::from_owner(model["owned_by"].as_str()?));
+    let dialect = match config.engine.or(signed) {
+        Some(Engine::LlamaCpp) if config.prompts.is_none() => Dialect::new(
+            Engine::LlamaCpp,
+            Some(try_prompts(link, &names[0].1, Some(PromptForm::Text)).await?),
+        ),
+        Some(engine) => Dialect::new(engine, config.prompts),
+        None => unsigned_dialect(config, link, &names[0].1).await?,
+    };
+    let served = names.into_iter().map(|(name, upstream)| {
+        let entry = find_listed(listed, &upstream)
+            .or(listed.first().filter(|_| listed.len() == 1))
+            .unwrap_or(&Value::Null);
+        let context = config.context.or(number(&entry["max_model_len"])).or(number(&entry["meta"]["n_ctx"]));
+        let listed = Details { context, vocabulary: number(&entry["meta"]["n_vocab"]), tokenizer: None };
+        backend.serve(dialect, name, upstream, listed)
+    });
+    let identity =
+        Identity { dialect, served: served.collect(), version: version(link, dialect.engine).await };
+    if let [only] = &identity.served[..] {
+        only.details().await?;
+    }
+    Ok(identity)
+}
+
+/// Pairs of the name that clients use and the name that the engine knows.
+fn choose_names(config: &BackendConfig, listed: &[Value]) -> Result<Vec<(String, String)>, ApiError> {
+    let ids: Vec<&str> = listed.iter().filter_map(|model| model["id"].as_str()).collect();
+    let pair = |name: &str, upstream: &str| (name.to_owned(), upstream.to_owned());
+    let names = match (config.model.as_deref(), config.upstream_model.as_deref(), &ids[..]) {
+        (Some(name), Some(upstream), _) => vec![pair(name, upstream)],
+        (Some(name), None, [only]) if find_listed(listed, name).is_none() => vec![pair(name, only)],
+        (Some(name), None, _) | (None, Some(name), _) => vec![pair(name, name)],
+        (None, None, ids) => {
+            ids.iter().map(|id| pair(id.strip_suffix(":latest").unwrap_or(id), id)).collect()
+        }
+    };
+    if names.is_empty() {
+        return Err(ApiError::unreachable("it lists no model at /v1/models; name one with `model`"));
+    }
+    Ok(names)
+}
+
+fn find_listed<'a>(listed: &'a [Value], name: &str) -> Option<&'a Value> {
+    listed.iter().find(|model| {
+        model["id"].as_str().is_some_and(|id| id == name || id.strip_suffix(":latest") == Some(name))
+    })
+}
+
+/// A server that does not say what it is.
+async fn unsigned_dialect(config: &BackendConfig, link: &Link, model: &str) -> Result<Dialect, ApiError> {
+    // Ollama signs a model with its publisher's name, which is `library` only for its own.
+    if link.get("/api/version").await.is_ok_and(|reply| reply["version"].is_string()) {
+        return Ok(Dialect::new(Engine::Ollama, config.prompts));
+    }
+    let prompts = match config.prompts {
+        Some(prompts) => prompts,
+        None => try_prompts(link, model, None).await?,
+    };
+    if prompts == PromptForm::Chat {
+        let chat = json!({"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1});
+        if link.base().port() == Some(AI_TOOLKIT_PORT)
+            || optional(link.post("/v1/chat/completions", &chat).await)?
+                .is_some_and(|reply| reply["choices"][0]["delta"].is_object())
+        {
+            return Ok(Dialect::new(Engine::AiToolkit, None));
+        }
+    }
+    let mut dialect = Dialect::new(Engine::Openai, Some(prompts));
+    dialect.quirks.tokenize = Some(TokenizeApi::Prompt);
+    Ok(dialect)
+}
+
+/// Asks for one token, since nothing else tells: llama.cpp's build number certainly does not.
+async fn try_prompts(
+    link: &Link,
+    model: &str,
+    otherwise: Option<PromptForm>,
+) -> Result<PromptForm, ApiError> {
+    for (form, prompt) in [(PromptForm::Tokens, json!([100, 101])), (PromptForm::Text, json!("Hi"))] {
+        match link.post("/v1/completions", &json!({"model": model, "prompt": prompt, "max_tokens": 1})).await
+        {
+            Ok(_) => return Ok(form),
+            Err(error) if matches!(error.status, 404 | 405 | 501) => break,
+            // Some servers crash on a prompt of the wrong type; failing on text as well is no answer.
+            Err(error) if error.status == 500 && form == PromptForm::Tokens => {}
+            Err(error) if !matches!(error.status, 400 | 422) => return Err(error),
+            Err(_) => {
+                if let Some(known) = otherwise {
+                    return Ok(known);
+                }
+            }
+        }
+    }
+    Ok(otherwise.unwrap_or(PromptForm::Chat))
+}
+
+async fn version(link: &Link, engine: Engine) -> Option<String> {
+    let (path, key) = match engine {
+        Engine::LlamaCpp => ("/props", "build_info"),
+        Engine::Vllm | Engine::Local => ("/version", "version"),
+        Engine::Sglang => ("/server_info", "version"),
+        Engine::Ollama => ("/api/version", "version"),
+        _ => return None,
+    };
+    link.get(path).await.ok()?[key].as_str().map(str::to_owned)
+}
+
+pub(crate) async fn details(served: &Served) -> Result<Details, ApiError> {
+    let (link, engine) = (&served.link, served.dialect.engine);
+    let mut details = served.listed.clone();
+    details.tokenizer = served.model.tokenizer.clone().map(Tokenizer::Local);
+    if details.tokenizer.is_none()
+        && let Some(api) = served.dialect.quirks.tokenize
+    {
+        details.tokenizer =
+            EngineTokenizer::connect(link, api, &served.upstream).await?.map(Arc::new).map(Tokenizer::Engine);
+    }
+    if served.dialect.quirks.raw_generate {
+        ask_ollama(served, &mut details).await?;
+    } else if engine == Engine::LlamaCpp && details.context.is_none() {
+        details.context = optional(link.get("/props").await)?
+            .and_then(|props| number(&props["default_generation_settings"]["n_ctx"]));
+    }
+    details.vocabulary = match (&details.tokenizer, details.vocabulary) {
+        (Some(Tokenizer::Local(local)), listed) => Some(local.vocabulary().min(listed.unwrap_or(u32::MAX))),
+        (Some(Tokenizer::Engine(remote)), None) => remote.find_vocabulary().await?,
+        (_, listed) => listed,
+    };
+    Ok(details)
+}
+
+/// Ollama has no `/tokenize`, but shows a model's GGUF metadata. It picks a context on loading.
+async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiError> {
+    let (link, model) = (&served.link, &served.upstream);
+    if details.tokenizer.is_none()
+        && let Some(mut shown) =
+            optional(link.post("/api/show", &json!({"model": model, "verbose": true})).await)?
+    {
+        let metadata = shown.get_mut("model_info").map(Value::take).unwrap_or_default();
+        let built = tokio::task::spawn_blocking(move || LocalTokenizer::from_gguf_metadata(&metadata)).await;
+        details.tokenizer = built.ok().and_then(Result::ok).map(|local| Tokenizer::Local(Arc::new(local)));
+    }
+    for loaded_now in [false, true] {
+        if details.context.is_some() {
+            break;
+        }
+        if loaded_now {
+            optional(link.post("/api/generate", &json!({"model": model})).await)?;
+        }
+        let Some(running) = optional(link.get("/api/ps").await)? else { break };
+        let names = [model.clone(), format!("{model}:latest")];
+        let mut running = running["models"].as_array().into_iter().flatten();
+        details.context = running
+            .find(|entry| names.iter().any(|name| entry["name"] == **name))
+            .and_then(|entry| number(&entry["context_length"]));
+    }
+    Ok(())
+}
+
+/// Reads the list that a gateway gives at `/v1/models`.
+pub(crate) async fn backends_behind(
+    gateway: &Link,
+    models: &Arc<Models>,
+) -> Result<Vec<Arc<Backend>>, ApiError> {
+    let listing = gateway.get("/v1/models").await.map_err(|error| error.within("the gateway"))?;
+    let mut found = IndexMap::new();
+    for model in listing["data"].as_array().into_iter().flatten() {
+        let id = model["id"].as_str().unwrap_or_default();
+        for entry in model["backends"].as_array().into_iter().flatten() {
+            let name = entry["name"].as_str().unwrap_or_default();
+            let (backend, served, _) =
+                found.entry(entry["position"].as_u64().unwrap_or(0)).or_insert_with(|| {
+                    let backend = Backend::new(
+                        name,
+                        BackendConfig::default(),
+                        gateway.clone().pinned_to(name),
+                        models.clone(),
+                    );
+                    (backend, Vec::new(), entry["version"].as_str().map(str::to_owned))
+                });
+            let engine = serde_json::from_value(entry["engine"].clone()).unwrap_or(Engine::Openai);
+            let direct = Dialect::new(engine, serde_json::from_value(entry["prompts"].clone()).ok());
+            let mut dialect = direct.behind_gateway();
+            if entry["tokenizer"] == false {
+                dialect.prompts = direct.prompts;
+            }
+            dialect.quirks.own_template &= model["template"] != "gateway";
+            let listed = Details {
+                context: number(&entry["context"]),
+                vocabulary: number(&entry["vocabulary"]),
+                tokenizer: None,
+            };
+            served.push(backend.serve(dialect, id.to_owned(), id.to_owned(), listed));
+        }
+    }
+    if found.is_empty() {
+        return Err(ApiError::unreachable(
+            "the gateway lists no backend: is it a Paceline gateway, and are its engines up?",
+        ));
+    }
+    found.sort_keys();
+    let identified = found.into_values().map(|(backend, served, version)| {
+        backend.identity.store(Some(Arc::new(Identity { dialect: served[0].dialect, version, served })));
+        Arc::new(backend)
+    });
+    Ok(identified.collect())
+}
+
+/// A refusal means that the engine lacks the route. Silence or "busy" means that we cannot tell yet.
+pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match answer {
+        Err(error) if error.code == "unreachable" || matches!(error.status, 429 | 503) => Err(error),
+        answer => Ok(answer.ok()),
+    }
+}
+
+fn number(value: &Value) -> Option<u32> {
+    value.as_u64()?.try_into().ok().filter(|&number| number > 0)
+}

@@ -1,0 +1,151 @@
+//! A tokenizer and chat template held in this process.
+
+use std::fmt;
+use std::io::read_to_string;
+use std::path::Path;
+
+use paceline_protocol::{ApiError, Object};
+use serde_json::Value;
+
+use super::template::ChatTemplate;
+use super::{Frame, failed, gguf, gguf_file};
+use crate::{ModelFiles, SetupError, open_text};
+
+/// The library needs a hundred times a text's size while it works, so long text goes in pieces.
+const PIECE_BYTES: usize = 32 << 10;
+/// Text with no space for this long is cut anyway, which may change a token at the cut.
+const MAX_PIECE_BYTES: usize = 1 << 20;
+/// Goes in front of later pieces, so that they are not taken for the start of a text.
+const ANCHOR: &str = "a";
+
+pub struct LocalTokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<ChatTemplate>,
+    vocabulary: u32,
+    pub(super) frame: Frame,
+}
+
+impl LocalTokenizer {
+    /// From a hub id, a folder, a `tokenizer.json` or a GGUF.
+    pub async fn load(source: &str) -> Result<Self, SetupError> {
+        let path = Path::new(source);
+        let broken = |problem| SetupError::new(source, problem);
+        if path.is_file() && gguf_file::is_gguf(path) {
+            let path = path.to_owned();
+            return unblocked(move || Self::from_gguf_metadata(&gguf_file::read_metadata(&path)?))
+                .await
+                .map_err(broken);
+        }
+        let (files, main_file) = if path.is_file() {
+            let folder = Path::new(".").join(path).with_file_name("");
+            (ModelFiles::locate(&folder.to_string_lossy())?, path.to_owned())
+        } else {
+            let files = ModelFiles::locate(source)?;
+            let main_file = files.get("tokenizer.json").await?;
+            (files, main_file)
+        };
+        let mut config = Value::Null;
+        if files.get("tokenizer_config.json").await.is_ok() {
+            config = files.json("tokenizer_config.json").await?;
+        }
+        let template = match ChatTemplate::source_in(&config) {
+            Some(template) => Some(template),
+            None => match files.get("chat_template.jinja").await {
+                Ok(path) => read_to_string(open_text(&path)?).ok(),
+                Err(_) => None,
+            },
+        };
+        let template = template.map(|source| ChatTemplate::new(source, &config));
+        let json = read_to_string(open_text(&main_file)?).map_err(|error| broken(error.to_string()))?;
+        unblocked(move || Self::from_json(&json, template)).await.map_err(broken)
+    }
+
+    pub(crate) fn from_gguf_metadata(metadata: &Value) -> Result<Self, String> {
+        Self::from_json(&gguf::tokenizer_json(metadata)?.to_string(), gguf::template(metadata))
+    }
+
+    fn from_json(json: &str, template: Option<ChatTemplate>) -> Result<Self, String> {
+        let build = || -> tokenizers::Result<Self> {
+            let mut inner: tokenizers::Tokenizer = json.parse()?;
+            // Some files ship with these on, which would silently change every length.
+            inner.with_truncation(None)?.with_padding(None);
+            let frame =
+                Frame::around(inner.encode(ANCHOR, false)?.get_ids(), inner.encode(ANCHOR, true)?.get_ids());
+            let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
+            Ok(Self { inner, template, vocabulary, frame })
+        };
+        build().map_err(|error| format!("is not a usable tokenizer: {error}"))
+    }
+
+    pub fn vocabulary(&self) -> u32 {
+        self.vocabulary
+    }
+
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).is_some_and(|token| token.special)
+    }
+
+    /// `framed` adds the special tokens that an engine would.
+    pub fn encode(&self, mut text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
+        let encode = |text: &str| self.inner.encode_fast(text, false).map_err(failed);
+        let mut ids = if framed { self.frame.before.clone() } else { Vec::new() };
+        ids.extend(encode(next_piece(&mut text))?.get_ids());
+        while !text.is_empty() {
+            let (anchor, piece) = (encode(ANCHOR)?, next_piece(&mut text));
+            let anchored = encode(&[ANCHOR, piece].concat())?;
+            match anchored.get_ids().strip_prefix(anchor.get_ids()) {
+                Some(rest) => ids.extend(rest),
+                None => ids.extend(encode(piece)?.get_ids()),
+            }
+        }
+        if framed {
+            ids.extend(&self.frame.after);
+        }
+        Ok(ids)
+    }
+
+    /// Keeps special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, ApiError> {
+        self.inner.decode(ids, false).map_err(failed)
+    }
+
+    /// The template writes its own BOS, so none is added.
+    pub fn encode_chat(&self, fields: &Object) -> Result<Vec<u32>, ApiError> {
+        let template = self
+            .template
+            .as_ref()
+            .ok_or_else(|| ApiError::invalid("messages", "the model's tokenizer has no chat template"))?;
+        self.encode(&template.render(fields)?, false)
+    }
+}
+
+impl fmt::Debug for LocalTokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "LocalTokenizer({} tokens)", self.vocabulary)
+    }
+}
+
+/// Cuts before a space that stands between two words, where no token can span the cut.
+fn next_piece<'a>(text: &mut &'a str) -> &'a str {
+    let limit = text.floor_char_boundary(MAX_PIECE_BYTES);
+    let between_words = |window: &[u8]| {
+        window[0].is_ascii_alphanumeric() && window[1] == b' ' && window[2].is_ascii_alphanumeric()
+    };
+    let tail = text.as_bytes().get(PIECE_BYTES..limit).unwrap_or_default();
+    let end = tail.windows(3).position(between_words).map_or(limit, |position| PIECE_BYTES + position + 1);
+    let (piece, rest) = text.split_at(end);
+    *text = rest;
+    piece
+}
+
+/// Parsing a vocabulary takes a good part of a second, and a reload must not stall streams.
+async fn unblocked(
+    job: impl FnOnce() -> Result<LocalTokenizer, String> + Send + 'static,
+) -> Result<LocalTokenizer, String> {
+    tokio::task::spawn_blocking(job).await.map_err(|error| error.to_string())?
+}

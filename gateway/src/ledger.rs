@@ -1,0 +1,94 @@
+//! The guard that leaves a record of every upstream request, however it ends.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use paceline_protocol::{ApiError, Call, Reader, Record};
+
+use crate::forward::Attempt;
+use crate::metrics::Series;
+
+pub(crate) struct Ledger<'a> {
+    attempt: &'a Attempt<'a>,
+    series: Arc<Series>,
+    /// Taken when it is written.
+    record: Option<Record>,
+    reader: Option<Reader>,
+}
+
+impl<'a> Ledger<'a> {
+    /// `call` numbers the calls of a request that has several.
+    pub(crate) fn open(attempt: &'a Attempt, call: Option<usize>) -> Self {
+        let Attempt { job, node, retry, is_mirror } = *attempt;
+        let suffixes = [
+            call.map(|call| format!(".{call}")),
+            (retry > 0).then(|| format!(".retry{retry}")),
+            is_mirror.then(|| format!(".{}", node.name())),
+        ];
+        let id = suffixes.into_iter().flatten().fold(job.id.clone(), |id, suffix| id + &suffix);
+        let mut record = Record::new(id, node.name(), &job.model, job.received_at);
+        record.request_id = Some(job.request_id.clone());
+        record.retry = (retry > 0).then_some(retry);
+        record.mirror = is_mirror;
+        let series = job.shared.metrics.series(node.name(), &job.model, is_mirror);
+        Self { attempt, series, record: Some(record), reader: None }
+    }
+
+    pub(crate) fn follow(&mut self, call: &Call) {
+        if let Some(record) = &mut self.record {
+            record.prompt_tokens_sent = call.prompt_tokens_sent;
+            record.output_tokens_asked = call.output_tokens_asked;
+        }
+    }
+
+    /// The call has left the queue. The reader lives here so that a cancelled call keeps its times.
+    pub(crate) fn sending(&mut self, call: &Call, queued: Duration) -> &mut Reader {
+        let job = self.attempt.job;
+        self.series.in_flight.inc();
+        self.series.queue.observe(queued.as_secs_f64());
+        if let Some(record) = &mut self.record {
+            record.queue_ms = Some(Record::millis(job.received.elapsed()));
+        }
+        self.reader.insert(Reader::new(call, job.received, job.config().limits.reply()))
+    }
+
+    /// Returns the prompt and output token counts.
+    pub(crate) fn close(&mut self, error: Option<&ApiError>) -> (Option<u32>, Option<u32>) {
+        let Some(mut record) = self.record.take() else { return (None, None) };
+        let Attempt { job, node, .. } = self.attempt;
+        record.e2e_ms = Some(Record::millis(job.received.elapsed()));
+        if let Some(reader) = &mut self.reader {
+            reader.write_to(&mut record, Instant::now());
+            self.series.in_flight.dec();
+        }
+        match error {
+            None => node.health.request_succeeded(),
+            Some(error) => {
+                record.fail(error);
+                if error.from_engine && error.status < 500 {
+                    // An engine's refusal often quotes the prompt.
+                    record.error = Some(format!(
+                        "backend `{}` refused the request with status {}",
+                        node.name(),
+                        error.status
+                    ));
+                } else if error.status >= 500 {
+                    node.health.request_failed(node.name(), &job.config().health, error);
+                }
+            }
+        }
+        self.series.observe(&record);
+        job.shared.request_log.write(|| serde_json::to_string(&record).unwrap_or_default());
+        let counts = (record.prompt_tokens, record.output_tokens);
+        job.shared.metrics.remember(record);
+        counts
+    }
+}
+
+impl Drop for Ledger<'_> {
+    fn drop(&mut self) {
+        if self.record.is_some() {
+            self.close(Some(&ApiError::cancelled()));
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Copies of live requests, which never delay, change or fail the client's reply.
+
+use std::sync::Arc;
+
+use crate::forward::Attempt;
+use crate::health::Status;
+use crate::job::Job;
+
+pub(crate) fn copy(job: &Arc<Job>) {
+    let Some(model) = job.config().models.get(&job.model).filter(|model| !model.mirror.is_empty()) else {
+        return;
+    };
+    if !rand::random_bool(model.mirror_share.unwrap_or(1.0)) {
+        return;
+    }
+    let (shared, limits) = (&job.shared, &job.config().limits);
+    for node in model.mirror.iter().filter_map(|name| job.setup.node(name)) {
+        // Half of the buffers are kept for live requests alone.
+        let has_room = node.health.status() != Status::Down
+            && !node.is_full()
+            && shared.buffered_bytes.used() < limits.buffered_bytes / 2;
+        let Some(place) = has_room.then(|| node.mirrored.try_one(limits.mirrors_in_flight)).flatten() else {
+            shared.metrics.mirror_dropped(node.name(), &job.model, "behind");
+            continue;
+        };
+        let (job, node, assigned) = (job.clone(), node.clone(), node.assigned.one());
+        shared.spawn(async move {
+            let _held = (place, assigned);
+            let attempt = Attempt { job: &job, node: &node, retry: 0, is_mirror: true };
+            match attempt.fit().await {
+                // How it ends is in its records.
+                Ok((served, fitted)) => _ = attempt.run(&served, &fitted.plan, None).await,
+                Err(_) => job.shared.metrics.mirror_dropped(node.name(), &job.model, "unfit"),
+            }
+        });
+    }
+}

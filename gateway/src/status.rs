@@ -1,0 +1,98 @@
+//! What the gateway says about itself: `/v1/models` and `/stats`.
+
+use std::time::Instant;
+
+use paceline_catalog::TemplateOwner;
+use paceline_protocol::{ApiError, Outcome};
+use serde_json::{Value, json};
+
+use crate::health::Status;
+use crate::node::Node;
+use crate::routing::model_names;
+use crate::state::{Setup, Shared};
+
+/// Beside OpenAI's fields, each entry says which backends serve it: `bench --gateway` reads that.
+pub(crate) async fn models(setup: &Setup) -> Vec<Value> {
+    let probes = setup
+        .nodes
+        .iter()
+        .filter(|node| node.health.status() != Status::Down)
+        .map(|node| node.backend.identify());
+    let _ =
+        tokio::time::timeout(setup.catalog.config.timeouts.connect, futures::future::join_all(probes)).await;
+    setup.identify(&setup.nodes).await;
+    let mut entries = Vec::new();
+    for name in model_names(&setup.nodes) {
+        let settings = setup.catalog.model(&name);
+        let nodes = setup.nodes.iter().enumerate().filter(|(_, node)| node.serves(&name));
+        let backends: Vec<Value> =
+            nodes.map(|(position, node)| describe_backend(node, position, &name)).collect();
+        let entry = |id: &str| {
+            json!({
+                "id": id, "object": "model", "created": 0, "owned_by": "paceline",
+                "max_model_len": backends.iter().filter_map(|backend| backend["context"].as_u64()).min(),
+                "template": if settings.config.template == TemplateOwner::Gateway { "gateway" } else { "engine" },
+            })
+        };
+        let mut own = entry(&name);
+        own["backends"] = backends.as_slice().into();
+        entries.push(own);
+        entries.extend(settings.config.aliases.iter().map(|alias| entry(alias)));
+    }
+    entries
+}
+
+pub(crate) async fn model(setup: &Setup, name: &str) -> Result<Value, ApiError> {
+    let route = setup.route(Some(name), None).await?;
+    let mut entries = models(setup).await;
+    entries.retain(|entry| entry["id"] == name || entry["id"] == route.model);
+    Ok(entries.pop().unwrap_or_default())
+}
+
+fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
+    let served = node.served(model);
+    let details = served.as_ref().map(|served| served.known_details());
+    json!({
+        "name": node.name(),
+        "position": position,
+        "up": node.health.status() == Status::Up,
+        "engine": served.as_ref().map(|served| served.dialect.engine),
+        "version": node.backend.known().and_then(|identity| identity.version.clone()),
+        "prompts": served.as_ref().map(|served| served.dialect.prompts),
+        "context": details.and_then(|details| details.context),
+        "vocabulary": details.and_then(|details| details.vocabulary),
+        "tokenizer": details.is_some_and(|details| details.tokenizer.is_some()) || served.as_ref().is_some_and(|served| served.model.tokenizer.is_some()),
+    })
+}
+
+pub(crate) fn stats(shared: &Shared, setup: &Setup) -> Value {
+    let now = Instant::now();
+    let all_series = shared.metrics.all_series();
+    let mut backends = Vec::new();
+    for node in &setup.nodes {
+        let identity = json!({
+            "backend": node.name(),
+            "engine": node.backend.known().map(|identity| identity.dialect.engine),
+            "up": node.health.status() == Status::Up,
+            "queued": node.queue_length(),
+        });
+        let before = backends.len();
+        for series in all_series.iter().filter(|series| series.backend == node.name()) {
+            let [prompt, cached, output] = series.tokens.each_ref().map(|counter| counter.get());
+            let outcomes = Outcome::ALL
+                .iter()
+                .zip(&series.outcomes)
+                .map(|(outcome, counter)| (outcome.to_string(), counter.get()));
+            let counts = json!({
+                "model": series.model, "mirror": series.is_mirror, "in_flight": series.in_flight.get(),
+                "requests": outcomes.collect::<Value>(), "prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output,
+            });
+            let parts = [identity.clone(), counts, series.stats.lock().describe(now)];
+            backends.push(parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect());
+        }
+        if backends.len() == before {
+            backends.push(identity);
+        }
+    }
+    json!({"backends": backends, "recent_requests": shared.metrics.recent()})
+}

@@ -1,0 +1,122 @@
+//! The one error envelope, and reading the engines' several.
+
+use serde_json::{Value, json};
+
+use crate::Outcome;
+
+/// Engines answer with whole HTML pages and tracebacks; the start says enough.
+const MAX_ENGINE_MESSAGE_CHARS: usize = 2000;
+
+/// A failure as an OpenAI client expects to be told of it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct ApiError {
+    pub status: u16,
+    pub message: String,
+    pub code: String,
+    pub param: Option<String>,
+    /// The message is an engine's own words, which may quote the prompt.
+    pub from_engine: bool,
+}
+
+impl ApiError {
+    pub fn new(status: u16, code: &str, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), code: code.to_owned(), param: None, from_engine: false }
+    }
+
+    /// A 400 that blames one field of the request.
+    pub fn invalid(param: &str, message: impl Into<String>) -> Self {
+        Self::new(400, "invalid_value", message).with_param(param)
+    }
+
+    /// A 400 for something that this backend would get wrong without saying so.
+    pub fn unsupported(backend: &str, param: &str, feature: &str) -> Self {
+        let message = format!("backend `{backend}` does not support {feature}");
+        Self::new(400, "unsupported_feature", message).with_param(param)
+    }
+
+    pub fn timeout(message: impl Into<String>) -> Self {
+        Self::new(504, "timeout", message)
+    }
+
+    pub fn truncated(message: impl Into<String>) -> Self {
+        Self::new(502, "truncated", message)
+    }
+
+    pub fn unreachable(message: impl Into<String>) -> Self {
+        Self::new(502, "unreachable", message)
+    }
+
+    pub fn cancelled() -> Self {
+        Self::new(499, "cancelled", "cancelled before the reply was complete")
+    }
+
+    pub(crate) fn bad_reply(message: impl Into<String>) -> Self {
+        Self::new(502, "bad_reply", message)
+    }
+
+    pub fn with_param(mut self, param: &str) -> Self {
+        self.param = Some(param.to_owned());
+        self
+    }
+
+    /// Puts `context` in front of the message.
+    pub fn within(mut self, context: impl std::fmt::Display) -> Self {
+        self.message = format!("{context}: {}", self.message);
+        self
+    }
+
+    /// Reads an engine's error: nested, flat, a bare string or not JSON at all.
+    /// `status` is the reply's; after a 200 the body's own numeric code stands in for it.
+    pub fn from_engine(status: u16, body: &[u8]) -> Self {
+        let parsed: Value = serde_json::from_slice(body).unwrap_or_default();
+        let error = [&parsed["error"], &parsed["response"]["error"], &parsed]
+            .into_iter()
+            .find(|error| !error.is_null())
+            .unwrap_or(&parsed);
+        let status = [u64::from(status), error["code"].as_u64().unwrap_or(0)]
+            .into_iter()
+            .find(|status| (400..600).contains(status))
+            .unwrap_or(502) as u16;
+        let text = String::from_utf8_lossy(body);
+        let message = match [&error["message"], &error["detail"], error].map(Value::as_str) {
+            // Some servers quote the key that they refused.
+            _ if matches!(status, 401 | 403) => "the engine refused the API key",
+            [Some(message), ..] | [_, Some(message), _] | [.., Some(message)] => message,
+            _ if text.trim().is_empty() => "the engine failed and gave no reason",
+            _ => text.trim(),
+        };
+        Self {
+            status,
+            message: message.chars().take(MAX_ENGINE_MESSAGE_CHARS).collect(),
+            code: error["code"].as_str().map_or_else(|| format!("engine_{status}"), str::to_owned),
+            param: error["param"].as_str().map(str::to_owned),
+            from_engine: true,
+        }
+    }
+
+    pub(crate) fn outcome(&self) -> Outcome {
+        match self.code.as_str() {
+            "timeout" => Outcome::Timeout,
+            "truncated" => Outcome::Truncated,
+            "cancelled" => Outcome::Cancelled,
+            _ => Outcome::Error,
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        json!({"error": self.body()}).to_string()
+    }
+
+    pub(crate) fn body(&self) -> Value {
+        let kind = match self.status {
+            401 => "authentication_error",
+            403 => "permission_error",
+            429 => "rate_limit_error",
+            400..500 => "invalid_request_error",
+            _ => "server_error",
+        };
+        json!({"message": self.message, "type": kind, "param": self.param, "code": self.code})
+    }
+}

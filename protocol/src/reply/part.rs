@@ -1,0 +1,139 @@
+//! One call's share of a reply: its chunks, repaired, then streamed on or gathered.
+
+use super::gather::{Gathered, Members};
+use super::{Reply, logprobs};
+use crate::json::{Object, string_body, to_raw};
+use crate::upstream::{Choice, Chunk, Piece};
+use crate::{ApiError, Call, Endpoint, Event, Usage};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct ChoiceState {
+    started: bool,
+    text_offset: usize,
+    pub(super) gathered: Gathered,
+}
+
+#[derive(Debug)]
+pub struct Part {
+    pub(super) first_choice: usize,
+    pub(super) choices: Vec<ChoiceState>,
+    pub(super) counts_prompt: bool,
+    pub(super) usage: Option<Usage>,
+    /// The engine's own members from outside `choices`.
+    pub(super) extra: Members,
+    /// The whole reply of an API that passes through.
+    pub(super) body: Option<String>,
+    echo: Option<String>,
+    gathered_bytes: usize,
+}
+
+impl Part {
+    pub fn new(call: &Call) -> Self {
+        Self {
+            first_choice: call.first_choice,
+            choices: vec![ChoiceState::default(); call.choices],
+            counts_prompt: call.counts_prompt,
+            usage: None,
+            extra: Members::default(),
+            body: None,
+            echo: call.echo.clone(),
+            gathered_bytes: 0,
+        }
+    }
+
+    /// Appends to `out` whatever a streaming client should be sent now.
+    pub fn push(&mut self, reply: &Reply, event: Event, out: &mut String) -> Result<(), ApiError> {
+        match event.0 {
+            Piece::Chunk(chunk) => return self.push_chunk(reply, chunk, out),
+            Piece::Verbatim { name, data } if reply.stream => {
+                if !name.is_empty() {
+                    out.extend(["event: ", name, "\n"]);
+                }
+                out.extend(["data: ", data, "\n\n"]);
+            }
+            Piece::Body(mut body) if !reply.stream => {
+                body.set_raw("model", reply.model.as_str());
+                let body = self.body.insert(body.to_json());
+                self.gathered_bytes += body.len();
+            }
+            _ => return Err(ApiError::bad_reply("the engine did not honour `stream`")),
+        }
+        Ok(())
+    }
+
+    pub fn set_usage(&mut self, usage: Option<Usage>) {
+        self.usage = usage;
+    }
+
+    /// Bytes held until the reply is complete.
+    pub fn buffered(&self) -> usize {
+        self.gathered_bytes
+    }
+
+    fn push_chunk(&mut self, reply: &Reply, mut chunk: Chunk, out: &mut String) -> Result<(), ApiError> {
+        for choice in &mut chunk.choices {
+            self.repair(reply, choice)?;
+        }
+        if reply.stream && !chunk.choices.is_empty() {
+            let first_choice = self.first_choice;
+            let choices = chunk
+                .choices
+                .into_iter()
+                .map(|choice| Choice { index: first_choice + choice.index, ..choice });
+            reply.write_event(out, choices, |out| chunk.extra.write_members(out));
+            return Ok(());
+        }
+        self.extra.update(&chunk.extra);
+        for choice in chunk.choices {
+            let members = choice.delta.members().chain(choice.extra.members());
+            self.gathered_bytes += members.map(|(_, raw)| raw.len()).sum::<usize>();
+            self.gathered_bytes += choice.logprobs.as_deref().map_or(0, str::len);
+            self.choices[choice.index].gathered.add(choice);
+        }
+        Ok(())
+    }
+
+    fn repair(&mut self, reply: &Reply, choice: &mut Choice) -> Result<(), ApiError> {
+        let state = &mut self.choices[choice.index];
+        let first = !std::mem::replace(&mut state.started, true);
+        let top = reply.top_logprobs.unwrap_or(usize::MAX);
+        if reply.endpoint == Endpoint::Chat {
+            if first && choice.delta.raw("role").is_none() {
+                choice.delta.set("role", "assistant");
+            } else if !first {
+                choice.delta.remove("role");
+            }
+            number_tool_calls(&mut choice.delta);
+            choice.logprobs = choice.logprobs.take().map(|raw| logprobs::as_chat(raw, top)).transpose()?;
+            return Ok(());
+        }
+        choice.delta.remove("role");
+        if first && let Some(prompt) = &self.echo {
+            let text = choice.delta.raw("content").and_then(string_body).unwrap_or_default();
+            let mut joined = to_raw(prompt);
+            joined.insert_str(joined.len() - 1, text);
+            choice.delta.set_raw("content", joined);
+        }
+        if first && reply.scores_prompt && !choice.logprobs.as_deref().is_some_and(logprobs::covers_prompt) {
+            let message = "it does not support prompt logprobs (`echo` with `logprobs`): its reply had none";
+            return Err(ApiError::new(400, "unsupported_feature", message).with_param("echo"));
+        }
+        let as_legacy = |raw| logprobs::as_legacy(raw, top, &mut state.text_offset);
+        choice.logprobs = choice.logprobs.take().map(as_legacy).transpose()?;
+        Ok(())
+    }
+}
+
+/// A whole reply's tool calls have no `index`, and clients need one in a stream.
+fn number_tool_calls(delta: &mut Object) {
+    let Some(mut calls) = delta.get::<Vec<Object>>("tool_calls") else { return };
+    if calls.iter().all(|call| call.raw("index").is_some()) {
+        return;
+    }
+    let numbered = calls.iter_mut().enumerate().map(|(index, call)| {
+        call.set("index", index);
+        call.to_json()
+    });
+    let numbered = format!("[{}]", numbered.collect::<Vec<_>>().join(","));
+    delta.set_raw("tool_calls", numbered);
+}

@@ -1,0 +1,204 @@
+//! A client's request: the few fields that we act on, parsed, and the rest left as they came.
+
+mod ollama;
+mod plan;
+mod prompt;
+mod wire;
+
+use serde::de::DeserializeOwned;
+
+pub use plan::{Call, Input, Plan, Target};
+pub use prompt::{Prompt, check_vocabulary};
+pub use wire::Wire;
+
+use crate::ApiError;
+use crate::json::{Object, nests_deeper_than};
+
+/// OpenAI's default on completions. Several engines would run on without end instead.
+const DEFAULT_COMPLETION_TOKENS: u32 = 16;
+const LENGTH_KEYS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Endpoint {
+    Completions,
+    Chat,
+    Embeddings,
+    Responses,
+    Messages,
+}
+
+impl Endpoint {
+    pub fn from_path(path: &str) -> Option<Self> {
+        [Self::Completions, Self::Chat, Self::Embeddings, Self::Responses, Self::Messages]
+            .into_iter()
+            .find(|endpoint| endpoint.path() == path)
+    }
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Completions => "/v1/completions",
+            Self::Chat => "/v1/chat/completions",
+            Self::Embeddings => "/v1/embeddings",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+        }
+    }
+
+    /// The field that holds what the model reads.
+    pub fn input_key(self) -> &'static str {
+        match self {
+            Self::Completions => "prompt",
+            Self::Chat | Self::Messages => "messages",
+            Self::Embeddings | Self::Responses => "input",
+        }
+    }
+
+    /// Whether replies are made of `choices`, which we repair and merge. Others pass through.
+    pub(crate) fn has_choices(self) -> bool {
+        matches!(self, Self::Completions | Self::Chat)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RequestLimits {
+    pub json_depth: usize,
+    pub prompts: usize,
+    pub choices: usize,
+}
+
+impl Default for RequestLimits {
+    fn default() -> Self {
+        Self { json_depth: 128, prompts: 2048, choices: 4096 }
+    }
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub endpoint: Endpoint,
+    /// Empty unless this is completions or embeddings.
+    pub prompts: Vec<Prompt>,
+    pub stream: bool,
+    pub include_usage: bool,
+    pub n: usize,
+    pub max_tokens: Option<u32>,
+    pub echo: bool,
+    /// Set when logprobs are wanted: how many alternatives go with each token.
+    pub top_logprobs: Option<usize>,
+    /// Everything but the prompts, `model`, `stream`, `n`, `echo` and the output length.
+    pub fields: Object<'static>,
+}
+
+impl Request {
+    /// Splits a body into its members, and finds the model that it names.
+    pub fn open<'a>(
+        body: &'a [u8],
+        limits: &RequestLimits,
+    ) -> Result<(Object<'a>, Option<String>), ApiError> {
+        let broken = |cause: &dyn std::fmt::Display| {
+            ApiError::new(400, "invalid_json", format!("the body is not a valid JSON object: {cause}"))
+        };
+        if nests_deeper_than(body, limits.json_depth) {
+            return Err(broken(&format_args!("it nests deeper than {} levels", limits.json_depth)));
+        }
+        let text = str::from_utf8(body).map_err(|error| broken(&error))?;
+        let mut fields = Object::parse(text).map_err(|error| broken(&error))?;
+        let model: Option<String> = take(&mut fields, "model", "a string")?;
+        Ok((fields, model.filter(|name| !name.is_empty())))
+    }
+
+    /// `defaults` fill in the fields that the client left out.
+    pub fn new<'a>(
+        endpoint: Endpoint,
+        mut fields: Object<'a>,
+        defaults: &'a Object,
+        limits: &RequestLimits,
+    ) -> Result<Self, ApiError> {
+        if endpoint.has_choices() {
+            let has_length = LENGTH_KEYS.iter().any(|key| fields.raw(key).is_some());
+            for (key, raw) in defaults.members() {
+                if fields.raw(key).is_none() && !(has_length && LENGTH_KEYS.contains(&key)) {
+                    fields.set_raw(key, raw);
+                }
+            }
+        }
+        let key = endpoint.input_key();
+        let prompts = match endpoint {
+            Endpoint::Completions | Endpoint::Embeddings => {
+                prompt::parse(key, fields.take(key).as_deref(), limits.prompts)?
+            }
+            Endpoint::Chat if !fields.raw(key).is_some_and(is_filled_array) => {
+                return Err(ApiError::invalid(key, "`messages` must be an array of at least one message"));
+            }
+            _ => Vec::new(),
+        };
+        let stream = take(&mut fields, "stream", "true or false")?.unwrap_or(false);
+        let mut request = Self {
+            endpoint,
+            prompts,
+            stream: stream && endpoint != Endpoint::Embeddings,
+            include_usage: false,
+            n: 1,
+            max_tokens: None,
+            echo: false,
+            top_logprobs: None,
+            fields: fields.into_owned(),
+        };
+        if endpoint.has_choices() {
+            request.read_generation_options(limits)?;
+        }
+        Ok(request)
+    }
+
+    pub fn choices(&self) -> usize {
+        self.prompts.len().max(1).saturating_mul(self.n)
+    }
+
+    pub(crate) fn scores_prompt(&self) -> bool {
+        self.echo && self.top_logprobs.is_some()
+    }
+
+    fn read_generation_options(&mut self, limits: &RequestLimits) -> Result<(), ApiError> {
+        const COUNT: &str = "a whole number, 0 or more";
+        let fields = &mut self.fields;
+        let [newer, older] = LENGTH_KEYS.map(|key| take::<u32>(fields, key, COUNT));
+        self.max_tokens = newer?.or(older?);
+        self.n = take::<std::num::NonZero<usize>>(fields, "n", "a whole number, 1 or more")?
+            .map_or(1, usize::from);
+        let options: Option<Object> = fields.get("stream_options");
+        self.include_usage = options.is_some_and(|options| options.is_set("include_usage"));
+        if self.endpoint == Endpoint::Completions {
+            self.max_tokens.get_or_insert(DEFAULT_COMPLETION_TOKENS);
+            self.echo = take(fields, "echo", "true or false")?.unwrap_or(false);
+            self.top_logprobs = match fields.raw("logprobs") {
+                Some("false") => None,
+                Some("true") => Some(1),
+                _ => read(fields, "logprobs", COUNT)?,
+            };
+        } else if fields.is_set("logprobs") {
+            self.top_logprobs = Some(read(fields, "top_logprobs", COUNT)?.unwrap_or(0));
+        }
+        if self.choices() > limits.choices {
+            let (asked, limit) = (self.choices(), limits.choices);
+            let message = format!("prompts × `n` is {asked} choices; the limit is {limit}");
+            return Err(ApiError::invalid("n", message));
+        }
+        Ok(())
+    }
+}
+
+fn is_filled_array(raw: &str) -> bool {
+    raw.strip_prefix('[').is_some_and(|rest| !rest.trim_start().starts_with(']'))
+}
+
+fn read<T: DeserializeOwned>(fields: &Object, key: &str, kind: &str) -> Result<Option<T>, ApiError> {
+    let wrong = |_| ApiError::invalid(key, format!("`{key}` must be {kind}"));
+    fields.raw(key).map(serde_json::from_str).transpose().map_err(wrong)
+}
+
+fn take<T: DeserializeOwned>(fields: &mut Object, key: &str, kind: &str) -> Result<Option<T>, ApiError> {
+    let value = read(fields, key, kind);
+    fields.remove(key);
+    value
+}

@@ -1,0 +1,69 @@
+//! Which of an engine's APIs can carry a request, or why none can.
+
+use crate::{ApiError, Endpoint, PromptForm, Request, Target};
+
+/// Chat features that live in the engine's chat handler, which a rendered prompt goes around.
+const NEEDS_ENGINE_CHAT: [&str; 3] = ["tools", "functions", "response_format"];
+
+/// The API that is spoken upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wire {
+    OpenAi(Endpoint),
+    OllamaGenerate,
+}
+
+impl Wire {
+    /// Refuses whatever the engine would get wrong in silence and we cannot mend.
+    pub fn choose(request: &Request, target: &Target) -> Result<Self, ApiError> {
+        let (dialect, fields) = (target.dialect, &request.fields);
+        let quirks = &dialect.quirks;
+        let refuse = |param, feature: &str| Err(ApiError::unsupported(target.backend, param, feature));
+        let chat_only = dialect.prompts == PromptForm::Chat;
+
+        if !request.endpoint.has_choices() {
+            if request.endpoint != Endpoint::Embeddings && !quirks.newer_apis {
+                return refuse("model", request.endpoint.path());
+            }
+            return Ok(Self::OpenAi(request.endpoint));
+        }
+        let asks_for = |key: &str| match key {
+            "logprobs" => request.top_logprobs.is_some(),
+            _ => fields.is_set(key),
+        };
+        if let Some(key) = quirks.ignores.iter().find(|key| asks_for(key)) {
+            return refuse(key, &format!("`{key}`: {} would ignore it", dialect.engine));
+        }
+        if chat_only || !quirks.scores_prompts {
+            if request.scores_prompt() {
+                return refuse("echo", "prompt logprobs (`echo` with `logprobs`)");
+            }
+            if request.max_tokens == Some(0) {
+                return refuse("max_tokens", "`max_tokens: 0`: it would generate all the same");
+            }
+        }
+        if request.endpoint == Endpoint::Chat && target.render_chat {
+            if chat_only {
+                return refuse("messages", "`template = \"gateway\"`: it takes only chat");
+            }
+            if let Some(key) = NEEDS_ENGINE_CHAT.iter().find(|key| fields.is_set(key)) {
+                return refuse(key, &format!("`{key}` while `template = \"gateway\"` is set"));
+            }
+        } else if request.endpoint == Endpoint::Chat || chat_only {
+            return Ok(Self::OpenAi(Endpoint::Chat));
+        }
+        Ok(if quirks.raw_generate { Self::OllamaGenerate } else { Self::OpenAi(Endpoint::Completions) })
+    }
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::OpenAi(endpoint) => endpoint.path(),
+            Self::OllamaGenerate => "/api/generate",
+        }
+    }
+
+    /// Whether the engine renders the messages into a prompt itself.
+    pub fn is_chat(self) -> bool {
+        self == Self::OpenAi(Endpoint::Chat)
+    }
+}

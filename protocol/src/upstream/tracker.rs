@@ -1,0 +1,191 @@
+//! Follows a reply's events: which carry tokens, what they count, and whether all choices finished.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+use super::stopwatch::Stopwatch;
+use super::{Chunk, Event, Piece, Usage};
+use crate::json::Object;
+use crate::{ApiError, Call, Endpoint, Wire};
+
+/// Text is kept only to count or compare it, and a stream may flow for ever.
+const MAX_KEPT_TEXT_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug, Default)]
+struct Progress {
+    finished: bool,
+    escaped_text: String,
+}
+
+#[derive(Debug)]
+pub(super) struct Tracker {
+    pub(super) wire: Wire,
+    pub(super) expects_stream: bool,
+    pub(super) stopwatch: Stopwatch,
+    pub(super) usage: Option<Usage>,
+    pub(super) done: bool,
+    choices: Vec<Progress>,
+    kept_text_bytes: usize,
+}
+
+impl Tracker {
+    pub(super) fn new(call: &Call, start: Instant) -> Self {
+        Self {
+            wire: call.wire,
+            expects_stream: call.stream,
+            stopwatch: Stopwatch::new(start, call.choices),
+            usage: None,
+            done: false,
+            choices: vec![Progress::default(); call.choices],
+            kept_text_bytes: 0,
+        }
+    }
+
+    pub(super) fn event(
+        &mut self,
+        name: &str,
+        data: &str,
+        now: Instant,
+        sink: impl FnOnce(Event) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        if self.done {
+            return Ok(());
+        }
+        if name == "error" {
+            return Err(ApiError::from_engine(200, data.as_bytes()));
+        }
+        // AI Toolkit spells it `[DONE ]`.
+        self.done = data.starts_with("[DONE");
+        let piece = match self.passes_through() {
+            true if self.done => Some(Piece::Verbatim { name, data }),
+            true => {
+                self.newer_api_event(data, now)?;
+                Some(Piece::Verbatim { name, data })
+            }
+            // Some servers send keep-alives as named events.
+            false if self.done || name == "ping" => None,
+            false => Some(Piece::Chunk(self.chunk(parse(data)?, Some(now))?)),
+        };
+        if self.done {
+            self.stopwatch.stop(now);
+        }
+        piece.map_or(Ok(()), |piece| sink(Event(piece)))
+    }
+
+    pub(super) fn whole(
+        &mut self,
+        text: &str,
+        mut sink: impl FnMut(Event) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        if self.wire == Wire::OllamaGenerate {
+            return serde_json::Deserializer::from_str(text).into_iter::<Object>().try_for_each(|line| {
+                let line = checked(line)?;
+                sink(Event(Piece::Chunk(self.chunk(line, None)?)))
+            });
+        }
+        let body = parse(text)?;
+        if !self.passes_through() {
+            let chunk = self.chunk(body, None)?;
+            self.check_complete()
+                .map_err(|_| ApiError::bad_reply("the reply lacks a choice that was asked for"))?;
+            return sink(Event(Piece::Chunk(chunk)));
+        }
+        if self.wire == Wire::OpenAi(Endpoint::Embeddings) {
+            self.usage = body.raw("usage").and_then(Usage::parse);
+        } else if let Some(usage) = body.get::<Value>("usage") {
+            self.usage.get_or_insert_default().update_from_newer_api(&usage);
+        }
+        self.choices[0].finished = true;
+        sink(Event(Piece::Body(body)))
+    }
+
+    pub(super) fn check_complete(&self) -> Result<(), ApiError> {
+        if self.choices.iter().all(|choice| choice.finished) {
+            return Ok(());
+        }
+        Err(ApiError::truncated("the reply broke off with no finish reason"))
+    }
+
+    pub(super) fn texts(&self) -> Option<Vec<String>> {
+        let unescape = |choice: &Progress| serde_json::from_str(&format!("\"{}\"", choice.escaped_text)).ok();
+        let kept = !self.passes_through() && self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES;
+        kept.then(|| self.choices.iter().map(unescape).collect())?
+    }
+
+    fn passes_through(&self) -> bool {
+        matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.has_choices())
+    }
+
+    /// `arrival` is `None` for a whole reply, which says nothing of when its tokens were made.
+    fn chunk<'a>(&mut self, body: Object<'a>, arrival: Option<Instant>) -> Result<Chunk<'a>, ApiError> {
+        let mut chunk = match self.wire {
+            Wire::OllamaGenerate => Chunk::from_ollama(body),
+            Wire::OpenAi(_) => Chunk::from_openai(body, arrival.is_none())?,
+        };
+        for choice in &mut chunk.choices {
+            // With one choice the index says nothing, and AI Toolkit's counts chunks.
+            if self.choices.len() == 1 {
+                choice.index = 0;
+            }
+            let Some(progress) = self.choices.get_mut(choice.index) else {
+                return Err(ApiError::bad_reply(format!(
+                    "the reply has a choice {} that was not asked for",
+                    choice.index
+                )));
+            };
+            // On completions, a closing usage chunk can look like a token without text.
+            if progress.finished && !choice.delta.is_set("content") {
+                choice.has_token = false;
+            }
+            progress.finished |= choice.finish_reason.is_some();
+            if choice.has_token
+                && let Some(now) = arrival
+            {
+                self.stopwatch.token(choice.index, now);
+            }
+            if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
+                let before = progress.escaped_text.len();
+                choice.append_text(&mut progress.escaped_text);
+                self.kept_text_bytes += progress.escaped_text.len() - before;
+            }
+        }
+        if let Some(usage) = chunk.usage.take() {
+            self.usage = Some(usage);
+        }
+        self.done |= self.wire == Wire::OllamaGenerate && self.choices[0].finished;
+        Ok(chunk)
+    }
+
+    fn newer_api_event(&mut self, data: &str, now: Instant) -> Result<(), ApiError> {
+        let event = parse(data)?;
+        match event.get::<&str>("type").unwrap_or_default() {
+            "error" | "response.failed" => return Err(ApiError::from_engine(200, data.as_bytes())),
+            "response.completed" | "response.incomplete" | "message_stop" => self.choices[0].finished = true,
+            kind if kind == "content_block_delta" || kind.ends_with(".delta") => self.stopwatch.token(0, now),
+            _ => {}
+        }
+        let holder: Option<Object> = event.get("response").or_else(|| event.get("message"));
+        if let Some(usage) = holder.as_ref().unwrap_or(&event).get::<Value>("usage") {
+            self.usage.get_or_insert_default().update_from_newer_api(&usage);
+        }
+        Ok(())
+    }
+}
+
+fn parse(text: &str) -> Result<Object<'_>, ApiError> {
+    checked(Object::parse(text))
+}
+
+fn checked(parsed: serde_json::Result<Object>) -> Result<Object, ApiError> {
+    let body = parsed.map_err(|error| match error.is_eof() {
+        true => ApiError::truncated("the reply broke off in the middle of its JSON"),
+        false => {
+            ApiError::bad_reply(format!("the reply is not a JSON object (at column {})", error.column()))
+        }
+    })?;
+    if body.is_set("error") || body.raw("object") == Some("\"error\"") {
+        return Err(ApiError::from_engine(200, body.to_json().as_bytes()));
+    }
+    Ok(body)
+}

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs the conformance suite, the bench and OpenAI's own clients on real engines and the bundled one.
+#   scripts/check-engines.sh llama,llama-old,ollama     (what CI runs)
+#   scripts/check-engines.sh vllm,sglang                (6 GB to install)
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [ -z "${ENGINE_URLS:-}" ]; then
+  cargo test --locked --no-run
+  exec scripts/engines.sh "$1" -- "scripts/check-engines.sh"
+fi
+
+# One at a time, since the engines share this machine's cores.
+cargo test --locked --test e2e -- --ignored --test-threads 1 real::
+
+source scripts/python-env.sh
+python_env clients openai aiohttp
+export NODE_PATH=$cache/node/node_modules
+[ -d "$NODE_PATH/openai" ] || npm install --silent --prefix "$cache/node" openai
+PACELINE=${CARGO_TARGET_DIR:-target}/debug/paceline python scripts/check_clients.py

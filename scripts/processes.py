@@ -1,0 +1,70 @@
+"""Starts `paceline` processes on loopback for the scripts beside this file."""
+
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+BINARY = str(Path(os.environ.get("PACELINE", "target/release/paceline")).resolve())
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    folder: Path
+
+    def log(self) -> str:
+        return (self.folder / "stderr").read_text()
+
+    def memory_mib(self, field: str = "VmRSS") -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) / 1024
+
+
+@contextmanager
+def start(arguments: str, config: str = "") -> Iterator[Server]:
+    """Runs in a folder of its own, which holds `config` as config.toml."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.toml").write_text(config)
+        listen = [] if "--listen" in arguments else ["--listen", "127.0.0.1:0"]
+        with (folder / "stderr").open("wb") as stderr:
+            process = subprocess.Popen([BINARY, *arguments.split(), *listen], cwd=folder, stderr=stderr)
+        server = Server("", process, folder)
+        try:
+            while not (found := re.search(r"listening on (http\S+)\n", server.log())):
+                if process.poll() is not None:
+                    raise RuntimeError(f"paceline {arguments} ended: {server.log()}")
+                time.sleep(0.01)
+            server.url = found[1]
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def real_engines() -> dict[str, str]:
+    """The names and URLs from scripts/engines.sh."""
+    return dict(pair.split("=", 1) for pair in os.environ["ENGINE_URLS"].split())
+
+
+def backends(urls: dict[str, str], settings: str = "") -> str:
+    return "".join(f"[backends.'{name}']\nurl = '{url}'\n{settings}\n" for name, url in urls.items())
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def require(holds: object, claim: str) -> None:
+    print("ok  " if holds else "FAIL", claim, flush=True)
+    if not holds:
+        raise SystemExit(1)

@@ -1,0 +1,207 @@
+//! Reads a request as the imitated engine would, refusals and misreadings included.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use clap::ValueEnum;
+use serde_json::{Value, json};
+
+use crate::dialect::{Dialect, Refusal, refuse};
+use crate::engine::Engine;
+use crate::{Fault, words};
+
+/// Where the pretend model stops by itself when nothing limits it.
+const NATURAL_LENGTH: usize = 40;
+/// Ollama cannot be made to go on, so there it stops sooner, whatever was asked.
+const OLLAMA_LENGTH: usize = 24;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Api {
+    Completions,
+    Chat,
+    OllamaGenerate,
+    Responses,
+    Messages,
+}
+
+pub(crate) struct Prompt {
+    pub(crate) text: String,
+    pub(crate) ids: Vec<u32>,
+    pub(crate) cached: usize,
+}
+
+pub(crate) struct Job {
+    pub(crate) api: Api,
+    pub(crate) dialect: Dialect,
+    pub(crate) model: String,
+    pub(crate) number: u64,
+    pub(crate) prompts: Vec<Prompt>,
+    pub(crate) n: usize,
+    pub(crate) length: usize,
+    pub(crate) finish_reason: &'static str,
+    pub(crate) stream: bool,
+    pub(crate) include_usage: bool,
+    pub(crate) echo: bool,
+    pub(crate) logprobs: bool,
+    pub(crate) fault: Option<Fault>,
+    /// One per choice: what its tokens are drawn from.
+    pub(crate) seeds: Vec<u64>,
+}
+
+impl Job {
+    pub(crate) fn read(engine: &Engine, api: Api, body: &Value) -> Result<Self, Refusal> {
+        let (options, dialect) = (&engine.options, engine.options.dialect);
+        let number = engine.requests.fetch_add(1, Relaxed) + 1;
+        let model = body["model"].as_str().unwrap_or(&options.model);
+        if matches!(dialect, Dialect::Vllm | Dialect::Ollama)
+            && model.trim_end_matches(":latest") != options.model
+        {
+            return refuse(404, "the model does not exist");
+        }
+        let prompts = read_prompts(engine, api, body)?;
+        let asked_for = prompts[0]
+            .text
+            .split_whitespace()
+            .find_map(|word| Fault::from_str(word.strip_prefix('!')?, true).ok());
+        let fault = asked_for.or(options.fault.filter(|_| number % options.fault_every == 0));
+        let settings = if api == Api::OllamaGenerate { &body["options"] } else { body };
+        let n = match (body["n"].as_u64().unwrap_or(1).clamp(1, 4096) as usize, dialect) {
+            (2.., Dialect::OldLlama) => return refuse(500, "only one choice is allowed"),
+            (_, Dialect::Ollama | Dialect::AiToolkit) => 1,
+            (n, _) => n,
+        };
+        match fault {
+            _ if dialect == Dialect::OldLlama && body["echo"] == true => {
+                return refuse(500, "echo is not supported");
+            }
+            Some(Fault::ServerError) => return refuse(500, "simulated failure"),
+            Some(Fault::Busy) => return refuse(429, "simulated overload"),
+            _ => {}
+        }
+
+        let newer_limit = body["max_completion_tokens"].as_u64().filter(|_| !dialect.is_text_only());
+        let limit =
+            ["max_tokens", "num_predict", "max_output_tokens"].iter().find_map(|key| settings[key].as_u64());
+        let by_default =
+            (api == Api::Completions && dialect.is_complete() && body.get("max_tokens").is_none())
+                .then_some(16);
+        let limit = newer_limit.or(limit).or(by_default).map(|limit| limit as usize);
+        let length = match limit {
+            None => NATURAL_LENGTH,
+            Some(limit) if fault == Some(Fault::ShortOutput) => limit.div_ceil(2),
+            Some(limit) if dialect == Dialect::Ollama => limit.min(OLLAMA_LENGTH),
+            Some(limit) => limit,
+        };
+        let seed = settings["seed"].as_u64().unwrap_or(number);
+        let samples = prompts.iter().flat_map(|prompt| (0..n).map(move |sample| (&prompt.ids, sample)));
+        let seeds = samples.map(|(ids, sample)| {
+            words::hash((ids, (settings["temperature"] != 0.0).then_some((seed, sample))))
+        });
+        Ok(Self {
+            api,
+            dialect,
+            model: model.to_owned(),
+            number,
+            n,
+            length,
+            finish_reason: match fault {
+                Some(Fault::ToolCall) => "tool_calls",
+                _ if limit == Some(length) => "length",
+                _ => "stop",
+            },
+            stream: match fault {
+                Some(Fault::AlwaysStream) => true,
+                Some(Fault::NeverStream) => false,
+                _ => body["stream"].as_bool().unwrap_or(api == Api::OllamaGenerate),
+            },
+            include_usage: body["stream_options"]["include_usage"] == true
+                || fault == Some(Fault::AlwaysStream),
+            echo: body["echo"] == true && dialect.is_complete(),
+            logprobs: (body["logprobs"] == true || body["logprobs"].is_u64())
+                && (dialect, api) != (Dialect::Ollama, Api::Completions)
+                && dialect != Dialect::AiToolkit,
+            fault,
+            seeds: seeds.collect(),
+            prompts,
+        })
+    }
+
+    pub(crate) fn token(&self, choice: usize, position: usize) -> String {
+        words::spell((words::hash((self.seeds[choice], position)) % 18_000) as u32)
+    }
+
+    pub(crate) fn usage(&self) -> Value {
+        if self.fault == Some(Fault::NoUsage) || self.dialect == Dialect::AiToolkit {
+            return Value::Null;
+        }
+        let (prompts, n) =
+            if self.dialect.is_llama() { (&self.prompts[..1], 1) } else { (&self.prompts[..], self.n) };
+        let sum = |count: fn(&Prompt) -> usize| prompts.iter().map(count).sum::<usize>();
+        let prompt = sum(|prompt| prompt.ids.len()) + usize::from(self.fault == Some(Fault::ExtraToken));
+        let output = prompts.len() * n * self.length;
+        let mut usage =
+            json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output});
+        if !self.dialect.is_text_only() {
+            let cached = if self.fault == Some(Fault::Cached) { prompt } else { sum(|prompt| prompt.cached) };
+            usage["prompt_tokens_details"] = json!({"cached_tokens": cached});
+        }
+        usage
+    }
+}
+
+fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, Refusal> {
+    let dialect = engine.options.dialect;
+    let templated = |messages: &Value| Value::from(words::render(messages, !dialect.is_text_only()));
+    let given = match (api, &body["prompt"]) {
+        (Api::Chat | Api::Messages, _) => templated(&body["messages"]),
+        (Api::Responses, _) => body["input"].clone(),
+        (_, Value::String(text)) if dialect == Dialect::Ollama && body["raw"] != true => {
+            templated(&json!([{"role": "user", "content": text}]))
+        }
+        (_, prompt) => prompt.clone(),
+    };
+    let mut prompts = split(engine, &given)?;
+    for prompt in &mut prompts {
+        match engine.options.context {
+            Some(context) if prompt.ids.len() < context => {}
+            Some(context) if dialect.is_text_only() && body["truncate"] != false => {
+                prompt.ids.truncate(context / 2)
+            }
+            Some(_) => return refuse(400, "the prompt exceeds the context length"),
+            None => {}
+        }
+        if body["cache_prompt"] != false {
+            prompt.cached =
+                engine.cached_tokens(&prompt.ids, body["cache_salt"].as_str().unwrap_or_default());
+        }
+    }
+    Ok(prompts)
+}
+
+/// Any of the four forms of a prompt, if the dialect takes it.
+pub(crate) fn split(engine: &Engine, given: &Value) -> Result<Vec<Prompt>, Refusal> {
+    let dialect = engine.options.dialect;
+    let each = match given {
+        Value::Array(_)
+            if dialect.is_text_only() && (dialect != Dialect::Ollama || !given[0].is_string()) =>
+        {
+            return refuse(400, "prompt must be a string");
+        }
+        Value::Array(prompts) if given[0].is_string() || given[0].is_array() => &prompts[..],
+        single => std::slice::from_ref(single),
+    };
+    let read = |prompt: &Value| {
+        if let Some(text) = prompt.as_str() {
+            return Ok(Prompt { text: text.to_owned(), ids: words::encode(text), cached: 0 });
+        }
+        let ids: Vec<u32> = serde_json::from_value(prompt.clone()).unwrap_or_default();
+        if ids.iter().any(|&id| id >= words::VOCABULARY) {
+            engine.crashed.fetch_or(dialect == Dialect::Sglang, Relaxed);
+            return refuse(400, "a token id is outside the vocabulary");
+        }
+        if ids.is_empty() {
+            return refuse(400, "the prompt is empty or malformed");
+        }
+        Ok(Prompt { text: words::decode(&ids), ids, cached: 0 })
+    };
+    each.iter().map(read).collect()
+}

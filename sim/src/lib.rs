@@ -1,0 +1,98 @@
+//! An engine whose timing is known, which speaks each real engine's dialect and fails on demand.
+//!
+//! [`Options`] says how it behaves and [`serve`] runs it. It shares no code with the rest of
+//! Paceline, so that it can be the judge of that code.
+
+mod dialect;
+mod engine;
+mod job;
+mod reply;
+mod routes;
+mod words;
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use clap::{Args, ValueEnum};
+use humantime::parse_duration;
+use tokio::net::TcpListener;
+
+use dialect::Dialect;
+
+#[derive(Args, Clone, Debug)]
+pub struct Options {
+    /// Time to the first token
+    #[arg(long, default_value = "50ms", value_parser = parse_duration)]
+    ttft: Duration,
+    /// Time between tokens
+    #[arg(long, default_value = "10ms", value_parser = parse_duration)]
+    itl: Duration,
+    /// The engine to imitate, faults and all
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    dialect: Dialect,
+    /// The model name to list
+    #[arg(long, default_value = "sim")]
+    model: String,
+    /// Context length in tokens [default: no limit]
+    #[arg(long)]
+    context: Option<usize>,
+    /// Requests served at once; the rest wait [default: no limit]
+    #[arg(long)]
+    slots: Option<NonZero<u32>>,
+    /// Remember prompts, and report shared prefixes as cached tokens
+    #[arg(long)]
+    prefix_cache: bool,
+    /// Misbehave in this way. A prompt that starts with "!NAME" asks for one too
+    #[arg(long, value_enum)]
+    fault: Option<Fault>,
+    /// Apply --fault to every Nth request only
+    #[arg(long, default_value = "1", value_name = "N")]
+    fault_every: NonZero<u64>,
+    /// Freeze once, this long after the first request
+    #[arg(long, value_parser = parse_duration)]
+    stall_after: Option<Duration>,
+    /// How long that freeze lasts
+    #[arg(long, default_value = "2s", value_parser = parse_duration)]
+    stall_for: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Fault {
+    /// Answer 500
+    ServerError,
+    /// Answer 429
+    Busy,
+    /// Send an error event after two tokens
+    ErrorEvent,
+    /// End the stream after two tokens, with no finish reason
+    Truncate,
+    /// Break the connection after two tokens
+    Disconnect,
+    /// Never send a token
+    Hang,
+    /// Go silent after two tokens
+    Stall,
+    /// Stream, even when asked for a whole reply
+    AlwaysStream,
+    /// Reply whole, even when asked for a stream
+    NeverStream,
+    /// Report no usage
+    NoUsage,
+    /// Stop at half the length asked for
+    ShortOutput,
+    /// Count one prompt token more than was sent
+    ExtraToken,
+    /// Report the whole prompt as cached
+    Cached,
+    /// Frame events with CRLF, comments and no space, three bytes at a time
+    OddFraming,
+    /// Reason, then call a tool
+    ToolCall,
+}
+
+pub async fn serve(listener: TcpListener, options: Options) -> std::io::Result<()> {
+    // Nagle's algorithm would hold tokens back, and the timing is the point.
+    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+    axum::serve(listener, routes::router(options)).await
+}

@@ -1,0 +1,271 @@
+//! Writes a job's output in its dialect, on time.
+
+use std::future::pending;
+use std::io;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use crate::Fault;
+use crate::dialect::Dialect;
+use crate::engine::{Engine, Turn};
+use crate::job::{Api, Job};
+
+/// Faults that break a stream do so after this many tokens.
+const TOKENS_BEFORE_FAULT: usize = 2;
+
+pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> Response {
+    let turn = engine.take_turn(arrived).await;
+    if !job.stream {
+        if matches!(job.fault, Some(Fault::Hang | Fault::Stall)) {
+            pending::<()>().await;
+        }
+        turn.wait_for_token(job.length.saturating_sub(1)).await;
+        return Json(job.whole()).into_response();
+    }
+    let content_type =
+        if job.api == Api::OllamaGenerate { "application/x-ndjson" } else { "text/event-stream" };
+    let piece_size = if job.fault == Some(Fault::OddFraming) { 3 } else { usize::MAX };
+    let opening = stream::iter([Ok(job.opening())]);
+    let steps = stream::unfold((job, turn, Some(0)), |(job, turn, position)| async move {
+        let (text, next) = step(&job, &turn, position?).await;
+        Some((text, (job, turn, next)))
+    });
+    let pieces = opening.chain(steps).flat_map(move |text| {
+        stream::iter(match text {
+            Ok(text) => {
+                text.as_bytes().chunks(piece_size).map(|piece| Ok(Bytes::copy_from_slice(piece))).collect()
+            }
+            Err(error) => vec![Err(error)],
+        })
+    });
+    ([(CONTENT_TYPE, content_type)], Body::from_stream(pieces)).into_response()
+}
+
+/// What goes out at one token's time, and the position of the next token.
+async fn step(job: &Job, turn: &Turn, position: usize) -> (io::Result<String>, Option<usize>) {
+    turn.wait_for_token(position).await;
+    match job.fault {
+        Some(Fault::Hang) => return pending().await,
+        _ if position < TOKENS_BEFORE_FAULT => {}
+        Some(Fault::Stall) => return pending().await,
+        Some(Fault::Truncate) => return (Ok(String::new()), None),
+        Some(Fault::Disconnect) => return (Err(io::ErrorKind::ConnectionReset.into()), None),
+        Some(Fault::ErrorEvent) => {
+            let error = job.dialect.error_body(&(500, "simulated failure".to_owned()));
+            return (Ok(job.frame(&error) + job.done()), None);
+        }
+        _ => {}
+    }
+    let mut text: String = (0..job.seeds.len())
+        .filter(|_| job.length > 0)
+        .map(|choice| job.token_event(choice, position))
+        .collect();
+    let next = Some(position + 1).filter(|&next| next < job.length);
+    if next.is_none() {
+        text += &job.closing();
+    }
+    (Ok(text), next)
+}
+
+impl Job {
+    fn whole(&self) -> Value {
+        let text = |choice| (0..self.length).map(|position| self.token(choice, position)).collect::<String>();
+        match self.api {
+            Api::OllamaGenerate => return self.ollama_end(&text(0)),
+            Api::Responses => {
+                return json!({"object": "response", "output_text": text(0), "usage": self.newer_usage()});
+            }
+            Api::Messages => {
+                return json!({"type": "message", "content": [{"text": text(0)}], "usage": self.newer_usage()});
+            }
+            _ => {}
+        }
+        let choices = (0..self.seeds.len()).map(|index| {
+            let mut choice = self.choice(index, &text(index), true, Some(self.finish_reason));
+            if self.fault == Some(Fault::ToolCall) {
+                let function = json!({"name": "look_up", "arguments": (1..self.length).map(|at| self.token(index, at)).collect::<String>()});
+                let calls = json!([{"id": "call_1", "type": "function", "function": function}]);
+                choice["message"] = json!({"role": "assistant", "content": null, "reasoning": self.token(index, 0), "tool_calls": calls});
+            }
+            choice
+        });
+        let mut reply = self.envelope(choices.collect(), 0);
+        reply["usage"] = self.usage();
+        reply
+    }
+
+    fn opening(&self) -> String {
+        if self.api != Api::Chat || matches!(self.dialect, Dialect::Ollama | Dialect::AiToolkit) {
+            return String::new();
+        }
+        let content = if self.dialect.is_llama() { Value::Null } else { "".into() };
+        let role = |index| json!({"index": index, "delta": {"role": "assistant", "content": content}, "finish_reason": null});
+        (0..self.seeds.len()).map(|index| self.frame(&self.envelope(vec![role(index)], 0))).collect()
+    }
+
+    fn token_event(&self, index: usize, position: usize) -> String {
+        let token = self.token(index, position);
+        let event = match self.api {
+            Api::OllamaGenerate => {
+                json!({"response": token, "done": false, "logprobs": self.scores(&token, false)["content"]})
+            }
+            Api::Responses => json!({"type": "response.output_text.delta", "delta": token}),
+            Api::Messages => json!({"type": "content_block_delta", "delta": {"text": token}}),
+            Api::Completions | Api::Chat => {
+                let finish = Some(self.finish_reason)
+                    .filter(|_| self.finishes_with_token() && position + 1 == self.length);
+                let mut choice = self.choice(index, &token, position == 0, finish);
+                if self.fault == Some(Fault::ToolCall) {
+                    choice["delta"] = match position {
+                        0 => json!({"reasoning": token}),
+                        1 => {
+                            json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": token}}]})
+                        }
+                        _ => json!({"tool_calls": [{"index": 0, "function": {"arguments": token}}]}),
+                    };
+                }
+                self.envelope(vec![choice], position)
+            }
+        };
+        self.frame(&event)
+    }
+
+    fn closing(&self) -> String {
+        let mut events = match self.api {
+            Api::OllamaGenerate => return self.frame(&self.ollama_end("")),
+            Api::Responses => {
+                return self.frame(
+                    &json!({"type": "response.completed", "response": {"usage": self.newer_usage()}}),
+                );
+            }
+            Api::Messages => {
+                return self.frame(&json!({"type": "message_delta", "usage": self.newer_usage()}))
+                    + &self.frame(&json!({"type": "message_stop"}));
+            }
+            _ if self.finishes_with_token() => Vec::new(),
+            _ => (0..self.seeds.len())
+                .map(|index| {
+                    self.envelope(
+                        vec![self.choice(index, "", self.length == 0, Some(self.finish_reason))],
+                        self.length,
+                    )
+                })
+                .collect(),
+        };
+        let usage_rides_along = self.dialect == Dialect::OldLlama
+            || (self.dialect, self.api) == (Dialect::Llama, Api::Completions);
+        if !usage_rides_along && self.include_usage && !self.usage().is_null() {
+            events.push(self.envelope(Vec::new(), 0));
+        }
+        for event in events.iter_mut().filter(|event| usage_rides_along || event["choices"][0].is_null()) {
+            event["usage"] = self.usage();
+        }
+        events.iter().map(|event| self.frame(event)).collect::<String>() + self.done()
+    }
+
+    fn finishes_with_token(&self) -> bool {
+        self.length > 0
+            && (self.dialect == Dialect::Vllm
+                || (self.dialect, self.api) == (Dialect::Sglang, Api::Completions))
+    }
+
+    fn choice(&self, index: usize, text: &str, is_first: bool, finish_reason: Option<&str>) -> Value {
+        let echoed = self.echo && is_first;
+        let text = [if echoed { &self.prompts[index / self.n].text } else { "" }, text].concat();
+        let mut choice =
+            json!({"index": index, "logprobs": self.scores(&text, echoed), "finish_reason": finish_reason});
+        let message = json!({"role": "assistant", "content": text});
+        match (self.api, self.dialect) {
+            (Api::Completions, _) => choice["text"] = text.into(),
+            (_, Dialect::AiToolkit) => {
+                choice["message"] = json!({"role": "assistant", "content": text, "tool_calls": []});
+                choice["delta"] = choice["message"].clone();
+            }
+            _ if !self.stream => choice["message"] = message,
+            (_, Dialect::Ollama) => choice["delta"] = message,
+            _ => choice["delta"] = json!({"content": text}),
+        }
+        choice
+    }
+
+    fn scores(&self, text: &str, from_prompt: bool) -> Value {
+        if !self.logprobs || text.is_empty() {
+            return Value::Null;
+        }
+        let tokens: Vec<String> = text.split_whitespace().map(|word| format!(" {word}")).collect();
+        if self.api != Api::Completions || self.dialect.is_llama() {
+            let entry = |token: &String| json!({"token": token, "logprob": -1.5, "bytes": token.as_bytes()});
+            let with_top = |token| {
+                let mut outer = entry(token);
+                outer["top_logprobs"] = json!([entry(token)]);
+                outer
+            };
+            return json!({"content": tokens.iter().map(with_top).collect::<Vec<_>>()});
+        }
+        let scored = || (0..tokens.len()).map(|at| Some(&tokens[at]).filter(|_| at > 0 || !from_prompt));
+        let offsets = tokens
+            .iter()
+            .scan(0, |offset, token| Some(std::mem::replace(offset, *offset + token.len() as i64)));
+        json!({
+            "tokens": tokens,
+            "token_logprobs": scored().map(|token| token.map(|_| -1.5)).collect::<Vec<_>>(),
+            "top_logprobs": scored().map(|token| token.map(|token| json!({token: -1.5}))).collect::<Vec<_>>(),
+            "text_offset": offsets.map(|offset| if self.dialect == Dialect::Sglang { -1 } else { offset }).collect::<Vec<_>>(),
+        })
+    }
+
+    fn envelope(&self, mut choices: Vec<Value>, position: usize) -> Value {
+        if self.dialect == Dialect::AiToolkit {
+            choices.iter_mut().for_each(|choice| choice["index"] = position.into());
+            return json!({"id": format!("chat.id.{position}"), "created": 1, "choices": choices, "usage": null});
+        }
+        let object = match (self.api, self.stream) {
+            (Api::Chat, true) => "chat.completion.chunk",
+            (Api::Chat, false) => "chat.completion",
+            _ => "text_completion",
+        };
+        let mut envelope = json!({"id": format!("sim-{}", self.number), "object": object, "created": 1, "model": self.model, "choices": choices});
+        if (self.dialect, self.api) == (Dialect::Ollama, Api::Completions) {
+            envelope["usage"] = json!({"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0});
+        }
+        envelope
+    }
+
+    fn ollama_end(&self, text: &str) -> Value {
+        let usage = self.usage();
+        json!({
+            "response": text, "done": true, "done_reason": self.finish_reason, "logprobs": self.scores(text, false)["content"],
+            "prompt_eval_count": usage["prompt_tokens"], "eval_count": usage["completion_tokens"],
+        })
+    }
+
+    fn newer_usage(&self) -> Value {
+        json!({"input_tokens": self.prompts[0].ids.len(), "output_tokens": self.length})
+    }
+
+    fn frame(&self, event: &Value) -> String {
+        match (self.api, event["type"].as_str()) {
+            (Api::OllamaGenerate, _) => format!("{event}\n"),
+            (_, Some(name)) => format!("event: {name}\ndata: {event}\n\n"),
+            _ if self.fault == Some(Fault::OddFraming) => {
+                format!(": still here\r\n\r\ndata:{{\r\ndata:{}\r\n\r\n", &event.to_string()[1..])
+            }
+            _ => format!("data: {event}\n\n"),
+        }
+    }
+
+    fn done(&self) -> &'static str {
+        match (self.api, self.dialect) {
+            (Api::Completions | Api::Chat, Dialect::AiToolkit) => "data: [DONE ]\n\n",
+            (Api::Completions | Api::Chat, _) => "data: [DONE]\n\n",
+            _ => "",
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The routes that each dialect has.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{HeaderMap, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use crate::dialect::{Dialect, Refusal, refuse};
+use crate::engine::Engine;
+use crate::job::{self, Api, Job};
+use crate::{Options, reply, words};
+
+const MAX_BODY_BYTES: usize = 256 << 20;
+
+pub(crate) fn router(options: Options) -> Router {
+    Router::new()
+        .fallback(handle)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(Arc::new(Engine::new(options)))
+}
+
+async fn handle(State(engine): State<Arc<Engine>>, uri: Uri, headers: HeaderMap, bytes: Bytes) -> Response {
+    use Dialect::{AiToolkit, OldLlama, Ollama};
+    let (arrived, dialect) = (Instant::now(), engine.options.dialect);
+    let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    let api = match (uri.path(), dialect) {
+        _ if engine.crashed.load(Relaxed) => {
+            return dialect.answer(refuse::<()>(500, "the server has exited"));
+        }
+        ("/v1/chat/completions", _) => Api::Chat,
+        ("/v1/completions", _) if dialect != AiToolkit => Api::Completions,
+        ("/api/generate", Ollama) if !body["prompt"].is_null() => Api::OllamaGenerate,
+        ("/v1/responses", _) if !matches!(dialect, OldLlama | AiToolkit) => Api::Responses,
+        ("/v1/messages", _) if !matches!(dialect, OldLlama | AiToolkit) => Api::Messages,
+        ("/metrics", _) => return metrics(&engine).into_response(),
+        (path, _) => return dialect.answer(answer_at_once(&engine, path, &body).map(Json)),
+    };
+    let headers = headers.iter().map(|(name, value)| (name.as_str(), value.to_str().ok()));
+    *engine.latest.lock() = (headers.collect(), bytes);
+    match Job::read(&engine, api, &body) {
+        Ok(job) => reply::respond(engine, job, arrived).await,
+        Err(refusal) => dialect.answer(Err::<(), _>(refusal)),
+    }
+}
+
+fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Refusal> {
+    use Dialect::{AiToolkit, Llama, OldLlama, Ollama, Sglang};
+    let (options, dialect) = (&engine.options, engine.options.dialect);
+    let tagged = format!("{}:latest", options.model);
+    let render = || words::render(&body["messages"], !dialect.is_text_only());
+    Ok(match (path, dialect) {
+        ("/sim/state", _) => {
+            let (headers, body) = &*engine.latest.lock();
+            json!({
+                "requests": engine.requests.load(Relaxed), "running": engine.running.load(Relaxed),
+                "headers": headers, "body": String::from_utf8_lossy(body),
+            })
+        }
+        ("/v1/models", _) => {
+            let mut model =
+                json!({"id": options.model, "object": "model", "created": 1, "owned_by": dialect.owner()});
+            match dialect {
+                Llama => model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_ctx": options.context}),
+                OldLlama => model["meta"] = json!({"n_vocab": words::VOCABULARY}),
+                Ollama => model["id"] = tagged.into(),
+                AiToolkit => {}
+                _ => model["max_model_len"] = options.context.into(),
+            }
+            json!({"object": "list", "data": [model]})
+        }
+        ("/api/version", Ollama) => json!({"version": "sim"}),
+        ("/api/ps", Ollama) => json!({"models": [{"name": tagged, "context_length": options.context}]}),
+        ("/v1/embeddings", _) if dialect != AiToolkit => {
+            let inputs = job::split(engine, &body["input"])?;
+            let vector = |(index, input): (usize, &job::Prompt)| json!({"object": "embedding", "index": index, "embedding": [input.ids.len() as f64, f64::from(input.ids.first().copied().unwrap_or(0))]});
+            let tokens: usize = inputs.iter().map(|input| input.ids.len()).sum();
+            let data: Vec<Value> = inputs.iter().enumerate().map(vector).collect();
+            json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
+        }
+        (_, Ollama | AiToolkit) => return refuse(404, "not found"),
+        ("/health", _) => json!({"status": "ok"}),
+        ("/props", Llama | OldLlama) => json!({"default_generation_settings": {"n_ctx": options.context}}),
+        ("/apply-template", Llama | OldLlama) => json!({"prompt": render()}),
+        ("/tokenize", Llama | OldLlama) => {
+            json!({"tokens": words::encode(body["content"].as_str().unwrap_or_default())})
+        }
+        ("/tokenize", _) => {
+            json!({"tokens": words::encode(&body["prompt"].as_str().map_or_else(render, str::to_owned))})
+        }
+        ("/detokenize", _) => {
+            let ids: Vec<u32> = serde_json::from_value(body["tokens"].clone()).unwrap_or_default();
+            if ids.iter().any(|&id| id >= words::VOCABULARY) {
+                return refuse(400, "a token id is outside the vocabulary");
+            }
+            let key = match dialect {
+                Llama | OldLlama => "content",
+                Sglang => "text",
+                _ => "prompt",
+            };
+            json!({key: words::decode(&ids)})
+        }
+        _ => return refuse(404, "not found"),
+    })
+}
+
+fn metrics(engine: &Engine) -> String {
+    let name = match engine.options.dialect {
+        Dialect::Llama | Dialect::OldLlama => "llamacpp:requests_processing",
+        Dialect::Sglang => "sglang:num_running_reqs",
+        _ => "vllm:num_requests_running",
+    };
+    format!("# TYPE {name} gauge\n{name} {}\n", engine.running.load(Relaxed))
+}

@@ -1,0 +1,144 @@
+//! `paceline bench` and `paceline report`.
+
+use std::io::stdout;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::bail;
+use paceline_bench::{Bench, BenchError, Overrides, Profile, Report, new_folder_name};
+use paceline_catalog::{Catalog, SetupError};
+use tokio::signal::unix::SignalKind;
+
+use crate::engines::{self, Bundled};
+use crate::logging::wants_colour;
+use crate::print;
+use crate::progress::Display;
+use crate::setup::{Backends, on_signals};
+
+const BUILT_IN: [(&str, &str); 6] = [
+    ("smoke", include_str!("../configs/profiles/smoke.toml")),
+    ("chat", include_str!("../configs/profiles/chat.toml")),
+    ("long-prompt", include_str!("../configs/profiles/long-prompt.toml")),
+    ("long-output", include_str!("../configs/profiles/long-output.toml")),
+    ("shared-prefix", include_str!("../configs/profiles/shared-prefix.toml")),
+    ("sweep", include_str!("../configs/profiles/sweep.toml")),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A profile file, or one of: smoke, chat, long-prompt, long-output, shared-prefix, sweep
+    profile: Option<PathBuf>,
+    #[command(flatten)]
+    backends: Backends,
+    /// Send through this running gateway, to each of its backends
+    #[arg(long, value_name = "URL")]
+    gateway: Option<String>,
+    /// The run's folder [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Check the profile and its file, show the plan, and send nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ReportArgs {
+    /// Run folders or request logs. The first is the baseline
+    #[arg(required = true, value_name = "RUN_DIR_OR_LOG")]
+    sources: Vec<PathBuf>,
+    /// Where the report's files go [default: a single run's own folder, or a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let profile = load_profile(args.profile.as_deref())?.with(args.overrides, args.backends.model.clone());
+    let mut config = args.backends.load()?;
+    if args.gateway.is_none() {
+        engines::check(&config)?;
+    }
+    let named = profile.backends().to_vec();
+    let bench = Bench::new(profile)?;
+    let mut names: Vec<String> = config.backends.keys().cloned().collect();
+    let tokenizer = args.backends.tokenizer.as_deref();
+    let catalog = if let Some(url) = &args.gateway {
+        let unset = |_| SetupError::new("--api-key-env", "must name an environment variable that is set");
+        let key =
+            args.backends.api_key_env.map(|variable| std::env::var(variable).map_err(unset)).transpose()?;
+        let mut catalog = Catalog::behind_gateway(config, tokenizer, url, key).await??;
+        if named.is_empty()
+            && let Some(down) =
+                names.iter().find(|name| !catalog.backends.iter().any(|backend| backend.name == **name))
+        {
+            bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
+        }
+        catalog.backends.retain(|backend| {
+            names.is_empty() || names.contains(&backend.name) || named.contains(&backend.name)
+        });
+        names = catalog.backends.iter().map(|backend| backend.name.clone()).collect();
+        Some(catalog)
+    } else if args.dry_run {
+        None
+    } else {
+        bench.describe(&names)?;
+        // Backends that sit this run out are not loaded; the rules between them no longer apply.
+        config.backends.retain(|name, _| named.is_empty() || named.contains(name));
+        config.forget_routing();
+        Bundled::default().start(&mut config).await?;
+        Some(Catalog::load(config, tokenizer).await?)
+    };
+    match catalog.filter(|_| !args.dry_run) {
+        Some(catalog) => measure(bench, &catalog, &args.out.unwrap_or_else(new_folder_name)).await,
+        None => {
+            print(&bench.describe(&names)?);
+            Ok(())
+        }
+    }
+}
+
+/// Runs, then reports on whatever was recorded.
+pub(crate) async fn measure(bench: Bench, catalog: &Catalog, out: &Path) -> anyhow::Result<()> {
+    let stop = on_signals(&[SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()])?;
+    let result = bench.run(catalog, out, Arc::new(Display::default()), &stop).await;
+    let report = match (Report::read(&[out.to_owned()]), &result) {
+        // The folder may be another run's, or hold nothing yet.
+        (_, Err(BenchError::Setup(_))) | (Err(_), Err(_)) => return Ok(result?),
+        (report, _) => report?,
+    };
+    show(&report, out)?;
+    result?;
+    match &report.failures()?[..] {
+        [] => Ok(()),
+        failures => bail!("{}", failures.join("\n       ")),
+    }
+}
+
+pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
+    let own_folder = match &args.sources[..] {
+        [only] if only.is_dir() => Some(only.clone()),
+        _ => None,
+    };
+    Ok(show(&Report::read(&args.sources)?, &args.out.clone().or(own_folder).unwrap_or_else(new_folder_name))?)
+}
+
+fn show(report: &Report, out: &Path) -> Result<(), SetupError> {
+    print(&report.to_terminal(wants_colour(&stdout())));
+    report.write(out)?;
+    print(&format!("Saved in {}\n", out.display()));
+    Ok(())
+}
+
+fn load_profile(path: Option<&Path>) -> Result<Profile, SetupError> {
+    let Some(path) = path else { return Ok(Profile::default()) };
+    let name = path.to_string_lossy().to_lowercase().replace(['_', ' '], "-");
+    match BUILT_IN.iter().find(|(known, _)| *known == name) {
+        Some((name, text)) if !path.is_file() => Profile::parse(text, name),
+        None if !path.exists() => Err(SetupError::new(
+            path.display(),
+            format!("no such file; the built-in profiles are {}", BUILT_IN.map(|(name, _)| name).join(", ")),
+        )),
+        _ => Profile::load(path),
+    }
+}

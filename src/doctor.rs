@@ -1,0 +1,90 @@
+//! `paceline doctor`.
+
+use anyhow::bail;
+use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
+use comfy_table::{ContentArrangement, Table, TableComponent};
+use paceline_catalog::{Agreement, Catalog, Diagnosis, Finding, Health, diagnose};
+
+use crate::engines::Bundled;
+use crate::print;
+use crate::setup::Backends;
+
+const LEGEND: &str =
+    "mended: the gateway puts it right. refused: the gateway answers 400. UNMENDED: it passes as is.\n";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    backends: Backends,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let mut config = args.backends.load()?;
+    Bundled::default().start(&mut config).await?;
+    let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;
+    let (diagnoses, agreement) = diagnose(&catalog.backends).await;
+    match args.json {
+        true => print(&format!(
+            "{:#}\n",
+            serde_json::json!({"format": 1, "backends": diagnoses, "agreement": agreement})
+        )),
+        false => print(&describe(&diagnoses, &agreement)),
+    }
+    let errors: Vec<&str> = diagnoses.iter().filter_map(|diagnosis| diagnosis.error.as_deref()).collect();
+    if !errors.is_empty() {
+        bail!("{}", errors.join("\n       "));
+    }
+    Ok(())
+}
+
+fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(UTF8_HORIZONTAL_ONLY)
+        .remove_style(TableComponent::HorizontalLines)
+        .remove_style(TableComponent::MiddleIntersections);
+    let width = table.width().unwrap_or(30 + 30 * diagnoses.len() as u16).max(80);
+    table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+    table.set_header([""].into_iter().chain(diagnoses.iter().map(|diagnosis| diagnosis.backend.as_str())));
+    let mut row = |label: &str, text: &dyn Fn(&Diagnosis) -> Option<String>| {
+        let cells = diagnoses
+            .iter()
+            .map(|diagnosis| text(diagnosis).unwrap_or("–".to_owned()).replace(char::is_control, " "));
+        table.add_row([label.to_owned()].into_iter().chain(cells));
+    };
+    row("engine", &|it| Some(format!("{} {}", it.engine?, it.version.as_deref().unwrap_or_default())));
+    row("model", &|it| it.model.clone());
+    row("context length", &|it| Some(it.context?.to_string()));
+    row("vocabulary", &|it| Some(it.vocabulary?.to_string()));
+    let features =
+        diagnoses.iter().map(|diagnosis| &diagnosis.findings).max_by_key(|findings| findings.len());
+    for Finding { feature, .. } in features.into_iter().flatten() {
+        row(feature, &|it| it.findings.iter().find(|finding| finding.feature == *feature).map(in_words));
+    }
+    row("tokens in a fixed sample", &|it| Some(it.sample_tokens?.to_string()));
+    row("greedy output", &|it| Some(format!("{:?}", it.greedy_output.as_ref()?)));
+
+    let agreements = [
+        ("tokenizer", agreement.tokenizer),
+        ("chat template", agreement.template),
+        ("greedy output", agreement.greedy_output),
+    ];
+    let lines = agreements.into_iter().filter_map(|(subject, agrees)| {
+        Some(format!("The backends {} on the {subject}.\n", if agrees? { "agree" } else { "DISAGREE" }))
+    });
+    format!("{table}\n{LEGEND}{}", lines.collect::<String>())
+}
+
+fn in_words(finding: &Finding) -> String {
+    let status = match finding.status {
+        Health::Works => "works",
+        Health::Mended => "mended",
+        Health::Refused => "refused",
+        Health::Unmended => "UNMENDED",
+        Health::NotTried => "not tried",
+    };
+    if finding.seen.is_empty() { status.to_owned() } else { format!("{status} ({})", finding.seen) }
+}

@@ -1,0 +1,118 @@
+//! A run's progress on stderr: a live line on a terminal, and one plain line per turn otherwise.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use paceline_bench::{Progress, TurnStart};
+use paceline_protocol::{Outcome, Record};
+
+const REDRAW: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub(crate) struct Display(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    turn: Option<Turn>,
+    turns_done: u32,
+    time_in_turns: Duration,
+}
+
+struct Turn {
+    plan: TurnStart,
+    bar: ProgressBar,
+    started: Instant,
+    drawn: Instant,
+    conversations: u64,
+    ok: u64,
+    failed: u64,
+    output_tokens: u64,
+    /// TTFT, or the whole time of a reply that has none.
+    first_reply_ms: f64,
+}
+
+impl Display {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Progress for Display {
+    fn turn_started(&self, plan: &TurnStart) {
+        let style = ProgressStyle::with_template("{prefix} {bar:12} {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(1000)
+            .with_style(style)
+            .with_prefix(format!("round {}/{} {}", plan.round, plan.rounds, plan.backend));
+        bar.enable_steady_tick(REDRAW);
+        let now = Instant::now();
+        self.state().turn = Some(Turn {
+            plan: plan.clone(),
+            bar,
+            started: now,
+            drawn: now,
+            conversations: 0,
+            ok: 0,
+            failed: 0,
+            output_tokens: 0,
+            first_reply_ms: 0.0,
+        });
+    }
+
+    fn request_finished(&self, record: &Record) {
+        let State { turn: Some(turn), turns_done, time_in_turns } = &mut *self.state() else { return };
+        turn.conversations += u64::from(record.turn.unwrap_or(0) == 0);
+        match record.outcome {
+            Outcome::Ok => {
+                turn.ok += 1;
+                turn.output_tokens += u64::from(record.output_tokens.unwrap_or(0));
+                turn.first_reply_ms += record.ttft_ms.or(record.e2e_ms).unwrap_or(0.0);
+            }
+            Outcome::Cancelled => {}
+            _ => turn.failed += 1,
+        }
+        if turn.drawn.elapsed() >= REDRAW && stderr().is_terminal() {
+            turn.drawn = Instant::now();
+            let done = turn.share_done().max(1e-3);
+            let per_turn = (*time_in_turns + turn.started.elapsed()).div_f64(f64::from(*turns_done) + done);
+            let left = per_turn.mul_f64(turn.plan.turns_left as f64 + 1.0 - done);
+            turn.bar.set_position((done * 1000.0) as u64);
+            turn.bar.set_message(format!("{:#} left, {}", HumanDuration(left), turn.figures()));
+        }
+    }
+
+    fn turn_finished(&self) {
+        let mut state = self.state();
+        let Some(turn) = state.turn.take() else { return };
+        turn.bar.finish_and_clear();
+        state.turns_done += 1;
+        state.time_in_turns += turn.started.elapsed();
+        let TurnStart { backend, load, round, rounds, .. } = &turn.plan;
+        let _ = writeln!(stderr(), "round {round}/{rounds}, {load}, {backend}: {}", turn.figures());
+    }
+}
+
+impl Turn {
+    fn share_done(&self) -> f64 {
+        let by_count = self.plan.conversations.map(|total| self.conversations as f64 / total as f64);
+        let by_time = self.plan.duration.map(|duration| self.started.elapsed().div_duration_f64(duration));
+        by_count.into_iter().chain(by_time).fold(0.0, f64::max).min(1.0)
+    }
+
+    fn figures(&self) -> String {
+        let mut parts = vec![format!("{} ok", self.ok)];
+        parts.extend((self.failed > 0).then(|| format!("{} failed", self.failed)));
+        if self.ok > 0 {
+            let seconds = self.started.elapsed().as_secs_f64();
+            parts.push(format!(
+                "{:.1} req/s, {:.0} tok/s",
+                self.ok as f64 / seconds,
+                self.output_tokens as f64 / seconds
+            ));
+            parts.push(format!("mean TTFT {:.0} ms", self.first_reply_ms / self.ok as f64));
+        }
+        parts.join(", ")
+    }
+}

@@ -1,0 +1,76 @@
+//! `paceline serve`, and its signals.
+
+use paceline_catalog::{Catalog, Config, SetupError};
+use paceline_gateway::Gateway;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::engines::{self, Bundled};
+use crate::setup::{Backends, listen, on_signals};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    backends: Backends,
+    /// [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Check the config, its tokenizers and its certificates, and exit
+    #[arg(long)]
+    check: bool,
+}
+
+impl Args {
+    pub(crate) fn config(&self) -> Result<Config, SetupError> {
+        let mut config = self.backends.load()?;
+        config.listen = self.listen.clone().unwrap_or(config.listen);
+        Ok(config)
+    }
+
+    async fn catalog(&self, bundled: &mut Bundled) -> anyhow::Result<Catalog> {
+        let mut config = self.config()?;
+        bundled.start(&mut config).await?;
+        Ok(Catalog::load(config, self.backends.tokenizer.as_deref()).await?)
+    }
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    if args.check {
+        return check(&args).await;
+    }
+    let (mut hangups, mut bundled) = (signal(SignalKind::hangup())?, Bundled::default());
+    let catalog = args.catalog(&mut bundled).await?;
+    let (interrupted, terminated) =
+        (on_signals(&[SignalKind::interrupt()])?, on_signals(&[SignalKind::terminate()])?);
+    let listener = listen(&catalog.config.listen).await?;
+    let gateway = Gateway::start(catalog, listener)?;
+    tracing::info!("listening on {}", gateway.url());
+
+    let reloading = async {
+        while hangups.recv().await.is_some() {
+            match async { anyhow::Ok(gateway.reload(args.catalog(&mut bundled).await?)?) }.await {
+                Ok(()) => tracing::info!("reloaded the config"),
+                Err(error) => tracing::error!("keeping the old config: {error:#}"),
+            }
+        }
+    };
+    let serving = async {
+        terminated.run_until_cancelled(reloading).await;
+        tracing::info!("draining: no new connections, and those under way may finish");
+        gateway.drain().await;
+    };
+    interrupted.run_until_cancelled(serving).await;
+    gateway.stop().await;
+    Ok(())
+}
+
+async fn check(args: &Args) -> anyhow::Result<()> {
+    let mut config = args.config()?;
+    // Loading weights is not part of a check; any address will do in their place.
+    for (name, ..) in engines::check(&config)? {
+        config.backends[&name].url = Some("http://127.0.0.1".to_owned());
+    }
+    let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;
+    Gateway::check(&catalog)?;
+    crate::print(&format!("{}: valid, with {} backend(s)\n", catalog.config.origin, catalog.backends.len()));
+    Ok(())
+}

@@ -1,0 +1,13 @@
+//! The binary, run as users run it. Tests marked `ignore` need real engines: see `scripts/check-engines.sh`.
+
+mod api;
+mod audit;
+mod bench;
+mod conformance;
+mod harness;
+mod limits;
+mod operation;
+mod real;
+mod routing;
+mod runs;
+mod security;

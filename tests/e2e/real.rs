@@ -1,0 +1,132 @@
+//! Real engines and a real model. `scripts/engines.sh` starts them and says where they are.
+
+use paceline_catalog::LocalTokenizer;
+use serde_json::{Value, json};
+
+use crate::conformance::Subject;
+use crate::harness::*;
+
+const CAPITAL: [u32; 5] = [504, 3575, 282, 4649, 314];
+
+fn variable(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run this through scripts/check-engines.sh"))
+}
+
+/// The names of the engines, the bundled one last, and a config with them all.
+fn engines(model_settings: &str) -> (Vec<String>, String) {
+    let urls = variable("ENGINE_URLS");
+    let pairs: Vec<(&str, &str)> = urls.split(' ').filter_map(|pair| pair.split_once('=')).collect();
+    let backends: String =
+        pairs.iter().map(|(name, url)| format!("[backends.{name}]\nurl = '{url}'\n")).collect();
+    let local = format!(
+        "[backends.local]\nengine = 'local'\nmodel = 'smol'\nweights = '{}'",
+        variable("ENGINE_MODEL")
+    );
+    (
+        pairs.iter().map(|(name, _)| *name).chain(["local"]).map(str::to_owned).collect(),
+        format!("[models.smol]\n{model_settings}\n{backends}{local}"),
+    )
+}
+
+fn with_tokenizer() -> String {
+    format!("tokenizer = '{}'\n", variable("ENGINE_MODEL"))
+}
+
+#[tokio::test]
+#[ignore = "needs real engines"]
+async fn every_engine_conforms_with_only_its_own_tokenizer() {
+    let (names, config) = engines("");
+    let gateway = gateway(&config);
+    for name in &names {
+        let reply = gateway
+            .pinned(name, COMPLETIONS, json!({"prompt": CAPITAL, "temperature": 0, "max_tokens": 3}))
+            .await
+            .json();
+        assert_eq!(
+            (&reply["choices"][0]["text"], &reply["usage"]["prompt_tokens"]),
+            (&json!(" Paris. Paris"), &json!(5)),
+            "{name}"
+        );
+        Subject { gateway: &gateway, name, text: "The capital of France is" }.conforms().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs real engines"]
+async fn with_the_gateways_template_hi_is_31_tokens_everywhere() {
+    let (names, config) = engines(&(with_tokenizer() + "template = 'gateway'"));
+    let gateway = gateway(&config);
+    for name in &names {
+        let reply = gateway
+            .pinned(name, CHAT, json!({"messages": user("Hi"), "temperature": 0, "max_tokens": 3}))
+            .await
+            .json();
+        assert_eq!(
+            (&reply["choices"][0]["message"]["content"], &reply["usage"]["prompt_tokens"]),
+            (&json!("Hello! How"), &json!(31)),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs real engines"]
+fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
+    let (place, (names, config)) = (Place::new(), engines(&with_tokenizer()));
+    place.write("c.toml", config);
+    // Seeded, so that the model does stop early; and for that reason only once on each engine.
+    let summary = place.bench("out", "-c c.toml --prompt-tokens 128 --output-tokens 32 --rounds 2 --requests 4 --concurrency 2 --warmup 1 --seed 1");
+    assert_eq!(column(items(&summary["results"]), "backend"), json!(names));
+    assert!(place.lines("out/requests.jsonl").iter().all(|record| record["prompt_tokens"] == 128));
+    for result in items(&summary["results"]).iter().filter(|result| result["backend"] != "ollama") {
+        assert_eq!((&result["requests"], &result["exact"]), (&json!(8), &json!(8)), "{result}");
+    }
+    if names.iter().any(|name| name == "ollama") {
+        place
+            .write("short.txt", "<|im_start|>user Say only: hi<|im_end|> <|im_start|>assistant")
+            .write("p.toml", "backends = ['local', 'ollama']\nrounds = 2");
+        let summary =
+            place.bench("short", "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0");
+        let warning =
+            items(&summary["warnings"]).iter().find(|warning| warning["kind"] == "output-length").unwrap();
+        assert!(
+            warning["backend"] == "ollama"
+                && warning["message"].as_str().unwrap().contains("ignores `ignore_eos`")
+        );
+        assert_eq!(summary["comparisons"][0]["verdict"], "not-comparable");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs real engines"]
+async fn a_ggufs_tokenizer_matches_the_engine_that_serves_it() {
+    let tokenizer = LocalTokenizer::load(&variable("ENGINE_GGUF")).await.unwrap();
+    let text = std::fs::read_to_string(repository().join("README.md")).unwrap()
+        + "<|im_start|>naïve 日本語 😀  12345\n\n\t x";
+    let (names, config) = engines("");
+    let theirs =
+        gateway(&config).pinned(&names[0], "/tokenize", json!({"prompt": text})).await.json()["tokens"]
+            .take();
+    let reference = match names[0].starts_with("llama") {
+        true => tokenizer,
+        false => LocalTokenizer::load(&variable("ENGINE_MODEL")).await.unwrap(),
+    };
+    let ids = reference.encode(&text, true).unwrap();
+    assert_eq!((Value::from(ids.clone()), reference.decode(&ids).unwrap()), (theirs, text));
+}
+
+#[tokio::test]
+#[ignore = "downloads tokenizers"]
+async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokenizers() {
+    let (engine, place) = (sim("--dialect ollama"), Place::new());
+    for (out, source) in [("bpe", "openai-community/gpt2"), ("sentencepiece", "FacebookAI/xlm-roberta-base")]
+    {
+        place.bench(out, &format!("--prompt-tokens 512 --output-tokens 1 --rounds 1 --requests 200 --tokenizer {source} --backend a={}", engine.url));
+        let sent = engine.last_body().await["prompt"].take();
+        assert_eq!(
+            LocalTokenizer::load(source).await.unwrap().encode(sent.as_str().unwrap(), true).unwrap().len(),
+            512
+        );
+    }
+}

@@ -11,10 +11,15 @@ if [ -z "${ENGINE_URLS:-}" ]; then
 fi
 
 # One at a time, since the engines share this machine's cores.
-cargo test --locked --test e2e -- --ignored --test-threads 1 real::
+tests=(--ignored --test-threads 1 real::)
+if [[ " $ENGINE_URLS" != *" llama="* ]]; then
+  echo "llama is not among the engines, so the GGUF tokenizer is not checked"
+  tests+=(--skip gguf)
+fi
+cargo test --locked --test e2e -- "${tests[@]}"
 
 source scripts/python-env.sh
 python_env clients openai aiohttp
 export NODE_PATH=$cache/node/node_modules
 [ -d "$NODE_PATH/openai" ] || npm install --silent --prefix "$cache/node" openai
-PACELINE=${CARGO_TARGET_DIR:-target}/debug/paceline python scripts/check_clients.py
+PACELINE=${CARGO_TARGET_DIR:-target}/debug/paceline python -W ignore::DeprecationWarning scripts/check_clients.py

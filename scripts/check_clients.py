@@ -73,7 +73,8 @@ def main() -> None:
         for backend in [*real_engines(), "local", *sims]:
             model = "sim" if backend in sims else "smol"
             check_python(gateway.url, backend, model)
-            node = subprocess.run(["node", Path(__file__).with_name("check_client.cjs"), gateway.url, backend, model])
+            script = Path(__file__).with_name("check_client.cjs")
+            node = subprocess.run(["node", script, gateway.url, backend, model], check=False)
             require(node.returncode == 0, f"Python {openai.__version__} and Node clients on {backend}")
         check_tool_calls_and_broken_streams(gateway.url)
 

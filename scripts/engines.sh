@@ -126,7 +126,7 @@ for engine in "${engines[@]}"; do
     start_python sglang "$port" sglang.launch_server --model-path "$model" --device cpu \
       --attention-backend torch_native --sampling-backend pytorch --grammar-backend none \
       --disable-overlap-schedule --max-total-tokens 8192 --context-length 2048 \
-      --enable-metrics --enable-cache-report
+      --enable-metrics --enable-cache-report --sleep-on-idle
     ;;
   *)
     echo "unknown engine: $engine" >&2

@@ -23,6 +23,9 @@ class Server:
     def log(self) -> str:
         return (self.folder / "stderr").read_text()
 
+    def forget_peak_memory(self) -> None:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
     def memory_mib(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) / 1024

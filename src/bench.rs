@@ -126,7 +126,7 @@ pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
 fn show(report: &Report, out: &Path) -> Result<(), SetupError> {
     print(&report.to_terminal(wants_colour(&stdout())));
     report.write(out)?;
-    print(&format!("Saved in {}\n", out.display()));
+    print(&format!("Saved in {}, where report.html has the charts.\n", out.display()));
     Ok(())
 }
 

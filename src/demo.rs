@@ -26,7 +26,8 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     print(
-        "SmolLM2-135M-Instruct on the bundled engine, through the gateway:\nF32 weights taking token ids, against Q8_0 weights taking only text.\n\n",
+        "SmolLM2-135M-Instruct on the bundled engine, through the gateway:\nF32 weights taking token ids, \
+         against Q8_0 weights taking only text.\n\n",
     );
     let mut config = Config::parse(include_str!("../configs/demo.toml"), "the demo")?;
     Bundled::default().start(&mut config).await?;

@@ -13,6 +13,7 @@ mod load;
 mod process;
 mod profile;
 mod report;
+mod rounds;
 mod run;
 mod search;
 mod workload;
@@ -23,7 +24,8 @@ use paceline_protocol::ApiError;
 pub use folder::new_folder_name;
 pub use profile::{Overrides, Profile};
 pub use report::Report;
-pub use run::{Bench, Progress, TurnStart};
+pub use rounds::{Progress, TurnStart};
+pub use run::Bench;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -79,8 +79,9 @@ impl Supervisor {
             }
         };
         let see_log = format!("its output is in {}", log_path.display());
+        let late = |_| failed(format!("not ready within {patience:?} (`start_timeout`); {see_log}"));
         tokio::select! {
-            ready = timeout(patience, ready) => ready.map(|()| true).map_err(|_| failed(format!("not ready within {patience:?} (`start_timeout`); {see_log}"))),
+            ready = timeout(patience, ready) => ready.map(|()| true).map_err(late),
             status = process.child.wait() => {
                 let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
                 Err(failed(format!("its `command` ended before it was ready ({status}); {see_log}")))

@@ -76,6 +76,7 @@ fn client(config: &Config) -> Result<Client, SetupError> {
     // A proxy from the environment would be timed along with the engine.
     let mut builder = Client::builder()
         .no_proxy()
+        .pool_idle_timeout(crate::POOL_IDLE)
         .redirect(redirect::Policy::none())
         .connect_timeout(config.timeouts.connect);
     if let Some(path) = &config.upstream_ca {

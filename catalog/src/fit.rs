@@ -244,7 +244,8 @@ impl Fitting<'_> {
             Some(context) if tokens + usize::from(generates) > context as usize => {
                 let backend = &self.served.backend;
                 let message = format!(
-                    "the prompt has at least {tokens} tokens, which does not fit the context length of backend `{backend}`, {context} tokens"
+                    "the prompt has at least {tokens} tokens, which does not fit the context length of \
+                     backend `{backend}`, {context} tokens"
                 );
                 Err(ApiError::new(400, "context_length_exceeded", message)
                     .with_param(self.request.endpoint.input_key()))

@@ -11,6 +11,9 @@ use url::Url;
 /// Pins a request to a backend, and names the backend on a reply.
 pub const PIN_HEADER: &str = "x-paceline-backend";
 
+/// Under the five seconds after which uvicorn and llama.cpp close an idle connection.
+pub const POOL_IDLE: Duration = Duration::from_secs(4);
+
 /// For questions that cost an engine no work.
 pub(crate) const QUICK: Duration = Duration::from_secs(5);
 /// For those that may wait behind other requests, or for a model to load.

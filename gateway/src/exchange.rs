@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use http::header;
-use paceline_catalog::Served;
+use paceline_catalog::{POOL_IDLE, Served};
 use paceline_protocol::{ApiError, Call, Part, Plan, Reader};
 use pingora_http::RequestHeader;
 use tokio::sync::mpsc;
@@ -17,8 +17,6 @@ use crate::ledger::Ledger;
 use crate::node::{Connection, cause_of};
 use crate::routes::aside_if_large;
 
-/// Under the five seconds after which uvicorn and llama.cpp close an idle connection.
-const POOL_IDLE: Duration = Duration::from_secs(4);
 /// How long to wait for the end of the body after `[DONE]`, in order to reuse the connection.
 const TAIL_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_STALE_CONNECTIONS: usize = 3;

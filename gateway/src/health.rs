@@ -103,13 +103,15 @@ fn announce(shared: &Shared, backend: &str, identity: &Identity) {
         {
             tracing::warn!(
                 backend,
-                "the vocabulary's size is unknown, and one token id outside it brings sglang down: set `models.{model}.tokenizer`"
+                "the vocabulary's size is unknown, and one token id outside it brings sglang down: set \
+                 `models.{model}.tokenizer`"
             );
         }
         if dialect.quirks.own_template && served.model.config.template == TemplateOwner::Engine {
             tracing::warn!(
                 backend,
-                "this engine may not use the model's own chat template; `models.{model}.template = \"gateway\"` gives every engine the same tokens"
+                "this engine may not use the model's own chat template; `models.{model}.template = \
+                 \"gateway\"` gives every engine the same tokens"
             );
         }
         if !dialect.quirks.guards_context
@@ -119,7 +121,8 @@ fn announce(shared: &Shared, backend: &str, identity: &Identity) {
         {
             tracing::warn!(
                 backend,
-                "the context length is unknown, so a long prompt may be cut unnoticed: set `backends.{backend}.context`"
+                "the context length is unknown, so a long prompt may be cut unnoticed: set \
+                 `backends.{backend}.context`"
             );
         }
     }

@@ -25,6 +25,7 @@ mod state;
 mod stats;
 mod status;
 mod tls;
+mod ui;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -46,7 +47,8 @@ impl Gateway {
         let address = listener.local_addr().map_err(|error| catalog.config.error("listen", error))?;
         if !address.ip().is_loopback() && catalog.config.api_keys.is_empty() {
             tracing::warn!(
-                "listening on {address}, beyond loopback, with no `api_keys`: anyone who can reach it can use the engines"
+                "listening on {address}, beyond loopback, with no `api_keys`: anyone who can reach it can \
+                 use the engines"
             );
         }
         let shared = Shared::new(catalog)?;

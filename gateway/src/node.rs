@@ -158,6 +158,7 @@ async fn open(connector: &Connector, peer: Arc<HttpPeer>) -> Result<Connection, 
 
 /// The operating system's words where there are any, and otherwise all of pingora's.
 pub(crate) fn cause_of(error: &pingora_core::Error) -> String {
-    let root = error.root_cause();
-    if root.is::<std::io::Error>() { root.to_string() } else { error.to_string().trim().to_owned() }
+    let whole = error.to_string();
+    let innermost = whole.rsplit(" cause: ").next().filter(|cause| cause.contains("os error"));
+    innermost.unwrap_or(&whole).trim().to_owned()
 }

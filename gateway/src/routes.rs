@@ -13,7 +13,7 @@ use crate::client::{Client, JSON};
 use crate::health::Status;
 use crate::job::{CARRIED_HEADERS, Job, KEY_HEADERS};
 use crate::state::{Setup, Shared};
-use crate::{capture, forward, status};
+use crate::{capture, forward, status, ui};
 
 /// Parsing more than this takes long enough to be felt by the streams that share the thread.
 const LARGE_BODY_BYTES: usize = 128 << 10;
@@ -28,6 +28,7 @@ enum Page {
     Ready,
     Metrics,
     Stats,
+    Ui,
 }
 
 impl Page {
@@ -40,6 +41,7 @@ impl Page {
             "/ready" => Self::Ready,
             "/metrics" => Self::Metrics,
             "/stats" => Self::Stats,
+            "/ui" => Self::Ui,
             _ => match path.strip_prefix("/v1/models/") {
                 Some(name) => {
                     Self::Model(percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned())
@@ -60,8 +62,15 @@ pub(crate) async fn handle(
         return preflight(client).await;
     }
     let takes_body = matches!(page, Some(Page::Generate(_) | Page::Tokenize | Page::Detokenize));
-    if !matches!(page, Some(Page::Health | Page::Ready)) {
-        setup.keys.admit(client, takes_body)?;
+    if !matches!(page, Some(Page::Health | Page::Ready))
+        && let Err(refusal) = setup.keys.admit(client, takes_body)
+    {
+        let is_browser = client.header("accept").is_some_and(|types| types.contains("text/html"));
+        if !(is_browser && matches!(page, Some(Page::Ui))) {
+            return Err(refusal);
+        }
+        ui::respond(client, refusal.status).await;
+        return Ok(());
     }
     let page = page.ok_or_else(|| {
         ApiError::new(404, "not_found", format!("there is no route {:.200}", client.head().uri.path()))
@@ -73,6 +82,10 @@ pub(crate) async fn handle(
     }
     let answer = match page {
         Page::Generate(endpoint) => return generate(shared, setup, client, endpoint).await,
+        Page::Ui => {
+            ui::respond(client, 200).await;
+            return Ok(());
+        }
         Page::Metrics => {
             client
                 .respond(200, prometheus::TEXT_FORMAT, shared.metrics.render(setup, shared).as_bytes())

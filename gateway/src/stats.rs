@@ -31,7 +31,10 @@ impl Latencies {
             let millis = |micros: f64| (!histogram.is_empty()).then_some(micros.round() / 1e3);
             let at =
                 |quantile| millis(histogram.median_equivalent(histogram.value_at_quantile(quantile)) as f64);
-            json!({"count": histogram.len(), "mean": millis(histogram.mean()), "p50": at(0.5), "p90": at(0.9), "p99": at(0.99), "max": at(1.0)})
+            json!({
+                "count": histogram.len(), "mean": millis(histogram.mean()),
+                "p50": at(0.5), "p90": at(0.9), "p99": at(0.99), "max": at(1.0),
+            })
         };
         NAMES.into_iter().zip(self.0.iter().map(describe)).collect()
     }

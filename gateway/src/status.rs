@@ -61,7 +61,8 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
         "prompts": served.as_ref().map(|served| served.dialect.prompts),
         "context": details.and_then(|details| details.context),
         "vocabulary": details.and_then(|details| details.vocabulary),
-        "tokenizer": details.is_some_and(|details| details.tokenizer.is_some()) || served.as_ref().is_some_and(|served| served.model.tokenizer.is_some()),
+        "tokenizer": details.is_some_and(|details| details.tokenizer.is_some())
+            || served.as_ref().is_some_and(|served| served.model.tokenizer.is_some()),
     })
 }
 
@@ -85,7 +86,8 @@ pub(crate) fn stats(shared: &Shared, setup: &Setup) -> Value {
                 .map(|(outcome, counter)| (outcome.to_string(), counter.get()));
             let counts = json!({
                 "model": series.model, "mirror": series.is_mirror, "in_flight": series.in_flight.get(),
-                "requests": outcomes.collect::<Value>(), "prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output,
+                "requests": outcomes.collect::<Value>(),
+                "prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output,
             });
             let parts = [identity.clone(), counts, series.stats.lock().describe(now)];
             backends.push(parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect());

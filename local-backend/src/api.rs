@@ -146,11 +146,12 @@ impl Generation {
                 .map(|&(id, logprob)| (spell(id), logprob.into()))
                 .collect()
         });
+        let mut advance = |id| std::mem::replace(offset, *offset + spell(id).chars().count());
         json!({
             "tokens": scored().map(|(id, _)| spell(id)).collect::<Value>(),
             "token_logprobs": scored().map(|(_, scores)| scores.chosen).collect::<Value>(),
             "top_logprobs": alternatives.collect::<Value>(),
-            "text_offset": scored().map(|(id, _)| std::mem::replace(offset, *offset + spell(id).chars().count())).collect::<Value>(),
+            "text_offset": scored().map(|(id, _)| advance(id)).collect::<Value>(),
         })
     }
 }

@@ -86,6 +86,8 @@ pub struct Quirks {
     /// Completions go to `/api/generate`, because `/v1/completions` adds a chat template.
     pub raw_generate: bool,
     pub stream_options: bool,
+    /// It closes the connection after a stream, though its headers promise to keep it.
+    pub hangs_up: bool,
     /// By default it renders chat with a built-in template, not the model's.
     pub own_template: bool,
     /// Serves `/v1/responses` and `/v1/messages`.
@@ -108,6 +110,7 @@ const OPENAI: Quirks = Quirks {
     guards_context: false,
     raw_generate: false,
     stream_options: true,
+    hangs_up: false,
     own_template: false,
     newer_apis: true,
     ignores: &[],
@@ -121,6 +124,7 @@ const LLAMA_CPP: Quirks = Quirks {
     scores_prompts: false,
     guards_context: true,
     neutral_sampling: r#"{"top_k": 0, "min_p": 0, "repeat_penalty": 1}"#,
+    hangs_up: true,
     tokenize: Some(TokenizeApi::Content),
     cache: CacheSwitch::CachePrompt,
     health_path: "/health",

@@ -7,6 +7,9 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+/// Members are found by scanning, and each takes many times its size in the text.
+const MAX_MEMBERS: usize = 1024;
+
 /// The JSON text of one value, with no space around it.
 pub(crate) type Raw<'a> = Cow<'a, str>;
 
@@ -127,6 +130,11 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
                 let mut members = Vec::with_capacity(8);
                 while let Some((Key(key), value)) = map.next_entry::<Key, &RawValue>()? {
+                    if members.len() == MAX_MEMBERS {
+                        return Err(serde::de::Error::custom(format_args!(
+                            "an object has more than {MAX_MEMBERS} members"
+                        )));
+                    }
                     members.push((key, Cow::Borrowed(value.get())));
                 }
                 Ok(Object(members))

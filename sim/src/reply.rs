@@ -90,7 +90,8 @@ impl Job {
         let choices = (0..self.seeds.len()).map(|index| {
             let mut choice = self.choice(index, &text(index), true, Some(self.finish_reason));
             if self.fault == Some(Fault::ToolCall) {
-                let function = json!({"name": "look_up", "arguments": (1..self.length).map(|at| self.token(index, at)).collect::<String>()});
+                let arguments: String = (1..self.length).map(|at| self.token(index, at)).collect();
+let function = json!({"name": "look_up", "arguments": arguments});
                 let calls = json!([{"id": "call_1", "type": "function", "function": function}]);
                 choice["message"] = json!({"role": "assistant", "content": null, "reasoning": self.token(index, 0), "tool_calls": calls});
             }
@@ -126,7 +127,8 @@ impl Job {
                     choice["delta"] = match position {
                         0 => json!({"reasoning": token}),
                         1 => {
-                            json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": token}}]})
+                            let function = json!({"name": "look_up", "arguments": token});
+                            json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": function}]})
                         }
                         _ => json!({"tool_calls": [{"index": 0, "function": {"arguments": token}}]}),
                     };
@@ -231,7 +233,9 @@ impl Job {
             (Api::Chat, false) => "chat.completion",
             _ => "text_completion",
         };
-        let mut envelope = json!({"id": format!("sim-{}", self.number), "object": object, "created": 1, "model": self.model, "choices": choices});
+        let id = format!("sim-{}", self.number);
+        let mut envelope =
+            json!({"id": id, "object": object, "created": 1, "model": self.model, "choices": choices});
         if (self.dialect, self.api) == (Dialect::Ollama, Api::Completions) {
             envelope["usage"] = json!({"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0});
         }

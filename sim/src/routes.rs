@@ -78,7 +78,10 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
         ("/api/ps", Ollama) => json!({"models": [{"name": tagged, "context_length": options.context}]}),
         ("/v1/embeddings", _) if dialect != AiToolkit => {
             let inputs = job::split(engine, &body["input"])?;
-            let vector = |(index, input): (usize, &job::Prompt)| json!({"object": "embedding", "index": index, "embedding": [input.ids.len() as f64, f64::from(input.ids.first().copied().unwrap_or(0))]});
+            let vector = |(index, input): (usize, &job::Prompt)| {
+                let embedding = [input.ids.len() as f64, input.ids.first().copied().unwrap_or(0).into()];
+                json!({"object": "embedding", "index": index, "embedding": embedding})
+            };
             let tokens: usize = inputs.iter().map(|input| input.ids.len()).sum();
             let data: Vec<Value> = inputs.iter().enumerate().map(vector).collect();
             json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})

@@ -27,7 +27,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             (column(results, "backend"), column(results, "exact"), &summary["seed"]),
             (json!(["z", "a"]), json!([16, 16]), &json!(7))
         );
-        // The bounds above are loose because tests share the machine; `docs/method.md` has the real accuracy.
+        // The bounds above are loose because tests share the machine; `docs/measurements.md` has the real accuracy.
         assert!(
             (50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"]))
                 && (5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"]))
@@ -167,6 +167,7 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
         (json!([0, 0]), json!([3, 3]))
     );
     assert_eq!(llama.last_body().await["prompt"], prompt);
+    assert_eq!(llama.state().await["headers"]["connection"], "close");
 }
 
 #[test]

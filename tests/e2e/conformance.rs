@@ -108,10 +108,8 @@ impl Subject<'_> {
             assert_eq!(reply["usage"]["prompt_tokens"], prompts * prompt_tokens);
             assert_eq!(reply["usage"]["completion_tokens"], prompts * n * 3);
         }
-        let sampled = self
-            .ask(json!({"prompt": "a", "n": 4, "seed": 7, "temperature": 1.5, "max_tokens": 6}))
-            .await
-            .json();
+        let sampled =
+            self.ask(json!({"prompt": "a", "n": 4, "temperature": 1.5, "max_tokens": 6})).await.json();
         assert!(
             items(&sampled["choices"]).iter().any(|choice| choice["text"] != sampled["choices"][0]["text"]),
             "{sampled}"

@@ -8,6 +8,7 @@ mod harness;
 mod limits;
 mod operation;
 mod real;
+mod reports;
 mod routing;
 mod runs;
 mod security;

@@ -13,6 +13,7 @@ fn a_bad_config_exits_2_and_names_the_file_and_key() {
         (format!("{fine}weigth = 2"), "`backends.a.weigth`"),
         (format!("listen = '8080'\n{fine}"), "`listen`"),
         (format!("[timeouts]\nidle = 'soon'\n{fine}"), "`timeouts.idle`"),
+        (format!("[timeouts]\nidle = '0s'\n{fine}"), "`timeouts.idle`"),
         (fine.replace("openai", "tgi"), "`backends.a.engine`"),
         (fine.replace("127.0.0.1:1", "ftp://x"), "`backends.a.url`"),
         (fine.replace("127.0.0.1:1", "http://me:hunter2@x"), "`backends.a.url`"),

@@ -75,10 +75,14 @@ async fn with_the_gateways_template_hi_is_31_tokens_everywhere() {
 fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
     let (place, (names, config)) = (Place::new(), engines(&with_tokenizer()));
     place.write("c.toml", config);
-    // Seeded, so that the model does stop early; and for that reason only once on each engine.
-    let summary = place.bench("out", "-c c.toml --prompt-tokens 128 --output-tokens 32 --rounds 2 --requests 4 --concurrency 2 --warmup 1 --seed 1");
+    let summary = place.bench(
+        "out",
+        "-c c.toml --prompt-tokens 128 --output-tokens 32 --rounds 2 --requests 4 --concurrency 2 --warmup 1",
+    );
     assert_eq!(column(items(&summary["results"]), "backend"), json!(names));
-    assert!(place.lines("out/requests.jsonl").iter().all(|record| record["prompt_tokens"] == 128));
+    for record in place.lines("out/requests.jsonl") {
+        assert_eq!(record["prompt_tokens"], 128, "{record}");
+    }
     for result in items(&summary["results"]).iter().filter(|result| result["backend"] != "ollama") {
         assert_eq!((&result["requests"], &result["exact"]), (&json!(8), &json!(8)), "{result}");
     }
@@ -100,20 +104,15 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
 
 #[tokio::test]
 #[ignore = "needs real engines"]
-async fn a_ggufs_tokenizer_matches_the_engine_that_serves_it() {
+async fn a_ggufs_tokenizer_matches_llama_cpps() {
     let tokenizer = LocalTokenizer::load(&variable("ENGINE_GGUF")).await.unwrap();
     let text = std::fs::read_to_string(repository().join("README.md")).unwrap()
         + "<|im_start|>naïve 日本語 😀  12345\n\n\t x";
-    let (names, config) = engines("");
     let theirs =
-        gateway(&config).pinned(&names[0], "/tokenize", json!({"prompt": text})).await.json()["tokens"]
+        gateway(&engines("").1).pinned("llama", "/tokenize", json!({"prompt": text})).await.json()["tokens"]
             .take();
-    let reference = match names[0].starts_with("llama") {
-        true => tokenizer,
-        false => LocalTokenizer::load(&variable("ENGINE_MODEL")).await.unwrap(),
-    };
-    let ids = reference.encode(&text, true).unwrap();
-    assert_eq!((Value::from(ids.clone()), reference.decode(&ids).unwrap()), (theirs, text));
+    let ids = tokenizer.encode(&text, true).unwrap();
+    assert_eq!((Value::from(ids.clone()), tokenizer.decode(&ids).unwrap()), (theirs, text));
 }
 
 #[tokio::test]

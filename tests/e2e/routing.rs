@@ -106,7 +106,7 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
         (json!(["broken", "busy", "good"]), json!([null, 1, 2]))
     );
 
-    gateway.pinned("dead", COMPLETIONS, hello()).await.assert_error(502, &["backend `dead`"]);
+    gateway.pinned("dead", COMPLETIONS, hello()).await.assert_error(502, &["backend `dead`", "refused"]);
     gateway.pinned("broken", COMPLETIONS, hello()).await.assert_error(500, &["simulated failure"]);
     let frugal = self::gateway(&format!("retries = 1\n{settings}{backends}"));
     frugal.until_logged("backend `dead` is not available", 1).await;

@@ -85,7 +85,8 @@ fn managed(place: &Place, options: &str) -> String {
     let address = unused_address();
     let engine = |name: &str| {
         format!(
-            "[backends.{name}]\nurl = '{address}'\ncommand = 'echo {name} >> started; exec {BINARY} sim --listen {address} --itl 0ms {options}'\n"
+            "[backends.{name}]\nurl = '{address}'\ncommand = 'echo {name} >> started; exec {BINARY} sim \
+             --listen {address} --itl 0ms {options}'\n"
         )
     };
     place.write("c.toml", engine("a") + &engine("b"));

@@ -112,7 +112,8 @@ pub(super) fn alone(Entry { run, cell }: Entry) -> Vec<Warning> {
         count,
         ok,
         format!(
-            "had another prompt length than was sent, such as {seen} tokens for {sent}: a template, a BOS or another tokenizer changed the prompt"
+            "had another prompt length than was sent, such as {seen} tokens for {sent}: a template, a BOS \
+             or another tokenizer changed the prompt"
         ),
     );
     // Live traffic stops when it likes and is meant to hit caches.
@@ -129,14 +130,16 @@ pub(super) fn alone(Entry { run, cell }: Entry) -> Vec<Warning> {
             ok,
             format!("had another output length than was asked for, such as {seen} tokens for {asked}{hint}"),
         );
-        warn(Kind::OutputLength, cell.uncounted, ok, "came with no token counts, so their lengths cannot be checked; with --tokenizer they are counted".to_owned());
+        let uncounted = "came with no token counts, so their lengths are unchecked; pass --tokenizer";
+        warn(Kind::OutputLength, cell.uncounted, ok, uncounted.to_owned());
         let Mismatches { count, example: (planned, seen) } = cell.cache_hits;
         warn(
             Kind::CacheHits,
             count,
             ok,
             format!(
-                "hit the prefix cache unplanned, such as {seen} tokens where {planned} could be shared: has this engine seen this seed or file before?"
+                "hit the prefix cache unplanned, such as {seen} tokens where {planned} could be shared: \
+                 has this engine seen this seed or file before?"
             ),
         );
     }
@@ -144,7 +147,8 @@ pub(super) fn alone(Entry { run, cell }: Entry) -> Vec<Warning> {
         && run.manifest.as_ref().is_some_and(|manifest| manifest.repeats_prompts)
     {
         let message = format!(
-            "{name} gets the file's prompts more than once, and its prefix cache can be neither turned off nor seen; set `requests` so that rounds × requests fits the file"
+            "{name} gets the file's prompts more than once, and its prefix cache can be neither turned off \
+             nor seen; set `requests` so that rounds × requests fits the file"
         );
         warnings.push(Warning::new(Kind::CacheHits, cell, message, true).at_any_load());
     }
@@ -171,7 +175,8 @@ fn client_lag(cell: &Cell) -> Option<Warning> {
         "because the bench or its machine fell behind"
     };
     let message = format!(
-        "{} ({}): requests went out late, {cause}: by {median:.1} ms at p50 and {tail:.1} ms at p99, which the latencies include",
+        "{} ({}): requests went out late, {cause}: by {median:.1} ms at p50 and {tail:.1} ms at p99, which \
+         the latencies include",
         cell.backend, cell.load
     );
     (tail > limit).then(|| Warning::new(Kind::ClientLag, cell, message, median > limit && !is_capped))
@@ -196,7 +201,8 @@ pub(super) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
                 warn(
                     Kind::WorkloadMismatch,
                     format!(
-                        "{a} and {b} are not paired: their workload fingerprints or skipped rows differ, so they did different work"
+                        "{a} and {b} are not paired: their workload fingerprints or skipped rows differ, \
+                         so they did different work"
                     ),
                     true,
                 );
@@ -206,7 +212,8 @@ pub(super) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
                 warn(
                     Kind::WorkloadMismatch,
                     format!(
-                        "{a} and {b} have the same workload fingerprint but different seeds, so their prompts are alike and not the same"
+                        "{a} and {b} have the same workload fingerprint but different seeds, so their \
+                         prompts are alike and not the same"
                     ),
                     false,
                 );
@@ -236,7 +243,8 @@ pub(super) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
         && let Some((a, b)) = totals.max_by_key(|(a, b)| a.abs_diff(*b))
     {
         let message = format!(
-            "{second} counted {b} prompt tokens in a round where {first} counted {a}: their templates or tokenizers differ"
+            "{second} counted {b} prompt tokens in a round where {first} counted {a}: their templates or \
+             tokenizers differ"
         );
         warn(Kind::PromptLength, message, a.abs_diff(b) * WITHHOLD_ONE_IN >= a);
     }

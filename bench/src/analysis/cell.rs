@@ -13,6 +13,8 @@ use crate::profile::Slo;
 const CACHE_SLACK_TOKENS: u32 = 4;
 /// Enough to tell how well two engines agree.
 const MAX_DIGESTS: usize = 2000;
+/// Between this many requests and twice as many are kept for charts, evenly spread.
+const MIN_POINTS: usize = 400;
 
 #[derive(Debug)]
 pub(crate) struct Cell {
@@ -34,6 +36,8 @@ pub(crate) struct Cell {
     pub(crate) lags_ms: Vec<f32>,
     pub(crate) digests: HashMap<(u32, u64, u32), String>,
     pub(crate) engine: Option<EngineLoad>,
+    pub(crate) points: Vec<Point>,
+    point_stride: u64,
 }
 
 /// Requests in which a count was not as planned.
@@ -42,6 +46,15 @@ pub(crate) struct Mismatches {
     pub(crate) count: u64,
     /// What was planned and what was seen, the first time.
     pub(crate) example: (u32, u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Point {
+    pub(crate) started_micros: i64,
+    pub(crate) prompt_tokens: Option<u32>,
+    pub(crate) ttft_ms: Option<f64>,
+    pub(crate) e2e_ms: Option<f64>,
+    pub(crate) failed: bool,
 }
 
 /// Times are of `ok` requests only, and sorted once reading is over.
@@ -81,6 +94,10 @@ impl Default for Round {
 }
 
 impl Round {
+    pub(crate) fn started_micros(&self) -> i64 {
+        self.span.0
+    }
+
     pub(crate) fn seconds(&self) -> f64 {
         self.span.1.saturating_sub(self.span.0).max(0) as f64 / 1e6
     }
@@ -123,11 +140,14 @@ impl Cell {
             lags_ms: Vec::new(),
             digests: HashMap::new(),
             engine: None,
+            points: Vec::new(),
+            point_stride: 1,
         }
     }
 
     pub(crate) fn add(&mut self, record: &Record, slo: Option<Slo>) {
         let is_ours = matches!(record.error_code.as_deref(), Some(PLANNED_CANCEL | INTERRUPTED));
+        self.add_point(record, record.outcome != Outcome::Ok && !is_ours);
         self.requests += 1;
         self.lags_ms.extend(record.lag_ms.map(|lag| lag as f32));
         let round = self.rounds.entry(record.round.unwrap_or(0)).or_default();
@@ -168,6 +188,24 @@ impl Cell {
             && self.digests.len() < MAX_DIGESTS
         {
             self.digests.insert((round, seq, record.turn.unwrap_or(0)), digest.clone());
+        }
+    }
+
+    fn add_point(&mut self, record: &Record, failed: bool) {
+        if self.requests.is_multiple_of(self.point_stride) {
+            let (started_micros, prompt_tokens) =
+                (record.started_at.as_microsecond(), record.prompt_tokens.or(record.prompt_tokens_sent));
+            self.points.push(Point {
+                started_micros,
+                prompt_tokens,
+                ttft_ms: record.ttft_ms,
+                e2e_ms: record.e2e_ms,
+                failed,
+            });
+        }
+        if self.points.len() == 2 * MIN_POINTS {
+            self.points = self.points.iter().copied().step_by(2).collect();
+            self.point_stride *= 2;
         }
     }
 

@@ -16,9 +16,9 @@ use paceline_protocol::Load;
 use serde::Serialize;
 
 pub(crate) use audit::Warning;
-pub(crate) use cell::Cell;
+pub(crate) use cell::{Cell, Point};
 pub(crate) use figures::Figures;
-pub(crate) use metric::{Latency, Metric};
+pub(crate) use metric::{Latency, Metric, Sample};
 pub(crate) use source::Run;
 pub(crate) use verdict::{Agreement, Comparison, Verdict};
 

@@ -104,7 +104,9 @@ impl Run {
         });
         let is_cut = self.cells.iter().flat_map(|cell| cell.rounds.values()).any(|round| !round.is_complete);
         if is_cut || finished < planned {
-            self.gaps.push(format!("the run stopped early, after {finished} whole turns; verdicts use only the rounds that both backends finished"));
+            self.gaps.push(format!(
+                "the run stopped early, after {finished} turns; only finished rounds are compared"
+            ));
         }
         Ok(())
     }

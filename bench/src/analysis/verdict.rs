@@ -134,12 +134,14 @@ impl Comparison {
         let evidence = format!("95% interval {low:.2}–{high:.2}, {rounds} paired rounds");
         match self.verdict {
             Verdict::NoDifference => format!(
-                "{setting} {load}, no difference in {metric} shows between {backend} and {baseline}: {ratio:.2}× ({evidence})."
+                "{setting} {load}, no difference in {metric} shows between {backend} and {baseline}: \
+                 {ratio:.2}× ({evidence})."
             ),
             verdict => {
                 let word = if verdict == Verdict::Better { "better" } else { "worse" };
                 format!(
-                    "{setting} {load}, {backend} is {word} than {baseline} on {metric}: {ratio:.2}× ({evidence})."
+                    "{setting} {load}, {backend} is {word} than {baseline} on {metric}: {ratio:.2}× \
+                     ({evidence})."
                 )
             }
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use paceline_catalog::{Config, describe};
 use paceline_protocol::{ApiError, Call, Reader, Record};
 use reqwest::Method;
-use reqwest::header::CONTENT_TYPE;
+use reqwest::header::{CONNECTION, CONTENT_TYPE};
 use tokio::time::{timeout, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -79,7 +79,12 @@ impl Sending<'_> {
     async fn converse(&self, reader: &mut Reader) -> Result<(), ApiError> {
         let timeouts = self.config.timeouts;
         let first_token_due = tokio::time::Instant::now() + timeouts.first_token;
-        let request = self.contender.served.link.request(Method::POST, self.call.wire.path());
+        let served = &self.contender.served;
+        let mut request = served.link.request(Method::POST, self.call.wire.path());
+        // The next request could take the connection before we see it close, and be counted as failed.
+        if served.dialect.quirks.hangs_up {
+            request = request.header(CONNECTION, "close");
+        }
         let sending = request.header(CONTENT_TYPE, "application/json").body(self.call.body.clone()).send();
         let response = timeout_at(first_token_due, sending).await.map_err(|_| timeouts.expired(false))?;
         let mut response = response.map_err(|error| ApiError::unreachable(describe(&error)))?;

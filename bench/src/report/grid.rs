@@ -23,7 +23,9 @@ pub(super) struct Grid {
     pub(super) load: String,
     pub(super) backends: Vec<String>,
     pub(super) rows: Vec<Row>,
-    /// The headline verdicts.
+    /// One per backend but the baseline.
+    pub(super) headlines: Vec<String>,
+    /// One per headline verdict, with its evidence.
     pub(super) sentences: Vec<String>,
     pub(super) notes: Vec<String>,
 }
@@ -43,13 +45,17 @@ pub(super) struct Value {
 }
 
 pub(super) fn grids(summary: &Summary) -> Vec<Grid> {
+    loads(summary).into_iter().map(|load| grid(summary, load)).collect()
+}
+
+pub(super) fn loads(summary: &Summary) -> Vec<Load> {
     let mut loads: Vec<Load> = Vec::new();
     for figures in &summary.results {
         if !loads.contains(&figures.load) {
             loads.push(figures.load);
         }
     }
-    loads.into_iter().map(|load| grid(summary, load)).collect()
+    loads
 }
 
 fn grid(summary: &Summary, load: Load) -> Grid {
@@ -92,23 +98,20 @@ fn grid(summary: &Summary, load: Load) -> Grid {
     ];
     rows.extend(others.into_iter().flatten());
 
-    let headlines = comparisons.iter().filter(|comparison| Metric::HEADLINE.contains(&comparison.metric));
-    let mut sentences: Vec<String> = Vec::new();
-    for comparison in headlines {
-        // One reason usually withholds all of a backend's verdicts, and is said once.
-        let all_withheld = comparisons
-            .iter()
-            .filter(|other| other.backend == comparison.backend)
-            .all(|other| other.verdict == Verdict::NotComparable);
-        let sentence = if all_withheld {
-            comparison.sentence.replacen(&format!(" on {}:", comparison.metric.label()), ":", 1)
-        } else {
-            comparison.sentence.clone()
-        };
-        if !sentences.contains(&sentence) {
-            sentences.push(sentence);
-        }
-    }
+    let leading: Vec<&Comparison> = comparisons
+        .iter()
+        .copied()
+        .filter(|comparison| Metric::HEADLINE.contains(&comparison.metric))
+        .collect();
+    let headlines = leading
+        .chunk_by(|a, b| (&a.backend, &a.baseline) == (&b.backend, &b.baseline))
+        .map(headline)
+        .collect();
+    let sentences = leading
+        .iter()
+        .filter(|it| it.verdict != Verdict::NotComparable)
+        .map(|it| it.sentence.clone())
+        .collect();
     let agreements = summary.agreement.iter().filter(|agreement| agreement.load == load).map(|it| {
         format!(
             "Greedy outputs of {} and {}: {} of {} open alike, and {} are identical.",
@@ -119,9 +122,39 @@ fn grid(summary: &Summary, load: Load) -> Grid {
         load: load.to_string(),
         backends: columns.iter().map(|figures| figures.backend.clone()).collect(),
         rows,
+        headlines,
         sentences,
         notes: agreements.collect(),
     }
+}
+
+/// One backend's verdicts against the baseline, in one sentence.
+fn headline(verdicts: &[&Comparison]) -> String {
+    let first = verdicts[0];
+    if verdicts.iter().all(|it| it.verdict == Verdict::NotComparable) {
+        return first.sentence.replacen(&format!(" on {}:", first.metric.label()), ":", 1);
+    }
+    let clauses = [
+        (Verdict::Better, "is better on"),
+        (Verdict::Worse, "is worse on"),
+        (Verdict::NoDifference, "shows no difference on"),
+    ];
+    let clauses = clauses.into_iter().filter_map(|(verdict, words)| {
+        let named = verdicts.iter().filter(|it| it.verdict == verdict).map(|it| match it.ratio {
+            Some(ratio) if verdict != Verdict::NoDifference => format!("{} ({ratio:.2}×)", it.metric.label()),
+            _ => it.metric.label(),
+        });
+        Some(named.collect::<Vec<_>>().join(", "))
+            .filter(|list| !list.is_empty())
+            .map(|list| format!("{words} {list}"))
+    });
+    format!(
+        "Against {} ({}), {} {}.",
+        first.baseline,
+        first.load,
+        first.backend,
+        clauses.collect::<Vec<_>>().join("; ")
+    )
 }
 
 fn metric_row(metric: Metric, columns: &[&Figures], comparisons: &[&Comparison]) -> Option<Row> {

@@ -1,6 +1,10 @@
 //! The forms in which a result is shown and saved.
 
+mod chart;
+mod charts;
+mod export;
 mod grid;
+mod page;
 mod plan;
 mod terminal;
 
@@ -43,16 +47,23 @@ impl Report {
 
     /// Writes `summary.json` and the other forms. Another run's folder is refused.
     pub fn write(&self, folder: &Path) -> Result<(), SetupError> {
-        let is_own = matches!(&self.paths[..], [only] if [folder, &folder.join(REQUESTS)].iter().any(|own| fs::canonicalize(own).ok() == fs::canonicalize(only).ok()));
+        let own = [folder, &folder.join(REQUESTS)].map(|path| fs::canonicalize(path).ok());
+        let is_own = matches!(&self.paths[..], [only] if own.contains(&fs::canonicalize(only).ok()));
         if folder.join(MANIFEST).exists() && !is_own {
             return Err(SetupError::new(
                 folder.display(),
                 "holds a run, whose own report this would replace; choose another --out",
             ));
         }
-        let write = || {
-            fs::create_dir_all(folder)?;
-            fs::write(folder.join("summary.json"), serde_json::to_string_pretty(&self.summary)? + "\n")
+        let write = || -> Result<(), Box<dyn std::error::Error>> {
+            fs::create_dir_all(folder.join("charts"))?;
+            fs::write(folder.join("summary.json"), serde_json::to_string_pretty(&self.summary)? + "\n")?;
+            fs::write(folder.join("results.csv"), export::csv(&self.summary)?)?;
+            fs::write(folder.join("latencies.hlog"), export::histogram_log(&analysis::entries(&self.runs))?)?;
+            for (name, text) in page::files(&self.runs, &self.summary)? {
+                fs::write(folder.join(name), text)?;
+            }
+            Ok(())
         };
         write().map_err(|error| SetupError::new(folder.display(), error))
     }

@@ -15,7 +15,7 @@ pub(super) fn render(summary: &Summary, colour: bool) -> String {
     let grids = grid::grids(summary);
     for grid in &grids {
         out += &format!("{}\n", table(grid, colour));
-        out.extend(grid.sentences.iter().chain(&grid.notes).map(|sentence| wrap(sentence)));
+        out.extend(grid.headlines.iter().chain(&grid.notes).map(|sentence| wrap(sentence)));
         out.push('\n');
     }
     if grids.iter().flat_map(|grid| &grid.rows).flat_map(|row| &row.cells).any(|value| value.ratio.is_some())

@@ -66,7 +66,8 @@ pub(super) async fn usable_rows(
         return Err(SetupError::new(
             file.name,
             format!(
-                "all {skipped} rows are too long for the shortest context among the backends, {context} tokens"
+                "all {skipped} rows are too long for the shortest context among the backends, {context} \
+                 tokens"
             ),
         ));
     }

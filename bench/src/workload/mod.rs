@@ -97,7 +97,8 @@ impl Workload {
                 format!("backend `{name}` takes only text")
             });
             let problem = format!(
-                "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, or set `models.NAME.tokenizer`"
+                "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, \
+                 or set `models.NAME.tokenizer`"
             );
             return Err(profile.error("workload", problem).into());
         }
@@ -121,7 +122,8 @@ impl Workload {
                 format!("must be more than the {overhead} tokens that the template or BOS alone takes")
             }
             Some(context) if longest > context.into() => format!(
-                "with the output, a request can need {longest} tokens, and the shortest context among the backends is {context}"
+                "with the output, a request can need {longest} tokens, and the shortest context among the \
+                 backends is {context}"
             ),
             _ => return Ok(()),
         };

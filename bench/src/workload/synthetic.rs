@@ -152,6 +152,7 @@ impl Composer {
 
     fn messages(&self, history: &[Vec<Word>]) -> Value {
         let roles = ["user", "assistant"].into_iter().cycle();
-        roles.zip(history).map(|(role, words)| json!({"role": role, "content": format!("{LEAD_IN}{}", self.words.text(words))})).collect()
+        let contents = history.iter().map(|words| format!("{LEAD_IN}{}", self.words.text(words)));
+        roles.zip(contents).map(|(role, content)| json!({"role": role, "content": content})).collect()
     }
 }

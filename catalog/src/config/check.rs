@@ -1,10 +1,15 @@
 //! The rules of a config that its types cannot state.
 
+use std::time::Duration;
+
 use paceline_protocol::Engine;
 
-use super::{BackendConfig, Config, ModelConfig, TemplateOwner};
+use super::{BackendConfig, Config, ModelConfig, TemplateOwner, Timeouts};
 use crate::SetupError;
 use crate::link::base_url;
+
+/// Far longer would overflow the clock.
+const LONGEST_WAIT: Duration = Duration::from_hours(366 * 24);
 
 type Fault = (&'static str, String);
 
@@ -26,8 +31,20 @@ impl Config {
         {
             return Err(self.error("listen", "must be a host and a port, such as 127.0.0.1:8080"));
         }
-        if self.health.interval.is_zero() {
-            return Err(self.error("health.interval", "must be more than zero"));
+        let Timeouts { connect, first_token, idle, queue, headers, body, client_read, drain: _ } =
+            self.timeouts;
+        let waits = [
+            ("timeouts.connect", connect),
+            ("timeouts.first_token", first_token),
+            ("timeouts.idle", idle),
+            ("timeouts.queue", queue),
+            ("timeouts.headers", headers),
+            ("timeouts.body", body),
+            ("timeouts.client_read", client_read),
+            ("health.interval", self.health.interval),
+        ];
+        if let Some((key, _)) = waits.iter().find(|(_, wait)| wait.is_zero() || *wait > LONGEST_WAIT) {
+            return Err(self.error(key, "must be more than zero, and at most a year"));
         }
         for (name, backend) in &self.backends {
             check_backend(name, backend)

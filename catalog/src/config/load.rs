@@ -29,13 +29,14 @@ pub fn read_toml(path: &Path) -> Result<String, SetupError> {
     if read.map_err(|error| SetupError::new(path.display(), error))? as u64 == MAX_TOML_BYTES {
         return Err(SetupError::new(path.display(), "is larger than the limit of 4 MiB"));
     }
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     if let Err(error) = text.parse::<toml::Table>() {
         // The line itself is left out: it may hold a key.
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = before.split(|&byte| byte == b'\n').count();
         return Err(SetupError::new(
             format!("{}:{line}", path.display()),
-            error.message().replace('\n', "; "),
+            format!("is not valid TOML: {}", error.message().replace('\n', "; ")),
         ));
     }
     Ok(text)

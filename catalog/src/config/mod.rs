@@ -1,22 +1,26 @@
 //! The config file. `docs/config.md` describes every key.
 
+mod access;
+mod backend;
 mod check;
+mod limits;
 mod load;
+mod model;
 
-use std::fmt;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use figment::Figment;
 use figment::providers::{Env, Format, Toml};
 use indexmap::IndexMap;
-use paceline_protocol::{ApiError, Engine, PromptForm, ReplyLimits, RequestLimits};
-use serde::de::{IgnoredAny, IntoDeserializer};
-use serde::{Deserialize, Deserializer};
-use tokio::time::Instant;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
+pub use access::{ApiKey, TlsConfig};
+pub use backend::BackendConfig;
+pub use limits::{HealthConfig, Limits, Timeouts};
 pub use load::{any_case, extract, open_text, read_toml};
+pub use model::{ModelConfig, Policy, TemplateOwner};
 
 use crate::SetupError;
 
@@ -150,53 +154,6 @@ impl Config {
     }
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(from = "ApiKeyForm")]
-pub struct ApiKey {
-    secret: Option<String>,
-    env: Option<String>,
-    pub requests_per_minute: Option<NonZero<u32>>,
-}
-
-impl ApiKey {
-    /// Empty if the variable that should hold it is not set, which [`Config::check`] refuses.
-    pub fn secret(&self) -> String {
-        self.secret.clone().or_else(|| std::env::var(self.env.as_ref()?).ok()).unwrap_or_default()
-    }
-}
-
-impl fmt::Debug for ApiKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("ApiKey(..)")
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, deny_unknown_fields)]
-enum ApiKeyForm {
-    Plain(String),
-    Table { key: Option<String>, env: Option<String>, requests_per_minute: Option<NonZero<u32>> },
-}
-
-impl From<ApiKeyForm> for ApiKey {
-    fn from(form: ApiKeyForm) -> Self {
-        match form {
-            ApiKeyForm::Plain(key) => Self { secret: Some(key), env: None, requests_per_minute: None },
-            ApiKeyForm::Table { key, env, requests_per_minute } => {
-                Self { secret: key, env, requests_per_minute }
-            }
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct TlsConfig {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -205,213 +162,4 @@ pub struct CaptureConfig {
     /// Keep only lengths and prefix hashes.
     #[serde(default)]
     pub lengths_only: bool,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Timeouts {
-    #[serde(with = "humantime_serde")]
-    pub connect: Duration,
-    #[serde(with = "humantime_serde")]
-    pub first_token: Duration,
-    #[serde(with = "humantime_serde")]
-    pub idle: Duration,
-    #[serde(with = "humantime_serde")]
-    pub queue: Duration,
-    #[serde(with = "humantime_serde")]
-    pub headers: Duration,
-    #[serde(with = "humantime_serde")]
-    pub body: Duration,
-    #[serde(with = "humantime_serde")]
-    pub client_read: Duration,
-    #[serde(with = "humantime_serde")]
-    pub drain: Duration,
-}
-
-impl Timeouts {
-    /// Waits for more of a reply: until `first_token_due` at first, then for `idle` each time.
-    pub async fn for_next_read<T>(
-        &self,
-        has_token: bool,
-        first_token_due: Instant,
-        read: impl Future<Output = T>,
-    ) -> Result<T, ApiError> {
-        let deadline = if has_token { Instant::now() + self.idle } else { first_token_due };
-        tokio::time::timeout_at(deadline, read).await.map_err(|_| self.expired(has_token))
-    }
-
-    pub fn expired(&self, has_token: bool) -> ApiError {
-        ApiError::timeout(match has_token {
-            true => format!("the stream was silent for {:?} (`timeouts.idle`)", self.idle),
-            false => format!("no first token within {:?} (`timeouts.first_token`)", self.first_token),
-        })
-    }
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        let seconds = Duration::from_secs;
-        Self {
-            connect: seconds(5),
-            first_token: seconds(600),
-            idle: seconds(120),
-            queue: seconds(60),
-            headers: seconds(30),
-            body: seconds(60),
-            client_read: seconds(120),
-            drain: seconds(600),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Limits {
-    pub body_bytes: usize,
-    pub json_depth: usize,
-    pub prompts: usize,
-    pub choices: usize,
-    pub event_bytes: usize,
-    pub reply_bytes: usize,
-    pub buffered_bytes: usize,
-    pub batch_concurrency: NonZero<usize>,
-    pub queue: usize,
-    pub mirrors_in_flight: usize,
-    pub log_bytes: u64,
-    pub log_files: u32,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        let (request, reply) = (RequestLimits::default(), ReplyLimits::default());
-        Self {
-            body_bytes: 32 << 20,
-            json_depth: request.json_depth,
-            prompts: request.prompts,
-            choices: request.choices,
-            event_bytes: reply.event_bytes,
-            reply_bytes: reply.reply_bytes,
-            buffered_bytes: 1 << 30,
-            batch_concurrency: const { NonZero::new(32).unwrap() },
-            queue: 256,
-            mirrors_in_flight: 64,
-            log_bytes: 1 << 30,
-            log_files: 5,
-        }
-    }
-}
-
-impl Limits {
-    pub fn request(&self) -> RequestLimits {
-        RequestLimits { json_depth: self.json_depth, prompts: self.prompts, choices: self.choices }
-    }
-
-    pub fn reply(&self) -> ReplyLimits {
-        ReplyLimits { event_bytes: self.event_bytes, reply_bytes: self.reply_bytes }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct HealthConfig {
-    #[serde(with = "humantime_serde")]
-    pub interval: Duration,
-    pub failures: NonZero<u32>,
-}
-
-impl Default for HealthConfig {
-    fn default() -> Self {
-        Self { interval: Duration::from_secs(1), failures: const { NonZero::new(3).unwrap() } }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Policy {
-    #[default]
-    LeastLoaded,
-    RoundRobin,
-    Weighted,
-    Prefix,
-    Failover,
-}
-
-/// Who renders chat messages into a prompt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum TemplateOwner {
-    #[default]
-    Engine,
-    Gateway,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ModelConfig {
-    pub tokenizer: Option<String>,
-    #[serde(deserialize_with = "any_case")]
-    pub policy: Policy,
-    #[serde(deserialize_with = "any_case")]
-    pub template: TemplateOwner,
-    pub aliases: Vec<String>,
-    pub mirror: Vec<String>,
-    pub mirror_share: Option<f64>,
-    pub prefix_tokens: Option<NonZero<usize>>,
-    pub strict_tokens: bool,
-    pub defaults: serde_json::Map<String, serde_json::Value>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct BackendConfig {
-    /// `None` is `auto`.
-    #[serde(deserialize_with = "engine_or_auto")]
-    pub engine: Option<Engine>,
-    pub url: Option<String>,
-    pub model: Option<String>,
-    pub upstream_model: Option<String>,
-    #[serde(deserialize_with = "some_any_case")]
-    pub prompts: Option<PromptForm>,
-    pub context: Option<u32>,
-    pub api_key_env: Option<String>,
-    pub forward_client_key: bool,
-    pub weight: Option<NonZero<u32>>,
-    pub max_in_flight: Option<NonZero<usize>>,
-    pub weights: Option<String>,
-    pub dtype: Option<String>,
-    pub device: Option<String>,
-    #[serde(deserialize_with = "command_line")]
-    pub command: Vec<String>,
-    #[serde(with = "humantime_serde")]
-    pub start_timeout: Option<Duration>,
-}
-
-fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Engine>, D::Error> {
-    match any_case::<_, String>(deserializer)?.as_str() {
-        "auto" => Ok(None),
-        name => Engine::deserialize(name.into_deserializer()).map(Some),
-    }
-}
-
-fn some_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PromptForm>, D::Error> {
-    any_case(deserializer).map(Some)
-}
-
-/// A list is a program and its arguments; a string is a line for the shell.
-fn command_line<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a command, as a string or a list of strings")]
-    enum Command {
-        Line(String),
-        Words(Vec<String>),
-    }
-    Ok(match Command::deserialize(deserializer)? {
-        Command::Line(line) => vec!["sh".to_owned(), "-c".to_owned(), line],
-        Command::Words(words) => words,
-    })
 }

@@ -89,7 +89,10 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
 fn byte_level(metadata: &Metadata, patterns: Vec<String>, whole_words_first: bool) -> Value {
     let bytes =
         json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let splits = patterns.iter().map(|pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}));
+    let splits = patterns.iter().map(|pattern| {
+        let pattern = json!({"Regex": pattern});
+        json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
+    });
     let merges = metadata
         .get("merges")
         .as_array()

@@ -29,6 +29,7 @@ fn bad_input_names_its_cause_and_position() {
         (r#"{"prompt": "a", "n": 0}"#, "`n` must be a whole number"),
         (r#"{"prompt": "a", "max_tokens": -1}"#, "`max_tokens` must be"),
         (r#"{"prompt": ["a", "b"], "n": 2049}"#, "4098 choices; the limit is 4096"),
+        (&format!(r#"{{{}"prompt": "a"}}"#, r#""a": 1,"#.repeat(1024)), "more than 1024 members"),
         (&too_many, "limit of 2048 prompts"),
         (&too_deep, "deeper than 128"),
     ] {

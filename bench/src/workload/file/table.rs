@@ -83,7 +83,12 @@ fn read_row(record: &ByteRecord, line: u32, layout: &Layout, rows: &mut Rows) ->
     }
     let cell = |column: usize| String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii());
     let (prompt, output) = (count(&cell(layout.prompt), "prompt")?, count(&cell(layout.output), "output")?);
-    let at = || layout.time.map(|column| time::from_cell(&cell(column), layout.expects_dates)).transpose();
+    let at = || {
+        layout
+            .time
+            .map(|column| time::from_cell(&cell(column), layout.expects_dates, layout.delimiter))
+            .transpose()
+    };
     if layout.time.is_some_and(|column| !cell(column).contains(|character: char| character.is_ascii_digit()))
     {
         return Err("has no time; if it is a row of totals, remove it".to_owned());
@@ -99,6 +104,10 @@ fn read_row(record: &ByteRecord, line: u32, layout: &Layout, rows: &mut Rows) ->
 /// A count is whole, so `1,313` and `1.313` are both thousands and `374,00` is not. `2.000` could be either.
 fn count(cell: &str, what: &str) -> Result<u32, String> {
     let parsed = cell.parse().ok().or_else(|| {
+        if cell.contains(['e', 'E']) {
+            let number: f64 = cell.replace(',', ".").parse().ok()?;
+            return (number >= 0.0 && number.fract() == 0.0).then_some(number as u32);
+        }
         let mut groups: Vec<&str> = cell.split([',', '.', ' ', '\'', '’', '\u{a0}', '\u{202f}']).collect();
         match groups[..] {
             [_, "000"] if cell.contains('.') => return None,

@@ -42,6 +42,7 @@ fn a_trace_reads_the_same_however_it_was_saved() {
     for bytes in [
         azure.into(),
         utf16,
+        azure.replace("2023-11-16", "16 Nov 2023").replace("374", "3.74E+02").into_bytes(),
         format!("\u{feff}{}", azure.replace('\n', "\r\n")).into_bytes(),
         format!("My trace,,\n\n{}\n,,\n", azure.to_lowercase()).into_bytes(),
         "sep=;\nTimestamp;Context Tokens;Generated Tokens\n16.11.2023 18:15:46,5;374,00;44\n16.11.2023 18:15:48;1.313;9".into(),
@@ -109,6 +110,7 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         ),
         ("a.csv", format!("{header}\n15:46.7,2,3\n"), "a.csv:2: the time \"15:46.7\""),
         ("a.csv", format!("{header}\n1,2,3\nTotal,2,3\n"), "a.csv:3: has no time"),
+        ("a.csv", header.replace(',', ";") + "\n1.185;2;3", "a.csv:2: the time \"1.185\" could have"),
         ("a.csv", "when,in,out\n1,2,3".to_owned(), "a.csv:1: has no header"),
         ("a", "{\"prompt\": \"a\", \"at\": 1}\n{\"prompt\": \"b".to_owned(), "a:2: is not valid JSON"),
         ("a", "{\"prompt\": [1, -2]}".to_owned(), "a:1: token id -2 at `prompt[1]` is negative"),

@@ -16,18 +16,22 @@ pub(super) fn from_json(raw: Option<&str>) -> Result<Option<i64>, String> {
     raw.map(read).transpose()
 }
 
-/// A number is seconds, as in BurstGPT's traces.
-pub(super) fn from_cell(cell: &str, expects_dates: bool) -> Result<i64, String> {
+/// A number is seconds, as in BurstGPT's traces. Semicolons between cells mean that a point may mark thousands.
+pub(super) fn from_cell(cell: &str, expects_dates: bool, delimiter: u8) -> Result<i64, String> {
     if cell.contains(':') {
         return from_date(cell);
     }
-    let is_ambiguous = cell.split_once(',').is_some_and(|(_, rest)| rest.len() == 3);
+    let marks: &[char] = if delimiter == b';' { &[',', '.'] } else { &[','] };
+    let is_ambiguous = cell
+        .split_once(marks)
+        .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
     match cell.replacen(',', ".", 1).parse::<f64>() {
         Ok(_) if is_ambiguous => Err(format!(
-            "the time \"{cell}\" could have a decimal or a thousands comma; write it with a decimal point and no commas"
+            "the time \"{cell}\" could have a decimal or a thousands mark; save it with none of the latter, as comma-separated CSV"
         )),
         Ok(days) if expects_dates && (30_000.0..80_000.0).contains(&days) => Err(format!(
-            "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD hh:mm:ss.000"
+            "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD \
+             hh:mm:ss.000"
         )),
         Ok(seconds) => scaled(seconds, 1e6),
         Err(_) => Err(unknown(cell)),
@@ -57,10 +61,12 @@ fn from_date(text: &str) -> Result<i64, String> {
 
 /// The spellings that spreadsheets save.
 fn respelled(text: &str) -> Result<DateTime, String> {
-    let (date, time) = text.split_once(' ').ok_or_else(|| unknown(text))?;
+    let gap = text.find(':').and_then(|colon| text[..colon].rfind(' ')).ok_or_else(|| unknown(text))?;
+    let (date, time) = (text[..gap].trim(), &text[gap..]);
     let time = time.trim().replace(',', ".");
     let time = ["%H:%M:%S%.f", "%I:%M:%S%.f %p"].iter().find_map(|format| Time::strptime(format, &time).ok());
-    let formats = ["%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y", "%m-%d-%Y"];
+    let formats =
+        ["%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%d %b %Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y", "%m-%d-%Y"];
     let mut dates: Vec<Date> = formats
         .iter()
         .filter_map(|format| Date::strptime(format, date).ok())

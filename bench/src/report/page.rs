@@ -1,0 +1,113 @@
+//! `report.html` and `report.md`: one set of facts through two templates, each of which escapes them.
+
+use indexmap::{IndexMap, IndexSet};
+use minijinja::{AutoEscape, Environment, Value, context};
+use serde::Serialize;
+
+use super::chart::{self, Chart};
+use super::charts::Charts;
+use super::{grid, plan};
+use crate::analysis::{self, Run, Summary};
+
+const HTML: &str = "report.html";
+const MARKDOWN: &str = "report.md";
+
+#[derive(Serialize)]
+struct Figure {
+    title: String,
+    /// Ours, with users' text in it already escaped.
+    svg: Value,
+}
+
+/// File names and contents: the two pages, and each chart by itself.
+pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, String)>, minijinja::Error> {
+    let entries = analysis::entries(runs);
+    let backends: Vec<String> =
+        runs.iter().flat_map(Run::backend_names).collect::<IndexSet<_>>().into_iter().collect();
+    let (charts, loads) =
+        (Charts { backends: &backends, entries: &entries, results: &summary.results }, grid::loads(summary));
+    let mut files = Vec::new();
+    let mut draw = |charts: Vec<Chart>| -> Vec<Figure> {
+        let drawn = charts.into_iter().filter_map(|chart| Some((chart.to_svg()?, chart)));
+        let figures = drawn.map(|(svg, chart)| {
+            files.push((format!("charts/{}.svg", chart.name), svg.clone()));
+            Figure { title: chart.title, svg: Value::from_safe_string(svg) }
+        });
+        figures.collect()
+    };
+    let tails: Vec<Value> = charts
+        .by_percentile(&loads)
+        .into_iter()
+        .map(|(load, charts)| context!(load => load.to_string(), figures => draw(charts)))
+        .collect();
+    let failures = entries.iter().flat_map(|entry| {
+        let (backend, load) = (&entry.cell.backend, entry.cell.load.to_string());
+        entry
+            .cell
+            .failures
+            .iter()
+            .take(20)
+            .map(move |(cause, (count, message))| context!(backend, load, cause, count, message))
+    });
+    let colours: IndexMap<&String, String> = backends.iter().zip((0..).map(chart::colour)).collect();
+    let facts = context! {
+        backends,
+        colours,
+        grids => grid::grids(summary),
+        warnings => summary.warnings,
+        notes => grid::closing_notes(summary),
+        tails,
+        sweeps => if loads.len() > 1 { draw(charts.sweeps()) } else { Vec::new() },
+        requests => draw(charts.requests()),
+        failures => failures.collect::<Vec<_>>(),
+        runs => runs.iter().map(describe).collect::<Vec<_>>(),
+    };
+
+    let mut templates = Environment::new();
+    templates.set_trim_blocks(true);
+    templates.set_auto_escape_callback(|name| if name == HTML { AutoEscape::Html } else { AutoEscape::None });
+    templates.add_filter("text", markdown_text);
+    for (name, source) in
+        [(HTML, include_str!("report.html.jinja")), (MARKDOWN, include_str!("report.md.jinja"))]
+    {
+        files.push((name.to_owned(), templates.render_named_str(name, source, &facts)? + "\n"));
+    }
+    Ok(files)
+}
+
+fn describe(run: &Run) -> Value {
+    let Some(manifest) = &run.manifest else { return context!(label => run.label) };
+    // The profile has the names as they were, before any renaming for this report.
+    let targets = manifest.profile.backends.iter().zip(&manifest.backends).map(|(name, backend)| {
+        match manifest.through_gateway {
+            true => ["--gateway".to_owned(), backend.url.clone()],
+            false => ["--backend".to_owned(), format!("{name}={}", backend.url)],
+        }
+    });
+    let targets: Vec<String> = targets.collect::<IndexSet<_>>().into_iter().flatten().collect();
+    let words = ["paceline", "bench", "profile.toml"].into_iter().chain(targets.iter().map(String::as_str));
+    context! {
+        label => run.label,
+        manifest,
+        date => manifest.started_at.strftime("%Y-%m-%d %H:%M UTC").to_string(),
+        workload => plan::workload(&manifest.profile),
+        profile => toml::to_string(&manifest.profile).unwrap_or_default(),
+        command => shlex::try_join(words).unwrap_or_default(),
+    }
+}
+
+/// Keeps a name or a message from becoming markup, a link, a mention or another table cell.
+fn markdown_text(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match character {
+            '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '#' | '!' | '$' => {
+                escaped.extend(['\\', character])
+            }
+            '@' => escaped.push_str("@\u{2060}"),
+            _ if character.is_control() => escaped.push(' '),
+            _ => escaped.push(character),
+        }
+    }
+    escaped
+}

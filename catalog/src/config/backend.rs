@@ -1,0 +1,61 @@
+//! A `[backends.NAME]` table.
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use paceline_protocol::{Engine, PromptForm};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer};
+
+use super::any_case;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct BackendConfig {
+    /// `None` is `auto`.
+    #[serde(deserialize_with = "engine_or_auto")]
+    pub engine: Option<Engine>,
+    pub url: Option<String>,
+    pub model: Option<String>,
+    pub upstream_model: Option<String>,
+    #[serde(deserialize_with = "some_any_case")]
+    pub prompts: Option<PromptForm>,
+    pub context: Option<u32>,
+    pub api_key_env: Option<String>,
+    pub forward_client_key: bool,
+    pub weight: Option<NonZero<u32>>,
+    pub max_in_flight: Option<NonZero<usize>>,
+    pub weights: Option<String>,
+    pub dtype: Option<String>,
+    pub device: Option<String>,
+    #[serde(deserialize_with = "command_line")]
+    pub command: Vec<String>,
+    #[serde(with = "humantime_serde")]
+    pub start_timeout: Option<Duration>,
+}
+
+fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Engine>, D::Error> {
+    match any_case::<_, String>(deserializer)?.as_str() {
+        "auto" => Ok(None),
+        name => Engine::deserialize(name.into_deserializer()).map(Some),
+    }
+}
+
+fn some_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PromptForm>, D::Error> {
+    any_case(deserializer).map(Some)
+}
+
+/// A list is a program and its arguments; a string is a line for the shell.
+fn command_line<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "a command, as a string or a list of strings")]
+    enum Command {
+        Line(String),
+        Words(Vec<String>),
+    }
+    Ok(match Command::deserialize(deserializer)? {
+        Command::Line(line) => vec!["sh".to_owned(), "-c".to_owned(), line],
+        Command::Words(words) => words,
+    })
+}

@@ -5,18 +5,18 @@
 #   scripts/engines.sh llama,llama-old -- sh -c 'echo $ENGINE_URLS'
 #
 # Engines: llama and llama-2 (b9222), llama-old (b5649), ollama, vllm, sglang.
+# GGUF_KIND (f16, q8_0 or q4_k_m) and LLAMA_ARGS change what llama.cpp serves, and how.
 # Needs micromamba, curl and python3. Everything is kept in $ENGINES_HOME for the next run.
 set -euo pipefail
 
-if [ $# -lt 3 ] || [ "$2" != -- ]; then
-  echo "usage: $0 ENGINE[,ENGINE...] -- COMMAND..." >&2
+if [ "$*" != --install-python ] && { [ $# -lt 3 ] || [ "$2" != -- ]; }; then
+  echo "usage: $0 ENGINE[,ENGINE...] -- COMMAND..., or $0 --install-python" >&2
   exit 2
 fi
-IFS=, read -ra engines <<<"$1"
-shift 2
 
 home=${ENGINES_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/paceline/engines}
 model=$home/smol
+gguf=$home/smol-${GGUF_KIND:-f16}.gguf
 mkdir -p "$home/logs"
 
 pids=()
@@ -69,20 +69,22 @@ start_ollama() {
 # Ollama converts safetensors to GGUF without PyTorch. The result is the blob with GGUF's magic.
 make_gguf() {
   conda_package llama 'llama.cpp=9222=cpu*'
-  [ -f "$home/smol.gguf" ] && return
+  [ -f "$home/smol-q4_k_m.gguf" ] && return
   start_ollama "$(free_port)"
   kill "${pids[-1]}"
   unset 'pids[-1]'
   for blob in "$home"/ollama-models/blobs/*; do
     cmp -s -n 4 "$blob" <(echo GGUF) || continue
-    "$home/llama/bin/llama-quantize" "$blob" "$home/part.gguf" F16 >"$home/logs/quantize.log" 2>&1
+    for kind in f16 q8_0 q4_k_m; do
+      "$home/llama/bin/llama-quantize" "$blob" "$home/part.gguf" $kind >"$home/logs/quantize.log" 2>&1
+      mv "$home/part.gguf" "$home/smol-$kind.gguf"
+    done
   done
-  mv "$home/part.gguf" "$home/smol.gguf"
 }
 
 start_llama() {
   make_gguf
-  launch "$1" "http://127.0.0.1:$3/health" "$home/$2/bin/llama-server" -m "$home/smol.gguf" \
+  launch "$1" "http://127.0.0.1:$3/health" "$home/$2/bin/llama-server" -m "$gguf" \
     --alias smol --host 127.0.0.1 --port "$3" -c 8192 -np 4 -t 2 --metrics ${LLAMA_ARGS:-}
 }
 
@@ -108,6 +110,12 @@ start_python() {
 }
 
 fetch_model
+if [ "$1" = --install-python ]; then
+  install_python_engines
+  exit
+fi
+IFS=, read -ra engines <<<"$1"
+shift 2
 urls=()
 for engine in "${engines[@]}"; do
   port=$(free_port)
@@ -136,4 +144,4 @@ for engine in "${engines[@]}"; do
   urls+=("$engine=http://127.0.0.1:$port")
 done
 
-ENGINE_URLS="${urls[*]}" ENGINE_GGUF=$home/smol.gguf ENGINE_MODEL=$model "$@"
+ENGINE_URLS="${urls[*]}" ENGINE_GGUF=$gguf ENGINE_MODEL=$model "$@"

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
-use paceline_bench::{Bench, BenchError, Overrides, Profile, Report, new_folder_name};
+use paceline_bench::{Bench, BenchError, Overrides, Profile, Report, Sharding, new_folder_name};
 use paceline_catalog::{Catalog, SetupError};
 use tokio::signal::unix::SignalKind;
 
-use crate::engines::{self, Bundled};
+use crate::bundled::{self, Bundled};
 use crate::logging::wants_colour;
 use crate::print;
 use crate::progress::Display;
@@ -41,11 +41,13 @@ pub(crate) struct Args {
     dry_run: bool,
     #[command(flatten)]
     overrides: Overrides,
+    #[command(flatten)]
+    sharding: Sharding,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct ReportArgs {
-    /// Run folders or request logs. The first is the baseline
+    /// Run folders or request logs. The first is the baseline; shards of one run are merged
     #[arg(required = true, value_name = "RUN_DIR_OR_LOG")]
     sources: Vec<PathBuf>,
     /// Where the report's files go [default: a single run's own folder, or a new one under runs/]
@@ -53,14 +55,19 @@ pub(crate) struct ReportArgs {
     out: Option<PathBuf>,
 }
 
-pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
     let profile = load_profile(args.profile.as_deref())?.with(args.overrides, args.backends.model.clone());
     let mut config = args.backends.load()?;
     if args.gateway.is_none() {
-        engines::check(&config)?;
+        bundled::check(&config)?;
     }
     let named = profile.backends().to_vec();
-    let bench = Bench::new(profile)?;
+    let out = match (args.sharding.ask_scheduler()?, args.out) {
+        (None, out) => out.unwrap_or_else(new_folder_name),
+        (Some(own), Some(shared)) => shared.join(own),
+        (Some(_), None) => bail!(SetupError::new("--out", "must name a folder for all of the job's shards")),
+    };
+    let bench = Bench::new(profile, args.sharding)?;
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
     let tokenizer = args.backends.tokenizer.as_deref();
     let catalog = if let Some(url) = &args.gateway {
@@ -90,7 +97,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         Some(Catalog::load(config, tokenizer).await?)
     };
     match catalog.filter(|_| !args.dry_run) {
-        Some(catalog) => measure(bench, &catalog, &args.out.unwrap_or_else(new_folder_name)).await,
+        Some(catalog) => measure(bench, &catalog, &out).await,
         None => {
             print(&bench.describe(&names)?);
             Ok(())

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use paceline_bench::{Bench, Profile, new_folder_name};
+use paceline_bench::{Bench, Profile, Sharding, new_folder_name};
 use paceline_catalog::{Catalog, Config};
 use paceline_gateway::Gateway;
 
-use crate::engines::Bundled;
+use crate::bundled::Bundled;
 use crate::setup::listen;
 use crate::{bench, print};
 
@@ -33,7 +33,10 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     Bundled::default().start(&mut config).await?;
     let gateway = Gateway::start(Catalog::load(config.clone(), None).await?, listen("127.0.0.1:0").await?)?;
     let through_gateway = Catalog::behind_gateway(config, None, &gateway.url(), None).await??;
-    let bench = Bench::new(Profile::parse(include_str!("../configs/profiles/demo.toml"), "the demo")?)?;
+    let bench = Bench::new(
+        Profile::parse(include_str!("../configs/profiles/demo.toml"), "the demo")?,
+        Sharding::default(),
+    )?;
     bench::measure(bench, &through_gateway, &args.out.unwrap_or_else(new_folder_name)).await?;
     gateway.stop().await;
     print(NEXT_STEPS);

@@ -5,7 +5,7 @@ use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{ContentArrangement, Table, TableComponent};
 use paceline_catalog::{Agreement, Catalog, Diagnosis, Finding, Health, diagnose};
 
-use crate::engines::Bundled;
+use crate::bundled::Bundled;
 use crate::print;
 use crate::setup::Backends;
 

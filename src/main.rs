@@ -1,22 +1,28 @@
 //! The `paceline` binary: arguments, wiring and terminal output.
 
 mod bench;
+#[cfg_attr(not(feature = "local"), path = "unbundled.rs")]
+mod bundled;
 mod demo;
 mod doctor;
-mod engines;
+mod init;
 mod logging;
 mod progress;
 mod serve;
 mod setup;
+mod sim;
 
 use std::io::Write;
-use std::num::NonZero;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use paceline_bench::BenchError;
 use paceline_catalog::SetupError;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// A request is a hundred small allocations, and glibc keeps what loading a model has freed.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Which LLM engine is faster on your work? A gateway that gives every engine the same API and
 /// times it, a bench that sends them identical tokens, and an engine of its own.
@@ -43,14 +49,23 @@ enum Command {
     /// Try each backend: what works, what the gateway mends, and what it cannot
     Doctor(doctor::Args),
     /// Run the bundled engine by itself
-    Local(engines::LocalArgs),
+    #[cfg(feature = "local")]
+    Local(bundled::Args),
+    /// Check the bundled engine on a GPU against the CPU and time it, with no download
+    #[cfg(feature = "local")]
+    CheckDevice(paceline_local_backend::DeviceCheck),
     /// Run a simulated engine with known timing
-    Sim(engines::SimArgs),
+    Sim(sim::Args),
+    /// Write a commented config and profile to start from
+    Init(init::Args),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    set_inference_threads(if let Command::Local(args) = &cli.command { args.threads } else { None });
+    #[cfg(feature = "local")]
+    bundled::set_threads(if let Command::Local(args) = &cli.command { args.threads } else { None });
     logging::start(cli.log_format);
     allow_many_connections();
     match run(cli.command) {
@@ -70,10 +85,10 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if let Command::Serve(args) = &command
-        && let Some(threads) = args.config()?.threads
-    {
-        runtime.worker_threads(threads.get());
+    if let Command::Serve(args) = &command {
+        // Threads that wake each other cost more per event than one that has enough to do.
+        let by_default = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
+        runtime.worker_threads(args.config()?.threads.map_or(by_default, usize::from));
     }
     let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(async {
@@ -83,8 +98,18 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Bench(args) => bench::run(*args).await,
             Command::Report(args) => bench::report(&args),
             Command::Doctor(args) => doctor::run(args).await,
-            Command::Local(args) => engines::local(args).await,
-            Command::Sim(args) => engines::sim(args).await,
+            #[cfg(feature = "local")]
+            Command::Local(args) => bundled::run(args).await,
+            #[cfg(feature = "local")]
+            Command::CheckDevice(check) => bundled::check_device(&check),
+            Command::Sim(args) => sim::run(args).await,
+            Command::Init(args) => init::run(&args),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "paceline", &mut script);
+                print(&String::from_utf8_lossy(&script));
+                Ok(())
+            }
         }
     });
     // A tokenizer at work on a huge prompt must not hold up the exit.
@@ -95,17 +120,6 @@ fn run(command: Command) -> anyhow::Result<()> {
 /// Writes to stdout. A reader that has gone, as after `| head`, is no failure of ours.
 fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
-}
-
-/// candle takes its thread count only from the environment, and by default ignores CPU quotas.
-fn set_inference_threads(asked: Option<NonZero<usize>>) {
-    const VARIABLE: &str = "RAYON_NUM_THREADS";
-    let by_default =
-        || std::thread::available_parallelism().ok().filter(|_| std::env::var_os(VARIABLE).is_none());
-    if let Some(threads) = asked.or_else(by_default) {
-        // SAFETY: no other thread has been started yet.
-        unsafe { std::env::set_var(VARIABLE, threads.to_string()) };
-    }
 }
 
 /// The usual soft limit of 1,024 files is 500 streams through a gateway.

@@ -4,7 +4,7 @@ use paceline_catalog::{Catalog, Config, SetupError};
 use paceline_gateway::Gateway;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::engines::{self, Bundled};
+use crate::bundled::{self, Bundled};
 use crate::setup::{Backends, listen, on_signals};
 
 #[derive(clap::Args)]
@@ -29,7 +29,8 @@ impl Args {
     async fn catalog(&self, bundled: &mut Bundled) -> anyhow::Result<Catalog> {
         let mut config = self.config()?;
         bundled.start(&mut config).await?;
-        Ok(Catalog::load(config, self.backends.tokenizer.as_deref()).await?)
+        let catalog = Catalog::load(config, self.backends.tokenizer.as_deref()).await?;
+        Ok(catalog.rediscover().await.unwrap_or(catalog))
     }
 }
 
@@ -38,17 +39,24 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         return check(&args).await;
     }
     let (mut hangups, mut bundled) = (signal(SignalKind::hangup())?, Bundled::default());
-    let catalog = args.catalog(&mut bundled).await?;
+    let mut catalog = args.catalog(&mut bundled).await?;
     let (interrupted, terminated) =
         (on_signals(&[SignalKind::interrupt()])?, on_signals(&[SignalKind::terminate()])?);
     let listener = listen(&catalog.config.listen).await?;
-    let gateway = Gateway::start(catalog, listener)?;
+    let gateway = Gateway::start(catalog.clone(), listener)?;
     tracing::info!("listening on {}", gateway.url());
 
     let reloading = async {
-        while hangups.recv().await.is_some() {
-            match async { anyhow::Ok(gateway.reload(args.catalog(&mut bundled).await?)?) }.await {
-                Ok(()) => tracing::info!("reloaded the config"),
+        loop {
+            let (what, newer) = tokio::select! {
+                _ = hangups.recv() => ("reloaded the config", args.catalog(&mut bundled).await),
+                found = next_discovery(&catalog) => ("found other engines by DNS", Ok(found)),
+            };
+            match newer.and_then(|newer| Ok(gateway.reload(newer.clone()).map(|()| newer)?)) {
+                Ok(newer) => {
+                    tracing::info!(engines = newer.backends.len(), "{what}");
+                    catalog = newer;
+                }
                 Err(error) => tracing::error!("keeping the old config: {error:#}"),
             }
         }
@@ -63,10 +71,19 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+async fn next_discovery(catalog: &Catalog) -> Catalog {
+    loop {
+        tokio::time::sleep(catalog.config.health.interval).await;
+        if let Some(found) = catalog.rediscover().await {
+            return found;
+        }
+    }
+}
+
 async fn check(args: &Args) -> anyhow::Result<()> {
     let mut config = args.config()?;
     // Loading weights is not part of a check; any address will do in their place.
-    for (name, ..) in engines::check(&config)? {
+    for name in bundled::check(&config)? {
         config.backends[&name].url = Some("http://127.0.0.1".to_owned());
     }
     let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;

@@ -72,6 +72,13 @@ pub(crate) async fn listen(address: &str) -> anyhow::Result<TcpListener> {
         .with_context(|| format!("cannot listen on {address}"))
 }
 
+/// Listens, and logs where.
+pub(crate) async fn announced(address: &str) -> anyhow::Result<TcpListener> {
+    let listener = listen(address).await?;
+    tracing::info!("listening on http://{}", listener.local_addr()?);
+    Ok(listener)
+}
+
 /// Cancelled by the first of these signals. They no longer end the process by themselves.
 pub(crate) fn on_signals(kinds: &[SignalKind]) -> std::io::Result<CancellationToken> {
     let token = CancellationToken::new();

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::load::EngineLoad;
+use crate::shard::Shard;
 use crate::{BenchError, Profile};
 
 pub(crate) const FORMAT: u32 = 1;
@@ -35,6 +36,9 @@ pub(crate) struct Manifest {
     pub(crate) skipped_rows: u64,
     /// Whether a file's own text is sent more than once.
     pub(crate) repeats_prompts: bool,
+    pub(crate) shard: Shard,
+    /// Of a shard's machine, ahead of the first backend that tells its time.
+    pub(crate) clock_offset_ms: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -91,6 +95,7 @@ pub(crate) struct FinishedTurn {
     pub(crate) backend: String,
     pub(crate) load: Load,
     pub(crate) round: u32,
+    pub(crate) started_at: Timestamp,
     pub(crate) engine: Option<EngineLoad>,
 }
 

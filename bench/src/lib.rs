@@ -16,6 +16,7 @@ mod report;
 mod rounds;
 mod run;
 mod search;
+mod shard;
 mod workload;
 
 use paceline_catalog::SetupError;
@@ -26,6 +27,7 @@ pub use profile::{Overrides, Profile};
 pub use report::Report;
 pub use rounds::{Progress, TurnStart};
 pub use run::Bench;
+pub use shard::Sharding;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

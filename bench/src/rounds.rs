@@ -14,6 +14,7 @@ use crate::load::{Sink, Turn};
 use crate::process::Supervisor;
 use crate::profile::LoadSpec;
 use crate::search::Search;
+use crate::shard::{Shard, Sharding};
 use crate::workload::{Seed, Workload};
 use crate::{BenchError, Profile};
 
@@ -42,6 +43,7 @@ pub struct TurnStart {
 /// All that is settled before the first request.
 pub(crate) struct Setting {
     pub(crate) profile: Profile,
+    pub(crate) sharding: Sharding,
     pub(crate) contenders: Vec<Arc<Contender>>,
     pub(crate) workload: Arc<Workload>,
     pub(crate) config: Arc<Config>,
@@ -49,6 +51,7 @@ pub(crate) struct Setting {
 
 pub(crate) struct Rounds<'a> {
     profile: Profile,
+    sharding: Sharding,
     contenders: Vec<Arc<Contender>>,
     workload: Arc<Workload>,
     config: Arc<Config>,
@@ -69,10 +72,11 @@ impl<'a> Rounds<'a> {
         progress: Arc<dyn Progress>,
         stop: &'a CancellationToken,
     ) -> Self {
-        let Setting { profile, contenders, workload, config } = setting;
+        let Setting { profile, sharding, contenders, workload, config } = setting;
         let is_warm = vec![false; contenders.len()];
         Self {
             profile,
+            sharding,
             contenders,
             workload,
             config,
@@ -88,6 +92,15 @@ impl<'a> Rounds<'a> {
 
     pub(crate) async fn run(mut self) -> Result<(), BenchError> {
         let everyone: Vec<usize> = (0..self.contenders.len()).collect();
+        // A timetable leaves no room for a warm-up between turns.
+        if let Some(&load) = self.sharding.start_of(0).and(self.profile.load.steps().first()) {
+            for (backend, contender) in self.contenders.clone().iter().enumerate() {
+                if contender.backend.config.command.is_empty() {
+                    self.warm_up(contender, load).await?;
+                    self.is_warm[backend] = true;
+                }
+            }
+        }
         for load in self.profile.load.steps() {
             self.step(load, &everyone).await?;
         }
@@ -151,7 +164,7 @@ impl<'a> Rounds<'a> {
                 folder.record(record)
             }),
         );
-        turn.round = round;
+        (turn.round, turn.starts_at) = (round, self.sharding.start_of(self.turns_done));
         turn.seed = turn.seed.with("step", self.steps_done as u64).with("round", round.into());
         // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
         if self.workload.has_literal_rows() && load.replay.is_none() {
@@ -171,7 +184,8 @@ impl<'a> Rounds<'a> {
         let result = turn.run().await;
         self.progress.turn_finished();
         self.turns_done += 1;
-        self.folder.finish_turn(&FinishedTurn { format: FORMAT, backend, load, round, engine: result? })
+        let (started_at, engine) = result?;
+        self.folder.finish_turn(&FinishedTurn { format: FORMAT, backend, load, round, started_at, engine })
     }
 
     async fn warm_up(&self, contender: &Arc<Contender>, load: Load) -> Result<(), BenchError> {
@@ -184,9 +198,14 @@ impl<'a> Rounds<'a> {
             });
             Ok(())
         };
-        let closed_loop = Load { concurrency: Some(load.concurrency.unwrap_or(1)), ..Load::default() };
+        let shard = self.sharding.shard();
+        let closed_loop = Load {
+            concurrency: Some(load.concurrency.map_or(1, |all| shard.streams(all))),
+            ..Load::default()
+        };
         let mut turn = self.new_turn(contender, closed_loop, Arc::new(note_failure));
-        turn.seed = turn.seed.with("warm-up", self.turns_done);
+        turn.seed = turn.seed.with("warm-up", self.turns_done).with("shard", shard.index.into());
+        turn.shard = Shard::WHOLE;
         (turn.spec, turn.conversations) = (LoadSpec::default(), Some(self.profile.warmup));
         // A file's last rows are the least likely to be measured.
         turn.first_row = self.workload.row_count().unwrap_or(0).saturating_sub(self.profile.warmup);
@@ -202,6 +221,8 @@ impl<'a> Rounds<'a> {
             spec: self.profile.load.clone(),
             load,
             round: 0,
+            shard: self.sharding.shard(),
+            starts_at: None,
             seed: Seed(self.profile.seed.unwrap_or(0)),
             first_row: 0,
             conversations: self.profile.requests().or(whole_file),

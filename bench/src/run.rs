@@ -12,32 +12,37 @@ use crate::contender::{Contender, constraints};
 use crate::folder::{FORMAT, Folder, Hardware, Manifest};
 use crate::process::Supervisor;
 use crate::rounds::{Rounds, Setting};
+use crate::shard::{self, Shard, Sharding};
 use crate::workload::{DataFile, Workload};
 use crate::{BenchError, Profile, Progress, report};
 
 /// A profile that has been checked, with its file read. No backend has been reached yet.
 pub struct Bench {
     profile: Profile,
+    sharding: Sharding,
     file: Option<DataFile>,
 }
 
 impl Bench {
-    pub fn new(mut profile: Profile) -> Result<Self, SetupError> {
+    pub fn new(mut profile: Profile, sharding: Sharding) -> Result<Self, SetupError> {
         profile.check()?;
+        sharding.settle(&mut profile)?;
         // Small enough for any JSON reader to keep exact.
         profile.seed.get_or_insert_with(|| rand::random::<u32>().into());
         if let Some(gate) = &mut profile.gate {
             Run::read(&gate.against)?;
             gate.against = std::path::absolute(&gate.against).unwrap_or_default();
         }
-        let Some(path) = profile.workload.file.clone() else { return Ok(Self { profile, file: None }) };
+        let Some(path) = profile.workload.file.clone() else {
+            return Ok(Self { profile, sharding, file: None });
+        };
         if profile.workload.prompt_tokens.take().is_some() {
             tracing::warn!("`prompt_tokens` does not apply to a file, whose rows have their own lengths");
         }
         let file = DataFile::read(&path, &profile.workload, !profile.load.replay.is_empty())?;
         // So that the stored profile works from its own folder.
         profile.workload.file = std::path::absolute(path).ok();
-        Ok(Self { profile, file: Some(file) })
+        Ok(Self { profile, sharding, file: Some(file) })
     }
 
     /// What a run on `backends` would do, in words.
@@ -55,6 +60,15 @@ impl Bench {
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
         let backends = self.choose(&catalog.backends, |backend| &backend.name)?;
+        if self.sharding.shard() != Shard::WHOLE
+            && let Some(managed) = backends.iter().find(|it| !it.config.command.is_empty())
+        {
+            let key = format!("backends.{}.command", managed.name);
+            return Err(catalog
+                .config
+                .error(&key, "would be run by every shard; start the engine yourself")
+                .into());
+        }
         let folder = Arc::new(Folder::create(out)?);
         let mut supervisor = Supervisor::new(out);
         let running = async {
@@ -120,7 +134,7 @@ impl Bench {
         folder: &Folder,
     ) -> Result<Setting, BenchError> {
         let fingerprint = self.fingerprint();
-        let Self { mut profile, file } = self;
+        let Self { mut profile, sharding, file } = self;
         let mut contenders = Vec::new();
         // Backwards, so that the one left running is the first to be needed.
         for backend in backends.iter().rev() {
@@ -140,6 +154,12 @@ impl Bench {
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
         profile.backends = backends.iter().map(|backend| backend.name.clone()).collect();
+        let (shard, mut clock_offset_ms) = (sharding.shard(), None);
+        for backend in backends {
+            if shard != Shard::WHOLE && clock_offset_ms.is_none() {
+                clock_offset_ms = shard::clock_offset_ms(&backend.link).await;
+            }
+        }
         folder.describe(&Manifest {
             format: FORMAT,
             paceline: env!("CARGO_PKG_VERSION").to_owned(),
@@ -151,8 +171,16 @@ impl Bench {
             hardware: Hardware::here(),
             skipped_rows: workload.skipped_rows,
             repeats_prompts: repeats_prompts(&profile, &workload),
+            shard,
+            clock_offset_ms,
         })?;
-        Ok(Setting { profile, contenders, workload: Arc::new(workload), config: Arc::new(config.clone()) })
+        Ok(Setting {
+            profile,
+            sharding,
+            contenders,
+            workload: Arc::new(workload),
+            config: Arc::new(config.clone()),
+        })
     }
 }
 

@@ -30,11 +30,13 @@ impl Models {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Catalog {
     pub config: Config,
     pub backends: Vec<Arc<Backend>>,
-    models: Arc<Models>,
+    /// As the config has them, before any discovery.
+    pub(crate) configured: Vec<Arc<Backend>>,
+    pub(crate) models: Arc<Models>,
 }
 
 impl Catalog {
@@ -49,7 +51,7 @@ impl Catalog {
             let link = link.map_err(|problem| config.error(&format!("backends.{name}"), problem))?;
             backends.push(Arc::new(Backend::new(name, backend.clone(), link, models.clone())));
         }
-        Ok(Self { config, backends, models })
+        Ok(Self { config, configured: backends.clone(), backends, models })
     }
 
     /// The backends of a running gateway, each reached through it. The outer error is the user's.
@@ -64,7 +66,7 @@ impl Catalog {
             .map_err(|problem| SetupError::new("--gateway", problem))?;
         let models = load_models(&config, tokenizer).await?;
         let backends = probe::backends_behind(&link, &models).await;
-        Ok(backends.map(|backends| Self { config, backends, models }))
+        Ok(backends.map(|backends| Self { config, configured: backends.clone(), backends, models }))
     }
 
     pub fn model(&self, name: &str) -> Arc<Model> {

@@ -8,6 +8,7 @@
 mod backend;
 mod catalog;
 mod config;
+mod discovery;
 mod doctor;
 mod error;
 mod files;

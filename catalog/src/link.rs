@@ -1,5 +1,6 @@
 //! The way to one engine: its address and credentials.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use paceline_protocol::ApiError;
@@ -48,6 +49,24 @@ impl Link {
     /// Without `/v1`.
     pub fn base(&self) -> &Url {
         &self.base
+    }
+
+    pub fn host(&self) -> &str {
+        self.base.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    /// What the host's name resolves to now.
+    pub async fn addresses(&self) -> std::io::Result<Vec<SocketAddr>> {
+        Ok(tokio::net::lookup_host((self.host(), self.base.port_or_known_default().unwrap_or(80)))
+            .await?
+            .collect())
+    }
+
+    pub(crate) fn at(&self, address: SocketAddr) -> Self {
+        let mut link = self.clone();
+        // Only a URL without a host refuses one.
+        let _ = link.base.set_ip_host(address.ip());
+        link
     }
 
     pub fn authorization(&self) -> Option<&HeaderValue> {

@@ -1,24 +1,28 @@
 //! One call to one engine, over a pooled connection.
 
+use std::io::Write;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use http::header;
-use paceline_catalog::{POOL_IDLE, Served};
+use bytes::Buf;
+use paceline_catalog::Served;
 use paceline_protocol::{ApiError, Call, Part, Plan, Reader};
-use pingora_http::RequestHeader;
-use tokio::sync::mpsc;
-use tokio::time::{timeout, timeout_at};
+use pingora_core::protocols::http::v1::client::HttpSession;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{sleep, timeout};
 
 use crate::budget::Held;
 use crate::client::{JSON, REQUEST_ID};
-use crate::forward::Attempt;
+use crate::forward::{Attempt, Outbox};
 use crate::job::KEY_HEADERS;
 use crate::ledger::Ledger;
-use crate::node::{Connection, cause_of};
+use crate::pool::cause_of;
 use crate::routes::aside_if_large;
 
 /// How long to wait for the end of the body after `[DONE]`, in order to reuse the connection.
 const TAIL_PATIENCE: Duration = Duration::from_secs(1);
+/// A call that has this much waiting for the client stops reading until it has been sent.
+const OUTBOX_BYTES: usize = 32 << 10;
 const MAX_STALE_CONNECTIONS: usize = 3;
 
 /// What a finished call adds to the reply.
@@ -35,7 +39,7 @@ pub(crate) async fn run(
     served: &Served,
     plan: &Plan,
     number: usize,
-    events: Option<&mpsc::Sender<String>>,
+    events: Option<&Outbox>,
 ) -> Result<Share, (usize, ApiError)> {
     let job = attempt.job;
     let call = aside_if_large(job.body_size, || plan.call(number));
@@ -87,43 +91,39 @@ struct Exchange<'a> {
     held: Held,
     body_bytes: usize,
     /// `None` for a mirror, whose output goes nowhere.
-    events: Option<&'a mpsc::Sender<String>>,
+    events: Option<&'a Outbox>,
 }
 
 impl Exchange<'_> {
     async fn converse(&mut self, reader: &mut Reader) -> Result<(), ApiError> {
         let (job, timeouts) = (self.attempt.job, self.attempt.job.config().timeouts);
-        let first_token_due = tokio::time::Instant::now() + timeouts.first_token;
-        let mut connection = timeout_at(first_token_due, Box::pin(self.send()))
-            .await
-            .map_err(|_| timeouts.expired(false))??;
-        reader.status(connection.session.get_status().map_or(502, |status| status.as_u16()));
+        let mut deadline = pin!(sleep(timeouts.first_token));
+        let mut session = timeouts.for_next_read(false, deadline.as_mut(), Box::pin(self.send())).await??;
+        reader.status(session.get_status().map_or(502, |status| status.as_u16()));
         loop {
             let read = timeouts
-                .for_next_read(reader.has_token(), first_token_due, connection.session.read_body_ref())
+                .for_next_read(reader.has_token(), deadline.as_mut(), session.read_body_ref())
                 .await?;
-            let (now, is_broken, mut text) = (Instant::now(), read.is_err(), String::new());
+            let (now, is_broken) = (Instant::now(), read.is_err());
             let bytes = read.unwrap_or(None);
             let is_over = bytes.is_none();
             let sink = |event: paceline_protocol::Event| match self.events {
-                Some(_) => self.part.push(&job.reply, event, &mut text),
+                Some(outbox) => self.part.push(&job.reply, event, &mut outbox.lock()),
                 None => Ok(()),
             };
-            let fed = match bytes {
-                Some(bytes) => reader.feed(bytes, now, sink),
-                None => aside_if_large(reader.buffered(), || reader.end(now, sink)),
-            };
-            // What came before a failure still belongs to the client.
-            if let Some(events) = self.events.filter(|_| !text.is_empty()) {
-                events.send(text).await.map_err(|_| ApiError::cancelled())?;
+            match bytes {
+                Some(bytes) => reader.feed(bytes, now, sink)?,
+                None => aside_if_large(reader.buffered(), || reader.end(now, sink))?,
             }
-            fed?;
             self.account(reader)?;
             if is_over || reader.is_done() {
                 if !is_broken {
-                    self.release(connection).await;
+                    self.release(session).await;
                 }
                 return if is_over { Ok(()) } else { reader.end(now, |_| Ok(())) };
+            }
+            if self.events.is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES) {
+                tokio::task::yield_now().await;
             }
         }
     }
@@ -134,65 +134,76 @@ impl Exchange<'_> {
     }
 
     /// Sends the call and reads the head of its reply.
-    async fn send(&self) -> Result<Connection, ApiError> {
+    async fn send(&self) -> Result<HttpSession, ApiError> {
         let Attempt { job, node, .. } = self.attempt;
         let mut stale = 0;
         loop {
-            let mut connection = node.connect(&job.setup.connector, job.config().timeouts.connect).await?;
-            let session = &mut connection.session;
+            let kept = (stale < MAX_STALE_CONNECTIONS).then(|| node.pool.take()).flatten();
+            let is_new = kept.is_none();
+            let mut stream = match kept {
+                Some(stream) => stream,
+                // Boxed, or every open stream would carry the space for a TLS handshake.
+                None => {
+                    Box::pin(node.pool.connect(
+                        &node.backend.link,
+                        &job.setup.connector,
+                        job.config().timeouts.connect,
+                    ))
+                    .await?
+                }
+            };
+            // pingora would send the head by itself, which costs both sides a system call and a wake-up.
             let written = async {
-                session.write_request_header(Box::new(self.head()?)).await?;
-                session.write_body(&self.call.body).await?;
-                session.finish_body().await
+                stream.write_all_buf(&mut Buf::chain(&self.head()[..], &self.call.body[..])).await?;
+                stream.flush().await
             };
             // An engine may refuse a body and close before it has read all; its reason is worth reading.
             let _ = written.await;
+            let mut session = HttpSession::new(stream);
             let error = loop {
                 match session.read_response().await {
                     Ok(_) if session.get_status().is_some_and(|status| status.is_informational()) => {}
-                    Ok(_) => return Ok(connection),
+                    Ok(_) => return Ok(session),
                     Err(error) => break error,
                 }
             };
-            stale += 1;
-            if !connection.reused || stale > MAX_STALE_CONNECTIONS {
+            if is_new {
                 return Err(ApiError::unreachable(format!(
                     "the connection ended before a reply: {}",
                     cause_of(&error)
                 )));
             }
+            stale += 1;
         }
     }
 
-    fn head(&self) -> pingora_core::Result<RequestHeader> {
+    /// Every value in it has been parsed as a URL or a header's value, so none can hold a line break.
+    fn head(&self) -> Vec<u8> {
         let (job, backend) = (self.attempt.job, &self.attempt.node.backend);
-        let mut head =
-            RequestHeader::build("POST", backend.link.path(self.call.wire.path()).as_bytes(), Some(8))?;
-        head.insert_header(header::HOST, backend.link.base().authority())?;
-        head.insert_header(header::CONTENT_TYPE, JSON)?;
-        head.insert_header(header::CONTENT_LENGTH, self.call.body.len())?;
-        head.insert_header(REQUEST_ID, &job.request_id)?;
-        if let Some(key) = backend.link.authorization() {
-            head.insert_header(header::AUTHORIZATION, key)?;
+        let mut head = Vec::with_capacity(256);
+        let _ = write!(
+            head,
+            "POST {} HTTP/1.1\r\nhost: {}\r\ncontent-type: {JSON}\r\ncontent-length: {}\r\n{REQUEST_ID}: {}\r\n",
+            backend.link.path(self.call.wire.path()),
+            backend.link.base().authority(),
+            self.call.body.len(),
+            job.request_id,
+        );
+        let may_pass = |name: &&str| backend.config.forward_client_key || !KEY_HEADERS.contains(name);
+        let carried =
+            job.headers.iter().filter(|(name, _)| may_pass(name)).map(|(name, value)| (*name, value));
+        let has_clients_key = carried.clone().any(|(name, _)| name == "authorization");
+        let own_key = backend.link.authorization().filter(|_| !has_clients_key);
+        for (name, value) in carried.chain(own_key.map(|key| ("authorization", key))) {
+            head.extend([name.as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
-        for (name, value) in job
-            .headers
-            .iter()
-            .filter(|(name, _)| backend.config.forward_client_key || !KEY_HEADERS.contains(name))
-        {
-            head.insert_header(*name, value)?;
-        }
-        Ok(head)
+        head.extend(b"\r\n");
+        head
     }
 
-    async fn release(&self, Connection { mut session, peer, .. }: Connection) {
-        let (connector, is_read) = (self.attempt.job.setup.connector.clone(), session.is_body_done());
-        let releasing = Box::pin(async move {
-            while let Ok(Some(_)) = session.read_body_ref().await {}
-            if session.is_body_done() {
-                connector.release_http_session(session, &*peer, Some(POOL_IDLE)).await;
-            }
-        });
+    async fn release(&self, mut session: HttpSession) {
+        let (pool, is_read) = (self.attempt.node.pool.clone(), session.is_body_done());
+        let releasing = Box::pin(async move { pool.give_back(session).await });
         if is_read {
             releasing.await;
         } else {

@@ -1,12 +1,14 @@
 //! The one forwarding path: a request's calls on one backend, and on another if that fails in time.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use paceline_catalog::{Fitted, PIN_HEADER, Served};
 use paceline_protocol::{ApiError, Endpoint, Plan};
-use tokio::sync::mpsc;
+use parking_lot::Mutex;
 
 use crate::capture::Captured;
 use crate::client::{Client, JSON};
@@ -19,6 +21,9 @@ use crate::routing::Route;
 
 const DRIFT_HEADER: &str = "x-paceline-prompt-drift";
 const TEMPLATE_HEADER: &str = "x-paceline-template";
+
+/// Events on their way from the calls to the client.
+pub(crate) type Outbox = Mutex<String>;
 
 /// One backend's try at a job.
 pub(crate) struct Attempt<'a> {
@@ -105,20 +110,30 @@ async fn relay(
     plan: &Plan,
     client: &mut Client,
 ) -> Result<Vec<Share>, ApiError> {
-    let (events, mut outbox) = mpsc::channel(1);
-    let mut calls = pin!(attempt.run(served, plan, Some(&events)));
-    let result = loop {
-        tokio::select! {
+    let (outbox, mut sending) = (Outbox::default(), String::new());
+    let mut calls = pin!(attempt.run(served, plan, Some(&outbox)));
+    loop {
+        // Only polling the calls fills the outbox, so it needs no waker of its own.
+        let progress = poll_fn(|context| match calls.as_mut().poll(context) {
+            Poll::Ready(result) => Poll::Ready(Some(result)),
+            Poll::Pending if outbox.lock().is_empty() => Poll::Pending,
+            Poll::Pending => Poll::Ready(None),
+        });
+        let result = tokio::select! {
             biased;
-            result = &mut calls => break result,
-            Some(text) = outbox.recv() => client.send(&text).await?,
+            result = progress => result,
             left = client.left() => return Err(left),
+        };
+        // What came before a failure still belongs to the client.
+        std::mem::swap(&mut sending, &mut outbox.lock());
+        if !sending.is_empty() {
+            client.send(&sending).await?;
+            sending.clear();
         }
-    };
-    while let Ok(text) = outbox.try_recv() {
-        client.send(&text).await?;
+        if let Some(result) = result {
+            return result;
+        }
     }
-    result
 }
 
 async fn finish(job: &Job, shares: Vec<Share>, client: &mut Client) {
@@ -159,7 +174,7 @@ impl Attempt<'_> {
         &self,
         served: &Served,
         plan: &Plan,
-        events: Option<&mpsc::Sender<String>>,
+        events: Option<&Outbox>,
     ) -> Result<Vec<Share>, ApiError> {
         let request = &self.job.request;
         let one = |number| async move {

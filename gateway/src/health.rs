@@ -65,6 +65,7 @@ pub(crate) async fn watch(shared: Arc<Shared>, node: Arc<Node>, config: HealthCo
             Err(error) => Err(error),
         };
         note_check(&shared, &node, &config, checked);
+        node.pool.close_expired();
         tokio::time::sleep(config.interval).await;
     }
 }

@@ -240,9 +240,10 @@ impl Metrics {
             let models =
                 Some(node.model_names()).filter(|names| !names.is_empty()).unwrap_or(vec![String::new()]);
             for model in models {
-                up.with_label_values(&[node.name(), &model]).set((node.health.status() == Status::Up).into());
+                let up = up.with_label_values(&[node.name(), &model]);
+                up.set(up.get().max((node.health.status() == Status::Up).into()));
             }
-            queued.with_label_values(&[node.name()]).set(node.queue_length() as i64);
+            queued.with_label_values(&[node.name()]).add(node.queue_length() as i64);
         }
         self.buffered_bytes.set(shared.buffered_bytes.used() as i64);
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()

@@ -14,7 +14,13 @@ pub(crate) fn copy(job: &Arc<Job>) {
         return;
     }
     let (shared, limits) = (&job.shared, &job.config().limits);
-    for node in model.mirror.iter().filter_map(|name| job.setup.node(name)) {
+    let best = |name: &String| {
+        job.setup
+            .named(name)
+            .iter()
+            .min_by_key(|node| (node.health.status() == Status::Down, node.assigned.used()))
+    };
+    for node in model.mirror.iter().filter_map(best) {
         // Half of the buffers are kept for live requests alone.
         let has_room = node.health.status() != Status::Down
             && !node.is_full()

@@ -1,19 +1,16 @@
-//! A backend as the gateway sees it: how busy it is, how healthy, and how to connect to it.
+//! One engine as the gateway sees it: how busy and how healthy. A `discover` backend has several.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
 use paceline_catalog::{Backend, Config, Served};
 use paceline_protocol::ApiError;
-use pingora_core::connectors::http::v1::Connector;
-use pingora_core::protocols::http::v1::client::HttpSession;
-use pingora_core::upstreams::peer::HttpPeer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::budget::Budget;
 use crate::health::Health;
+use crate::pool::Pool;
 
 pub(crate) struct Node {
     pub(crate) backend: Arc<Backend>,
@@ -23,20 +20,12 @@ pub(crate) struct Node {
     pub(crate) mirrored: Budget,
     queued: Budget,
     slots: Option<Arc<Semaphore>>,
-    /// The address that last worked.
-    peer: ArcSwapOption<HttpPeer>,
-}
-
-pub(crate) struct Connection {
-    pub(crate) session: HttpSession,
-    pub(crate) peer: Arc<HttpPeer>,
-    pub(crate) reused: bool,
+    pub(crate) pool: Arc<Pool>,
 }
 
 impl Node {
     /// Carries on from `earlier`, the same backend before a reload, so that its cap still holds.
     pub(crate) fn new(backend: Arc<Backend>, earlier: Option<&Self>) -> Self {
-        let earlier = earlier.filter(|earlier| earlier.backend.link.base() == backend.link.base());
         let cap = backend.config.max_in_flight;
         let slots = match earlier.filter(|earlier| earlier.backend.config.max_in_flight == cap) {
             Some(earlier) => earlier.slots.clone(),
@@ -52,13 +41,18 @@ impl Node {
             mirrored: kept(|node| &node.mirrored),
             queued: kept(|node| &node.queued),
             slots,
-            peer: ArcSwapOption::empty(),
+            pool: Arc::default(),
             backend,
         }
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.backend.name
+    }
+
+    /// Tells it from the backend's other engines, and is the same on every replica.
+    pub(crate) fn lasting_name(&self) -> &str {
+        if self.backend.config.discover { self.backend.link.base().as_str() } else { self.name() }
     }
 
     /// `None` also while the engine has not been identified.
@@ -110,55 +104,4 @@ impl Node {
         let slot = timeout(patience, slots.clone().acquire_owned()).await;
         Ok(slot.map_err(|_| overloaded(format!("no room came free within {patience:?}")))?.ok())
     }
-
-    /// Tries the address that last worked, then whatever the name resolves to now.
-    pub(crate) async fn connect(
-        &self,
-        connector: &Connector,
-        patience: Duration,
-    ) -> Result<Connection, ApiError> {
-        let known = self.peer.load_full();
-        let mut cause = "its name has no address".to_owned();
-        if let Some(peer) = &known {
-            match open(connector, peer.clone()).await {
-                Ok(connection) => return Ok(connection),
-                Err(failure) => cause = failure,
-            }
-        }
-        let base = self.backend.link.base();
-        let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let failed =
-            |cause: &dyn std::fmt::Display| ApiError::unreachable(format!("cannot connect: {cause}"));
-        let lookup =
-            timeout(patience, tokio::net::lookup_host((host, base.port_or_known_default().unwrap_or(80))));
-        for address in lookup.await.map_err(|error| failed(&error))?.map_err(|error| failed(&error))? {
-            let mut peer = HttpPeer::new(address, base.scheme() == "https", host.to_owned());
-            peer.options.total_connection_timeout = Some(patience);
-            if known.as_ref().is_some_and(|known| known._address == peer._address) {
-                continue;
-            }
-            match open(connector, Arc::new(peer)).await {
-                Ok(connection) => {
-                    self.peer.store(Some(connection.peer.clone()));
-                    return Ok(connection);
-                }
-                Err(failure) => cause = failure,
-            }
-        }
-        Err(failed(&cause))
-    }
-}
-
-async fn open(connector: &Connector, peer: Arc<HttpPeer>) -> Result<Connection, String> {
-    // Boxed, or every open stream would carry the space for a TLS handshake.
-    let (session, reused) =
-        Box::pin(connector.get_http_session(&*peer)).await.map_err(|error| cause_of(&error))?;
-    Ok(Connection { session, peer, reused })
-}
-
-/// The operating system's words where there are any, and otherwise all of pingora's.
-pub(crate) fn cause_of(error: &pingora_core::Error) -> String {
-    let whole = error.to_string();
-    let innermost = whole.rsplit(" cause: ").next().filter(|cause| cause.contains("os error"));
-    innermost.unwrap_or(&whole).trim().to_owned()
 }

@@ -24,14 +24,16 @@ pub(crate) struct Route {
 
 impl Setup {
     pub(crate) async fn route(&self, asked: Option<&str>, pin: Option<&str>) -> Result<Route, ApiError> {
-        let pinned = pin.map(|name| self.node(name).ok_or_else(|| self.unknown_backend(name))).transpose()?;
-        let nodes = pinned.map_or(&self.nodes[..], std::slice::from_ref);
-        if let Ok(route) = self.route_among(nodes, asked, pinned.is_some()) {
+        let nodes = pin.map_or(&self.nodes[..], |name| self.named(name));
+        if let (Some(name), []) = (pin, nodes) {
+            return Err(self.unknown_backend(name));
+        }
+        if let Ok(route) = self.route_among(nodes, asked, pin.is_some()) {
             return Ok(route);
         }
         // An engine that has only just come up may have the model.
         let failure = self.identify(nodes).await;
-        match (self.route_among(nodes, asked, pinned.is_some()), failure) {
+        match (self.route_among(nodes, asked, pin.is_some()), failure) {
             (Err(_), Some(failure)) if model_names(nodes).is_empty() => Err(failure),
             (Err(mut error), Some(failure)) => {
                 error.message = format!("{error} ({failure})");
@@ -142,14 +144,15 @@ impl Setup {
                 );
                 // Rendezvous hashing: replicas agree, and a backend that leaves moves only its own prefixes.
                 let has_room = |&position: &usize| loads[position] <= loads[idlest] * 3 / 2 + PREFIX_SLACK;
-                let affinity = |&position: &usize| xxh3_64_with_seed(nodes[position].name().as_bytes(), key);
+                let affinity =
+                    |&position: &usize| xxh3_64_with_seed(nodes[position].lasting_name().as_bytes(), key);
                 (0..nodes.len()).filter(has_room).max_by_key(affinity).unwrap_or(idlest)
             }
         }
     }
 
     fn unknown_backend(&self, name: &str) -> ApiError {
-        let known: Vec<&str> = self.nodes.iter().map(|node| node.name()).collect();
+        let known: Vec<&str> = self.backends().map(|nodes| nodes[0].name()).collect();
         ApiError::new(
             404,
             "backend_not_found",

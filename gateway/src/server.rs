@@ -12,8 +12,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
 use crate::client::Client;
-use crate::routes;
 use crate::state::Shared;
+use crate::{routes, socket};
 
 /// A request may already be on its way over a connection that looks idle when a drain begins.
 const DRAIN_GRACE: Duration = Duration::from_millis(250);
@@ -38,7 +38,7 @@ pub(crate) async fn accept(shared: Arc<Shared>, listener: TcpListener) {
 /// Returns `None` when the connection is over, for whatever reason.
 async fn converse(shared: Arc<Shared>, socket: TcpStream) -> Option<()> {
     socket.set_nodelay(true).ok()?;
-    let mut stream = secure(&shared, socket.into()).await?;
+    let mut stream = secure(&shared, socket::buffered(socket)).await?;
     // Its own token, so that connections do not contend for one lock on every wake-up.
     let draining = shared.draining.child_token();
     loop {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use paceline_catalog::{Catalog, Config, SetupError};
 use parking_lot::Mutex;
-use pingora_core::connectors::http::v1::Connector;
+use pingora_core::connectors::TransportConnector;
 use pingora_core::listeners::tls::Acceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -41,7 +41,7 @@ pub(crate) struct Setup {
     pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) keys: Keys,
     pub(crate) tls: Option<Acceptor>,
-    pub(crate) connector: Arc<Connector>,
+    pub(crate) connector: TransportConnector,
     /// Requests routed so far, per model, for the policies that take turns.
     pub(crate) turns: Mutex<HashMap<String, u64>>,
     pub(crate) retired: CancellationToken,
@@ -105,7 +105,9 @@ impl Setup {
     fn new(catalog: Catalog, old: Option<&Self>, stopping: &CancellationToken) -> Result<Self, SetupError> {
         let config = &catalog.config;
         let nodes = catalog.backends.iter().map(|backend| {
-            let earlier = old.and_then(|old| old.node(&backend.name));
+            let earlier = old.and_then(|old| {
+                old.named(&backend.name).iter().find(|node| node.backend.link.base() == backend.link.base())
+            });
             Arc::new(Node::new(backend.clone(), earlier.map(Arc::as_ref)))
         });
         Ok(Self {
@@ -119,8 +121,14 @@ impl Setup {
         })
     }
 
-    pub(crate) fn node(&self, name: &str) -> Option<&Arc<Node>> {
-        self.nodes.iter().find(|node| node.backend.name == name)
+    /// The engines of each backend.
+    pub(crate) fn backends(&self) -> impl Iterator<Item = &[Arc<Node>]> {
+        self.nodes.chunk_by(|a, b| a.name() == b.name())
+    }
+
+    /// Empty if there is no such backend.
+    pub(crate) fn named(&self, name: &str) -> &[Arc<Node>] {
+        self.backends().find(|nodes| nodes[0].name() == name).unwrap_or_default()
     }
 }
 

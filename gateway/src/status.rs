@@ -1,5 +1,6 @@
 //! What the gateway says about itself: `/v1/models` and `/stats`.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_catalog::TemplateOwner;
@@ -24,7 +25,7 @@ pub(crate) async fn models(setup: &Setup) -> Vec<Value> {
     let mut entries = Vec::new();
     for name in model_names(&setup.nodes) {
         let settings = setup.catalog.model(&name);
-        let nodes = setup.nodes.iter().enumerate().filter(|(_, node)| node.serves(&name));
+        let nodes = setup.backends().map(spokesman).enumerate().filter(|(_, node)| node.serves(&name));
         let backends: Vec<Value> =
             nodes.map(|(position, node)| describe_backend(node, position, &name)).collect();
         let entry = |id: &str| {
@@ -49,6 +50,11 @@ pub(crate) async fn model(setup: &Setup, name: &str) -> Result<Value, ApiError> 
     Ok(entries.pop().unwrap_or_default())
 }
 
+/// The engine that speaks for a backend: one that is up, if any is.
+fn spokesman(nodes: &[Arc<Node>]) -> &Node {
+    nodes.iter().find(|node| node.health.status() == Status::Up).unwrap_or(&nodes[0])
+}
+
 fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
     let served = node.served(model);
     let details = served.as_ref().map(|served| served.known_details());
@@ -70,12 +76,14 @@ pub(crate) fn stats(shared: &Shared, setup: &Setup) -> Value {
     let now = Instant::now();
     let all_series = shared.metrics.all_series();
     let mut backends = Vec::new();
-    for node in &setup.nodes {
+    for nodes in setup.backends() {
+        let node = spokesman(nodes);
         let identity = json!({
             "backend": node.name(),
             "engine": node.backend.known().map(|identity| identity.dialect.engine),
             "up": node.health.status() == Status::Up,
-            "queued": node.queue_length(),
+            "engines_up": nodes.iter().filter(|node| node.health.status() == Status::Up).count(),
+            "queued": nodes.iter().map(|node| node.queue_length()).sum::<usize>(),
         });
         let before = backends.len();
         for series in all_series.iter().filter(|series| series.backend == node.name()) {

@@ -3,16 +3,12 @@
 use std::sync::Arc;
 
 use paceline_catalog::{Config, SetupError};
-use pingora_core::connectors::ConnectorOptions;
-use pingora_core::connectors::http::v1::Connector;
+use pingora_core::connectors::{ConnectorOptions, TransportConnector};
 use pingora_core::listeners::tls::Acceptor;
 use pingora_core::tls::{
     CryptoProvider, RootCertStore, ServerConfig, install_default_crypto_provider, load_ca_file_into_store,
     load_certs_and_key_files,
 };
-
-/// Idle upstream connections kept for reuse, over all backends.
-const POOL_SIZE: usize = 1024;
 
 pub(crate) fn acceptor(config: &Config) -> Result<Option<Acceptor>, SetupError> {
     let Some(tls) = &config.tls else { return Ok(None) };
@@ -30,12 +26,13 @@ pub(crate) fn acceptor(config: &Config) -> Result<Option<Acceptor>, SetupError> 
     Ok(Some(Acceptor::from_server_config(Arc::new(server.map_err(|error| unusable(&error))?))))
 }
 
-pub(crate) fn connector(config: &Config) -> Result<Arc<Connector>, SetupError> {
-    let mut options = ConnectorOptions::new(POOL_SIZE);
+pub(crate) fn connector(config: &Config) -> Result<TransportConnector, SetupError> {
+    // Its pool goes unused.
+    let mut options = ConnectorOptions::new(1);
     if let Some(path) = &config.upstream_ca {
         load_ca_file_into_store(path, &mut RootCertStore::empty())
             .map_err(|error| config.error("upstream_ca", error))?;
         options.ca_file = Some(path.display().to_string());
     }
-    Ok(Arc::new(Connector::new(Some(options))))
+    Ok(TransportConnector::new(Some(options)))
 }

@@ -1,97 +1,78 @@
-//! The bundled engine: a Llama-family model on candle, behind the OpenAI API.
+//! The bundled engine: Llama, Mistral and Qwen models on candle, behind the OpenAI API.
 //!
 //! [`Engine::load`] reads the weights and starts the thread that runs them; [`Engine::serve`]
-//! answers HTTP. It is an engine like any other, and knows nothing of the gateway or the bench.
+//! answers HTTP. Inside, `schedule` plans each pass without knowing the model, `model` runs it
+//! through `cpu` or `device` without knowing the schedule, and `runner` joins the two.
+//!
+//! It is an engine like any other, and knows nothing of the gateway or the bench.
 
-mod api;
-mod config;
+mod cpu;
+mod device;
+mod device_check;
+mod generation;
+mod metrics;
 mod model;
+mod options;
 mod output;
+mod placement;
+mod request;
+mod runner;
 mod sampler;
-mod scheduler;
+mod schedule;
 mod server;
+mod weights;
 
-use std::str::FromStr;
-use std::sync::Arc;
+use std::hash::RandomState;
+use std::sync::{Arc, mpsc};
 
-use candle_core::Device;
-use paceline_catalog::{LocalTokenizer, ModelFiles, SetupError};
+use paceline_catalog::{LocalTokenizer, SetupError};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
-use config::ModelShape;
-use model::Model;
-use scheduler::Scheduler;
+pub use device_check::DeviceCheck;
+use metrics::Metrics;
+use model::{BLOCK_TOKENS, Shape};
+pub use options::{DeviceChoice, Dtype, Options};
+use weights::Checkpoint;
 
-/// How the weights are held.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Dtype {
-    #[default]
-    F32,
-    Q8_0,
-}
+type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
-impl FromStr for Dtype {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name.to_lowercase().as_str() {
-            "f32" => Ok(Self::F32),
-            "q8_0" => Ok(Self::Q8_0),
-            _ => Err(format!("`{name}` is not a supported dtype: use f32 or q8_0")),
-        }
-    }
-}
-
-/// Where the model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DeviceChoice {
-    #[default]
-    Auto,
-    Cpu,
-}
-
-impl FromStr for DeviceChoice {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name.to_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            _ => Err(format!("`{name}` is not a device of this build: use auto or cpu")),
-        }
-    }
-}
+/// Choices that are waiting or running.
+const MAX_QUEUED: usize = 8192;
 
 pub struct Engine {
     name: String,
-    shape: Arc<ModelShape>,
+    shape: Shape,
     tokenizer: Arc<LocalTokenizer>,
-    scheduler: Scheduler,
+    jobs: mpsc::Sender<Vec<runner::Job>>,
+    queue: Arc<Semaphore>,
+    /// Secret, so that nobody can craft a prompt that collides with another. `None` turns the prefix cache off.
+    cache_salts: Option<RandomState>,
+    metrics: Arc<Metrics>,
 }
 
 impl Engine {
-    /// `weights` is a hub id or a folder; `name` is what `/v1/models` lists.
-    pub async fn load(
-        weights: &str,
-        name: &str,
-        dtype: Dtype,
-        device: DeviceChoice,
-    ) -> Result<Self, SetupError> {
-        let files = ModelFiles::locate(weights)?;
-        let shape = Arc::new(ModelShape::read(&files, weights).await?);
-        let tokenizer = Arc::new(LocalTokenizer::load(weights).await?);
-        let paths = config::weight_files(&files).await?;
-        let device = match device {
-            DeviceChoice::Auto | DeviceChoice::Cpu => Device::Cpu,
-        };
-        let model_shape = shape.clone();
-        let loading = tokio::task::spawn_blocking(move || Model::load(&paths, model_shape, dtype, device));
-        let model = loading.await.map_err(|error| SetupError::new(weights, error))?;
-        let model =
-            model.map_err(|error| SetupError::new(weights, format!("cannot load the weights: {error}")))?;
-        Ok(Self { name: name.to_owned(), shape, tokenizer, scheduler: Scheduler::start(model) })
+    /// `weights` is a hub id, a folder or a GGUF; `name` is what `/v1/models` lists.
+    pub async fn load(weights: &str, name: &str, options: Options) -> Result<Self, SetupError> {
+        let device = placement::open(options.device).map_err(|error| SetupError::new("device", error))?;
+        let mut checkpoint = Checkpoint::open(weights).await?;
+        checkpoint.kind = options.dtype.0;
+        let (mut shape, tokenizer) =
+            (checkpoint.shape.clone(), Arc::new(LocalTokenizer::load(weights).await?));
+        let loading = tokio::task::spawn_blocking(move || placement::load(&checkpoint, &device, &options));
+        let loaded = loading.await.map_err(|error| SetupError::new(weights, error))?;
+        let (model, capacity) = loaded.map_err(|error| SetupError::new(weights, error))?;
+        shape.context = shape.context.min(capacity.blocks * BLOCK_TOKENS);
+        let metrics = Arc::new(Metrics::new());
+        Ok(Self {
+            name: name.to_owned(),
+            shape,
+            tokenizer,
+            jobs: runner::start(model, capacity, metrics.clone()),
+            queue: Arc::new(Semaphore::new(MAX_QUEUED)),
+            cache_salts: (!options.no_prefix_cache).then(RandomState::new),
+            metrics,
+        })
     }
 
     pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {

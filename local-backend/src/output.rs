@@ -49,6 +49,11 @@ impl Output {
         Self { tokenizer, rules, max_tokens, count: 0, before, undecoded: Vec::new(), unsent: String::new() }
     }
 
+    /// Only the prompt's scores were asked for.
+    pub(crate) fn wants_nothing(&self) -> bool {
+        self.max_tokens == 0
+    }
+
     pub(crate) fn banned(&self) -> &[u32] {
         if self.count < self.rules.min_tokens { &self.rules.tokens } else { &[] }
     }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use crate::Engine;
-use crate::api::Generation;
+use crate::generation::Generation;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const DONE: &str = "data: [DONE]\n\n";
@@ -47,6 +47,7 @@ pub(crate) async fn serve(engine: Engine, listener: TcpListener) -> std::io::Res
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
+        .route("/metrics", get(async |State(engine): Shared| engine.metrics.render()))
         .route("/health", get(Json(json!({"status": "ok"}))))
         .route("/version", get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .fallback(async || Failure(ApiError::new(404, "not_found", "the bundled engine has no such route")))
@@ -66,8 +67,8 @@ async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Res
         return Ok(([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response());
     }
     let mut steps: Vec<Vec<_>> = (0..generation.request.choices()).map(|_| Vec::new()).collect();
-    while let Some((choice, step)) = generation.next().await? {
-        steps[choice].push(step);
+    while let Some((choice, new)) = generation.next().await? {
+        steps[choice].extend(new);
     }
     let choices = steps.iter().enumerate().map(|(index, steps)| generation.choice(index, steps)).collect();
     Ok(Json(generation.reply(choices, true)).into_response())
@@ -76,8 +77,8 @@ async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Res
 /// The next event, and whether another follows it.
 async fn next_event(generation: &mut Generation) -> (String, bool) {
     match generation.next().await {
-        Ok(Some((index, step))) => {
-            let choice = generation.choice(index, &[step]);
+        Ok(Some((index, steps))) => {
+            let choice = generation.choice(index, &steps);
             (format!("data: {}\n\n", generation.reply(vec![choice], false)), true)
         }
         Ok(None) if generation.request.include_usage => {
@@ -91,7 +92,7 @@ async fn next_event(generation: &mut Generation) -> (String, bool) {
 async fn models(State(engine): Shared) -> Json<Value> {
     let model = json!({
         "id": engine.name, "object": "model", "created": 0, "owned_by": "paceline-local",
-        "max_model_len": engine.shape.max_position_embeddings, "meta": {"n_vocab": engine.shape.vocab_size},
+        "max_model_len": engine.shape.context, "meta": {"n_vocab": engine.shape.vocabulary},
     });
     Json(json!({"object": "list", "data": [model]}))
 }

@@ -166,14 +166,7 @@ const AI_TOOLKIT: Quirks = Quirks {
     ..OPENAI
 };
 
-const LOCAL: Quirks = Quirks {
-    scores_prompts: false,
-    guards_context: true,
-    newer_apis: false,
-    tokenize: Some(TokenizeApi::Prompt),
-    health_path: "/health",
-    ..OPENAI
-};
+const LOCAL: Quirks = Quirks { newer_apis: false, neutral_sampling: "{}", ..VLLM };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {

@@ -12,7 +12,7 @@ fn may_refuse(engine: &str, feature: &str) -> bool {
     match feature {
         "ignore_eos" => matches!(engine, "ollama" | "ai-toolkit"),
         "logprobs" => engine == "ai-toolkit",
-        "prompt logprobs" => !matches!(engine, "openai" | "vllm" | "sglang"),
+        "prompt logprobs" => !matches!(engine, "openai" | "vllm" | "sglang" | "local"),
         _ => matches!(engine, "llama.cpp-old" | "llama-old" | "ai-toolkit" | "local"),
     }
 }

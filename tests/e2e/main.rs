@@ -4,6 +4,8 @@ mod api;
 mod audit;
 mod bench;
 mod conformance;
+#[cfg(feature = "local")]
+mod engine;
 mod harness;
 mod limits;
 mod operation;
@@ -12,3 +14,4 @@ mod reports;
 mod routing;
 mod runs;
 mod security;
+mod shards;

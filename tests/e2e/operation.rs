@@ -196,3 +196,16 @@ async fn a_capture_replays_with_its_text_or_with_only_its_lengths() {
         assert_eq!(records[1]["cached_tokens"], 128);
     }
 }
+
+#[test]
+fn init_writes_files_that_work_and_never_overwrites_and_completions_know_the_flags() {
+    let place = Place::new();
+    place.run("init new", 0);
+    assert!(place.run("bench new/profile.toml -c new/paceline.toml --dry-run", 0).contains("second"));
+    std::fs::remove_file(place.path("new/paceline.toml")).unwrap();
+    assert!(
+        place.run("init new", 2).contains("profile.toml: already exists")
+            && !place.path("new/paceline.toml").exists()
+    );
+    assert!(place.run("completions bash", 0).contains("--turn-every"));
+}

@@ -36,7 +36,7 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
 
 #[test]
 fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
-    let (fast, slow, place) = (sim("--ttft 60ms"), sim("--ttft 300ms"), Place::new());
+    let (fast, slow, place) = (sim("--ttft 60ms"), sim("--ttft 300ms --itl 100ms"), Place::new());
     place.bench("fast", &format!("{SHORT} --seed 1 --backend a={}", fast.url));
     let missed = place.run(
         &format!("bench {SHORT} --seed 1 --out slow --gate fast --margin 50% --backend a={}", slow.url),

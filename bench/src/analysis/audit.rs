@@ -27,6 +27,8 @@ pub(crate) enum Kind {
     FewSamples,
     WorkloadMismatch,
     Incomplete,
+    MissingShard,
+    ClockSkew,
 }
 
 impl Kind {
@@ -39,6 +41,8 @@ impl Kind {
             Self::ClientLag => "the bench fell behind its schedule",
             Self::ModelMismatch => "the models differ",
             Self::WorkloadMismatch => "the workloads differ",
+            Self::MissingShard => "a shard is missing",
+            Self::ClockSkew => "the shards were out of step",
             Self::FewSamples | Self::Incomplete => "there are too few samples",
         }
     }
@@ -58,6 +62,10 @@ impl Warning {
         Self { kind, backend: Some(cell.backend.clone()), load: Some(cell.load), message, withholds_verdict }
     }
 
+    pub(super) fn of_run(kind: Kind, message: String, withholds_verdict: bool) -> Self {
+        Self { kind, backend: None, load: None, message, withholds_verdict }
+    }
+
     /// For one that holds at every load, and so is said once.
     fn at_any_load(self) -> Self {
         Self { load: None, ..self }
@@ -70,18 +78,14 @@ pub(super) fn objection(baseline: Entry, other: Entry) -> Option<Warning> {
         .into_iter()
         .chain(alone(other))
         .chain(alone(baseline))
+        .chain([baseline, other].into_iter().flat_map(|entry| whole_run(entry.run)))
         .find(|warning| warning.withholds_verdict)
 }
 
 pub(super) fn whole_run(run: &Run) -> Vec<Warning> {
-    let note = |message| Warning {
-        kind: Kind::Incomplete,
-        backend: None,
-        load: None,
-        message,
-        withholds_verdict: false,
-    };
-    run.gaps.iter().map(|gap| note(format!("{}: {gap}", run.label))).collect()
+    let named =
+        |fault: &Warning| Warning { message: format!("{}: {}", run.label, fault.message), ..fault.clone() };
+    run.faults.iter().map(named).collect()
 }
 
 pub(super) fn alone(Entry { run, cell }: Entry) -> Vec<Warning> {

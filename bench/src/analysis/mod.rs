@@ -6,6 +6,7 @@ mod figures;
 mod interval;
 mod metric;
 mod mirror;
+mod shards;
 mod source;
 mod verdict;
 

@@ -1,17 +1,20 @@
 //! Reads a run's folder or a gateway's request log, as much of it as was written.
 
 use std::io::BufRead;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use paceline_catalog::{SetupError, open_text};
 use paceline_protocol::{Load, Record};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Cell;
+use super::audit::{Kind, Warning};
 use super::mirror::Pairing;
+use super::{Cell, shards};
 use crate::folder::{BackendFacts, FORMAT, FinishedTurn, MANIFEST, Manifest, REQUESTS, TURNS};
+use crate::load::EngineLoad;
 use crate::profile::Slo;
+use crate::shard::Shard;
 
 #[derive(Debug, Default)]
 pub(crate) struct Run {
@@ -22,37 +25,83 @@ pub(crate) struct Run {
     /// False for live traffic.
     pub(crate) has_rounds: bool,
     pub(super) mirrored: Vec<[Cell; 2]>,
-    /// What is missing from the files, in words.
-    pub(super) gaps: Vec<String>,
+    /// What is missing from the files, or amiss between shards.
+    pub(super) faults: Vec<Warning>,
 }
 
-impl Run {
-    pub(crate) fn read(path: &Path) -> Result<Self, SetupError> {
+/// One folder or log: a whole run, or one shard of it.
+pub(super) struct Part {
+    pub(super) log: PathBuf,
+    pub(super) manifest: Option<Manifest>,
+    pub(super) turns: Vec<FinishedTurn>,
+}
+
+impl Part {
+    pub(super) fn open(path: &Path) -> Result<Self, SetupError> {
         let log = if path.is_dir() { path.join(REQUESTS) } else { path.to_owned() };
         let beside = |name: &str| {
             Some(log.with_file_name(name)).filter(|file| log.ends_with(REQUESTS) && file.exists())
         };
-        let mut run = Self { label: path.display().to_string(), ..Self::default() };
-        if let Some(file) = beside(MANIFEST) {
-            let text = std::io::read_to_string(open_text(&file)?)
-                .map_err(|error| SetupError::new(file.display(), error))?;
-            run.manifest = Some(parse(&text).map_err(|problem| SetupError::new(file.display(), problem))?);
-        }
+        let read = |file: PathBuf| {
+            let text = std::io::read_to_string(open_text(&file)?).map_err(|error| error.to_string());
+            text.and_then(|text| parse(&text)).map_err(|problem| SetupError::new(file.display(), problem))
+        };
+        let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
+        beside(TURNS).map(|file| each_line(&file, |turn| turns.push(turn))).transpose()?;
+        Ok(Self { log, manifest, turns })
+    }
+
+    pub(super) fn shard(&self) -> Shard {
+        self.manifest.as_ref().map_or(Shard::WHOLE, |manifest| manifest.shard)
+    }
+
+    pub(super) fn is_shard_of(&self, other: &Self) -> bool {
+        let plan = |part: &Self| {
+            let Manifest { fingerprint, profile, shard, .. } = part.manifest.as_ref()?;
+            Some((
+                fingerprint.clone(),
+                profile.seed,
+                profile.backends.clone(),
+                profile.load.steps(),
+                profile.rounds,
+                shard.count,
+            ))
+        };
+        self.shard() != Shard::WHOLE && plan(self) == plan(other)
+    }
+}
+
+impl Run {
+    pub(crate) fn read(path: &Path) -> Result<Self, SetupError> {
+        Ok(Self::read_all(&[path.to_owned()])?.swap_remove(0))
+    }
+
+    /// The shards of one run become one, record by record.
+    pub(crate) fn read_all(paths: &[PathBuf]) -> Result<Vec<Self>, SetupError> {
+        shards::group(paths)?.iter().map(|(path, parts)| Self::merge(path, parts)).collect()
+    }
+
+    fn merge(path: &Path, parts: &[Part]) -> Result<Self, SetupError> {
+        let (manifest, faults) = (parts[0].manifest.clone(), shards::audit(parts));
+        let mut run = Self { label: path.display().to_string(), manifest, faults, ..Self::default() };
         let mut pairing = Pairing::default();
-        let unreadable = each_line(&log, |record: Record| {
-            run.add(&record);
-            pairing.add_copy(record);
-        })?;
-        run.gaps.extend(unreadable);
+        for Part { log, .. } in parts {
+            let unreadable = each_line(log, |record: Record| {
+                run.add(&record);
+                pairing.add_copy(record);
+            })?;
+            run.faults.extend(unreadable.map(|message| Warning::of_run(Kind::Incomplete, message, false)));
+        }
+        // Only a gateway's log has mirrors, and it has no shards.
         if !pairing.is_empty() {
-            each_line(&log, |record| pairing.add_live(record))?;
+            each_line(&parts[0].log, |record| pairing.add_live(record))?;
             run.mirrored = pairing.into_cells();
         }
         if run.cells.is_empty() {
-            return Err(SetupError::new(log.display(), "holds no record of a request"));
+            return Err(SetupError::new(parts[0].log.display(), "holds no record of a request"));
         }
         if run.manifest.is_some() {
-            run.mark_finished_turns(beside(TURNS).as_deref())?;
+            run.mark_finished_turns(parts);
         }
         run.finish();
         Ok(run)
@@ -82,33 +131,30 @@ impl Run {
         self.cells.sort_by(|a, b| size(a.load).total_cmp(&size(b.load)).then(place(a).cmp(&place(b))));
     }
 
-    fn mark_finished_turns(&mut self, file: Option<&Path>) -> Result<(), SetupError> {
+    /// A turn is finished when every shard has finished it, and all take their turns in one order.
+    fn mark_finished_turns(&mut self, parts: &[Part]) {
         self.cells
             .iter_mut()
             .flat_map(|cell| cell.rounds.values_mut())
             .for_each(|round| round.is_complete = false);
-        let mut finished = 0;
-        let mark = |turn: FinishedTurn| {
-            finished += 1;
+        let finished = parts.iter().map(|part| part.turns.len()).min().unwrap_or(0);
+        for turn in parts.iter().flat_map(|part| &part.turns[..finished]) {
             for cell in
                 self.cells.iter_mut().filter(|cell| cell.backend == turn.backend && cell.load == turn.load)
             {
                 cell.rounds.entry(turn.round).and_modify(|round| round.is_complete = true);
-                cell.engine =
-                    cell.engine.into_iter().chain(turn.engine).reduce(crate::load::EngineLoad::merge);
+                cell.engine = cell.engine.into_iter().chain(turn.engine).reduce(EngineLoad::merge);
             }
-        };
-        file.map(|file| each_line(file, mark)).transpose()?;
+        }
         let planned = self.manifest.as_ref().map_or(0, |manifest| {
             manifest.backends.len() * manifest.profile.rounds as usize * manifest.profile.load.steps().len()
         });
         let is_cut = self.cells.iter().flat_map(|cell| cell.rounds.values()).any(|round| !round.is_complete);
         if is_cut || finished < planned {
-            self.gaps.push(format!(
-                "the run stopped early, after {finished} turns; only finished rounds are compared"
-            ));
+            let message =
+                format!("the run stopped early, after {finished} turns; only finished rounds are compared");
+            self.faults.push(Warning::of_run(Kind::Incomplete, message, false));
         }
-        Ok(())
     }
 
     /// The baseline first.

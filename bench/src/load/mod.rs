@@ -27,6 +27,7 @@ pub(crate) use send::{INTERRUPTED, PLANNED_CANCEL};
 use crate::BenchError;
 use crate::contender::{Contender, Prepared};
 use crate::profile::LoadSpec;
+use crate::shard::Shard;
 use crate::workload::{Seed, Workload};
 use scrape::Scraper;
 use send::{Cancel, Sending};
@@ -47,6 +48,8 @@ pub(crate) struct Turn {
     pub(crate) spec: LoadSpec,
     pub(crate) load: Load,
     pub(crate) round: u32,
+    pub(crate) shard: Shard,
+    pub(crate) starts_at: Option<Timestamp>,
     pub(crate) seed: Seed,
     pub(crate) first_row: u64,
     pub(crate) conversations: Option<u64>,
@@ -72,7 +75,8 @@ struct Running {
 }
 
 impl Turn {
-    pub(crate) async fn run(self) -> Result<Option<EngineLoad>, BenchError> {
+    /// Returns when the turn began, and what the engine's own metrics showed.
+    pub(crate) async fn run(self) -> Result<(Timestamp, Option<EngineLoad>), BenchError> {
         let running = Arc::new(Running { turn: self, failure: Mutex::new(None) });
         let ((ready, built), (filled, is_filled)) = (mpsc::unbounded_channel(), oneshot::channel());
         let builder = running.clone();
@@ -83,7 +87,14 @@ impl Turn {
         let _ = is_filled.await;
 
         let (over, link) = (CancellationToken::new(), &running.turn.contender.backend.link);
-        let scraper = Scraper::start(link).await;
+        // Every shard would see the same engine.
+        let scraper = if running.turn.shard.index == 0 { Scraper::start(link).await } else { None };
+        if let Some(wait) =
+            running.turn.starts_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())
+        {
+            running.turn.stop.run_until_cancelled(tokio::time::sleep(wait)).await;
+        }
+        let started_at = Timestamp::now();
         let sending = async {
             let releaser = running.clone();
             if let Ok(tasks) = tokio::task::spawn_blocking(move || releaser.release(built)).await {
@@ -97,7 +108,7 @@ impl Turn {
         match running.failure.lock().take() {
             Some(failure) => Err(failure),
             None if running.turn.stop.is_cancelled() => Err(BenchError::Interrupted),
-            None => Ok(engine_load),
+            None => Ok((started_at, engine_load)),
         }
     }
 
@@ -110,7 +121,8 @@ impl Turn {
         let times = schedule::due_times(&self.spec, self.load, self.seed, |row| self.workload.arrival(row));
         let in_time =
             times.take_while(|due| due.zip(self.spec.duration).is_none_or(|(due, duration)| due < duration));
-        for (seq, due) in (0..self.conversations.unwrap_or(u64::MAX)).zip(in_time) {
+        let all = (0..self.conversations.unwrap_or(u64::MAX)).zip(in_time);
+        for (seq, due) in all.filter(|&(seq, _)| self.shard.sends(seq, self.load)) {
             let mut turns = Vec::new();
             for turn in self.workload.conversation(self.seed, self.first_row, seq, self.contender.form())? {
                 turns.push(self.contender.prepare(turn, &self.workload.spec, rand::random()).await);
@@ -148,7 +160,9 @@ impl Running {
 
     fn release(self: Arc<Self>, mut built: mpsc::UnboundedReceiver<Ahead>) -> TaskTracker {
         let (turn, tasks) = (&self.turn, TaskTracker::new());
-        let slots = Arc::new(Semaphore::new(turn.load.concurrency.unwrap_or(Semaphore::MAX_PERMITS)));
+        let slots = Arc::new(Semaphore::new(
+            turn.load.concurrency.map_or(Semaphore::MAX_PERMITS, |all| turn.shard.streams(all)),
+        ));
         let origin = (Instant::now(), Timestamp::now());
         while let Some((conversation, _space)) = built.blocking_recv() {
             while let Some(wait) = conversation.due.and_then(|due| due.checked_sub(origin.0.elapsed()))

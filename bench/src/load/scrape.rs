@@ -10,17 +10,27 @@ use tokio_util::sync::CancellationToken;
 const INTERVAL: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
 
-const RUNNING: &[&str] =
-    &["llamacpp:requests_processing", "vllm:num_requests_running", "sglang:num_running_reqs"];
-const WAITING: &[&str] =
-    &["llamacpp:requests_deferred", "vllm:num_requests_waiting", "sglang:num_queue_reqs"];
+const RUNNING: &[&str] = &[
+    "llamacpp:requests_processing",
+    "vllm:num_requests_running",
+    "sglang:num_running_reqs",
+    "paceline_local_sequences_running",
+];
+const WAITING: &[&str] = &[
+    "llamacpp:requests_deferred",
+    "vllm:num_requests_waiting",
+    "sglang:num_queue_reqs",
+    "paceline_local_sequences_waiting",
+];
 const KV_USE: &[&str] = &[
     "llamacpp:kv_cache_usage_ratio",
     "vllm:kv_cache_usage_perc",
     "vllm:gpu_cache_usage_perc",
     "sglang:token_usage",
+    "paceline_local_kv_cache_usage_ratio",
 ];
-const CACHE_HITS: &[&str] = &["vllm:prefix_cache_hits_total", "sglang:cached_tokens_total"];
+const CACHE_HITS: &[&str] =
+    &["vllm:prefix_cache_hits_total", "sglang:cached_tokens_total", "paceline_local_cached_tokens_total"];
 
 /// The peaks of the gauges, and the rise of the counter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

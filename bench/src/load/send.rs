@@ -1,12 +1,13 @@
 //! Sends one call, reads its reply and makes its record.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use paceline_catalog::{Config, describe};
 use paceline_protocol::{ApiError, Call, Reader, Record};
 use reqwest::Method;
 use reqwest::header::{CONNECTION, CONTENT_TYPE};
-use tokio::time::{timeout, timeout_at};
+use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::contender::{Contender, Prepared};
@@ -46,7 +47,7 @@ impl Sending<'_> {
         let mut reader = Reader::new(self.call, start, self.config.limits.reply());
         let deadline = async {
             match self.cancel {
-                Cancel::After(delay) => tokio::time::sleep(delay).await,
+                Cancel::After(delay) => sleep(delay).await,
                 _ => std::future::pending().await,
             }
         };
@@ -78,7 +79,7 @@ impl Sending<'_> {
 
     async fn converse(&self, reader: &mut Reader) -> Result<(), ApiError> {
         let timeouts = self.config.timeouts;
-        let first_token_due = tokio::time::Instant::now() + timeouts.first_token;
+        let mut deadline = pin!(sleep(timeouts.first_token));
         let served = &self.contender.served;
         let mut request = served.link.request(Method::POST, self.call.wire.path());
         // The next request could take the connection before we see it close, and be counted as failed.
@@ -86,11 +87,12 @@ impl Sending<'_> {
             request = request.header(CONNECTION, "close");
         }
         let sending = request.header(CONTENT_TYPE, "application/json").body(self.call.body.clone()).send();
-        let response = timeout_at(first_token_due, sending).await.map_err(|_| timeouts.expired(false))?;
+        let response = timeouts.for_next_read(false, deadline.as_mut(), sending).await?;
         let mut response = response.map_err(|error| ApiError::unreachable(describe(&error)))?;
         reader.status(response.status().as_u16());
         while !reader.is_done() {
-            let read = timeouts.for_next_read(reader.has_token(), first_token_due, response.chunk()).await?;
+            let read =
+                timeouts.for_next_read(reader.has_token(), deadline.as_mut(), response.chunk()).await?;
             let Ok(Some(bytes)) = read else { break };
             reader.feed(&bytes, Instant::now(), |_| Ok(()))?;
             if matches!(self.cancel, Cancel::AtFirstToken) && reader.has_token() {

@@ -28,13 +28,14 @@ pub struct Report {
 impl Report {
     /// The first backend of the first path is the baseline.
     pub fn read(paths: &[PathBuf]) -> Result<Self, SetupError> {
-        let mut runs = paths.iter().map(|path| Run::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut runs = Run::read_all(paths)?;
         let names: Vec<Vec<String>> = runs.iter().map(Run::backend_names).collect();
-        let stem = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let stems: indexmap::IndexSet<String> = paths.iter().map(stem).collect();
+        let stem =
+            |run: &Run| Path::new(&run.label).file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let stems: indexmap::IndexSet<String> = runs.iter().map(stem).collect();
         for (position, run) in runs.iter_mut().enumerate() {
             let tag =
-                if stems.len() == paths.len() { stems[position].clone() } else { (position + 1).to_string() };
+                if stems.len() == names.len() { stems[position].clone() } else { (position + 1).to_string() };
             for name in names[position]
                 .iter()
                 .filter(|name| names.iter().filter(|others| others.contains(name)).count() > 1)

@@ -17,6 +17,8 @@ pub struct BackendConfig {
     #[serde(deserialize_with = "engine_or_auto")]
     pub engine: Option<Engine>,
     pub url: Option<String>,
+    /// Each address that the URL's host resolves to is an engine.
+    pub discover: bool,
     pub model: Option<String>,
     pub upstream_model: Option<String>,
     #[serde(deserialize_with = "some_any_case")]
@@ -29,6 +31,9 @@ pub struct BackendConfig {
     pub weights: Option<String>,
     pub dtype: Option<String>,
     pub device: Option<String>,
+    pub kv_cache_mib: Option<NonZero<usize>>,
+    pub max_sequences: Option<NonZero<usize>>,
+    pub prefix_cache: Option<bool>,
     #[serde(deserialize_with = "command_line")]
     pub command: Vec<String>,
     #[serde(with = "humantime_serde")]

@@ -125,11 +125,29 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         ));
     }
     let is_local = backend.engine == Some(Engine::Local);
+    let local_settings = [
+        (".weights", backend.weights.is_some()),
+        (".dtype", backend.dtype.is_some()),
+        (".device", backend.device.is_some()),
+        (".kv_cache_mib", backend.kv_cache_mib.is_some()),
+        (".max_sequences", backend.max_sequences.is_some()),
+        (".prefix_cache", backend.prefix_cache.is_some()),
+    ];
+    if let Some((key, _)) = local_settings.into_iter().find(|(_, is_set)| *is_set && !is_local) {
+        return Err((key, "is only for `engine = \"local\"`".to_owned()));
+    }
     match (&backend.url, &backend.weights) {
-        (_, Some(_)) if !is_local => return Err((".weights", "is only for `engine = \"local\"`".to_owned())),
-        (Some(url), _) => _ = base_url(url).map_err(|problem| (".url", problem))?,
+        (Some(url), _) => {
+            let url = base_url(url).map_err(|problem| (".url", problem))?;
+            if backend.discover && url.scheme() != "http" {
+                return Err((
+                    ".discover",
+                    "needs an http:// URL, since no certificate names a pod's address".to_owned(),
+                ));
+            }
+        }
         (None, None) if is_local => {
-            return Err((".weights", "is missing: give a hub id or a folder".to_owned()));
+            return Err((".weights", "is missing: give a hub id, a folder or a GGUF".to_owned()));
         }
         (None, None) => return Err((".url", "is missing".to_owned())),
         (None, Some(_)) => {}

@@ -1,11 +1,12 @@
 //! How long to wait, how much to take, and when to give up on a backend.
 
 use std::num::NonZero;
+use std::pin::Pin;
 use std::time::Duration;
 
 use paceline_protocol::{ApiError, ReplyLimits, RequestLimits};
 use serde::Deserialize;
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,18 +31,25 @@ pub struct Timeouts {
 }
 
 impl Timeouts {
-    /// Waits for more of a reply: until `first_token_due` at first, then for `idle` each time.
+    /// Waits for more of a reply: until `deadline` for the first token, then for `idle` each time.
     pub async fn for_next_read<T>(
         &self,
         has_token: bool,
-        first_token_due: Instant,
+        mut deadline: Pin<&mut Sleep>,
         read: impl Future<Output = T>,
     ) -> Result<T, ApiError> {
-        let deadline = if has_token { Instant::now() + self.idle } else { first_token_due };
-        tokio::time::timeout_at(deadline, read).await.map_err(|_| self.expired(has_token))
+        if has_token {
+            // Putting a timer off takes no lock, unlike making a new one.
+            deadline.as_mut().reset(Instant::now() + self.idle);
+        }
+        tokio::select! {
+            biased;
+            value = read => Ok(value),
+            () = deadline => Err(self.expired(has_token)),
+        }
     }
 
-    pub fn expired(&self, has_token: bool) -> ApiError {
+    fn expired(&self, has_token: bool) -> ApiError {
         ApiError::timeout(match has_token {
             true => format!("the stream was silent for {:?} (`timeouts.idle`)", self.idle),
             false => format!("no first token within {:?} (`timeouts.first_token`)", self.first_token),

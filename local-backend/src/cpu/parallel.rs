@@ -1,0 +1,119 @@
+//! Spreads a kernel over the cores. A token takes hundreds of kernels, so the threads spin between
+//! them rather than sleep.
+//!
+//! candle's pool waits for every thread at each kernel and never yields: if two land on one core,
+//! a token takes fifteen times as long. Here a thread that does not turn up is not waited for.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{LazyLock, Mutex};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// Below this many multiplications, handing work over costs more than doing it.
+const WORTH_SHARING: usize = 16_384;
+/// Longer than the pause between two tokens.
+const SPIN_FOR: Duration = Duration::from_millis(2);
+
+struct Job<'a> {
+    run: &'a (dyn Fn(Range<usize>) + Sync),
+    count: usize,
+    taken: AtomicUsize,
+}
+
+/// The job under way, or null. A helper counts as a visitor before it looks.
+static JOB: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
+static VISITORS: AtomicUsize = AtomicUsize::new(0);
+static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
+/// Locked by the thread whose job it is.
+static HELPERS: LazyLock<Mutex<Vec<Thread>>> =
+    LazyLock::new(|| Mutex::new((1..*THREADS).map(|_| thread::spawn(help).thread().clone()).collect()));
+pub(super) static THREADS: LazyLock<usize> = LazyLock::new(candle_core::utils::get_num_threads);
+
+/// Calls `run` on ranges that cover `0..count` once. `cost` is the whole job's, in multiplications.
+pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync) {
+    let Some(Ok(helpers)) = (cost >= WORTH_SHARING && count > 1).then(|| HELPERS.try_lock()) else {
+        return run(0..count);
+    };
+    let job = Job { run: &run, count, taken: AtomicUsize::new(0) };
+    JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+    JOBS_POSTED.fetch_add(1, SeqCst);
+    helpers.iter().for_each(Thread::unpark);
+    job.work();
+    JOB.store(std::ptr::null_mut(), SeqCst);
+    while VISITORS.load(SeqCst) > 0 {
+        thread::yield_now();
+    }
+}
+
+impl Job<'_> {
+    /// The pieces shrink, so that each thread reads long runs of memory and all finish together.
+    fn work(&self) {
+        let end_of_piece = |start: usize| start + (self.count - start).div_ceil(2 * *THREADS);
+        let take = || {
+            self.taken
+                .fetch_update(Relaxed, Relaxed, |start| (start < self.count).then(|| end_of_piece(start)))
+        };
+        let working =
+            || std::iter::from_fn(|| take().ok()).for_each(|start| (self.run)(start..end_of_piece(start)));
+        // Unwinding would free the job under the other threads.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(working))
+            .unwrap_or_else(|_| std::process::abort());
+    }
+}
+
+fn help() {
+    let mut seen = 0;
+    loop {
+        let idle_since = Instant::now();
+        while JOBS_POSTED.load(SeqCst) == seen {
+            if idle_since.elapsed() < SPIN_FOR { thread::yield_now() } else { thread::park() }
+        }
+        seen = JOBS_POSTED.load(SeqCst);
+        VISITORS.fetch_add(1, SeqCst);
+        // SAFETY: `share` withdraws its job, and then keeps it alive until there are no visitors.
+        unsafe { JOB.load(SeqCst).as_ref() }.inspect(|job| job.work());
+        VISITORS.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(super) fn each_row(values: &mut [f32], width: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
+    let (cost, output) = (values.len(), Disjoint::new(values));
+    share(cost / width, cost, |rows| {
+        // SAFETY: each row is in one range only.
+        rows.for_each(|row| job(row, unsafe { output.part(row * width..(row + 1) * width) }))
+    });
+}
+
+/// A slice that several threads write, each to its own parts.
+pub(super) struct Disjoint<'a> {
+    start: *mut f32,
+    length: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the only access is `part`, whose callers keep the parts apart.
+unsafe impl Sync for Disjoint<'_> {}
+
+impl<'a> Disjoint<'a> {
+    pub(super) fn new(values: &'a mut [f32]) -> Self {
+        Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that is in use may overlap `range`.
+    #[inline(always)]
+    pub(super) unsafe fn part(&self, range: Range<usize>) -> &'a mut [f32] {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: in bounds, and the caller's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}
+
+/// Cuts `0..count` into the fewest pieces of at most `most`, as even as can be.
+pub(super) fn even_pieces(count: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let pieces = count.div_ceil(most);
+    (0..pieces).map(move |piece| piece * count / pieces..(piece + 1) * count / pieces)
+}

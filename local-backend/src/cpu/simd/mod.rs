@@ -1,0 +1,169 @@
+//! Sixteen floats at a time, in the best instructions that this processor has.
+//!
+//! Every width does the same arithmetic in the same order.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use half::{bf16, f16};
+
+pub(super) const LANES: usize = 16;
+
+pub(crate) trait Lanes: Copy {
+    /// Sixteen 32-bit integers.
+    type Products: Copy;
+
+    fn splat(value: f32) -> Self;
+    fn from_f32(values: &[f32; LANES]) -> Self;
+    fn from_f16(values: &[f16; LANES]) -> Self;
+    fn from_bf16(values: &[bf16; LANES]) -> Self;
+    fn to_array(self) -> [f32; LANES];
+    fn mul(self, other: Self) -> Self;
+    fn mul_add(self, factor: Self, sum: Self) -> Self;
+
+    fn no_products() -> Self::Products;
+    /// Adds to each lane the dot product of its two weights with `inputs`.
+    fn add_products(sums: Self::Products, weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> Self::Products;
+    fn from_products(sums: Self::Products) -> Self;
+
+    fn prefetch(_address: *const u8) {}
+}
+
+/// A number as weights and the KV cache store it.
+pub(crate) trait Element: bytemuck::Pod + Into<f32> + Send + Sync {
+    fn widen<V: Lanes>(values: &[Self; LANES]) -> V;
+    fn narrow(value: f32) -> Self;
+}
+
+macro_rules! element {
+    ($type:ty, $widen:ident, $narrow:expr) => {
+        impl Element for $type {
+            #[inline(always)]
+            fn widen<V: Lanes>(values: &[Self; LANES]) -> V {
+                V::$widen(values)
+            }
+
+            fn narrow(value: f32) -> Self {
+                $narrow(value)
+            }
+        }
+    };
+}
+
+element!(f32, from_f32, std::convert::identity);
+element!(f16, from_f16, f16::from_f32);
+element!(bf16, from_bf16, bf16::from_f32);
+
+/// `run` and all that it calls must be `#[inline(always)]`, to be compiled with `V`'s instructions.
+pub(super) trait Kernel {
+    fn run<V: Lanes>(self);
+}
+
+pub(super) fn dispatch(kernel: impl Kernel) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(run) = x86::usable().next() {
+        // SAFETY: the processor has the instructions.
+        return unsafe { run(kernel) };
+    }
+    kernel.run::<Portable>()
+}
+
+/// Left to the compiler, which makes NEON of it on Arm.
+#[derive(Clone, Copy)]
+struct Portable([f32; LANES]);
+
+impl Lanes for Portable {
+    type Products = [i32; LANES];
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    fn from_f32(values: &[f32; LANES]) -> Self {
+        Self(*values)
+    }
+
+    #[inline(always)]
+    fn from_f16(values: &[f16; LANES]) -> Self {
+        let mut wide = [0.0; LANES];
+        half::slice::HalfFloatSliceExt::convert_to_f32_slice(&values[..], &mut wide);
+        Self(wide)
+    }
+
+    #[inline(always)]
+    fn from_bf16(values: &[bf16; LANES]) -> Self {
+        Self(values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16)))
+    }
+
+    #[inline(always)]
+    fn no_products() -> [i32; LANES] {
+        [0; LANES]
+    }
+
+    #[inline(always)]
+    fn add_products(sums: [i32; LANES], weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> [i32; LANES] {
+        let product = |lane: usize, at: usize| i32::from(weights[lane][at]) * i32::from(inputs[at]);
+        std::array::from_fn(|lane| sums[lane] + product(lane, 0) + product(lane, 1))
+    }
+
+    #[inline(always)]
+    fn from_products(sums: [i32; LANES]) -> Self {
+        Self(sums.map(|sum| sum as f32))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [f32; LANES] {
+        self.0
+    }
+
+    #[inline(always)]
+    fn mul(self, other: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane] * other.0[lane]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, sum: Self) -> Self {
+        // Without the instruction, a fused multiply-add is a slow library call.
+        Self(std::array::from_fn(|lane| match cfg!(target_arch = "aarch64") {
+            true => self.0[lane].mul_add(factor.0[lane], sum.0[lane]),
+            false => self.0[lane] * factor.0[lane] + sum.0[lane],
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Uses every operation once.
+    struct Probe<'a>(&'a mut [f32; LANES]);
+
+    impl Kernel for Probe<'_> {
+        #[inline(always)]
+        fn run<V: Lanes>(self) {
+            let lanes: [f32; LANES] = std::array::from_fn(|lane| lane as f32);
+            let weights = lanes.map(|lane| [lane as i8, -128]);
+            let products =
+                (0..2).fold(V::no_products(), |sums, _| V::add_products(sums, &weights, [-3, 1000]));
+            let square = V::from_f16(&lanes.map(f16::from_f32)).mul(V::from_bf16(&lanes.map(bf16::from_f32)));
+            *self.0 =
+                square.mul_add(V::from_f32(&lanes), V::from_products(products)).mul(V::splat(0.5)).to_array();
+        }
+    }
+
+    #[test]
+    fn every_width_that_this_processor_has_does_the_same_arithmetic() {
+        let expected: [f32; LANES] =
+            std::array::from_fn(|lane| (lane.pow(3) as f32 - 6.0 * lane as f32 - 256e3) / 2.0);
+        let mut found = vec![[0.0; LANES]; 4];
+        let mut places = found.iter_mut();
+        Probe(places.next().unwrap()).run::<Portable>();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the processor has the instructions.
+        x86::usable().for_each(|run| unsafe { run(Probe(places.next().unwrap())) });
+        let used = 4 - places.len();
+        assert_eq!(found[..used], vec![expected; used]);
+    }
+}

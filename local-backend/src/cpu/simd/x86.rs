@@ -1,0 +1,137 @@
+//! AVX2, AVX-512 and VNNI. The types are private, so only the functions that [`usable`] hands out
+//! can name them.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{Kernel, LANES, Lanes};
+
+/// Ways to run a kernel whose instructions this processor has, the fastest first.
+pub(super) fn usable<K: Kernel>() -> impl Iterator<Item = unsafe fn(K)> {
+    let avx2 = is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c");
+    let avx512 = is_x86_feature_detected!("avx512bw");
+    let ways: [(bool, unsafe fn(K)); 3] = [
+        (avx512 && is_x86_feature_detected!("avx512vnni"), with_vnni),
+        (avx512, with_avx512),
+        (avx2, with_avx2),
+    ];
+    ways.into_iter().filter_map(|(is_usable, way)| is_usable.then_some(way))
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_avx2(kernel: impl Kernel) {
+    kernel.run::<Avx2>()
+}
+
+#[target_feature(enable = "avx512bw")]
+fn with_avx512(kernel: impl Kernel) {
+    kernel.run::<Avx512<false>>()
+}
+
+#[target_feature(enable = "avx512bw,avx512vnni")]
+fn with_vnni(kernel: impl Kernel) {
+    kernel.run::<Avx512<true>>()
+}
+
+#[derive(Clone, Copy)]
+struct Avx2([__m256; 2]);
+
+#[derive(Clone, Copy)]
+struct Avx512<const VNNI: bool>(__m512);
+
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($argument)*) $(-> $result)? {
+            // SAFETY: `usable` has seen the instructions, each load stays within the array that it is
+            // given, and a prefetch may name any address.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Not a closure, which would not be compiled with its caller's instructions.
+macro_rules! halves {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
+impl Lanes for Avx2 {
+    type Products = [__m256i; 2];
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Self([_mm256_set1_ps(value); 2]) }
+        fn from_f32(values: &[f32; LANES]) -> Self {
+            Self(halves!(half => _mm256_loadu_ps(values.as_ptr().add(8 * half))))
+        }
+        fn from_f16(values: &[f16; LANES]) -> Self {
+            Self(halves!(half => _mm256_cvtph_ps(_mm_loadu_si128(values.as_ptr().add(8 * half).cast()))))
+        }
+        fn from_bf16(values: &[bf16; LANES]) -> Self {
+            Self(halves!(half => {
+                let bits = _mm256_cvtepu16_epi32(_mm_loadu_si128(values.as_ptr().add(8 * half).cast()));
+                _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16))
+            }))
+        }
+        fn to_array(self) -> [f32; LANES] { std::mem::transmute::<[__m256; 2], _>(self.0) }
+        fn mul(self, other: Self) -> Self {
+            Self(halves!(half => _mm256_mul_ps(self.0[half], other.0[half])))
+        }
+        fn mul_add(self, factor: Self, sum: Self) -> Self {
+            Self(halves!(half => _mm256_fmadd_ps(self.0[half], factor.0[half], sum.0[half])))
+        }
+        fn no_products() -> [__m256i; 2] { [_mm256_setzero_si256(); 2] }
+        fn add_products(sums: [__m256i; 2], weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> [__m256i; 2] {
+            let inputs = _mm256_set1_epi32(bytemuck::cast(inputs));
+            halves!(half => {
+                let weights = _mm256_cvtepi8_epi16(_mm_loadu_si128(weights.as_ptr().add(8 * half).cast()));
+                _mm256_add_epi32(sums[half], _mm256_madd_epi16(weights, inputs))
+            })
+        }
+        fn from_products(sums: [__m256i; 2]) -> Self { Self(halves!(half => _mm256_cvtepi32_ps(sums[half]))) }
+        fn prefetch(address: *const u8) { _mm_prefetch(address.cast(), _MM_HINT_T0) }
+    }
+}
+
+impl<const VNNI: bool> Lanes for Avx512<VNNI> {
+    type Products = __m512i;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn from_f32(values: &[f32; LANES]) -> Self { Self(_mm512_loadu_ps(values.as_ptr())) }
+        fn from_f16(values: &[f16; LANES]) -> Self {
+            Self(_mm512_cvtph_ps(_mm256_loadu_si256(values.as_ptr().cast())))
+        }
+        fn from_bf16(values: &[bf16; LANES]) -> Self {
+            let bits = _mm512_cvtepu16_epi32(_mm256_loadu_si256(values.as_ptr().cast()));
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32(bits, 16)))
+        }
+        fn to_array(self) -> [f32; LANES] { std::mem::transmute::<__m512, _>(self.0) }
+        fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
+        fn mul_add(self, factor: Self, sum: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, sum.0)) }
+        fn no_products() -> __m512i { _mm512_setzero_si512() }
+        fn add_products(sums: __m512i, weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> __m512i {
+            let weights = _mm512_cvtepi8_epi16(_mm256_loadu_si256(weights.as_ptr().cast()));
+            let inputs = _mm512_set1_epi32(bytemuck::cast(inputs));
+            match VNNI {
+                true => _mm512_dpwssd_epi32(sums, weights, inputs),
+                false => _mm512_add_epi32(sums, _mm512_madd_epi16(weights, inputs)),
+            }
+        }
+        fn from_products(sums: __m512i) -> Self { Self(_mm512_cvtepi32_ps(sums)) }
+        fn prefetch(address: *const u8) { _mm_prefetch(address.cast(), _MM_HINT_T0) }
+    }
+}

@@ -1,0 +1,87 @@
+//! Sampling that leaves the logits on the device: about a thousand numbers a row come down.
+//!
+//! candle cannot sort or accumulate a row as long as a vocabulary. So top-k and top-p become a
+//! floor on the weights, found by bisection, and the draw picks a run of tokens and then a token.
+
+use candle_core::{DType, Tensor};
+
+use crate::Result;
+use crate::sampler::{Draw, land};
+
+const RUN: usize = 256;
+/// Floors are sought between e to the minus this, and 1.
+const DEEPEST: f64 = 64.0;
+const HALVINGS: i32 = 26;
+
+pub(crate) fn pick(logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
+    let logits = adjusted(logits, draws)?;
+    let mut tokens: Vec<u32> = logits.argmax(1)?.to_vec1()?;
+    if draws.iter().all(Draw::is_greedy) {
+        return Ok(tokens);
+    }
+    let (rows, vocabulary) = logits.dims2()?;
+    let runs = vocabulary.div_ceil(RUN);
+    let weights = weigh(&logits, draws)?.pad_with_zeros(1, 0, runs * RUN - vocabulary)?.reshape(((), RUN))?;
+    let totals: Vec<Vec<f32>> = weights.sum(1)?.reshape((rows, runs))?.to_vec2()?;
+    let landings: Vec<_> = totals.iter().zip(draws).map(|(totals, draw)| land(totals, draw.chance)).collect();
+    let chosen = landings.iter().enumerate().map(|(row, (run, _))| (row * runs + run) as u32);
+    let chosen: Vec<Vec<f32>> =
+        weights.index_select(&Tensor::from_iter(chosen, logits.device())?, 0)?.to_vec2()?;
+    for (row, &(run, rest)) in landings.iter().enumerate().filter(|(row, _)| !draws[*row].is_greedy()) {
+        tokens[row] = (run * RUN + land(&chosen[row], rest).0) as u32;
+    }
+    Ok(tokens)
+}
+
+fn adjusted(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
+    let (device, vocabulary) = (logits.device(), logits.dim(1)? as u32);
+    let (mut places, mut penalties, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    for (row, draw) in (0..).zip(draws) {
+        for (token, adjustment) in &draw.adjustments {
+            places.push(row * vocabulary + token);
+            penalties.push(adjustment.penalty);
+            changes.push(adjustment.change);
+        }
+    }
+    if places.is_empty() {
+        return Ok(logits.clone());
+    }
+    let (flat, places, penalties) =
+        (logits.flatten_all()?, Tensor::new(places, device)?, Tensor::new(penalties, device)?);
+    let old = flat.index_select(&places, 0)?;
+    let penalized = old.gt(0.0)?.where_cond(&(&old / &penalties)?, &(&old * &penalties)?)?;
+    let new = (penalized + Tensor::new(changes, device)?)?;
+    flat.scatter(&places, &new, 0)?.reshape(logits.shape())
+}
+
+/// Each token's weight beside the likeliest one's, or 0 if a setting rules it out.
+fn weigh(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
+    let column =
+        |value: fn(&Draw) -> f32| Tensor::from_iter(draws.iter().map(value), logits.device())?.unsqueeze(1);
+    let temperatures = column(|draw| if draw.is_greedy() { 1.0 } else { draw.temperature })?;
+    let mut weights = logits.broadcast_sub(&logits.max_keepdim(1)?)?.broadcast_div(&temperatures)?.exp()?;
+    if draws.iter().any(|draw| draw.top_k.is_some()) {
+        let wanted = column(|draw| draw.top_k.map_or(f32::INFINITY, |count| count as f32))?;
+        weights = keep_enough(&weights, &weights.ones_like()?, &wanted)?;
+    }
+    if draws.iter().any(|draw| draw.top_p < 1.0) {
+        let shares = column(|draw| if draw.top_p < 1.0 { draw.top_p } else { f32::INFINITY })?;
+        weights = keep_enough(&weights, &weights, &(weights.sum_keepdim(1)? * shares)?)?;
+    }
+    weights.mul(&at_least(&weights, &column(|draw| draw.min_p)?)?)
+}
+
+/// Keeps the fewest of the heaviest tokens whose `worth` adds up to `wanted`.
+fn keep_enough(weights: &Tensor, worth: &Tensor, wanted: &Tensor) -> Result<Tensor> {
+    let mut log_floor = (weights.max_keepdim(1)?.zeros_like()? - DEEPEST)?;
+    for halving in 1..=HALVINGS {
+        let higher = (&log_floor + DEEPEST * 0.5f64.powi(halving))?;
+        let kept = (at_least(weights, &higher.exp()?)? * worth)?.sum_keepdim(1)?;
+        log_floor = kept.ge(wanted)?.where_cond(&higher, &log_floor)?;
+    }
+    weights * at_least(weights, &log_floor.exp()?)?
+}
+
+fn at_least(weights: &Tensor, floors: &Tensor) -> Result<Tensor> {
+    weights.broadcast_ge(floors)?.to_dtype(DType::F32)
+}

@@ -1,0 +1,124 @@
+//! The Llama decoder, with Qwen2's biases and Qwen3's head norms where the weights have them.
+
+use candle_core::Error;
+
+use super::{Compute, Model, Shape, Slice};
+use crate::Result;
+use crate::sampler::Logits;
+use crate::weights::{Checkpoint, Name, Part, Weights};
+
+/// Projections of one input, stacked so that they are one multiplication.
+struct Linear<C: Compute> {
+    /// More than one only where the projections are quantized differently.
+    parts: Vec<C::Matrix>,
+    bias: Option<C::Rows>,
+}
+
+struct Layer<C: Compute> {
+    attention_norm: C::Rows,
+    query_key_value: Linear<C>,
+    head_norms: Option<[C::Rows; 2]>,
+    cache: C::Cache,
+    attention_out: Linear<C>,
+    mlp_norm: C::Rows,
+    gate_up: Linear<C>,
+    down: Linear<C>,
+}
+
+pub(crate) struct Decoder<C: Compute> {
+    on: C,
+    shape: Shape,
+    embedding: [C::Matrix; 1],
+    layers: Vec<Layer<C>>,
+    final_norm: C::Rows,
+    /// `None` where the embedding serves as the head too.
+    head: Option<[C::Matrix; 1]>,
+    last_pass: Option<C::Rows>,
+}
+
+impl<C: Compute> Linear<C> {
+    fn load(on: &C, checkpoint: &Checkpoint, names: &[Name]) -> Result<Self> {
+        let parts = Weights::stack(names.iter().map(|&name| checkpoint.matrix(name)).collect::<Result<_>>()?);
+        let biases = || names.iter().map(|name| checkpoint.vector(name.bias())).collect::<Result<Vec<_>>>();
+        Ok(Self {
+            parts: parts.iter().map(|part| on.matrix(part)).collect::<Result<_>>()?,
+            bias: checkpoint.has(names[0].bias()).then(|| on.vector(biases()?.concat())).transpose()?,
+        })
+    }
+
+    fn apply(&self, on: &C, input: &C::Rows) -> Result<C::Rows> {
+        self.bias.iter().try_fold(on.multiply(&self.parts, input)?, |product, bias| on.add(product, bias))
+    }
+}
+
+impl<C: Compute> Layer<C> {
+    fn load(on: &C, checkpoint: &Checkpoint, layer: usize, blocks: usize) -> Result<Self> {
+        let vector = |part: Part| on.vector(checkpoint.vector(part.of(layer))?);
+        let linear = |parts: &[Part]| {
+            Linear::load(on, checkpoint, &Vec::from_iter(parts.iter().map(|part| part.of(layer))))
+        };
+        Ok(Self {
+            attention_norm: vector(Part::AttentionNorm)?,
+            query_key_value: linear(&[Part::Query, Part::Key, Part::Value])?,
+            head_norms: match checkpoint.has(Part::QueryNorm.of(layer)) {
+                true => Some([vector(Part::QueryNorm)?, vector(Part::KeyNorm)?]),
+                false => None,
+            },
+            cache: on.cache(&checkpoint.shape, blocks)?,
+            attention_out: linear(&[Part::AttentionOut])?,
+            mlp_norm: vector(Part::MlpNorm)?,
+            gate_up: linear(&[Part::Gate, Part::Up])?,
+            down: linear(&[Part::Down])?,
+        })
+    }
+
+    fn apply(&mut self, on: &C, shape: &Shape, layout: &C::Layout<'_>, hidden: C::Rows) -> Result<C::Rows> {
+        let normed = on.normalize(&hidden, &self.attention_norm, shape.norm_epsilon)?;
+        let projected = self.query_key_value.apply(on, &normed)?;
+        let attended = on.attend(shape, projected, self.head_norms.as_ref(), layout, &mut self.cache)?;
+        let hidden = on.add(hidden, &self.attention_out.apply(on, &attended)?)?;
+
+        let normed = on.normalize(&hidden, &self.mlp_norm, shape.norm_epsilon)?;
+        let gated = on.gate(&self.gate_up.apply(on, &normed)?)?;
+        on.add(hidden, &self.down.apply(on, &gated)?)
+    }
+}
+
+impl<C: Compute> Decoder<C> {
+    /// `blocks` is the size of the KV cache.
+    pub(crate) fn load(on: C, checkpoint: &Checkpoint, blocks: usize) -> Result<Self> {
+        let matrix = |part: Part| Ok::<_, Error>([on.matrix(&checkpoint.matrix(part.of(0))?)?]);
+        let layer = |layer| Layer::load(&on, checkpoint, layer, blocks);
+        Ok(Self {
+            // The largest go first, while there is room for their second copy.
+            embedding: matrix(Part::Embedding)?,
+            head: checkpoint.has_own_head.then(|| matrix(Part::Head)).transpose()?,
+            layers: (0..checkpoint.shape.layers).map(layer).collect::<Result<_>>()?,
+            final_norm: on.vector(checkpoint.vector(Part::FinalNorm.of(0))?)?,
+            shape: checkpoint.shape.clone(),
+            last_pass: None,
+            on,
+        })
+    }
+}
+
+impl<C: Compute> Model for Decoder<C> {
+    fn forward(&mut self, slices: &[Slice]) -> Result<()> {
+        let (on, shape) = (&self.on, &self.shape);
+        let tokens: Vec<u32> = slices.iter().flat_map(|slice| slice.tokens).copied().collect();
+        let layout = on.lay_out(shape, slices)?;
+        let mut hidden = on.look_up(&self.embedding[0], &tokens)?;
+        for layer in &mut self.layers {
+            hidden = layer.apply(on, shape, &layout, hidden)?;
+        }
+        self.last_pass = Some(hidden);
+        Ok(())
+    }
+
+    fn logits(&self, rows: &[u32]) -> Result<Logits> {
+        let hidden = self.last_pass.as_ref().ok_or_else(|| Error::msg("no pass has been run"))?;
+        let normed =
+            self.on.normalize(&self.on.select(hidden, rows)?, &self.final_norm, self.shape.norm_epsilon)?;
+        self.on.logits(self.on.multiply(self.head.as_ref().unwrap_or(&self.embedding), &normed)?)
+    }
+}

@@ -1,0 +1,129 @@
+use candle_core::quantized::GgmlDType;
+use candle_core::{DType, Device};
+
+use super::*;
+use crate::cpu::Cpu;
+use crate::device::Tensors;
+use crate::weights::Checkpoint;
+
+const BLOCKS: usize = 64;
+
+/// Sizes that leave a remainder in every tile, with every option on.
+fn checkpoint(kind: GgmlDType, heads: usize, window: Option<usize>) -> Checkpoint {
+    let shape = Shape {
+        layers: 2,
+        hidden: 96,
+        intermediate: 256,
+        heads,
+        kv_heads: 2,
+        head_dim: 48,
+        vocabulary: 101,
+        context: 512,
+        norm_epsilon: 1e-5,
+        window,
+        rope_frequencies: Vec::new(),
+        stop_tokens: Vec::new(),
+    };
+    Checkpoint::seeded(shape.with_rope(1e4).unwrap(), true, Some(kind))
+}
+
+fn on_cpu(checkpoint: &Checkpoint) -> impl Model + use<> {
+    Decoder::load(Cpu { caches_f32: checkpoint.kind == Some(GgmlDType::F32) }, checkpoint, BLOCKS).unwrap()
+}
+
+fn as_tensors(checkpoint: &Checkpoint) -> impl Model + use<> {
+    Decoder::load(Tensors::new(Device::Cpu, GgmlDType::F32), checkpoint, BLOCKS).unwrap()
+}
+
+/// Every position's logits for the first of `sequences`, which all advance by each of `steps` in turn.
+fn logits(model: &mut dyn Model, sequences: &[(&[u32], &[usize])]) -> Vec<f32> {
+    let (mut starts, mut all) = (vec![0; sequences.len()], Vec::new());
+    for pass in 0.. {
+        let slices =
+            sequences.iter().zip(&mut starts).enumerate().filter_map(|(number, ((tokens, steps), start))| {
+                let range = *start..tokens.len().min(*start + steps[pass % steps.len()]);
+                *start = range.end;
+                // Backwards and interleaved, as a pool that has been in use hands them out.
+                let blocks = (0..BLOCKS as u32).rev().skip(number).step_by(sequences.len()).collect();
+                (!range.is_empty()).then(|| Slice { start: range.start, tokens: &tokens[range], blocks })
+            });
+        let slices = Vec::from_iter(slices);
+        model.forward(&slices).unwrap();
+        let rows = Vec::from_iter(0..slices[0].tokens.len() as u32);
+        let logits = model.logits(&rows).unwrap();
+        all.extend((0..rows.len()).flat_map(|row| logits.row(row).unwrap()));
+        if starts[0] == sequences[0].0.len() {
+            break;
+        }
+    }
+    all
+}
+
+fn in_one_pass(model: &mut dyn Model, tokens: &[u32]) -> Vec<f32> {
+    logits(model, &[(tokens, &[tokens.len()])])
+}
+
+fn in_company(model: &mut dyn Model, tokens: &[u32]) -> Vec<f32> {
+    logits(model, &[(tokens, &[1, 2, 3, 1, 17, 5, 1]), (&tokens[9..], &[20, 1, 1]), (&tokens[40..], &[1])])
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+fn tokens() -> Vec<u32> {
+    (0..75).map(|at| at * at % 101).collect()
+}
+
+#[test]
+fn on_the_cpu_logits_are_the_same_to_the_bit_alone_in_pieces_and_in_a_batch() {
+    for kind in [GgmlDType::F32, GgmlDType::F16, GgmlDType::BF16, GgmlDType::Q8_0] {
+        let model = &mut on_cpu(&checkpoint(kind, 6, None));
+        assert!(in_one_pass(model, &tokens()) == in_company(model, &tokens()), "{kind:?}");
+    }
+}
+
+#[test]
+fn our_kernels_and_candles_tensor_operations_agree() {
+    for (heads, window) in [(2, None), (4, Some(7)), (10, Some(33)), (12, None), (14, None)] {
+        let checkpoint = checkpoint(GgmlDType::F32, heads, window);
+        let ours = in_one_pass(&mut on_cpu(&checkpoint), &tokens());
+        let gap = distance(&ours, &in_company(&mut as_tensors(&checkpoint), &tokens()));
+        assert!(gap < 1e-4 && distance(&ours[..101], &ours[101..202]) > 0.5, "{heads} heads: {gap}");
+    }
+}
+
+#[test]
+fn each_dtype_is_near_f32_but_not_the_same() {
+    let exact = in_one_pass(&mut on_cpu(&checkpoint(GgmlDType::F32, 4, None)), &tokens());
+    for (kind, bound) in [
+        (GgmlDType::F16, 0.01),
+        (GgmlDType::BF16, 0.01),
+        (GgmlDType::Q8_0, 0.1),
+        (GgmlDType::Q4_0, 1.5),
+        (GgmlDType::Q4K, 0.5),
+    ] {
+        let checkpoint = checkpoint(kind, 4, None);
+        let gap = distance(&exact, &in_one_pass(&mut on_cpu(&checkpoint), &tokens()));
+        let gap_as_tensors = distance(&exact, &in_one_pass(&mut as_tensors(&checkpoint), &tokens()));
+        assert!((1e-5..bound).contains(&gap) && gap_as_tensors < bound, "{kind:?}: {gap}, {gap_as_tensors}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the references that scripts/check_transformers.py makes"]
+async fn f32_logits_match_transformers() {
+    let references = std::env::var("REFERENCES").expect("run this through scripts/check_transformers.py");
+    for (weights, file) in references.split(' ').map(|pair| pair.split_once('=').unwrap()) {
+        let reference = candle_core::safetensors::load(file, &Device::Cpu).unwrap();
+        let tokens: Vec<u32> = reference["tokens"].to_dtype(DType::U32).unwrap().to_vec1().unwrap();
+        let expected: Vec<f32> = reference["logits"].flatten_all().unwrap().to_vec1().unwrap();
+        let mut checkpoint = Checkpoint::open(weights).await.unwrap();
+        checkpoint.kind = Some(GgmlDType::F32);
+        let ours = distance(&in_company(&mut on_cpu(&checkpoint), &tokens), &expected);
+        let tensors = distance(&in_company(&mut as_tensors(&checkpoint), &tokens), &expected);
+        println!("{weights}: logits differ by at most {ours:.1e}, and by {tensors:.1e} with the GPU's code");
+        assert!(ours < 1e-3 && tensors < 1e-3);
+    }
+}

@@ -1,0 +1,149 @@
+//! The thread that runs the model: plan a pass, compute it, sample, and send each choice its token.
+
+use std::sync::{Arc, mpsc};
+
+use paceline_protocol::ApiError;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::Result;
+use crate::metrics::Metrics;
+use crate::model::Model;
+use crate::output::{Output, Step};
+use crate::sampler::{Sampler, Scores};
+use crate::schedule::{Capacity, Scheduler, Sequence};
+
+/// A prompt's logits are as large as the vocabulary each, so they are scored a few at a time.
+const SCORED_AT_ONCE: usize = 24;
+
+/// One choice to generate.
+pub(crate) struct Job {
+    pub(crate) choice: usize,
+    pub(crate) prompt: Arc<[u32]>,
+    pub(crate) cache_salt: Option<u64>,
+    pub(crate) sampler: Sampler,
+    pub(crate) output: Output,
+    pub(crate) top_logprobs: Option<usize>,
+    /// `Some` while the prompt's own scores are wanted. The first token has none.
+    pub(crate) prompt_scores: Option<Vec<Scores>>,
+    /// Unbounded, but a job sends no more than the context has tokens.
+    pub(crate) updates: UnboundedSender<Result<(usize, Update), ApiError>>,
+    pub(crate) _place_in_queue: Option<OwnedSemaphorePermit>,
+}
+
+pub(crate) enum Update {
+    /// The prompt has been computed. It comes once, before any step.
+    Prefilled {
+        cached: usize,
+        scores: Vec<Scores>,
+    },
+    Step(Step),
+}
+
+struct Running {
+    job: Job,
+    is_over: bool,
+}
+
+/// The thread ends when the sender is dropped and its work is done.
+pub(crate) fn start(
+    mut model: Box<dyn Model>,
+    capacity: Capacity,
+    metrics: Arc<Metrics>,
+) -> mpsc::Sender<Vec<Job>> {
+    let (sender, arrivals) = mpsc::channel::<Vec<Job>>();
+    std::thread::spawn(move || {
+        let mut scheduler = Scheduler::<Running>::new(capacity);
+        loop {
+            scheduler.retain(|running| !running.is_over && !running.job.updates.is_closed());
+            metrics.observe(&scheduler);
+            let awaited = match scheduler.counts() {
+                (0, 0) => arrivals.recv(),
+                _ => Ok(Vec::new()),
+            };
+            let Ok(awaited) = awaited else { return };
+            for job in awaited.into_iter().chain(arrivals.try_iter().flatten()) {
+                let (prompt, salt) = (job.prompt.to_vec(), job.cache_salt);
+                scheduler.add(Sequence::new(Running { job, is_over: false }, prompt, salt));
+            }
+            let mut planned = scheduler.plan();
+            match pass(&mut *model, &mut planned, &metrics) {
+                Ok(()) => scheduler.finish_pass(),
+                Err(error) => {
+                    tracing::error!("inference failed: {error}");
+                    let error = ApiError::new(500, "inference_failed", error.to_string());
+                    planned.iter_mut().for_each(|sequence| sequence.job.send(Err(error.clone())));
+                }
+            }
+        }
+    });
+    sender
+}
+
+fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics: &Metrics) -> Result<()> {
+    model.forward(&Vec::from_iter(sequences.iter().map(|sequence| sequence.slice())))?;
+    let (mut due, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
+    for sequence in sequences {
+        score_prompt(model, sequence, row)?;
+        row += sequence.slice().tokens.len();
+        if sequence.is_due() {
+            rows.push(row as u32 - 1);
+            due.push(sequence);
+        }
+    }
+    if due.is_empty() {
+        return Ok(());
+    }
+    let draws = due.iter_mut().map(|sequence| {
+        let job = &mut sequence.job.job;
+        job.sampler.draw(&job.prompt, &sequence.tokens[job.prompt.len()..], job.output.banned())
+    });
+    let (draws, logits) = (Vec::from_iter(draws), model.logits(&rows)?);
+    for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&draws)?).enumerate() {
+        let Sequence { job: running, tokens, cached, .. } = &mut **sequence;
+        if tokens.len() == running.job.prompt.len() {
+            let (cached, scores) =
+                (cached.unwrap_or(0), running.job.prompt_scores.take().unwrap_or_default());
+            metrics.prefilled(tokens.len(), cached);
+            running.send(Ok(Update::Prefilled { cached, scores }));
+        }
+        if !running.is_over {
+            let scores = running.job.top_logprobs.map(|top| logits.scores(row, token, top)).transpose()?;
+            let step = running.job.output.push(token, scores);
+            metrics.output_tokens.inc();
+            running.send(step.map(Update::Step));
+            tokens.push(token);
+        }
+    }
+    Ok(())
+}
+
+/// Scores the prompt tokens that follow this pass's, but not again after a preemption.
+fn score_prompt(model: &dyn Model, sequence: &mut Sequence<Running>, first_row: usize) -> Result<()> {
+    let positions = sequence.slice().positions();
+    let Job { prompt, top_logprobs: Some(top), prompt_scores: Some(scores), .. } = &mut sequence.job.job
+    else {
+        return Ok(());
+    };
+    let unscored = Vec::from_iter(scores.len()..positions.end.min(prompt.len() - 1));
+    for group in unscored.chunks(SCORED_AT_ONCE) {
+        let logits = model
+            .logits(&Vec::from_iter(group.iter().map(|at| (first_row + at - positions.start) as u32)))?;
+        for (row, position) in group.iter().enumerate() {
+            scores.push(logits.scores(row, prompt[position + 1], *top)?);
+        }
+    }
+    Ok(())
+}
+
+impl Running {
+    fn send(&mut self, update: Result<Update, ApiError>) {
+        self.is_over = match &update {
+            Ok(Update::Prefilled { .. }) => self.job.output.wants_nothing(),
+            Ok(Update::Step(step)) => step.finish_reason.is_some(),
+            Err(_) => true,
+        };
+        // A closed channel is noticed before the next pass.
+        let _ = self.job.updates.send(update.map(|update| (self.job.choice, update)));
+    }
+}

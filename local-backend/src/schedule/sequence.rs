@@ -1,0 +1,75 @@
+//! One choice's tokens, and how far the KV cache has come with them.
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::blocks::{Prefix, Table};
+use crate::model::{BLOCK_TOKENS, Slice};
+
+pub(crate) struct Sequence<J> {
+    pub(crate) job: J,
+    /// The prompt, then the output.
+    pub(crate) tokens: Vec<u32>,
+    /// How many prompt tokens came from the prefix cache.
+    pub(crate) cached: Option<usize>,
+    pub(super) computed: usize,
+    /// How many more the pass under way computes.
+    pub(super) scheduled: usize,
+    pub(super) table: Option<Table>,
+    /// Only sequences with the same salt share blocks. `None` shares with nobody.
+    salt: Option<u64>,
+    prefixes: Vec<Prefix>,
+}
+
+impl<J> Sequence<J> {
+    pub(crate) fn new(job: J, prompt: Vec<u32>, salt: Option<u64>) -> Self {
+        Self {
+            job,
+            tokens: prompt,
+            cached: None,
+            computed: 0,
+            scheduled: 0,
+            table: None,
+            salt,
+            prefixes: Vec::new(),
+        }
+    }
+
+    pub(crate) fn slice(&self) -> Slice<'_> {
+        let blocks = self.table.as_ref().map_or(&[][..], Table::blocks).to_vec();
+        Slice { tokens: &self.tokens[self.computed..][..self.scheduled], start: self.computed, blocks }
+    }
+
+    /// Whether the pass under way reaches its last token, so that the next can be sampled.
+    pub(crate) fn is_due(&self) -> bool {
+        self.scheduled == self.pending()
+    }
+
+    pub(super) fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub(super) fn blocks_needed(&self) -> usize {
+        self.tokens.len().div_ceil(BLOCK_TOKENS)
+    }
+
+    /// The prefixes of the full blocks among the first `tokens`.
+    pub(super) fn prefixes(&mut self, tokens: usize) -> &[Prefix] {
+        let Some(salt) = self.salt else { return &[] };
+        let blocks = self.tokens[..tokens].as_chunks::<BLOCK_TOKENS>().0;
+        for block in blocks.iter().skip(self.prefixes.len()) {
+            let mut hasher = Xxh3::with_seed(salt);
+            hasher.update(&self.prefixes.last().unwrap_or(&0).to_le_bytes());
+            hasher.update(bytemuck::cast_slice(block));
+            self.prefixes.push(hasher.digest128());
+        }
+        &self.prefixes[..blocks.len()]
+    }
+
+    pub(super) fn finish_pass(&mut self) {
+        let already_full = self.computed / BLOCK_TOKENS;
+        self.computed += std::mem::take(&mut self.scheduled);
+        for index in already_full..self.prefixes(self.computed).len() {
+            self.table.as_ref().inspect(|table| table.publish(index, self.prefixes[index]));
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Random weights in any shape, for checks that need no download.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use candle_core::quantized::GgmlDType;
+use half::bf16;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::{Checkpoint, Name, Part, Source, Stored};
+use crate::Result;
+use crate::model::Shape;
+
+struct Seeded {
+    shape: Shape,
+    has_extras: bool,
+}
+
+impl Checkpoint {
+    /// `has_extras` adds biases and head norms.
+    pub(crate) fn seeded(shape: Shape, has_extras: bool, kind: Option<GgmlDType>) -> Self {
+        Self {
+            shape: shape.clone(),
+            has_own_head: true,
+            kind,
+            source: Box::new(Seeded { shape, has_extras }),
+        }
+    }
+}
+
+impl Source for Seeded {
+    fn spell(&self, name: Name) -> String {
+        name.in_gguf()
+    }
+
+    fn find(&self, name: Name) -> Option<Stored> {
+        let is_extra = name.is_bias || matches!(name.part, Part::QueryNorm | Part::KeyNorm);
+        (self.has_extras || !is_extra)
+            .then(|| Stored { kind: GgmlDType::BF16, dimensions: name.dimensions(&self.shape) })
+    }
+
+    fn read(&self, name: Name) -> Result<Vec<u8>> {
+        let mut rng = SmallRng::seed_from_u64(BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
+        let dimensions = name.dimensions(&self.shape);
+        let (middle, spread) = match dimensions[..] {
+            // This keeps a product as large as its input.
+            [_, columns] => (0.0, (12.0 / columns as f32).sqrt()),
+            _ => (if name.is_bias { 0.0 } else { 1.0 }, 1.0),
+        };
+        let number = |_| bf16::from_f32(middle + spread * (rng.random::<f32>() - 0.5)).to_le_bytes();
+        Ok((0..dimensions.iter().product()).map(number).collect::<Vec<_>>().into_flattened())
+    }
+}

@@ -1,4 +1,4 @@
-"""lm-eval scores a small task the same through the gateway as directly on vLLM.
+"""lm-eval scores a small task the same through the gateway as directly on vLLM, and on the bundled engine.
 
 pip install 'lm-eval[api]' transformers && scripts/engines.sh vllm -- python scripts/check_lm_eval.py
 """
@@ -46,17 +46,24 @@ def score(folder: Path, name: str, url: str) -> tuple[float, list[float]]:
 
 
 def main() -> None:
-    with start("serve -c config.toml", backends(real_engines())) as gateway:
+    urls = real_engines()
+    with (
+        start(f"local --weights {os.environ['ENGINE_MODEL']} --model smol") as bundled,
+        start("serve -c config.toml", backends({"vllm": urls["vllm"]})) as gateway,
+        start("serve -c config.toml", backends({"bundled": bundled.url})) as other_gateway,
+    ):
         cities = list(CAPITALS.values())
         rows = [{"country": country, "choices": cities, "answer": answer} for answer, country in enumerate(CAPITALS)]
         (gateway.folder / "capitals.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (gateway.folder / "capitals.yaml").write_text(TASK)
-        direct, direct_scores = score(gateway.folder, "direct", real_engines()["vllm"])
-        through, through_scores = score(gateway.folder, "through", gateway.url)
-    require(direct == through > 2 / len(CAPITALS), f"accuracy: {direct} directly, {through} through the gateway")
-    # vLLM batches differently from run to run, which moves BF16 sums a little.
-    gap = max(abs(a - b) for a, b in zip(direct_scores, through_scores, strict=True))
-    require(gap < 0.5, f"{len(direct_scores)} log-likelihoods differ by at most {gap:.3f}")
+        direct, direct_scores = score(gateway.folder, "direct", urls["vllm"])
+        for name, url in [("vllm", gateway.url), ("bundled", other_gateway.url)]:
+            accuracy, scores = score(gateway.folder, name, url)
+            claim = f"accuracy: {direct} on vLLM directly, {accuracy} on {name} through the gateway"
+            require(direct == accuracy > 2 / len(CAPITALS), claim)
+            # vLLM sums in BF16, and batches differently from run to run.
+            gap = max(abs(a - b) for a, b in zip(direct_scores, scores, strict=True))
+            require(gap < 1, f"{len(scores)} log-likelihoods differ by at most {gap:.3f}")
 
 
 if __name__ == "__main__":

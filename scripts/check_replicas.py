@@ -52,7 +52,7 @@ def main() -> None:
     with ExitStack() as stack:
         engines = [stack.enter_context(start(f"sim --ttft 0ms --listen 127.0.0.{n}:{port}")) for n in [1, 2, 3]]
         hosts = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "hosts"
-        hosts.write_text("127.0.0.1 unrelated.test\n")
+        hosts.write_text("127.0.0.1 engines.test\n")
         os.environ.update(LD_PRELOAD="libnss_wrapper.so", NSS_WRAPPER_HOSTS=str(hosts), NSS_WRAPPER_DISABLE_DEEPBIND="1")
         config = "[health]\ninterval = '100ms'\n[models.sim]\npolicy = 'prefix'\n"
         config += f"[backends.pool]\nurl = 'engines.test:{port}'\ndiscover = true\nmodel = 'sim'"

@@ -24,7 +24,7 @@ ROUNDS = int(os.environ.get("ROUNDS", "5"))
 COMPLETIONS = "/v1/completions"
 SMALL_CHAT = {"model": "sim", "max_tokens": 8, "messages": [{"role": "user", "content": "word " * 190}]}
 LONG_ARRAY = {"model": "sim", "max_tokens": 1, "prompt": random.Random(1).choices(range(100, 32_000), k=32_768)}
-INSTANT, STEADY = "sim --dialect vllm --ttft 0ms --itl 0ms", "sim --dialect vllm --ttft 50ms --itl 10ms"
+STEADY = "sim --dialect vllm --ttft 50ms --itl 10ms"
 Samples = dict[str, list[float]]
 
 
@@ -91,7 +91,7 @@ def added_latency(urls: dict[str, str], direct: str) -> None:
 
 
 def proxies() -> None:
-    with start(INSTANT) as engine, ExitStack() as stack:
+    with proxy("mock") as engine, ExitStack() as stack:
         running = {name: stack.enter_context(proxy(name, engine.url)) for name in NAMES}
         show("MiB resident when idle", {name: [proxy.memory_mib()] for name, proxy in running.items()})
         show("CPU µs per 1 KB chat request", in_turns(running, cpu_each(lambda url: hammer(url + CHAT, SMALL_CHAT, 32, 2))))
@@ -113,7 +113,7 @@ def bench(url: str, arguments: str, folder: str) -> tuple[dict[str, Any], list[d
 
 
 def memory() -> None:
-    with start(INSTANT) as engine, start(f"serve --backend a={engine.url}") as gateway:
+    with proxy("mock") as engine, start(f"serve --backend a={engine.url}") as gateway:
         sent, levels = 0, []
         while sent < 1_000_000:
             sent += hammer(gateway.url + CHAT, SMALL_CHAT, 32, 10)
@@ -121,8 +121,10 @@ def memory() -> None:
         print("gateway MiB by requests served:", ", ".join(levels))
     with start("sim --ttft 50ms --itl 1s") as engine, start(f"serve --backend a={engine.url}") as gateway:
         message = request(COMPLETIONS, {"prompt": "word " * 190, "stream": True, "max_tokens": 10})
-        events = read_streams(gateway.url, message, 10_000, 10_000).events
-        print(f"gateway with 10,000 streams: {events} events, {gateway.memory_mib('VmHWM'):.0f} MiB at most")
+        # Each takes two of the gateway's files.
+        count = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 20)
+        events = read_streams(gateway.url, message, count, count).events
+        print(f"gateway with {count} streams: {events} events, {gateway.memory_mib('VmHWM'):.0f} MiB at most")
 
 
 def clients() -> None:

@@ -5,6 +5,7 @@ cargo build --release && pip install aiohttp && python scripts/soak.py [SCENARIO
 
 import asyncio
 import json
+import os
 import random
 import resource
 import signal
@@ -140,6 +141,8 @@ async def reloads(session: Session) -> None:
 
 async def limits(session: Session) -> None:
     """Each limit, with the gateway's data segment capped at 768 MiB."""
+    # By default the allocator reserves 1 GiB at once, which the cap would count.
+    os.environ["MIMALLOC_ARENA_RESERVE"] = "32MiB"
     settings = "[limits]\nbuffered_bytes = 134217728\nevent_bytes = 1048576\nreply_bytes = 4194304\n"
     settings += "[timeouts]\nheaders = '1s'\nbody = '3s'\n"
     with (

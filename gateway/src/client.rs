@@ -101,7 +101,8 @@ impl Client {
             if waits {
                 self.session.write_continue_response().await.map_err(broken)?;
             }
-            let mut body = Vec::new();
+            // Reserved memory is not resident until the bytes come.
+            let mut body = Vec::with_capacity(declared.min(1 << 20));
             while let Some(bytes) = self.session.read_body_bytes().await.map_err(broken)? {
                 if body.len() + bytes.len() > limit {
                     return Err(too_large());

@@ -15,8 +15,8 @@ use crate::job::{CARRIED_HEADERS, Job, KEY_HEADERS};
 use crate::state::{Setup, Shared};
 use crate::{capture, forward, status, ui};
 
-/// Parsing more than this takes long enough to be felt by the streams that share the thread.
-const LARGE_BODY_BYTES: usize = 128 << 10;
+/// Parsing more than this takes over 2 ms, which is felt by the streams that share the thread.
+const LARGE_BODY_BYTES: usize = 256 << 10;
 
 enum Page {
     Generate(Endpoint),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -19,7 +19,23 @@ pub struct Object<'a>(Vec<(Cow<'a, str>, Raw<'a>)>);
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> serde_json::Result<Self> {
-        serde_json::from_str(json)
+        // What cannot be split is parsed in full, for the error.
+        Self::split(json).map_or_else(|| serde_json::from_str(json), Ok)
+    }
+
+    /// Reads each value once, where serde's `RawValue` reads it twice.
+    fn split(json: &'a str) -> Option<Self> {
+        let (mut rest, mut members) = (after(json, '{')?, Vec::with_capacity(8));
+        while members.len() < MAX_MEMBERS {
+            let (Key(key), _) = take_value(&mut rest)?;
+            rest = after(rest, ':')?;
+            members.push((key, take_value::<IgnoredAny>(&mut rest)?.1.into()));
+            match after(rest, ',') {
+                Some(more) => rest = more,
+                None => return after(rest, '}')?.is_empty().then_some(Self(members)),
+            }
+        }
+        None
     }
 
     /// A member's JSON text. `null` counts as absent.
@@ -40,6 +56,11 @@ impl<'a> Object<'a> {
         let key = key.into();
         self.remove(&key);
         self.0.push((key, raw.into()));
+    }
+
+    /// Unlike setting it, this leaves a member where it stands.
+    pub(crate) fn replace(&mut self, key: &str, raw: &'a str) {
+        self.0.iter_mut().rfind(|(name, _)| name == key).into_iter().for_each(|(_, old)| *old = raw.into());
     }
 
     /// Removes a member and returns it, unless it was `null`.
@@ -113,11 +134,25 @@ impl<'a> Object<'a> {
     }
 }
 
+#[derive(Deserialize)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// What follows `mark`, without the space on either side of it.
+fn after(text: &str, mark: char) -> Option<&str> {
+    let is_space = |character| matches!(character, ' ' | '\n' | '\r' | '\t');
+    Some(text.trim_start_matches(is_space).strip_prefix(mark)?.trim_start_matches(is_space))
+}
+
+/// The value at the start of `rest`, and its text.
+fn take_value<'a, T: Deserialize<'a>>(rest: &mut &'a str) -> Option<(T, &'a str)> {
+    let mut values = serde_json::Deserializer::from_str(rest).into_iter();
+    let (value, text);
+    (value, (text, *rest)) = (values.next()?.ok()?, rest.split_at(values.byte_offset()));
+    Some((value, text))
+}
+
 impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
-
         struct Members;
 
         impl<'de> Visitor<'de> for Members {

@@ -27,7 +27,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             (column(results, "backend"), column(results, "exact"), &summary["seed"]),
             (json!(["z", "a"]), json!([16, 16]), &json!(7))
         );
-        // The bounds above are loose because tests share the machine; `docs/measurements.md` has the real accuracy.
+        // The bounds above are loose because tests share the machine; `docs/performance.md` has the real accuracy.
         assert!(
             (50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"]))
                 && (5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"]))

@@ -47,6 +47,7 @@ impl Members {
             });
             let old = &mut self.0[position].1;
             if depth < MAX_MERGE_DEPTH
+                && new.starts_with('{')
                 && let Ok(inner) = Object::parse(new)
             {
                 if let Merged::Raw(_) = old {

@@ -8,12 +8,14 @@ use std::fmt::Write;
 
 use serde_json::json;
 
+use part::ChoiceState;
 pub use part::Part;
 
 use crate::json::to_raw;
 use crate::upstream::Choice;
-use crate::{ApiError, Endpoint, Request, Usage};
+use crate::{ApiError, Endpoint, Request};
 
+const TYPICAL_CHOICE_BYTES: usize = 256;
 const DONE: &str = "data: [DONE]\n\n";
 
 #[derive(Debug)]
@@ -58,9 +60,11 @@ impl Reply {
         }
         parts.sort_by_key(|part| part.first_choice);
         // A sum with a part missing would be a wrong number, so then there is none.
-        let usage = parts.iter_mut().try_fold(Usage::default(), |mut sum, part| {
-            sum.add(part.usage.take()?, part.counts_prompt);
-            Some(sum)
+        let usages: Option<Vec<_>> =
+            parts.iter_mut().map(|part| Some((part.usage.take()?, part.counts_prompt))).collect();
+        let usage = usages.into_iter().flatten().reduce(|(mut sum, _), (usage, counts_prompt)| {
+            sum.add(usage, counts_prompt);
+            (sum, true)
         });
         let mut extra = parts.first_mut().map(|part| std::mem::take(&mut part.extra)).unwrap_or_default();
         if parts.len() > 1 {
@@ -69,7 +73,7 @@ impl Reply {
         }
         let sends_usage = usage.is_some() && self.include_usage;
         let closing = |out: &mut String| {
-            if let Some(usage) = usage {
+            if let Some((usage, _)) = usage {
                 out.extend([",\"usage\":", &usage.into_json()]);
             }
             extra.write_members(out);
@@ -82,7 +86,11 @@ impl Reply {
             out.push_str(DONE);
         } else {
             let choices = parts.into_iter().flat_map(|part| part.choices).enumerate();
-            self.write(&mut out, choices.map(|(index, state)| state.gathered.into_choice(index)), closing);
+            let write_choice = |out: &mut String, (index, state): (usize, ChoiceState)| match state.written {
+                Some(written) => out.push_str(&written),
+                None => self.write_choice(out, state.gathered.into_choice(index)),
+            };
+            self.write(&mut out, choices, write_choice, closing);
         }
         out
     }
@@ -108,7 +116,7 @@ impl Reply {
     ) {
         out.push_str("data: ");
         let start = out.len();
-        self.write(out, choices, closing);
+        self.write(out, choices, |out, choice| self.write_choice(out, choice), closing);
         // Values from a pretty-printed whole reply would break the event across lines.
         if memchr::memchr2(b'\n', b'\r', &out.as_bytes()[start..]).is_some() {
             let one_line = out[start..].replace(['\n', '\r'], " ");
@@ -117,30 +125,37 @@ impl Reply {
         out.push_str("\n\n");
     }
 
-    fn write<'a>(
+    fn write<C>(
         &self,
         out: &mut String,
-        choices: impl IntoIterator<Item = Choice<'a>>,
+        choices: impl IntoIterator<Item = C>,
+        write_choice: impl Fn(&mut String, C),
         closing: impl FnOnce(&mut String),
     ) {
+        out.reserve(self.opening.len() + TYPICAL_CHOICE_BYTES);
         out.push_str(&self.opening);
-        for (position, mut choice) in choices.into_iter().enumerate() {
-            let comma = if position > 0 { "," } else { "" };
-            let _ = write!(out, "{comma}{{\"index\":{}", choice.index);
-            if self.endpoint == Endpoint::Chat {
-                out.push_str(if self.stream { ",\"delta\":" } else { ",\"message\":" });
-                choice.delta.write(out);
-            } else {
-                out.extend([",\"text\":", choice.delta.take("content").as_deref().unwrap_or("\"\"")]);
-                choice.delta.write_members(out);
-            }
-            out.extend([",\"logprobs\":", choice.logprobs.as_deref().unwrap_or("null")]);
-            out.extend([",\"finish_reason\":", choice.finish_reason.as_deref().unwrap_or("null")]);
-            choice.extra.write_members(out);
-            out.push('}');
+        for (position, choice) in choices.into_iter().enumerate() {
+            out.push_str(if position > 0 { "," } else { "" });
+            write_choice(out, choice);
         }
         out.push(']');
         closing(out);
+        out.push('}');
+    }
+
+    fn write_choice(&self, out: &mut String, mut choice: Choice) {
+        out.reserve(TYPICAL_CHOICE_BYTES);
+        let _ = write!(out, "{{\"index\":{}", choice.index);
+        if self.endpoint == Endpoint::Chat {
+            out.push_str(if self.stream { ",\"delta\":" } else { ",\"message\":" });
+            choice.delta.write(out);
+        } else {
+            out.extend([",\"text\":", choice.delta.take("content").as_deref().unwrap_or("\"\"")]);
+            choice.delta.write_members(out);
+        }
+        out.extend([",\"logprobs\":", choice.logprobs.as_deref().unwrap_or("null")]);
+        out.extend([",\"finish_reason\":", choice.finish_reason.as_deref().unwrap_or("null")]);
+        choice.extra.write_members(out);
         out.push('}');
     }
 }

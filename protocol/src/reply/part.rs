@@ -3,7 +3,7 @@
 use super::gather::{Gathered, Members};
 use super::{Reply, logprobs};
 use crate::json::{Object, string_body, to_raw};
-use crate::upstream::{Choice, Chunk, Piece};
+use crate::upstream::{Choice, Chunk, Piece, Stencil};
 use crate::{ApiError, Call, Endpoint, Event, Usage};
 
 #[derive(Clone, Debug, Default)]
@@ -11,6 +11,8 @@ pub(super) struct ChoiceState {
     started: bool,
     text_offset: usize,
     pub(super) gathered: Gathered,
+    /// As it goes out, if it came whole and so needs no gathering.
+    pub(super) written: Option<String>,
 }
 
 #[derive(Debug)]
@@ -25,6 +27,8 @@ pub struct Part {
     pub(super) body: Option<String>,
     echo: Option<String>,
     gathered_bytes: usize,
+    /// Of the last event sent, while the engine's repeat themselves.
+    stencil: Option<Stencil>,
 }
 
 impl Part {
@@ -38,13 +42,18 @@ impl Part {
             body: None,
             echo: call.echo.clone(),
             gathered_bytes: 0,
+            stencil: None,
         }
     }
 
     /// Appends to `out` whatever a streaming client should be sent now.
     pub fn push(&mut self, reply: &Reply, event: Event, out: &mut String) -> Result<(), ApiError> {
         match event.0 {
-            Piece::Chunk(chunk) => return self.push_chunk(reply, chunk, out),
+            Piece::Chunk(chunk) => {
+                self.stencil = None;
+                self.push_chunk(reply, chunk, out)?;
+            }
+            Piece::Repeat { data, text } => self.push_repeat(reply, data, text, out)?,
             Piece::Verbatim { name, data } if reply.stream => {
                 if !name.is_empty() {
                     out.extend(["event: ", name, "\n"]);
@@ -70,6 +79,30 @@ impl Part {
         self.gathered_bytes
     }
 
+    fn push_repeat(
+        &mut self,
+        reply: &Reply,
+        data: &str,
+        text: &str,
+        out: &mut String,
+    ) -> Result<(), ApiError> {
+        // No JSON has this in it.
+        const HOLE: &str = "\0";
+        if self.stencil.is_none() {
+            let mut chunk = Chunk::from_openai(Object::parse(data).unwrap_or_default(), false)?;
+            chunk.choices[0].index = 0;
+            if !reply.stream {
+                return self.push_chunk(reply, chunk, out);
+            }
+            let mut event = String::new();
+            chunk.choices[0].delta.replace("content", HOLE);
+            self.push_chunk(reply, chunk, &mut event)?;
+            self.stencil = event.matches(HOLE).next().and_then(|hole| Stencil::cut(&event, hole));
+        }
+        self.stencil.iter().for_each(|stencil| stencil.fill(text, out));
+        Ok(())
+    }
+
     fn push_chunk(&mut self, reply: &Reply, mut chunk: Chunk, out: &mut String) -> Result<(), ApiError> {
         for choice in &mut chunk.choices {
             self.repair(reply, choice)?;
@@ -84,11 +117,17 @@ impl Part {
             return Ok(());
         }
         self.extra.update(&chunk.extra);
-        for choice in chunk.choices {
+        for mut choice in chunk.choices {
             let members = choice.delta.members().chain(choice.extra.members());
             self.gathered_bytes += members.map(|(_, raw)| raw.len()).sum::<usize>();
             self.gathered_bytes += choice.logprobs.as_deref().map_or(0, str::len);
-            self.choices[choice.index].gathered.add(choice);
+            let state = &mut self.choices[choice.index];
+            if chunk.is_whole && choice.delta.raw("content").is_some() && !choice.delta.is_set("tool_calls") {
+                choice.index += self.first_choice;
+                reply.write_choice(state.written.insert(String::new()), choice);
+            } else {
+                state.gathered.add(choice);
+            }
         }
         Ok(())
     }

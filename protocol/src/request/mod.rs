@@ -5,6 +5,9 @@ mod plan;
 mod prompt;
 mod wire;
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 
 pub use plan::{Call, Input, Plan, Target};
@@ -88,6 +91,8 @@ pub struct Request {
     pub top_logprobs: Option<usize>,
     /// Everything but the prompts, `model`, `stream`, `n`, `echo` and the output length.
     pub fields: Object<'static>,
+    /// A prompt that is one array of ids, as the client wrote it.
+    pub(crate) ids_json: Option<Arc<str>>,
 }
 
 impl Request {
@@ -124,9 +129,16 @@ impl Request {
             }
         }
         let key = endpoint.input_key();
+        let mut ids_json = None;
         let prompts = match endpoint {
             Endpoint::Completions | Endpoint::Embeddings => {
-                prompt::parse(key, fields.take(key).as_deref(), limits.prompts)?
+                let raw = fields.take(key);
+                let prompts = prompt::parse(key, raw.as_deref(), limits.prompts)?;
+                let is_flat = |raw: &Cow<str>| {
+                    matches!(prompts[..], [Prompt::Tokens(_)]) && !raw[1..].trim_start().starts_with('[')
+                };
+                ids_json = raw.filter(is_flat).map(Arc::from);
+                prompts
             }
             Endpoint::Chat if !fields.raw(key).is_some_and(is_filled_array) => {
                 return Err(ApiError::invalid(key, "`messages` must be an array of at least one message"));
@@ -144,6 +156,7 @@ impl Request {
             echo: false,
             top_logprobs: None,
             fields: fields.into_owned(),
+            ids_json,
         };
         if endpoint.has_choices() {
             request.read_generation_options(limits)?;

@@ -1,5 +1,7 @@
 //! Expands one request into the upstream calls that do its work on one backend.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde_json::json;
 
@@ -57,6 +59,8 @@ pub struct Plan {
     wire: Wire,
     shared: Object<'static>,
     inputs: Vec<Input>,
+    /// Ids that go on unchanged are not written out again.
+    ids_json: Option<Arc<str>>,
     calls_per_input: usize,
     choices_per_call: usize,
     max_tokens: Option<u32>,
@@ -100,6 +104,10 @@ impl Plan {
         Self {
             wire,
             shared,
+            ids_json: request
+                .ids_json
+                .clone()
+                .filter(|_| inputs[0].prompt.as_ref() == request.prompts.first()),
             inputs,
             calls_per_input: request.n / choices_per_call,
             choices_per_call,
@@ -110,10 +118,6 @@ impl Plan {
 
     pub fn wire(&self) -> Wire {
         self.wire
-    }
-
-    pub fn inputs(&self) -> &[Input] {
-        &self.inputs
     }
 
     pub fn call_count(&self) -> usize {
@@ -136,6 +140,7 @@ impl Plan {
             Some(prompt) if self.wire.is_chat() => {
                 body.set("messages", [json!({"role": "user", "content": prompt})]);
             }
+            Some(_) if let Some(ids) = &self.ids_json => body.set_raw("prompt", &**ids),
             Some(prompt) => body.set("prompt", prompt),
             None => {}
         }

@@ -1,6 +1,7 @@
 //! The four forms of `prompt`: a string, strings, token ids, and arrays of token ids.
 
 use std::fmt;
+use std::hint::select_unpredictable;
 
 use serde::de::{Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
@@ -42,7 +43,7 @@ fn one(place: &str, raw: &str) -> Result<Prompt, String> {
         let text = serde_json::from_str(raw);
         Prompt::Text(text.map_err(|error| format!("`{place}` is not valid text: {error}"))?)
     } else if raw.starts_with('[') {
-        Prompt::Tokens(serde_json::from_str(raw).map_err(|_| first_bad_id(place, raw))?)
+        Prompt::Tokens(ids(raw).ok_or_else(|| first_bad_id(place, raw))?)
     } else {
         return Err(format!("`{place}` must be a string, strings, token ids or arrays of token ids"));
     };
@@ -51,6 +52,23 @@ fn one(place: &str, raw: &str) -> Result<Prompt, String> {
         Prompt::Tokens(ids) if !ids.is_empty() => Ok(prompt),
         _ => Err(format!("`{place}` is empty")),
     }
+}
+
+/// From an array that is known to be valid JSON. The lengths of ids cannot be predicted, so a loop
+/// with no branch on them is several times as fast as parsing the array again.
+fn ids(array: &str) -> Option<Vec<u32>> {
+    let inside = array[1..array.len() - 1].trim_ascii().as_bytes();
+    let mut ids = vec![0; memchr::memchr_iter(b',', inside).count() + usize::from(!inside.is_empty())];
+    let (mut position, mut id, mut is_bad) = (0, 0u64, false);
+    for &byte in inside {
+        let (is_digit, is_comma) = (byte.is_ascii_digit(), byte == b',');
+        id = select_unpredictable(is_digit, id.wrapping_mul(10).wrapping_add(u64::from(byte & 15)), id);
+        is_bad |= (id > u32::MAX.into()) | !(is_digit | is_comma | (byte <= b' '));
+        ids[position] = id as u32;
+        position += usize::from(is_comma);
+        id = select_unpredictable(is_comma, 0, id);
+    }
+    (!is_bad).then_some(ids)
 }
 
 /// The slow path, taken only to say what is wrong.

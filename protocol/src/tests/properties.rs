@@ -80,6 +80,38 @@ proptest! {
     }
 
     #[test]
+    fn objects_and_ids_are_read_exactly_as_serde_reads_them(
+        members in vec(("(\"(a|b|\\\\u0061)\" ?:|a:)", "( ?(1|-0\\.5e3|null|\"[},x]?\"|\\[\\]|\\{\"a\":[1,]\\}|01|tru)\n?)"), 0..4),
+        ending in select(&["}", "}", " } ", ",}", "", "}x", "}\u{c}"][..]),
+        ids in vec(" ?(0|[1-9][0-9]{0,9}|18446744073709551617|-1|1\\.0|\"1\")\n?", 1..4),
+    ) {
+        let members = Vec::from_iter(members.into_iter().map(|(key, value)| key + &value));
+        let json = format!(" {{{}{ending}", members.join(", "));
+        let text = |parsed: serde_json::Result<Object>| parsed.ok().map(|object| object.to_json());
+        prop_assert_eq!(text(Object::parse(&json)), text(serde_json::from_str(&json)));
+
+        let array = format!("[7,{}]", ids.join(","));
+        let read = parse(Endpoint::Completions, &format!(r#"{{"prompt":{array}}}"#)).ok().map(|request| request.prompts);
+        prop_assert_eq!(read, serde_json::from_str(&array).ok().map(|ids| vec![Prompt::Tokens(ids)]));
+    }
+
+    #[test]
+    fn events_that_repeat_come_out_as_those_that_do_not(texts in vec(tokens(), 2), is_chat: bool, stream: bool) {
+        let request = if is_chat { chat(stream) } else { parse(Endpoint::Completions, &json!({"prompt": "a", "echo": true, "stream": stream}).to_string()).unwrap() };
+        let [repeating, changing] = [0, 1].map(|step| {
+            let texts = texts.join(&String::new());
+            let event = |(number, text): (usize, &String)| {
+                let mut choice = if is_chat { json!({"delta": {"role": "assistant", "content": text, "own": 1}}) } else { json!({"text": text}) };
+                choice["finish_reason"] = json!((number + 1 == texts.len()).then_some("stop"));
+                json!({"id": number * step, "choices": [choice], "extra": text.is_empty()})
+            };
+            let events = Vec::from_iter(texts.iter().enumerate().map(event));
+            answer(&request, Engine::Openai, |_| (200, plainly_framed(&events))).unwrap()
+        });
+        prop_assert_eq!(repeating, changing);
+    }
+
+    #[test]
     fn a_gathered_stream_equals_the_whole_reply(texts in [tokens(), tokens(), tokens()]) {
         let (events, whole) = two_forms(&texts[0], &texts[1], &texts[2]);
         let pretty = vec![format!("{whole:#}").into_bytes()];

@@ -11,6 +11,8 @@ pub(crate) struct Chunk<'a> {
     pub(crate) extra: Object<'a>,
     pub(crate) choices: Vec<Choice<'a>>,
     pub(crate) usage: Option<Usage>,
+    /// No other chunk adds to its choices.
+    pub(crate) is_whole: bool,
 }
 
 #[derive(Debug)]
@@ -26,7 +28,7 @@ pub(crate) struct Choice<'a> {
 }
 
 impl<'a> Chunk<'a> {
-    pub(super) fn from_openai(mut body: Object<'a>, whole: bool) -> Result<Self, ApiError> {
+    pub(crate) fn from_openai(mut body: Object<'a>, whole: bool) -> Result<Self, ApiError> {
         let choices: Vec<Object> = parse_or_default(body.take_borrowed("choices"), "choices")?;
         let choices = choices.into_iter().enumerate();
         let choices = choices.map(|(position, choice)| Choice::from_openai(choice, position, whole));
@@ -34,7 +36,19 @@ impl<'a> Chunk<'a> {
         for key in ["id", "object", "created", "model"] {
             body.remove(key);
         }
-        Ok(Self { extra: body, choices: choices.collect::<Result<_, _>>()?, usage })
+        Ok(Self { extra: body, choices: choices.collect::<Result<_, _>>()?, usage, is_whole: whole })
+    }
+
+    /// Its text as JSON, if it has one choice with text, and no reasoning, tool call, logprobs or end.
+    pub(super) fn plain_text(&self) -> Option<&str> {
+        let [choice] = &self.choices[..] else { return None };
+        let says_more = ["tool_calls", "function_call", "reasoning", "reasoning_content"]
+            .iter()
+            .any(|key| choice.delta.is_set(key));
+        choice
+            .delta
+            .raw("content")
+            .filter(|_| !says_more && choice.logprobs.is_none() && choice.finish_reason.is_none())
     }
 
     pub(super) fn from_ollama(mut line: Object<'a>) -> Self {
@@ -53,7 +67,7 @@ impl<'a> Chunk<'a> {
             has_token,
         };
         let usage = counts.map(|(prompt, output)| Usage::new(prompt, output));
-        Self { extra: Object::default(), choices: vec![choice], usage }
+        Self { extra: Object::default(), choices: vec![choice], usage, is_whole: false }
     }
 }
 

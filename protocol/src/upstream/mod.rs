@@ -2,6 +2,7 @@
 
 mod chunk;
 mod sse;
+mod stencil;
 mod stopwatch;
 mod tracker;
 mod usage;
@@ -9,6 +10,7 @@ mod usage;
 use std::time::Instant;
 
 pub(crate) use chunk::{Choice, Chunk};
+pub(crate) use stencil::Stencil;
 pub use usage::Usage;
 
 use crate::json::Object;
@@ -51,6 +53,11 @@ pub struct Event<'a>(pub(crate) Piece<'a>);
 #[derive(Debug)]
 pub(crate) enum Piece<'a> {
     Chunk(Chunk<'a>),
+    /// The last chunk again, but for its text, which is a JSON string within `data`.
+    Repeat {
+        data: &'a str,
+        text: &'a str,
+    },
     /// An event of an API that passes through.
     Verbatim {
         name: &'a str,

@@ -88,7 +88,8 @@ impl Events {
 }
 
 pub(super) fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    String::from_utf8_lossy(bytes)
+    // The strict check is several times as fast.
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into)
 }
 
 fn check_size(size: usize, limit: usize) -> Result<(), ApiError> {

@@ -5,8 +5,8 @@ use std::time::Instant;
 use serde_json::Value;
 
 use super::stopwatch::Stopwatch;
-use super::{Chunk, Event, Piece, Usage};
-use crate::json::Object;
+use super::{Chunk, Event, Piece, Stencil, Usage};
+use crate::json::{Object, string_body};
 use crate::{ApiError, Call, Endpoint, Wire};
 
 /// Text is kept only to count or compare it, and a stream may flow for ever.
@@ -27,6 +27,8 @@ pub(super) struct Tracker {
     pub(super) done: bool,
     choices: Vec<Progress>,
     kept_text_bytes: usize,
+    /// Of the last event, if it carried a token of text and nothing else to take note of.
+    stencil: Option<Stencil>,
 }
 
 impl Tracker {
@@ -39,6 +41,7 @@ impl Tracker {
             done: false,
             choices: vec![Progress::default(); call.choices],
             kept_text_bytes: 0,
+            stencil: None,
         }
     }
 
@@ -65,7 +68,7 @@ impl Tracker {
             }
             // Some servers send keep-alives as named events.
             false if self.done || name == "ping" => None,
-            false => Some(Piece::Chunk(self.chunk(parse(data)?, Some(now))?)),
+            false => Some(self.streamed(data, now)?),
         };
         if self.done {
             self.stopwatch.stop(now);
@@ -115,6 +118,21 @@ impl Tracker {
 
     fn passes_through(&self) -> bool {
         matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.has_choices())
+    }
+
+    fn streamed<'a>(&mut self, data: &'a str, now: Instant) -> Result<Piece<'a>, ApiError> {
+        if let Some(text) = self.stencil.as_ref().and_then(|stencil| stencil.read(data)) {
+            self.stopwatch.token(0, now);
+            if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
+                self.choices[0].escaped_text.extend(string_body(text));
+                self.kept_text_bytes += text.len();
+            }
+            return Ok(Piece::Repeat { data, text });
+        }
+        let chunk = self.chunk(parse(data)?, Some(now))?;
+        let is_lone = self.choices.len() == 1 && self.wire != Wire::OllamaGenerate;
+        self.stencil = chunk.plain_text().filter(|_| is_lone).and_then(|text| Stencil::cut(data, text));
+        Ok(Piece::Chunk(chunk))
     }
 
     /// `arrival` is `None` for a whole reply, which says nothing of when its tokens were made.

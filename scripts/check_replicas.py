@@ -17,10 +17,10 @@ from processes import Server, free_address, require, start
 PREFIXES = 24
 
 
-def call(url: str, body: dict[str, Any] | None = None) -> Any:
+def call(url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
     request = urllib.request.Request(url, json.dumps(body).encode() if body else None, {"x-paceline-backend": "pool"})
     with urllib.request.urlopen(request) as reply:
-        return json.load(reply)
+        return dict(json.load(reply))
 
 
 def placement(gateway: Server, engines: list[Server]) -> list[int]:
@@ -53,14 +53,18 @@ def main() -> None:
         engines = [stack.enter_context(start(f"sim --ttft 0ms --listen 127.0.0.{n}:{port}")) for n in [1, 2, 3]]
         hosts = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "hosts"
         hosts.write_text("127.0.0.1 engines.test\n")
-        os.environ.update(LD_PRELOAD="libnss_wrapper.so", NSS_WRAPPER_HOSTS=str(hosts), NSS_WRAPPER_DISABLE_DEEPBIND="1")
+        os.environ.update(
+            LD_PRELOAD="libnss_wrapper.so", NSS_WRAPPER_HOSTS=str(hosts), NSS_WRAPPER_DISABLE_DEEPBIND="1"
+        )
         config = "[health]\ninterval = '100ms'\n[models.sim]\npolicy = 'prefix'\n"
         config += f"[backends.pool]\nurl = 'engines.test:{port}'\ndiscover = true\nmodel = 'sim'"
         gateways = [stack.enter_context(start("serve -c config.toml", config)) for _ in range(2)]
 
         publish(hosts, [1, 0], gateways)
         before, other = (placement(gateway, engines) for gateway in gateways)
-        require(before == other and set(before) == {0, 1}, f"both replicas send {PREFIXES} prefixes to the same engines")
+        require(
+            before == other and set(before) == {0, 1}, f"both replicas send {PREFIXES} prefixes to the same engines"
+        )
         publish(hosts, [2, 0, 1], gateways)
         after, other = (placement(gateway, engines) for gateway in gateways)
         moved = {new for old, new in zip(before, after, strict=True) if old != new}

@@ -15,7 +15,7 @@ from typing import Any
 import gguf
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from processes import Server, require, start
 
@@ -45,13 +45,13 @@ PROMPTS = [
 ]
 
 
-def save_reference(model: Any, tokens: list[int], path: Path) -> Path:
+def save_reference(model: PreTrainedModel, tokens: list[int], path: Path) -> Path:
     ids = torch.tensor(tokens)
     save_file({"tokens": ids, "logits": model(ids[None]).logits[0].contiguous()}, path)
     return path
 
 
-def save_gguf(model: Any, architecture: str, path: Path) -> Path:
+def save_gguf(model: PreTrainedModel, architecture: str, path: Path) -> Path:
     """With llama.cpp's own tensor names, and its order of Llama's query and key rows."""
     config, writer = model.config, gguf.GGUFWriter(path, architecture)
     rope, pairs = config.rope_parameters, config.head_dim // 2
@@ -82,7 +82,7 @@ def save_gguf(model: Any, architecture: str, path: Path) -> Path:
     return path
 
 
-def check_logits(smol: Any, tokens: list[int], folder: Path) -> None:
+def check_logits(smol: PreTrainedModel, tokens: list[int], folder: Path) -> None:
     pairs = [f"{SMOL}={save_reference(smol, tokens[:150], folder / 'smol.reference')}"]
     for name, (architecture, settings) in MODELS.items():
         torch.manual_seed(1)
@@ -96,13 +96,17 @@ def check_logits(smol: Any, tokens: list[int], folder: Path) -> None:
         if architecture != "mistral":
             pairs.append(f"{save_gguf(model, architecture, folder / f'{name}.gguf')}={reference}")
     test = "cargo test --locked --lib -- --ignored --nocapture f32_logits_match_transformers"
-    output = subprocess.run(test.split(), env=os.environ | {"REFERENCES": " ".join(pairs)}, stdout=subprocess.PIPE, text=True)
+    output = subprocess.run(
+        test.split(), env=os.environ | {"REFERENCES": " ".join(pairs)}, stdout=subprocess.PIPE, text=True, check=False
+    )
     compared = [line.rsplit("/", 1)[-1] for line in output.stdout.splitlines() if "logits differ" in line]
     require(output.returncode == 0 and len(compared) == len(pairs), "\n     ".join(compared))
 
 
-def complete(engine: Server, **body: Any) -> list[dict[str, Any]]:
-    with urllib.request.urlopen(f"{engine.url}/v1/completions", json.dumps(body | {"temperature": 0}).encode()) as reply:
+def complete(engine: Server, **body: object) -> list[dict[str, Any]]:
+    with urllib.request.urlopen(
+        f"{engine.url}/v1/completions", json.dumps(body | {"temperature": 0}).encode()
+    ) as reply:
         return list(json.load(reply)["choices"])
 
 
@@ -126,13 +130,17 @@ def main() -> None:
     theirs = math.exp(smol(torch.tensor(passages), labels=torch.tensor(passages)).loss)
     with start(f"local --weights {SMOL} --dtype f32") as engine:
         texts = [choice["text"] for choice in complete(engine, prompt=PROMPTS, max_tokens=64, min_tokens=64)]
-        same = sum(a == b for a, b in zip(texts, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True))
+        same = sum(
+            a == b for a, b in zip(texts, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True)
+        )
         require(same == len(PROMPTS), f"greedy text is the same for 64 tokens on {same} of {len(PROMPTS)} prompts")
         exact = perplexity(engine, passages)
         require(abs(exact / theirs - 1) < 1e-3, f"perplexity in F32 is {exact:.4f}, and in transformers {theirs:.4f}")
     with start(f"local --weights {SMOL} --dtype q8_0") as engine:
         quantized = perplexity(engine, passages)
-        require(abs(quantized / exact - 1) < 0.02, f"perplexity in Q8_0 is {quantized:.4f}: {quantized / exact - 1:+.2%}")
+        require(
+            abs(quantized / exact - 1) < 0.02, f"perplexity in Q8_0 is {quantized:.4f}: {quantized / exact - 1:+.2%}"
+        )
 
 
 if __name__ == "__main__":

@@ -52,9 +52,13 @@ def in_turns(contenders: dict[str, Proxy], measure: Callable[[Proxy], float]) ->
 def hammer(url: str, body: dict[str, Any], connections: int, seconds: int) -> int:
     """Returns how many requests were answered."""
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(f'wrk.method = "POST"\nwrk.headers["content-type"] = "application/json"\nwrk.body = [=[{json.dumps(body)}]=]')
+        script.write(
+            f'wrk.method = "POST"\nwrk.headers["content-type"] = "application/json"\nwrk.body = [=[{json.dumps(body)}]=]'
+        )
         script.flush()
-        output = subprocess.check_output(["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", script.name, url], text=True)
+        output = subprocess.check_output(
+            ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", script.name, url], text=True
+        )
     counted = re.search(r"(\d+) requests in", output)
     if not counted or "Non-2xx" in output:
         raise RuntimeError(f"{url}: {output}")
@@ -94,15 +98,24 @@ def proxies() -> None:
     with proxy("mock") as engine, ExitStack() as stack:
         running = {name: stack.enter_context(proxy(name, engine.url)) for name in NAMES}
         show("MiB resident when idle", {name: [proxy.memory_mib()] for name, proxy in running.items()})
-        show("CPU µs per 1 KB chat request", in_turns(running, cpu_each(lambda url: hammer(url + CHAT, SMALL_CHAT, 32, 2))))
+        show(
+            "CPU µs per 1 KB chat request",
+            in_turns(running, cpu_each(lambda url: hammer(url + CHAT, SMALL_CHAT, 32, 2))),
+        )
         added_latency({name: proxy.url for name, proxy in running.items()}, engine.url)
         # sglang-router refuses token arrays on this route.
         del running["sglang-router"]
-        show("CPU µs per 32k-token array", in_turns(running, cpu_each(lambda url: hammer(url + COMPLETIONS, LONG_ARRAY, 4, 1))))
-    with start(STEADY) as engine, ExitStack() as stack:
-        running = {name: stack.enter_context(proxy(name, engine.url)) for name in NAMES}
+        show(
+            "CPU µs per 32k-token array",
+            in_turns(running, cpu_each(lambda url: hammer(url + COMPLETIONS, LONG_ARRAY, 4, 1))),
+        )
+    with start(STEADY) as sim, ExitStack() as stack:
+        running = {name: stack.enter_context(proxy(name, sim.url)) for name in NAMES}
         message = request(CHAT, SMALL_CHAT | {"stream": True, "max_tokens": 250})
-        show("CPU µs per streamed event", in_turns(running, cpu_each(lambda url: read_streams(url, message, 100, 100).events)))
+        show(
+            "CPU µs per streamed event",
+            in_turns(running, cpu_each(lambda url: read_streams(url, message, 100, 100).events)),
+        )
 
 
 def bench(url: str, arguments: str, folder: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -119,7 +132,7 @@ def memory() -> None:
             sent += hammer(gateway.url + CHAT, SMALL_CHAT, 32, 10)
             levels.append(f"{gateway.memory_mib():.1f} at {sent}")
         print("gateway MiB by requests served:", ", ".join(levels))
-    with start("sim --ttft 50ms --itl 1s") as engine, start(f"serve --backend a={engine.url}") as gateway:
+    with start("sim --ttft 50ms --itl 1s") as sim, start(f"serve --backend a={sim.url}") as gateway:
         message = request(COMPLETIONS, {"prompt": "word " * 190, "stream": True, "max_tokens": 10})
         # Each takes two of the gateway's files.
         count = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 20)
@@ -142,7 +155,9 @@ def clients() -> None:
         return read_streams(url, request(COMPLETIONS, body), 64, 384).ttfts_ms
 
     def aiperf(url: str, folder: str) -> list[float]:
-        options = f"profile -m sim --url {url} --endpoint-type completions --streaming --tokenizer {home}/smol --ui none"
+        options = (
+            f"profile -m sim --url {url} --endpoint-type completions --streaming --tokenizer {home}/smol --ui none"
+        )
         options += f" --concurrency 64 --request-count 384 --isl 128 --osl 200 --artifact-dir {folder}"
         options += " --no-gpu-telemetry --no-server-metrics"
         subprocess.run([f"{os.environ['PEERS']}/aiperf/bin/aiperf", *options.split()], check=True, capture_output=True)
@@ -150,7 +165,9 @@ def clients() -> None:
         return [json.loads(line)["metrics"]["time_to_first_token"]["value"] for line in lines]
 
     def vllm(url: str, folder: str) -> list[float]:
-        program = "from vllm.benchmarks.serve import *; from vllm.utils.argparse_utils import FlexibleArgumentParser as P"
+        program = (
+            "from vllm.benchmarks.serve import *; from vllm.utils.argparse_utils import FlexibleArgumentParser as P"
+        )
         program += "; parser = P(); add_cli_args(parser); main(parser.parse_args())"
         options = f"--base-url {url} --model sim --tokenizer {home}/smol --max-concurrency 64 --num-prompts 384"
         options += " --dataset-name random --random-input-len 128 --random-output-len 200 --disable-tqdm"

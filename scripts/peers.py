@@ -48,7 +48,9 @@ class Proxy:
         found = [Path(f"/proc/{self.pid}")]
         for process in found:
             with suppress(FileNotFoundError):
-                found += [Path(f"/proc/{pid}") for file in process.glob("task/*/children") for pid in file.read_text().split()]
+                found += [
+                    Path(f"/proc/{pid}") for file in process.glob("task/*/children") for pid in file.read_text().split()
+                ]
         return found
 
     def cpu_seconds(self) -> float:
@@ -56,7 +58,11 @@ class Proxy:
         return sum(time.clock_gettime((~int(process.name) << 3) | 2) for process in self.tree())
 
     def memory_mib(self) -> float:
-        return sum(int((process / "statm").read_text().split()[1]) for process in self.tree()) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return (
+            sum(int((process / "statm").read_text().split()[1]) for process in self.tree())
+            * os.sysconf("SC_PAGE_SIZE")
+            / 2**20
+        )
 
 
 def command(name: str, folder: Path, listen: str, upstream: str) -> list[str]:
@@ -76,7 +82,9 @@ def command(name: str, folder: Path, listen: str, upstream: str) -> list[str]:
 def proxy(name: str, upstream: str = "127.0.0.1:1") -> Iterator[Proxy]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         listen = free_address()
-        process = subprocess.Popen(command(name, Path(folder), listen, upstream), stdout=log, stderr=log, process_group=0)
+        process = subprocess.Popen(
+            command(name, Path(folder), listen, upstream), stdout=log, stderr=log, process_group=0
+        )
         try:
             hello = request(CHAT, {"model": "sim", "max_tokens": 1, "messages": [{"role": "user", "content": "a"}]})
             for _ in range(600):

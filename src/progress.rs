@@ -51,7 +51,7 @@ impl Progress for Display {
         self.state().turn = Some(Turn {
             plan: plan.clone(),
             bar,
-            started: now,
+            started: now + plan.starts_in,
             drawn: now,
             conversations: 0,
             ok: 0,

@@ -36,6 +36,8 @@ pub struct TurnStart {
     /// How many conversations, where that is fixed.
     pub conversations: Option<u64>,
     pub duration: Option<Duration>,
+    /// The wait for its place in a timetable.
+    pub starts_in: Duration,
     /// Turns after this one, as far as they are planned.
     pub turns_left: usize,
 }
@@ -179,6 +181,7 @@ impl<'a> Rounds<'a> {
             rounds,
             conversations,
             duration,
+            starts_in: turn.starts_in(),
             turns_left,
         });
         let result = turn.run().await;

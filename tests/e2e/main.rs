@@ -6,6 +6,7 @@ mod bench;
 mod conformance;
 #[cfg(feature = "local")]
 mod engine;
+mod formats;
 mod harness;
 mod limits;
 mod operation;

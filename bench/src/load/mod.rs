@@ -89,11 +89,7 @@ impl Turn {
         let (over, link) = (CancellationToken::new(), &running.turn.contender.backend.link);
         // Every shard would see the same engine.
         let scraper = if running.turn.shard.index == 0 { Scraper::start(link).await } else { None };
-        if let Some(wait) =
-            running.turn.starts_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())
-        {
-            running.turn.stop.run_until_cancelled(tokio::time::sleep(wait)).await;
-        }
+        running.turn.stop.run_until_cancelled(tokio::time::sleep(running.turn.starts_in())).await;
         let started_at = Timestamp::now();
         let sending = async {
             let releaser = running.clone();
@@ -110,6 +106,10 @@ impl Turn {
             None if running.turn.stop.is_cancelled() => Err(BenchError::Interrupted),
             None => Ok((started_at, engine_load)),
         }
+    }
+
+    pub(crate) fn starts_in(&self) -> Duration {
+        self.starts_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok()).unwrap_or_default()
     }
 
     async fn build(

@@ -103,7 +103,6 @@ impl<E: Element> Kernel for Attend<'_, E> {
 
 impl<E: Element> Attend<'_, E> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
     fn heads<V: Lanes, const HEADS: usize>(
         &self,
         token: usize,

@@ -1,0 +1,51 @@
+//! What users stored with format 1 must open for good. The fixtures are never made again.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn stored(name: &str) -> String {
+    repository().join("tests/fixtures/format-1").join(name).display().to_string()
+}
+
+/// Later versions may add members.
+fn holds(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Object(_), Value::Object(then)) => then.iter().all(|(key, then)| holds(&now[key], then)),
+        (Value::Array(now), Value::Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| holds(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+#[test]
+fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
+    let (engine, place) = (sim(""), Place::new());
+    std::os::unix::fs::symlink(stored(""), place.path("old")).unwrap();
+    place.run("report old/run --out run", 0);
+    let (now, then) = (place.json("run/summary.json"), place.json("old/run/summary.json"));
+    assert!(holds(&now["results"], &then["results"]), "{now}");
+    for key in ["ratio", "interval", "verdict"] {
+        assert_eq!(column(items(&now["comparisons"]), key), column(items(&then["comparisons"]), key));
+    }
+
+    place.run("report old/gateway.jsonl --out log", 0);
+    assert_eq!(column(items(&place.json("log/summary.json")["results"]), "requests"), json!([3, 3]));
+    place.run("serve -c old/gateway.toml --check", 0);
+
+    let backends = format!("--backend fast={0} --backend slow={0}", engine.url);
+    place.bench("again", &format!("old/run/profile.toml {backends}"));
+    let digests = |run: &str| {
+        let mut records = place.lines(&format!("{run}/requests.jsonl"));
+        records.sort_by_key(|record| record["id"].to_string());
+        column(&records, "output_digest")
+    };
+    assert_eq!(digests("again"), digests("old/run"), "a stored seed must give the same prompts");
+    assert_eq!(place.json("again/run.json")["fingerprint"], place.json("old/run/run.json")["fingerprint"]);
+    for capture in ["capture", "capture-lengths"] {
+        let summary =
+            place.bench(capture, &format!("--file old/{capture}.jsonl --replay 10 --rounds 1 {backends}"));
+        assert_eq!(column(items(&summary["results"]), "exact"), json!([3, 3]));
+    }
+}

@@ -146,6 +146,16 @@ async fn a_full_queue_refuses_and_leaving_frees_it_with_the_blocks() {
 }
 
 #[test]
+fn the_bench_is_exact_on_it_and_reads_its_metrics() {
+    let (engine, place) = (engine(""), Place::new());
+    let summary = place.bench("out", &format!("--backend a={} --rounds 1 --requests 2", engine.url));
+    assert_eq!(
+        (&summary["results"][0]["exact"], &summary["results"][0]["engine"]["cache_hit_tokens"]),
+        (&json!(2), &json!(0.0))
+    );
+}
+
+#[test]
 fn a_model_that_cannot_be_run_is_refused_with_the_cause() {
     let place = Place::new();
     let refusal = |options: &str| place.run(&format!("local --listen 127.0.0.1:0 --weights {options}"), 2);

@@ -33,6 +33,7 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
         let text = place.read(&format!("out/{name}"));
         assert!(text.contains("&lt;img") && !text.contains("<img"), "{name}");
     }
+    assert!(!place.read("out/report.html").contains("&lt;b"), "our own markup was escaped");
     // Two backends, two loads, two rounds and four latencies.
     assert_eq!(
         place

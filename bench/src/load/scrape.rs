@@ -62,9 +62,9 @@ pub(super) struct Scraper<'a> {
 impl<'a> Scraper<'a> {
     /// `None` for an engine that has none of these metrics, which is then left in peace.
     pub(super) async fn start(link: &'a Link) -> Option<Self> {
-        let page = fetch(link).await.filter(|page| {
-            page.contains("llamacpp:") || page.contains("vllm:") || page.contains("sglang:")
-        })?;
+        let is_known =
+            |page: &String| [RUNNING, WAITING, KV_USE].iter().any(|names| total(page, names).is_some());
+        let page = fetch(link).await.filter(is_known)?;
         Some(Self { link, hits_before: total(&page, CACHE_HITS) })
     }
 

@@ -89,7 +89,7 @@ async function ask({ backend, model }, signal) {
     // The gateway's own times: a browser queues requests, and would add that to them.
     const record = (await refresh())?.recent_requests.find((it) => it.request_id === reply.headers.get("x-request-id"));
     timing.textContent = record
-      ? `TTFT ${number(record.ttft_ms)} ms · ${number(record.tpot_ms && 1000 / record.tpot_ms)} tokens/s · ${record.output_tokens ?? "?"} tokens in ${number(record.e2e_ms)} ms`
+      ? `TTFT ${number(record.ttft_ms)} ms · ${number(record.tpot_ms && 1000 / record.tpot_ms)} tokens/s\n${record.output_tokens ?? "?"} tokens in ${number(record.e2e_ms)} ms`
       : "done; its times are in the request log";
   } catch (error) {
     Object.assign(timing, { className: "bad", textContent: error.message });

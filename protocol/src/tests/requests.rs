@@ -121,3 +121,11 @@ fn what_an_engine_would_ignore_is_refused_by_name() {
         );
     }
 }
+
+#[test]
+fn metadata_holds_only_strings_as_openais_clients_expect() {
+    let body = br#"{"choices": [{"message": {"content": "a"}}], "metadata": {"version": "1", "spans": [{"end":3}]}}"#;
+    let request = parse(Endpoint::Chat, r#"{"messages": [{}]}"#).unwrap();
+    let reply = json_of(answer(&request, Engine::Sglang, |_| (200, vec![body.to_vec()])).unwrap());
+    assert_eq!(reply["metadata"], serde_json::json!({"version": "1", "spans": r#"[{"end":3}]"#}));
+}

@@ -1,6 +1,6 @@
 //! One shape for every piece of output: a stream's event or a whole reply, in any dialect.
 
-use crate::json::{Object, Raw, string_body};
+use crate::json::{Object, Raw, string_body, to_raw};
 use crate::{ApiError, Usage};
 
 const TEXT_KEYS: [&str; 3] = ["content", "reasoning", "reasoning_content"];
@@ -36,6 +36,7 @@ impl<'a> Chunk<'a> {
         for key in ["id", "object", "created", "model"] {
             body.remove(key);
         }
+        stringify_metadata(&mut body);
         Ok(Self { extra: body, choices: choices.collect::<Result<_, _>>()?, usage, is_whole: whole })
     }
 
@@ -119,6 +120,16 @@ impl<'a> Choice<'a> {
                 .extend(["name", "arguments"].into_iter().filter_map(|key| string_body(function.raw(key)?)));
         }
     }
+}
+
+/// OpenAI's `metadata` holds only strings, and sglang puts a list there.
+fn stringify_metadata(body: &mut Object) {
+    let Some(metadata) = body.get::<Object>("metadata") else { return };
+    let mut strings = Object::default();
+    for (key, raw) in metadata.members() {
+        strings.set_raw(key, if raw.starts_with('"') { raw.to_owned() } else { to_raw(raw) });
+    }
+    body.set_raw("metadata", strings.to_json());
 }
 
 fn parse_or_default<'a, T>(raw: Option<&'a str>, what: &str) -> Result<T, ApiError>

@@ -31,9 +31,9 @@ fn warnings(summary: &Value) -> Vec<&str> {
 #[tokio::test]
 async fn a_schedulers_tasks_send_together_what_one_process_would() {
     let engine = sim("");
-    let (place, start) =
-        (prepared(&engine), SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 8);
+    let place = prepared(&engine);
     place.run(&format!("{RUN} --out one"), 0);
+    let start = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 6;
     let variables = [
         [("SLURM_PROCID", "0"), ("SLURM_STEP_NUM_TASKS", "2")],
         [("JOB_COMPLETION_INDEX", "1"), ("PACELINE_SHARDS", "2")],

@@ -81,7 +81,7 @@ impl LocalTokenizer {
         self.vocabulary
     }
 
-    pub fn has_template(&self) -> bool {
+    pub(crate) fn has_template(&self) -> bool {
         self.template.is_some()
     }
 

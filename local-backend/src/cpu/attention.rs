@@ -50,15 +50,18 @@ impl<E: Element> Pages<E> {
     }
 
     fn store(&mut self, shape: &Shape, keys_and_values: &[f32], place: &Place) {
-        let (keys, values) = keys_and_values.split_at(shape.kv_heads * shape.head_dim);
+        let mut narrowed = vec![E::zeroed(); keys_and_values.len()];
+        E::narrow(&mut narrowed, keys_and_values);
+        let (keys, values) = narrowed.split_at(shape.kv_heads * shape.head_dim);
         let (block, slot) = (place.blocks[place.position / BLOCK_TOKENS], place.position % BLOCK_TOKENS);
         let heads = keys.chunks_exact(shape.head_dim).zip(values.chunks_exact(shape.head_dim));
         for (head, (key, value)) in heads.enumerate() {
             let page = page(shape, block, head);
             let key_places =
                 cast_slice_mut::<_, E>(&mut self.keys)[page.clone()][slot..].iter_mut().step_by(BLOCK_TOKENS);
-            let value_places = cast_slice_mut(&mut self.values)[page][slot * shape.head_dim..].iter_mut();
-            key_places.zip(key).chain(value_places.zip(value)).for_each(|(to, &from)| *to = E::narrow(from));
+            key_places.zip(key).for_each(|(to, &from)| *to = from);
+            cast_slice_mut(&mut self.values)[page][slot * shape.head_dim..][..shape.head_dim]
+                .copy_from_slice(value);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! the batch. No sum is taken across lanes.
 
 use std::borrow::Cow;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::{Pod, pod_read_unaligned};
@@ -27,7 +28,7 @@ pub(super) trait Block: Pod + Send + Sync {
     /// `source` is the row's 32 columns as the file has them.
     fn set_row(&mut self, lane: usize, source: &[u8]);
     fn get(&self, lane: usize, column: usize) -> f32;
-    fn prepare(input: &[[f32; BLOCK_COLUMNS]]) -> Cow<'_, [Self::Input]>;
+    fn prepare(input: &[[f32; BLOCK_COLUMNS]], blocks_per_token: usize) -> Cow<'_, [Self::Input]>;
     fn accumulate<V: Lanes, const TOKENS: usize>(
         &self,
         inputs: [&Self::Input; TOKENS],
@@ -52,7 +53,7 @@ impl<E: Element> Block for Floats<E> {
         self[column][lane].into()
     }
 
-    fn prepare(input: &[[f32; BLOCK_COLUMNS]]) -> Cow<'_, [Self::Input]> {
+    fn prepare(input: &[[f32; BLOCK_COLUMNS]], _: usize) -> Cow<'_, [Self::Input]> {
         input.into()
     }
 
@@ -103,12 +104,17 @@ impl<B: Block> super::Matrix for Panels<B> {
     }
 
     fn multiply(&self, input: &[f32]) -> Result<Vec<f32>> {
-        let (cost, input) = (input.len() * self.rows, &*B::prepare(input.as_chunks().0));
-        let mut values = vec![0.0; input.len() / self.blocks_per_panel * self.rows];
-        let output = &Disjoint::new(&mut values);
+        let (cost, input) =
+            (input.len() * self.rows, &*B::prepare(input.as_chunks().0, self.blocks_per_panel));
+        let length = input.len() / self.blocks_per_panel * self.rows;
+        // Not zeroed, which one thread would do while the others wait.
+        let mut values = Vec::with_capacity(length);
+        let output = &Disjoint::new(values.spare_capacity_mut());
         share(self.rows.div_ceil(LANES), cost, |panels| {
             dispatch(Multiply { matrix: self, input, output, panels })
         });
+        // SAFETY: the panels cover every row, and each has been written for every token.
+        unsafe { values.set_len(length) };
         Ok(values)
     }
 
@@ -123,7 +129,7 @@ impl<B: Block> super::Matrix for Panels<B> {
 struct Multiply<'a, B: Block> {
     matrix: &'a Panels<B>,
     input: &'a [B::Input],
-    output: &'a Disjoint<'a>,
+    output: &'a Disjoint<'a, MaybeUninit<f32>>,
     panels: Range<usize>,
 }
 
@@ -169,8 +175,8 @@ impl<B: Block> Multiply<'_, B> {
             // SAFETY: these are rows of this panel, which no other thread has.
             let output = unsafe { self.output.part(start..start + LANES.min(rows - panel * LANES)) };
             match output.first_chunk_mut() {
-                Some(whole) => *whole = values,
-                None => output.copy_from_slice(&values[..output.len()]),
+                Some(whole) => *whole = values.map(MaybeUninit::new),
+                None => _ = output.write_copy_of_slice(&values[..output.len()]),
             }
         }
     }

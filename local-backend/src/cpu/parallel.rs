@@ -79,33 +79,34 @@ fn help() {
     }
 }
 
-pub(super) fn each_row(values: &mut [f32], width: usize, job: impl Fn(usize, &mut [f32]) + Sync) {
-    let (cost, output) = (values.len(), Disjoint::new(values));
-    share(cost / width, cost, |rows| {
+pub(super) fn each_row<T: Send>(values: &mut [T], width: usize, job: impl Fn(usize, &mut [T]) + Sync) {
+    let (rows, cost, output) =
+        (values.len() / width, size_of_val(values) / size_of::<f32>(), Disjoint::new(values));
+    share(rows, cost, |rows| {
         // SAFETY: each row is in one range only.
         rows.for_each(|row| job(row, unsafe { output.part(row * width..(row + 1) * width) }))
     });
 }
 
 /// A slice that several threads write, each to its own parts.
-pub(super) struct Disjoint<'a> {
-    start: *mut f32,
+pub(super) struct Disjoint<'a, T = f32> {
+    start: *mut T,
     length: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: the only access is `part`, whose callers keep the parts apart.
-unsafe impl Sync for Disjoint<'_> {}
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
-impl<'a> Disjoint<'a> {
-    pub(super) fn new(values: &'a mut [f32]) -> Self {
+impl<'a, T> Disjoint<'a, T> {
+    pub(super) fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
     }
 
     /// # Safety
     /// No other part that is in use may overlap `range`.
     #[inline(always)]
-    pub(super) unsafe fn part(&self, range: Range<usize>) -> &'a mut [f32] {
+    pub(super) unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
         assert!(range.start <= range.end && range.end <= self.length);
         // SAFETY: in bounds, and the caller's alone.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }

@@ -10,6 +10,7 @@ use half::f16;
 
 use super::math::ROUNDER;
 use super::panels::{BLOCK_COLUMNS, Block};
+use super::parallel::each_row;
 use super::simd::{Kernel, LANES, Lanes, dispatch};
 
 /// One instruction multiplies two neighbouring columns and adds the products.
@@ -44,9 +45,11 @@ impl Block for Q8_0 {
         f32::from(self.pairs[column / 2][lane][column % 2]) * self.scales[lane].to_f32()
     }
 
-    fn prepare(input: &[[f32; BLOCK_COLUMNS]]) -> Cow<'_, [Activations]> {
+    fn prepare(input: &[[f32; BLOCK_COLUMNS]], blocks_per_token: usize) -> Cow<'_, [Activations]> {
         let mut output = vec![Activations::default(); input.len()];
-        dispatch(Quantize { input, output: &mut output });
+        each_row(&mut output, blocks_per_token, |token, output| {
+            dispatch(Quantize { input: &input[token * blocks_per_token..], output })
+        });
         output.into()
     }
 

@@ -33,6 +33,7 @@ pub(crate) struct Decoder<C: Compute> {
     final_norm: C::Rows,
     /// `None` where the embedding serves as the head too.
     head: Option<[C::Matrix; 1]>,
+    /// Before the last layer's MLP, which only the rows that become logits need.
     last_pass: Option<C::Rows>,
 }
 
@@ -72,12 +73,14 @@ impl<C: Compute> Layer<C> {
         })
     }
 
-    fn apply(&mut self, on: &C, shape: &Shape, layout: &C::Layout<'_>, hidden: C::Rows) -> Result<C::Rows> {
+    fn attend(&mut self, on: &C, shape: &Shape, layout: &C::Layout<'_>, hidden: C::Rows) -> Result<C::Rows> {
         let normed = on.normalize(&hidden, &self.attention_norm, shape.norm_epsilon)?;
         let projected = self.query_key_value.apply(on, &normed)?;
         let attended = on.attend(shape, projected, self.head_norms.as_ref(), layout, &mut self.cache)?;
-        let hidden = on.add(hidden, &self.attention_out.apply(on, &attended)?)?;
+        on.add(hidden, &self.attention_out.apply(on, &attended)?)
+    }
 
+    fn feed_forward(&self, on: &C, shape: &Shape, hidden: C::Rows) -> Result<C::Rows> {
         let normed = on.normalize(&hidden, &self.mlp_norm, shape.norm_epsilon)?;
         let gated = on.gate(&self.gate_up.apply(on, &normed)?)?;
         on.add(hidden, &self.down.apply(on, &gated)?)
@@ -108,8 +111,11 @@ impl<C: Compute> Model for Decoder<C> {
         let tokens: Vec<u32> = slices.iter().flat_map(|slice| slice.tokens).copied().collect();
         let layout = on.lay_out(shape, slices)?;
         let mut hidden = on.look_up(&self.embedding[0], &tokens)?;
-        for layer in &mut self.layers {
-            hidden = layer.apply(on, shape, &layout, hidden)?;
+        for (number, layer) in (1..).zip(&mut self.layers) {
+            hidden = layer.attend(on, shape, &layout, hidden)?;
+            if number < shape.layers {
+                hidden = layer.feed_forward(on, shape, hidden)?;
+            }
         }
         self.last_pass = Some(hidden);
         Ok(())
@@ -117,8 +123,9 @@ impl<C: Compute> Model for Decoder<C> {
 
     fn logits(&self, rows: &[u32]) -> Result<Logits> {
         let hidden = self.last_pass.as_ref().ok_or_else(|| Error::msg("no pass has been run"))?;
-        let normed =
-            self.on.normalize(&self.on.select(hidden, rows)?, &self.final_norm, self.shape.norm_epsilon)?;
-        self.on.logits(self.on.multiply(self.head.as_ref().unwrap_or(&self.embedding), &normed)?)
+        let (on, shape) = (&self.on, &self.shape);
+        let hidden = self.layers[shape.layers - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
+        let normed = on.normalize(&hidden, &self.final_norm, shape.norm_epsilon)?;
+        on.logits(on.multiply(self.head.as_ref().unwrap_or(&self.embedding), &normed)?)
     }
 }

@@ -5,6 +5,7 @@
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub(super) const LANES: usize = 16;
@@ -32,27 +33,27 @@ pub(crate) trait Lanes: Copy {
 /// A number as weights and the KV cache store it.
 pub(crate) trait Element: bytemuck::Pod + Into<f32> + Send + Sync {
     fn widen<V: Lanes>(values: &[Self; LANES]) -> V;
-    fn narrow(value: f32) -> Self;
+    fn narrow(into: &mut [Self], values: &[f32]);
 }
 
 macro_rules! element {
-    ($type:ty, $widen:ident, $narrow:expr) => {
+    ($type:ty, $widen:ident, $narrow:ident) => {
         impl Element for $type {
             #[inline(always)]
             fn widen<V: Lanes>(values: &[Self; LANES]) -> V {
                 V::$widen(values)
             }
 
-            fn narrow(value: f32) -> Self {
-                $narrow(value)
+            fn narrow(into: &mut [Self], values: &[f32]) {
+                into.$narrow(values)
             }
         }
     };
 }
 
-element!(f32, from_f32, std::convert::identity);
-element!(f16, from_f16, f16::from_f32);
-element!(bf16, from_bf16, bf16::from_f32);
+element!(f32, from_f32, copy_from_slice);
+element!(f16, from_f16, convert_from_f32_slice);
+element!(bf16, from_bf16, convert_from_f32_slice);
 
 /// `run` and all that it calls must be `#[inline(always)]`, to be compiled with `V`'s instructions.
 pub(super) trait Kernel {
@@ -88,7 +89,7 @@ impl Lanes for Portable {
     #[inline(always)]
     fn from_f16(values: &[f16; LANES]) -> Self {
         let mut wide = [0.0; LANES];
-        half::slice::HalfFloatSliceExt::convert_to_f32_slice(&values[..], &mut wide);
+        values.convert_to_f32_slice(&mut wide);
         Self(wide)
     }
 

@@ -103,7 +103,7 @@ def proxies() -> None:
             in_turns(running, cpu_each(lambda url: hammer(url + CHAT, SMALL_CHAT, 32, 2))),
         )
         added_latency({name: proxy.url for name, proxy in running.items()}, engine.url)
-        # sglang-router refuses token arrays on this route.
+        # vllm-router is the cheaper of the two routers per request.
         del running["sglang-router"]
         show(
             "CPU µs per 32k-token array",

@@ -30,7 +30,7 @@ def main() -> None:
             for program, arguments in [
                 (BINARY, f"{ours} --out ours{turn}"),
                 (
-                    Path(sys.executable).with_name("aiperf"),
+                    str(Path(sys.executable).with_name("aiperf")),
                     f"{theirs} --random-seed {turn} --artifact-dir theirs{turn}",
                 ),
             ]:

@@ -42,7 +42,7 @@ impl Generation {
         let prompts = request::tokenize(engine, &request).await?;
 
         // A cached prefix has no logits left to score.
-        let scores_prompt = request.echo && request.top_logprobs.is_some();
+        let scores_prompt = request.scores_prompt();
         let salts = engine.cache_salts.as_ref().filter(|_| !scores_prompt);
         let (sender, updates) = unbounded_channel();
         let job = |choice: usize| {

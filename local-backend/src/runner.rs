@@ -85,7 +85,7 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
     let (mut due, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
     for sequence in sequences {
         score_prompt(model, sequence, row)?;
-        row += sequence.slice().tokens.len();
+        row += sequence.positions().len();
         if sequence.is_due() {
             rows.push(row as u32 - 1);
             due.push(sequence);
@@ -120,7 +120,7 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
 
 /// Scores the prompt tokens that follow this pass's, but not again after a preemption.
 fn score_prompt(model: &dyn Model, sequence: &mut Sequence<Running>, first_row: usize) -> Result<()> {
-    let positions = sequence.slice().positions();
+    let positions = sequence.positions();
     let Job { prompt, top_logprobs: Some(top), prompt_scores: Some(scores), .. } = &mut sequence.job.job
     else {
         return Ok(());

@@ -1,5 +1,7 @@
 //! One choice's tokens, and how far the KV cache has come with them.
 
+use std::ops::Range;
+
 use xxhash_rust::xxh3::Xxh3;
 
 use super::blocks::{Prefix, Table};
@@ -34,9 +36,14 @@ impl<J> Sequence<J> {
         }
     }
 
+    /// What the pass under way computes.
+    pub(crate) fn positions(&self) -> Range<usize> {
+        self.computed..self.computed + self.scheduled
+    }
+
     pub(crate) fn slice(&self) -> Slice<'_> {
         let blocks = self.table.as_ref().map_or(&[][..], Table::blocks).to_vec();
-        Slice { tokens: &self.tokens[self.computed..][..self.scheduled], start: self.computed, blocks }
+        Slice { tokens: &self.tokens[self.positions()], start: self.computed, blocks }
     }
 
     /// Whether the pass under way reaches its last token, so that the next can be sampled.

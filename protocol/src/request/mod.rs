@@ -168,7 +168,7 @@ impl Request {
         self.prompts.len().max(1).saturating_mul(self.n)
     }
 
-    pub(crate) fn scores_prompt(&self) -> bool {
+    pub fn scores_prompt(&self) -> bool {
         self.echo && self.top_logprobs.is_some()
     }
 

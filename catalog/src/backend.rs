@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
-use paceline_protocol::{ApiError, Dialect};
+use paceline_protocol::{ApiError, Dialect, ErrorKind};
 use reqwest::Method;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::catalog::Models;
 use crate::link::QUICK;
-use crate::{BackendConfig, Link, Model, Tokenizer, describe, probe};
+use crate::{BackendConfig, Link, Model, Tokenizer, network_error, probe};
 
 #[derive(Debug)]
 pub struct Backend {
@@ -100,18 +100,18 @@ impl Backend {
     /// Whether the engine answers, at no cost of generation. A 404 shows that it is alive too.
     pub async fn check_health(&self) -> Result<(), ApiError> {
         let path = self.known().map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
-        let cause = match self.link.request(Method::GET, path).timeout(QUICK).send().await {
+        let error = match self.link.request(Method::GET, path).timeout(QUICK).send().await {
             Ok(response) if matches!(response.status().as_u16(), 500 | 502..) => {
-                format!("{path} answers {}", response.status())
+                ApiError::unreachable(format!("{path} answers {}", response.status()))
             }
             Ok(response) => {
                 // Reading to the end lets the connection be used again.
                 let _ = response.bytes().await;
                 return Ok(());
             }
-            Err(error) => describe(&error),
+            Err(error) => network_error(&error),
         };
-        Err(self.failure(ApiError::unreachable(cause)))
+        Err(self.failure(error))
     }
 
     /// Takes over what was learned under an earlier config, if this backend's part is unchanged.
@@ -141,6 +141,9 @@ impl Backend {
     }
 
     fn failure(&self, error: ApiError) -> ApiError {
+        if error.kind == ErrorKind::Local {
+            return error;
+        }
         ApiError::unreachable(error.message).within(format_args!("backend `{}` is not available", self.name))
     }
 }

@@ -1,8 +1,8 @@
 //! Fits a request to one backend: checks ids and lengths, renders chat, and detokenizes.
 
 use paceline_protocol::{
-    ApiError, Call, Endpoint, Input, Plan, Prompt, PromptForm, Reader, Request, RequestLimits, Target, Wire,
-    check_vocabulary,
+    ApiError, Call, Endpoint, ErrorKind, Input, Plan, Prompt, PromptForm, Reader, Request, RequestLimits,
+    Target, Wire, check_vocabulary,
 };
 
 use crate::{Details, Served, TemplateOwner, Tokenizer};
@@ -193,9 +193,9 @@ impl Fitting<'_> {
                 ids.len(),
                 again.len()
             );
-            return Err(
-                ApiError::new(400, "prompt_drift", message).with_param(self.request.endpoint.input_key())
-            );
+            return Err(ApiError::new(400, "prompt_drift", message)
+                .with_kind(ErrorKind::Unsupported)
+                .with_param(self.request.endpoint.input_key()));
         }
         self.check_length(again.len())?;
         *self.drift.get_or_insert(0) += again.len() as i64 - ids.len() as i64;
@@ -248,6 +248,7 @@ impl Fitting<'_> {
                      backend `{backend}`, {context} tokens"
                 );
                 Err(ApiError::new(400, "context_length_exceeded", message)
+                    .with_kind(ErrorKind::Unsupported)
                     .with_param(self.request.endpoint.input_key()))
             }
             _ => Ok(()),

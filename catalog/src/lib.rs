@@ -27,5 +27,5 @@ pub use doctor::{Agreement, Diagnosis, Finding, Health, diagnose};
 pub use error::SetupError;
 pub use files::ModelFiles;
 pub use fit::Fitted;
-pub use link::{Link, PIN_HEADER, POOL_IDLE, describe};
+pub use link::{Link, PIN_HEADER, POOL_IDLE, describe, network_error};
 pub use tokenizer::{LocalTokenizer, Tokenizer, chat_text};

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use paceline_protocol::ApiError;
+use paceline_protocol::{ApiError, ErrorKind};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Client, Method, RequestBuilder};
+use rustix::io::Errno;
 use serde_json::Value;
 use url::Url;
 
@@ -95,7 +96,7 @@ impl Link {
 
 /// A reply's JSON, or null if it has none.
 async fn answer(request: RequestBuilder) -> Result<Value, ApiError> {
-    let unreachable = |error: reqwest::Error| ApiError::unreachable(describe(&error));
+    let unreachable = |error: reqwest::Error| network_error(&error);
     let response = request.send().await.map_err(unreachable)?;
     let status = response.status();
     let body = response.bytes().await.map_err(unreachable)?;
@@ -108,6 +109,18 @@ async fn answer(request: RequestBuilder) -> Result<Value, ApiError> {
 /// The innermost cause, which is the one that says "connection refused".
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// A request that could not be sent. Running out of descriptors or memory is our own failure.
+pub fn network_error(error: &(dyn std::error::Error + 'static)) -> ApiError {
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    match causes.find_map(|cause| Errno::from_io_error(cause.downcast_ref()?)) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
+            let message = format!("this machine cannot open a connection: {}", describe(error));
+            ApiError::new(503, "out_of_resources", message).with_kind(ErrorKind::Local)
+        }
+        _ => ApiError::unreachable(describe(error)),
+    }
 }
 
 pub(crate) fn base_url(written: &str) -> Result<Url, String> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use paceline_protocol::{ApiError, Dialect, Engine, PromptForm, TokenizeApi};
+use paceline_protocol::{ApiError, Dialect, Engine, ErrorKind, PromptForm, TokenizeApi};
 use serde_json::{Value, json};
 
 use crate::catalog::Models;
@@ -233,7 +233,12 @@ pub(crate) async fn backends_behind(
 /// A refusal means that the engine lacks the route. Silence or "busy" means that we cannot tell yet.
 pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     match answer {
-        Err(error) if error.code == "unreachable" || matches!(error.status, 429 | 503) => Err(error),
+        Err(error)
+            if matches!(error.kind, ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy)
+                || error.status == 503 =>
+        {
+            Err(error)
+        }
         answer => Ok(answer.ok()),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use paceline_protocol::ApiError;
+use paceline_protocol::{ApiError, ErrorKind};
 
 #[derive(Clone, Default)]
 pub(crate) struct Budget(Arc<AtomicUsize>);
@@ -55,7 +55,7 @@ impl Held {
     fn exhausted(&self) -> ApiError {
         let message =
             format!("the gateway is holding its limit of {} buffered bytes; try again shortly", self.limit);
-        ApiError::new(429, "buffers_full", message)
+        ApiError::new(429, "buffers_full", message).with_kind(ErrorKind::Local)
     }
 }
 

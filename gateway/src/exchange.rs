@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use paceline_catalog::Served;
-use paceline_protocol::{ApiError, Call, Part, Plan, Reader};
+use paceline_protocol::{ApiError, Call, ErrorKind, Part, Plan, Reader};
 use pingora_core::protocols::http::v1::client::HttpSession;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
@@ -79,7 +79,7 @@ pub(crate) async fn run(
 fn blame(attempt: &Attempt, mut error: ApiError) -> ApiError {
     // The client's key was fine; ours was not.
     if matches!(error.status, 401 | 403) && !attempt.node.backend.config.forward_client_key {
-        error.status = 502;
+        (error.status, error.kind) = (502, ErrorKind::Engine);
     }
     error.within(format_args!("backend `{}`", attempt.node.name()))
 }

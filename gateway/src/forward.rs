@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use paceline_catalog::{Fitted, PIN_HEADER, Served};
-use paceline_protocol::{ApiError, Endpoint, Plan};
+use paceline_protocol::{ApiError, Endpoint, ErrorKind, Plan};
 use parking_lot::Mutex;
 
 use crate::capture::Captured;
@@ -72,13 +72,16 @@ pub(crate) async fn answer(
             }
             Err(error) => error,
         };
-        let is_fault = (error.status == 429 || error.status >= 500)
-            && !matches!(error.code.as_str(), "timeout" | "buffers_full");
-        let is_misfit =
-            matches!(error.code.as_str(), "unsupported_feature" | "context_length_exceeded" | "prompt_drift");
+        // After a timeout the client has waited long enough.
+        let is_fault = error.kind == ErrorKind::Busy
+            || (error.kind.blames_backend() && error.kind != ErrorKind::Timeout);
+        let is_misfit = error.kind == ErrorKind::Unsupported;
         let may_retry = !client.is_streaming() && (is_misfit || (is_fault && retry < job.config().retries));
         // If one backend was down and the next lacks a feature, the outage is the real cause.
-        let error = failure.take().filter(|earlier| is_misfit && earlier.status != 400).unwrap_or(error);
+        let error = failure
+            .take()
+            .filter(|earlier| is_misfit && earlier.kind != ErrorKind::Unsupported)
+            .unwrap_or(error);
         let Some(next) = may_retry.then(|| job.setup.pick(&mut route, &job.request).ok()).flatten() else {
             return Err(error);
         };
@@ -164,7 +167,7 @@ impl Attempt<'_> {
                 job.shared.metrics.fitted(&served, &fitted, first_try);
                 Ok((served, fitted))
             }
-            Err(error) if error.status >= 500 => Err(self.record_failure(error)),
+            Err(error) if error.kind.blames_backend() => Err(self.record_failure(error)),
             Err(refusal) => Err(refusal),
         }
     }

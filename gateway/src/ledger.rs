@@ -65,14 +65,14 @@ impl<'a> Ledger<'a> {
             None => node.health.request_succeeded(),
             Some(error) => {
                 record.fail(error);
-                if error.from_engine && error.status < 500 {
+                if error.from_engine && !error.kind.blames_backend() {
                     // An engine's refusal often quotes the prompt.
                     record.error = Some(format!(
                         "backend `{}` refused the request with status {}",
                         node.name(),
                         error.status
                     ));
-                } else if error.status >= 500 {
+                } else if error.kind.blames_backend() {
                     node.health.request_failed(node.name(), &job.config().health, error);
                 }
             }

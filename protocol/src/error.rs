@@ -1,5 +1,6 @@
 //! The one error envelope, and reading the engines' several.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Outcome;
@@ -7,11 +8,55 @@ use crate::Outcome;
 /// Engines answer with whole HTML pages and tracebacks; the start says enough.
 const MAX_ENGINE_MESSAGE_CHARS: usize = 2000;
 
+/// Whose failure it was, set where it arose. Retries, health and failure rates read this, and never
+/// a code, which an engine can choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is wrong, and would be on any backend.
+    Client,
+    /// This backend lacks a feature or the room for it; another may not.
+    Unsupported,
+    /// Whoever sent it stopped waiting.
+    Cancelled,
+    /// The engine said that it failed.
+    Engine,
+    /// The engine, or the queue before it, is full.
+    Busy,
+    /// The engine took too long.
+    Timeout,
+    /// The engine's reply broke off.
+    Truncated,
+    /// The engine's reply cannot be read.
+    BadReply,
+    /// The engine could not be reached.
+    Network,
+    /// Our own machine ran short of something.
+    Local,
+}
+
+impl ErrorKind {
+    /// Whether it is a sign that the backend is unwell.
+    pub fn blames_backend(self) -> bool {
+        matches!(self, Self::Engine | Self::Timeout | Self::Truncated | Self::BadReply | Self::Network)
+    }
+
+    fn of_status(status: u16) -> Self {
+        match status {
+            429 => Self::Busy,
+            400..500 => Self::Client,
+            _ => Self::Engine,
+        }
+    }
+}
+
 /// A failure as an OpenAI client expects to be told of it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 #[non_exhaustive]
 pub struct ApiError {
+    pub kind: ErrorKind,
     pub status: u16,
     pub message: String,
     pub code: String,
@@ -22,7 +67,17 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: u16, code: &str, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: code.to_owned(), param: None, from_engine: false }
+        let kind = match code {
+            "timeout" => ErrorKind::Timeout,
+            "truncated" => ErrorKind::Truncated,
+            "cancelled" => ErrorKind::Cancelled,
+            _ => ErrorKind::of_status(status),
+        };
+        Self { kind, status, message: message.into(), code: code.to_owned(), param: None, from_engine: false }
+    }
+
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// A 400 that blames one field of the request.
@@ -33,7 +88,7 @@ impl ApiError {
     /// A 400 for something that this backend would get wrong without saying so.
     pub fn unsupported(backend: &str, param: &str, feature: &str) -> Self {
         let message = format!("backend `{backend}` does not support {feature}");
-        Self::new(400, "unsupported_feature", message).with_param(param)
+        Self::new(400, "unsupported_feature", message).with_param(param).with_kind(ErrorKind::Unsupported)
     }
 
     pub fn timeout(message: impl Into<String>) -> Self {
@@ -45,7 +100,7 @@ impl ApiError {
     }
 
     pub fn unreachable(message: impl Into<String>) -> Self {
-        Self::new(502, "unreachable", message)
+        Self::new(502, "unreachable", message).with_kind(ErrorKind::Network)
     }
 
     pub fn cancelled() -> Self {
@@ -53,7 +108,7 @@ impl ApiError {
     }
 
     pub(crate) fn bad_reply(message: impl Into<String>) -> Self {
-        Self::new(502, "bad_reply", message)
+        Self::new(502, "bad_reply", message).with_kind(ErrorKind::BadReply)
     }
 
     pub fn with_param(mut self, param: &str) -> Self {
@@ -87,7 +142,9 @@ impl ApiError {
             _ if text.trim().is_empty() => "the engine failed and gave no reason",
             _ => text.trim(),
         };
+        let is_too_long = error["code"] == "context_length_exceeded";
         Self {
+            kind: if is_too_long { ErrorKind::Unsupported } else { ErrorKind::of_status(status) },
             status,
             message: message.chars().take(MAX_ENGINE_MESSAGE_CHARS).collect(),
             code: error["code"].as_str().map_or_else(|| format!("engine_{status}"), str::to_owned),
@@ -97,10 +154,10 @@ impl ApiError {
     }
 
     pub(crate) fn outcome(&self) -> Outcome {
-        match self.code.as_str() {
-            "timeout" => Outcome::Timeout,
-            "truncated" => Outcome::Truncated,
-            "cancelled" => Outcome::Cancelled,
+        match self.kind {
+            ErrorKind::Timeout => Outcome::Timeout,
+            ErrorKind::Truncated => Outcome::Truncated,
+            ErrorKind::Cancelled => Outcome::Cancelled,
             _ => Outcome::Error,
         }
     }

@@ -18,7 +18,7 @@ mod upstream;
 mod tests;
 
 pub use dialect::{CacheSwitch, Dialect, Engine, PromptForm, Quirks, TokenizeApi};
-pub use error::ApiError;
+pub use error::{ApiError, ErrorKind};
 pub use json::Object;
 pub use record::{Load, Outcome, Record, TokenSource};
 pub use reply::{Part, Reply};

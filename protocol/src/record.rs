@@ -6,6 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::{ApiError, ErrorKind};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
@@ -72,6 +74,8 @@ pub struct Record {
     pub outcome: Outcome,
     pub error: Option<String>,
     pub error_code: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_kind: Option<ErrorKind>,
     pub prompt_tokens_sent: Option<u32>,
     pub prompt_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,
@@ -124,10 +128,11 @@ impl Record {
         duration.as_micros() as f64 / 1e3
     }
 
-    pub fn fail(&mut self, error: &crate::ApiError) {
+    pub fn fail(&mut self, error: &ApiError) {
         self.outcome = error.outcome();
         self.error = Some(error.message.clone());
         self.error_code = Some(error.code.clone());
+        self.error_kind = Some(error.kind);
     }
 }
 

@@ -3,8 +3,8 @@
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use paceline_catalog::{Config, describe};
-use paceline_protocol::{ApiError, Call, Reader, Record};
+use paceline_catalog::{Config, network_error};
+use paceline_protocol::{ApiError, Call, ErrorKind, Reader, Record};
 use reqwest::Method;
 use reqwest::header::{CONNECTION, CONTENT_TYPE};
 use tokio::time::{sleep, timeout};
@@ -67,7 +67,7 @@ impl Sending<'_> {
             (Ok(()), None) => {}
             (Err(error), _) => {
                 record.fail(&error);
-                if error.code == "cancelled" && !error.from_engine {
+                if error.kind == ErrorKind::Cancelled {
                     record.error_code = Some(ended_by_us.to_owned());
                 }
             }
@@ -88,7 +88,7 @@ impl Sending<'_> {
         }
         let sending = request.header(CONTENT_TYPE, "application/json").body(self.call.body.clone()).send();
         let response = timeouts.for_next_read(false, deadline.as_mut(), sending).await?;
-        let mut response = response.map_err(|error| ApiError::unreachable(describe(&error)))?;
+        let mut response = response.map_err(|error| network_error(&error))?;
         reader.status(response.status().as_u16());
         while !reader.is_done() {
             let read =

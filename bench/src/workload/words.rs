@@ -4,7 +4,7 @@
 
 use futures::{StreamExt, stream};
 use paceline_catalog::Tokenizer;
-use paceline_protocol::ApiError;
+use paceline_protocol::{ApiError, ErrorKind};
 use rand::Rng;
 
 const LOCAL_POOL: usize = 4096;
@@ -72,7 +72,9 @@ impl Words {
             && let Some((id, trial)) = trials.next().await
         {
             let text = match trial {
-                Err(error) if error.code == "unreachable" => return Err(error),
+                Err(error) if matches!(error.kind, ErrorKind::Network | ErrorKind::Local) => {
+                    return Err(error);
+                }
                 // An engine may fail on half a character, which is no word anyway.
                 trial => trial.ok().flatten().unwrap_or_default(),
             };

@@ -12,7 +12,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use paceline_protocol::{ApiError, Object};
+use paceline_protocol::{ApiError, ErrorKind, Object};
 use tokio::sync::Semaphore;
 
 pub(crate) use engine::EngineTokenizer;
@@ -140,5 +140,5 @@ async fn run<T: Send + 'static>(
 }
 
 fn failed(cause: impl std::fmt::Display) -> ApiError {
-    ApiError::new(500, "tokenizer", format!("the tokenizer failed: {cause}"))
+    ApiError::new(500, "tokenizer", format!("the tokenizer failed: {cause}")).with_kind(ErrorKind::Local)
 }

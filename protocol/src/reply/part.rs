@@ -4,7 +4,7 @@ use super::gather::{Gathered, Members};
 use super::{Reply, logprobs};
 use crate::json::{Object, string_body, to_raw};
 use crate::upstream::{Choice, Chunk, Piece, Stencil};
-use crate::{ApiError, Call, Endpoint, Event, Usage};
+use crate::{ApiError, Call, Endpoint, ErrorKind, Event, Usage};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ChoiceState {
@@ -155,7 +155,9 @@ impl Part {
         }
         if first && reply.scores_prompt && !choice.logprobs.as_deref().is_some_and(logprobs::covers_prompt) {
             let message = "it does not support prompt logprobs (`echo` with `logprobs`): its reply had none";
-            return Err(ApiError::new(400, "unsupported_feature", message).with_param("echo"));
+            return Err(ApiError::new(400, "unsupported_feature", message)
+                .with_param("echo")
+                .with_kind(ErrorKind::Unsupported));
         }
         let as_legacy = |raw| logprobs::as_legacy(raw, top, &mut state.text_offset);
         choice.logprobs = choice.logprobs.take().map(as_legacy).transpose()?;

@@ -91,6 +91,10 @@ fn a_stream_that_does_not_finish_is_never_ok() {
         (r#"data: {"error": {"message": "out of memory"}}"#, Outcome::Error),
         (r#"error: {"code": 500, "message": "no slot"}"#, Outcome::Error),
         (r#"data: {"choices": [{"text": "", "finish_reason": "abort"}]}"#, Outcome::Error),
+        (
+            r#"data: {"error": {"message": "an engine's word is no kind", "code": "cancelled"}}"#,
+            Outcome::Error,
+        ),
         (&huge, Outcome::Error),
     ] {
         assert_eq!(

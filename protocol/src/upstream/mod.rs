@@ -14,7 +14,7 @@ pub(crate) use stencil::Stencil;
 pub use usage::Usage;
 
 use crate::json::Object;
-use crate::{ApiError, Call, Record, Wire};
+use crate::{ApiError, Call, ErrorKind, Record, Wire};
 use sse::{Events, Lines};
 use tracker::Tracker;
 
@@ -148,7 +148,7 @@ impl Reader {
             }
             // The last event may lack its blank line. If it is cut short, so is the stream.
             _ => match self.feed(b"\n\n", now, sink) {
-                Err(error) if error.code != "bad_reply" => return Err(error),
+                Err(error) if error.kind != ErrorKind::BadReply => return Err(error),
                 _ => {}
             },
         }

@@ -87,6 +87,12 @@ pub struct Record {
     pub e2e_ms: Option<f64>,
     #[serde(default, deserialize_with = "empty_if_null")]
     pub gaps_ms: Vec<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_without_event: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_tokens_accepted: Option<u32>,
 
     // From the gateway.
     #[serde(skip_serializing_if = "Option::is_none")]

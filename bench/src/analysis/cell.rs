@@ -251,10 +251,9 @@ impl Cell {
 
 fn add_times(round: &mut Round, record: &Record, slo: Option<Slo>) {
     let from_gaps = || {
-        let later_tokens = record
-            .output_tokens?
-            .checked_sub(1)
-            .filter(|&tokens| tokens > 0 && !record.gaps_ms.is_empty())?;
+        let later_tokens = record.output_tokens?.checked_sub(1).filter(|&tokens| {
+            tokens > 0 && !record.gaps_ms.is_empty() && record.tokens_without_event.is_none()
+        })?;
         Some(record.gaps_ms.iter().map(|&gap| f64::from(gap)).sum::<f64>() / f64::from(later_tokens))
     };
     let tpot_ms = record.tpot_ms.or_else(from_gaps);

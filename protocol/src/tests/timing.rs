@@ -36,6 +36,7 @@ fn only_events_with_tokens_are_timed_and_usage_does_the_counting() {
         &[
             (1, ": prefill"),
             (5, r#"data: {"choices": [{"delta": {"role": "assistant", "content": "", "tool_calls": []}}]}"#),
+            (9, r#"data: {"choices": [{"delta": {"content": ""}}]}"#),
             (50, r#"data: {"choices": [{"delta": {"reasoning_content": "hm"}}]}"#),
             (60, r#"data: {"choices": [{"delta": {"content": "three tokens here"}}]}"#),
             (90, r#"data: {"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]}"#),
@@ -62,6 +63,48 @@ fn empty_completion_text_is_a_token_unless_it_finishes() {
     );
     assert_eq!((record.ttft_ms, record.gaps_ms, record.outcome), (Some(20.0), vec![10.0], Outcome::Ok));
     assert_eq!((record.output_tokens, record.tpot_ms), (None, None));
+}
+
+/// A chat reply of 32 tokens, one made every 10 ms from 50 ms on. `show` says what is sent as each is.
+fn paced(usage_details: &str, show: impl Fn(u64) -> Option<String>) -> Record {
+    let delta = |content| format!(r#"data: {{"choices": [{{"delta": {{"content": "{content}"}}}}]}}"#);
+    let opener = r#"data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}"#;
+    let mut events = vec![(1, opener.to_owned())];
+    events.extend((0..32).filter_map(|token| Some((50 + 10 * token, delta(show(token)?)))));
+    let usage = format!(r#""usage": {{"completion_tokens": 32{usage_details}}}"#);
+    events.push((360, r#"data: {"choices": [{"delta": {}, "finish_reason": "length"}]}"#.to_owned()));
+    events.push((360, format!(r#"data: {{"choices": [], {usage}}}"#)));
+    record(Endpoint::Chat, 1, &Vec::from_iter(events.iter().map(|(at, event)| (*at, event.as_str()))))
+}
+
+#[test]
+fn tokens_with_empty_content_are_timed_wherever_they_fall() {
+    for shown in [0..8, 12..20, 24..32, 0..0] {
+        let record = paced("", |token| Some(if shown.contains(&token) { " word" } else { "" }.to_owned()));
+        assert_eq!((record.ttft_ms, record.tpot_ms), (Some(50.0), Some(10.0)), "{shown:?}");
+        assert_eq!((record.gaps_ms, record.tokens_without_event), (vec![10.0; 31], None));
+    }
+}
+
+#[test]
+fn tokens_that_share_an_event_or_have_none_give_the_true_tpot_or_none() {
+    let tpot = |details, show: &dyn Fn(u64) -> usize| {
+        let text = |token| Some(" word".repeat(show(token))).filter(|text| !text.is_empty());
+        paced(details, text).tpot_ms.map(f64::round)
+    };
+    assert_eq!(tpot("", &|token| if token % 4 == 3 { 4 } else { 0 }), Some(10.0), "four to an event");
+    let speculated = |token| match token {
+        0 => 1,
+        31 => 3,
+        _ => 4 * usize::from(token % 4 == 0),
+    };
+    assert_eq!(tpot("", &speculated), Some(10.0));
+    let reasoning = r#", "completion_tokens_details": {"reasoning_tokens": 24}"#;
+    let only_the_last = |token| usize::from(token >= 24);
+    assert_eq!(tpot(reasoning, &only_the_last), Some(10.0), "counted apart");
+    assert_eq!(tpot("", &|token| usize::from(token < 8)), Some(10.0), "the finish reason waits for them");
+    assert_eq!(tpot("", &only_the_last), None);
+    assert_eq!(tpot("", &|token| usize::from(token >= 8)), None);
 }
 
 #[test]

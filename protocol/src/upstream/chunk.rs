@@ -52,6 +52,12 @@ impl<'a> Chunk<'a> {
             .filter(|_| !says_more && choice.logprobs.is_none() && choice.finish_reason.is_none())
     }
 
+    /// llama.cpp's count of the tokens that speculation drafted, and of those that it accepted.
+    pub(super) fn drafts(&self) -> Option<(u32, u32)> {
+        let timings: Object = self.extra.get("timings")?;
+        timings.get("draft_n").zip(timings.get("draft_n_accepted"))
+    }
+
     pub(super) fn from_ollama(mut line: Object<'a>) -> Self {
         let done = line.is_set("done");
         let counts = line.get("prompt_eval_count").zip(line.get("eval_count").or(Some(0)));
@@ -104,6 +110,10 @@ impl<'a> Choice<'a> {
             extra: choice,
             has_token,
         })
+    }
+
+    pub(super) fn has_reasoning(&self) -> bool {
+        TEXT_KEYS[1..].iter().any(|key| self.delta.is_set(key))
     }
 
     /// Appends what the model wrote, still JSON-escaped.

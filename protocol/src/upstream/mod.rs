@@ -1,6 +1,7 @@
 //! Reads one upstream reply: finds its framing, decodes it, times it and judges how it ended.
 
 mod chunk;
+mod pace;
 mod sse;
 mod stencil;
 mod stopwatch;
@@ -191,6 +192,7 @@ impl Reader {
         record.output_tokens = usage.and_then(Usage::output);
         record.cached_tokens = usage.and_then(Usage::cached);
         record.token_source = usage.map(Usage::source);
-        self.tracker.stopwatch.write_to(record, now);
+        (record.draft_tokens, record.draft_tokens_accepted) = self.tracker.drafts.unzip();
+        self.tracker.write_times(record, now);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::pace::{self, Output};
 use crate::Record;
 
 #[derive(Debug)]
@@ -12,13 +13,25 @@ pub(super) struct Stopwatch {
     last_token: Vec<Option<Instant>>,
     gaps_ms: Vec<f32>,
     decoding_ms: f64,
+    /// Chat events with empty content. Only the usage tells whether they were tokens.
+    blanks: Vec<Instant>,
+    /// When the last finish reason came.
+    finish: Option<Instant>,
     end: Option<Instant>,
 }
 
 impl Stopwatch {
     pub(super) fn new(start: Instant, choices: usize) -> Self {
-        let last_token = vec![None; choices];
-        Self { start, first_token: None, last_token, gaps_ms: Vec::new(), decoding_ms: 0.0, end: None }
+        Self {
+            start,
+            first_token: None,
+            last_token: vec![None; choices],
+            gaps_ms: Vec::new(),
+            decoding_ms: 0.0,
+            blanks: Vec::new(),
+            finish: None,
+            end: None,
+        }
     }
 
     pub(super) fn token(&mut self, choice: usize, now: Instant) {
@@ -29,6 +42,14 @@ impl Stopwatch {
         }
     }
 
+    pub(super) fn blank(&mut self, now: Instant) {
+        self.blanks.extend((self.last_token.len() == 1).then_some(now));
+    }
+
+    pub(super) fn finish(&mut self, now: Instant) {
+        self.finish = Some(now);
+    }
+
     pub(super) fn stop(&mut self, now: Instant) {
         self.end.get_or_insert(now);
     }
@@ -37,13 +58,49 @@ impl Stopwatch {
         self.first_token.is_some()
     }
 
-    /// Needs `record.output_tokens`, since an event can hold several tokens.
-    pub(super) fn write_to(&mut self, record: &mut Record, now: Instant) {
+    pub(super) fn write_to(&mut self, record: &mut Record, output: &Output, now: Instant) {
+        let is_packed = output.is_packed(self.events());
+        if !is_packed {
+            self.count_blanks(output.tokens.saturating_sub(self.events()));
+        }
         record.ttft_ms = self.first_token.map(|at| Record::millis(at - self.start));
         record.e2e_ms = Some(Record::millis(self.end.unwrap_or(now) - self.start));
-        let later_tokens = record.output_tokens.unwrap_or(0).saturating_sub(self.last_token.len() as u32);
-        record.tpot_ms = (later_tokens > 0 && !self.gaps_ms.is_empty())
-            .then(|| (self.decoding_ms / f64::from(later_tokens) * 1e4).round() / 1e4);
+        let silence = match self.last_token[..] {
+            [Some(last)] => self.finish.map(|finish| finish.saturating_duration_since(last)),
+            _ => None,
+        };
+        let timing = pace::Timing {
+            events: self.events(),
+            choices: self.last_token.len() as u32,
+            gaps_ms: &self.gaps_ms,
+            decoding_ms: self.decoding_ms,
+            closing_ms: silence.map_or(0.0, Record::millis),
+        };
+        record.tpot_ms = pace::per_token(&timing, output, is_packed).map(|tpot| (tpot * 1e4).round() / 1e4);
+        let unseen = record.output_tokens.unwrap_or(0).saturating_sub(timing.events);
+        record.tokens_without_event = Some(unseen).filter(|&unseen| unseen > 0 && timing.events > 0);
         record.gaps_ms = std::mem::take(&mut self.gaps_ms);
+    }
+
+    fn events(&self) -> u32 {
+        (self.gaps_ms.len() + self.last_token.iter().flatten().count()) as u32
+    }
+
+    /// Takes the latest blanks for the tokens that no event showed. Earlier ones kept the line open.
+    fn count_blanks(&mut self, missing: u32) {
+        let mut times = self.blanks.split_off(self.blanks.len().saturating_sub(missing as usize));
+        if times.is_empty() {
+            return;
+        }
+        if let Some(first) = self.first_token.take() {
+            times.push(first);
+            times.extend(self.gaps_ms.drain(..).scan(first, |at, gap| {
+                *at += std::time::Duration::from_micros((f64::from(gap) * 1e3).round() as u64);
+                Some(*at)
+            }));
+        }
+        times.sort();
+        (self.last_token[0], self.decoding_ms) = (None, 0.0);
+        times.into_iter().for_each(|at| self.token(0, at));
     }
 }

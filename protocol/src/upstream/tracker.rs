@@ -4,16 +4,18 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use super::pace::Output;
 use super::stopwatch::Stopwatch;
 use super::{Chunk, Event, Piece, Stencil, Usage};
 use crate::json::{Object, string_body};
-use crate::{ApiError, Call, Endpoint, Wire};
+use crate::{ApiError, Call, Endpoint, Record, Wire};
 
 /// Text is kept only to count or compare it, and a stream may flow for ever.
 const MAX_KEPT_TEXT_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug, Default)]
 struct Progress {
+    has_begun: bool,
     finished: bool,
     escaped_text: String,
 }
@@ -25,7 +27,13 @@ pub(super) struct Tracker {
     pub(super) stopwatch: Stopwatch,
     pub(super) usage: Option<Usage>,
     pub(super) done: bool,
+    /// The tokens that speculation drafted, and those of them that were accepted.
+    pub(super) drafts: Option<(u32, u32)>,
     choices: Vec<Progress>,
+    /// The choice of the first event with a token, and how much text it brought.
+    opening: Option<(usize, usize)>,
+    shows_reasoning: bool,
+    has_phrase: bool,
     kept_text_bytes: usize,
     /// Of the last event, if it carried a token of text and nothing else to take note of.
     stencil: Option<Stencil>,
@@ -39,6 +47,10 @@ impl Tracker {
             stopwatch: Stopwatch::new(start, call.choices),
             usage: None,
             done: false,
+            drafts: None,
+            opening: None,
+            shows_reasoning: false,
+            has_phrase: false,
             choices: vec![Progress::default(); call.choices],
             kept_text_bytes: 0,
             stencil: None,
@@ -116,17 +128,36 @@ impl Tracker {
         kept.then(|| self.choices.iter().map(unescape).collect())?
     }
 
+    pub(super) fn write_times(&mut self, record: &mut Record, now: Instant) {
+        let hidden = self.usage.as_ref().and_then(Usage::reasoning).filter(|_| !self.shows_reasoning);
+        let (choice, bytes) = self.opening.unwrap_or_default();
+        let output = Output {
+            tokens: record.output_tokens.unwrap_or(0).saturating_sub(hidden.unwrap_or(0)),
+            texts: self.choices.iter().map(|choice| choice.escaped_text.as_str()).collect(),
+            opening: &self.choices[choice].escaped_text[..bytes],
+            has_phrase: self.has_phrase,
+        };
+        self.stopwatch.write_to(record, &output, now);
+    }
+
     fn passes_through(&self) -> bool {
         matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.has_choices())
     }
 
+    /// An event of the only choice, with its text still escaped.
+    fn lone_token(&mut self, text: &str, now: Instant) {
+        self.stopwatch.token(0, now);
+        if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
+            self.choices[0].escaped_text.push_str(text);
+            self.kept_text_bytes += text.len();
+        }
+        self.opening.get_or_insert((0, self.choices[0].escaped_text.len()));
+        self.has_phrase |= is_phrase(text);
+    }
+
     fn streamed<'a>(&mut self, data: &'a str, now: Instant) -> Result<Piece<'a>, ApiError> {
         if let Some(text) = self.stencil.as_ref().and_then(|stencil| stencil.read(data)) {
-            self.stopwatch.token(0, now);
-            if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
-                self.choices[0].escaped_text.extend(string_body(text));
-                self.kept_text_bytes += text.len();
-            }
+            self.lone_token(string_body(text).unwrap_or_default(), now);
             return Ok(Piece::Repeat { data, text });
         }
         let chunk = self.chunk(parse(data)?, Some(now))?;
@@ -156,20 +187,29 @@ impl Tracker {
             if progress.finished && !choice.delta.is_set("content") {
                 choice.has_token = false;
             }
+            let follows_opener = std::mem::replace(&mut progress.has_begun, true) && !progress.finished;
             progress.finished |= choice.finish_reason.is_some();
-            if choice.has_token
-                && let Some(now) = arrival
-            {
-                self.stopwatch.token(choice.index, now);
-            }
             if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
                 let before = progress.escaped_text.len();
                 choice.append_text(&mut progress.escaped_text);
                 self.kept_text_bytes += progress.escaped_text.len() - before;
+                self.has_phrase |= is_phrase(&progress.escaped_text[before..]);
+            }
+            let Some(now) = arrival else { continue };
+            if choice.has_token {
+                self.stopwatch.token(choice.index, now);
+                self.opening.get_or_insert((choice.index, progress.escaped_text.len()));
+                self.shows_reasoning |= choice.has_reasoning();
+            } else if follows_opener && !progress.finished && choice.delta.raw("content").is_some() {
+                self.stopwatch.blank(now);
+            }
+            if choice.finish_reason.is_some() && (follows_opener || choice.has_token) {
+                self.stopwatch.finish(now);
             }
         }
         if let Some(usage) = chunk.usage.take() {
             self.usage = Some(usage);
+            self.drafts = chunk.drafts();
         }
         self.done |= self.wire == Wire::OllamaGenerate && self.choices[0].finished;
         Ok(chunk)
@@ -180,7 +220,12 @@ impl Tracker {
         match event.get::<&str>("type").unwrap_or_default() {
             "error" | "response.failed" => return Err(ApiError::from_engine(200, data.as_bytes())),
             "response.completed" | "response.incomplete" | "message_stop" => self.choices[0].finished = true,
-            kind if kind == "content_block_delta" || kind.ends_with(".delta") => self.stopwatch.token(0, now),
+            kind if kind == "content_block_delta" || kind.ends_with(".delta") => {
+                let inner: Object = event.get("delta").unwrap_or_default();
+                let texts = ["text", "thinking", "partial_json"].map(|key| inner.raw(key));
+                let text = texts.into_iter().chain([event.raw("delta")]).find_map(|raw| string_body(raw?));
+                self.lone_token(text.unwrap_or_default(), now);
+            }
             _ => {}
         }
         let holder: Option<Object> = event.get("response").or_else(|| event.get("message"));
@@ -189,6 +234,10 @@ impl Tracker {
         }
         Ok(())
     }
+}
+
+fn is_phrase(text: &str) -> bool {
+    text.trim_ascii().as_bytes().contains(&b' ')
 }
 
 fn parse(text: &str) -> Result<Object<'_>, ApiError> {

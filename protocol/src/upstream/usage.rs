@@ -61,6 +61,10 @@ impl Usage {
         count(&self.0.get("prompt_tokens_details")?["cached_tokens"])
     }
 
+    pub(super) fn reasoning(&self) -> Option<u32> {
+        count(&self.0.get("completion_tokens_details")?["reasoning_tokens"])
+    }
+
     pub(super) fn source(&self) -> TokenSource {
         if self.0.contains_key(COUNTED_BY) { TokenSource::Tokenizer } else { TokenSource::Engine }
     }

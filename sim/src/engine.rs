@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
+use crate::batch::{Batch, Costs};
 use crate::{Options, words};
 
 const CACHE_BLOCK_TOKENS: usize = 16;
@@ -17,27 +19,36 @@ pub(crate) struct Engine {
     pub(crate) options: Options,
     pub(crate) requests: AtomicU64,
     pub(crate) running: AtomicU64,
+    pub(crate) generated_tokens: AtomicU64,
+    pub(crate) cache_hit_tokens: AtomicU64,
     /// Set by an id outside the vocabulary, in sglang's dialect.
     pub(crate) crashed: AtomicBool,
     /// The headers and body of the latest generation request, for tests to look at.
     pub(crate) latest: Mutex<(Value, axum::body::Bytes)>,
     slots: Arc<Semaphore>,
+    batch: Option<Batch>,
     first_request: OnceLock<Instant>,
     cache: Mutex<HashSet<u64>>,
 }
 
 /// Holds a slot, and counts as running, until it is dropped.
-pub(crate) struct Turn {
+pub(crate) struct Slot {
     engine: Arc<Engine>,
-    start: Instant,
+    first_token: Instant,
+    itl: Duration,
+    batched: Option<watch::Receiver<usize>>,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Engine {
     pub(crate) fn new(options: Options) -> Self {
         let slots = options.slots.map_or(Semaphore::MAX_PERMITS, |slots| slots.get() as usize);
+        let Options { step, per_stream, prefill, .. } = options;
         Self {
             options,
+            batch: step.map(|step| Batch::start(Costs { step, per_stream, prefill })),
+            generated_tokens: AtomicU64::new(0),
+            cache_hit_tokens: AtomicU64::new(0),
             requests: AtomicU64::new(0),
             running: AtomicU64::new(0),
             crashed: AtomicBool::new(false),
@@ -48,33 +59,53 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn take_turn(self: &Arc<Self>, arrived: Instant) -> Turn {
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        arrived: Instant,
+        number: u64,
+        uncached: usize,
+        length: usize,
+    ) -> Slot {
         self.first_request.get_or_init(|| arrived);
         let slot = self.slots.clone().acquire_owned().await.ok();
         self.running.fetch_add(1, Relaxed);
         let start = if self.options.slots.is_some() { Instant::now() } else { arrived };
-        Turn { engine: self.clone(), start, _slot: slot }
+        let slowdown = if number <= self.options.slow_start { 10 } else { 1 };
+        let prefill = self.options.per_prompt_token * uncached as u32;
+        Slot {
+            engine: self.clone(),
+            first_token: start + (self.options.ttft + prefill) * slowdown,
+            itl: self.options.itl * slowdown,
+            batched: self.batch.as_ref().map(|batch| batch.submit(length, prefill)),
+            _slot: slot,
+        }
     }
 
     /// How much of the prompt was seen before. From now on, all of it has been.
-    pub(crate) fn cached_tokens(&self, ids: &[u32], salt: &str) -> usize {
+    pub(crate) fn cached_tokens(&self, ids: &[u32], salt: &str, may_reuse: bool) -> usize {
         if !self.options.prefix_cache {
             return 0;
         }
         let (mut cache, mut prefix) = (self.cache.lock(), words::hash(salt));
         let seen = ids.chunks_exact(CACHE_BLOCK_TOKENS).filter(|block| {
             prefix = words::hash((prefix, block));
-            !cache.insert(prefix)
+            !cache.insert(prefix) && may_reuse
         });
-        seen.count() * CACHE_BLOCK_TOKENS
+        let hits = seen.count() * CACHE_BLOCK_TOKENS;
+        self.cache_hit_tokens.fetch_add(hits as u64, Relaxed);
+        hits
     }
 }
 
-impl Turn {
+impl Slot {
     /// Deadlines are absolute, so that the timer's lateness does not add up.
-    pub(crate) async fn wait_for_token(&self, position: usize) {
+    pub(crate) async fn wait_for_token(&mut self, position: usize) {
+        if let Some(generated) = &mut self.batched {
+            let _ = generated.wait_for(|&generated| generated > position).await;
+            return;
+        }
         let options = &self.engine.options;
-        let mut due = self.start + options.ttft + options.itl * position as u32;
+        let mut due = self.first_token + self.itl * position as u32;
         if let Some((first, after)) = self.engine.first_request.get().zip(options.stall_after) {
             let stall = *first + after..*first + after + options.stall_for;
             if stall.contains(&due) {
@@ -85,9 +116,13 @@ impl Turn {
             sleep_until(due).await;
         }
     }
+
+    pub(crate) fn count_generated(&self, tokens: usize) {
+        self.engine.generated_tokens.fetch_add(tokens as u64, Relaxed);
+    }
 }
 
-impl Drop for Turn {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.engine.running.fetch_sub(1, Relaxed);
     }

@@ -37,6 +37,8 @@ pub(crate) struct Job {
     pub(crate) prompts: Vec<Prompt>,
     pub(crate) n: usize,
     pub(crate) length: usize,
+    pub(crate) tokens_per_event: usize,
+    reports_cache: bool,
     pub(crate) finish_reason: &'static str,
     pub(crate) stream: bool,
     pub(crate) include_usage: bool,
@@ -103,6 +105,8 @@ impl Job {
             number,
             n,
             length,
+            tokens_per_event: options.tokens_per_event.get(),
+            reports_cache: !dialect.is_text_only() && !options.no_cache_report,
             finish_reason: match fault {
                 Some(Fault::ToolCall) => "tool_calls",
                 _ if limit == Some(length) => "length",
@@ -126,6 +130,9 @@ impl Job {
     }
 
     pub(crate) fn token(&self, choice: usize, position: usize) -> String {
+        if self.fault == Some(Fault::BlankTokens) && position >= self.length / 4 {
+            return String::new();
+        }
         words::spell((words::hash((self.seeds[choice], position)) % 18_000) as u32)
     }
 
@@ -140,7 +147,7 @@ impl Job {
         let output = prompts.len() * n * self.length;
         let mut usage =
             json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output});
-        if !self.dialect.is_text_only() {
+        if self.reports_cache {
             let cached = if self.fault == Some(Fault::Cached) { prompt } else { sum(|prompt| prompt.cached) };
             usage["prompt_tokens_details"] = json!({"cached_tokens": cached});
         }
@@ -169,10 +176,10 @@ fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, 
             Some(_) => return refuse(400, "the prompt exceeds the context length"),
             None => {}
         }
-        if body["cache_prompt"] != false {
-            prompt.cached =
-                engine.cached_tokens(&prompt.ids, body["cache_salt"].as_str().unwrap_or_default());
-        }
+        // llama.cpp knows no salt, and keeps a prompt even when it is told to reuse none.
+        let salt = body["cache_salt"].as_str().filter(|_| !dialect.is_llama() && dialect != Dialect::Ollama);
+        let may_reuse = body["cache_prompt"] != false || !dialect.is_llama();
+        prompt.cached = engine.cached_tokens(&prompt.ids, salt.unwrap_or_default(), may_reuse);
     }
     Ok(prompts)
 }

@@ -3,6 +3,7 @@
 //! [`Options`] says how it behaves and [`serve`] runs it. It shares no code with the rest of
 //! Paceline, so that it can be the judge of that code.
 
+mod batch;
 mod dialect;
 mod engine;
 mod job;
@@ -28,12 +29,34 @@ pub struct Options {
     /// Time between tokens
     #[arg(long, default_value = "10ms", value_parser = parse_duration)]
     itl: Duration,
+    /// Time added to the first token for each prompt token that is not cached
+    #[arg(long, default_value = "0s", value_parser = parse_duration)]
+    per_prompt_token: Duration,
+    /// Batch continuously, in place of --ttft and --itl: each step takes this long and gives every
+    /// running request a token
+    #[arg(long, value_parser = parse_duration)]
+    step: Option<Duration>,
+    /// What each running request adds to a step
+    #[arg(long, default_value = "0s", value_parser = parse_duration, requires = "step")]
+    per_stream: Duration,
+    /// What admitting a request adds to a step. A step admits one
+    #[arg(long, default_value = "0s", value_parser = parse_duration, requires = "step")]
+    prefill: Duration,
+    /// Take ten times as long over the first N requests
+    #[arg(long, default_value = "0", value_name = "N", conflicts_with = "step")]
+    slow_start: u64,
+    /// Send this many tokens in each event but the first, as speculative decoding does
+    #[arg(long, default_value = "1", value_name = "N")]
+    tokens_per_event: NonZero<usize>,
     /// The engine to imitate, faults and all
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     dialect: Dialect,
     /// The model name to list
     #[arg(long, default_value = "sim")]
     model: String,
+    /// The model's size, which llama.cpp's dialects tell
+    #[arg(long, value_name = "N")]
+    parameters: Option<u64>,
     /// Context length in tokens [default: no limit]
     #[arg(long)]
     context: Option<usize>,
@@ -43,6 +66,9 @@ pub struct Options {
     /// Remember prompts, and report shared prefixes as cached tokens
     #[arg(long)]
     prefix_cache: bool,
+    /// Leave cached tokens out of the usage, as vLLM does by default
+    #[arg(long)]
+    no_cache_report: bool,
     /// Misbehave in this way. A prompt that starts with "!NAME" asks for one too
     #[arg(long, value_enum)]
     fault: Option<Fault>,
@@ -61,6 +87,8 @@ pub struct Options {
 enum Fault {
     /// Answer 500
     ServerError,
+    /// Answer 500 when the first token is due
+    LateError,
     /// Answer 429
     Busy,
     /// Send an error event after two tokens
@@ -87,6 +115,8 @@ enum Fault {
     Cached,
     /// Frame events with CRLF, comments and no space, three bytes at a time
     OddFraming,
+    /// Send every token after the first quarter as empty text
+    BlankTokens,
     /// Reason, then call a tool
     ToolCall,
 }

@@ -13,29 +13,35 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::Fault;
-use crate::dialect::Dialect;
-use crate::engine::{Engine, Turn};
+use crate::dialect::{Dialect, refuse};
+use crate::engine::{Engine, Slot};
 use crate::job::{Api, Job};
 
 /// Faults that break a stream do so after this many tokens.
 const TOKENS_BEFORE_FAULT: usize = 2;
 
 pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> Response {
-    let turn = engine.take_turn(arrived).await;
+    let uncached = job.prompts.iter().map(|prompt| prompt.ids.len() - prompt.cached).sum();
+    let mut slot = engine.admit(arrived, job.number, uncached, job.length).await;
+    if job.fault == Some(Fault::LateError) {
+        slot.wait_for_token(0).await;
+        return job.dialect.answer(refuse::<()>(500, "simulated failure"));
+    }
     if !job.stream {
         if matches!(job.fault, Some(Fault::Hang | Fault::Stall)) {
             pending::<()>().await;
         }
-        turn.wait_for_token(job.length.saturating_sub(1)).await;
+        slot.wait_for_token(job.length.saturating_sub(1)).await;
+        slot.count_generated(job.length * job.seeds.len());
         return Json(job.whole()).into_response();
     }
     let content_type =
         if job.api == Api::OllamaGenerate { "application/x-ndjson" } else { "text/event-stream" };
     let piece_size = if job.fault == Some(Fault::OddFraming) { 3 } else { usize::MAX };
     let opening = stream::iter([Ok(job.opening())]);
-    let steps = stream::unfold((job, turn, Some(0)), |(job, turn, position)| async move {
-        let (text, next) = step(&job, &turn, position?).await;
-        Some((text, (job, turn, next)))
+    let steps = stream::unfold((job, slot, Some(0)), |(job, mut slot, position)| async move {
+        let (text, next) = step(&job, &mut slot, position?).await;
+        Some((text, (job, slot, next)))
     });
     let pieces = opening.chain(steps).flat_map(move |text| {
         stream::iter(match text {
@@ -48,9 +54,11 @@ pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> 
     ([(CONTENT_TYPE, content_type)], Body::from_stream(pieces)).into_response()
 }
 
-/// What goes out at one token's time, and the position of the next token.
-async fn step(job: &Job, turn: &Turn, position: usize) -> (io::Result<String>, Option<usize>) {
-    turn.wait_for_token(position).await;
+/// The event that opens with the token at `position`, and the position of the next event's.
+async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String>, Option<usize>) {
+    let end = (position + if position == 0 { 1 } else { job.tokens_per_event }).min(job.length);
+    slot.wait_for_token(end.saturating_sub(1)).await;
+    slot.count_generated((end - position) * job.seeds.len());
     match job.fault {
         Some(Fault::Hang) => return pending().await,
         _ if position < TOKENS_BEFORE_FAULT => {}
@@ -65,9 +73,9 @@ async fn step(job: &Job, turn: &Turn, position: usize) -> (io::Result<String>, O
     }
     let mut text: String = (0..job.seeds.len())
         .filter(|_| job.length > 0)
-        .map(|choice| job.token_event(choice, position))
+        .map(|choice| job.token_event(choice, position..end))
         .collect();
-    let next = Some(position + 1).filter(|&next| next < job.length);
+    let next = Some(end).filter(|&next| next < job.length);
     if next.is_none() {
         text += &job.closing();
     }
@@ -91,7 +99,7 @@ impl Job {
             let mut choice = self.choice(index, &text(index), true, Some(self.finish_reason));
             if self.fault == Some(Fault::ToolCall) {
                 let arguments: String = (1..self.length).map(|at| self.token(index, at)).collect();
-let function = json!({"name": "look_up", "arguments": arguments});
+                let function = json!({"name": "look_up", "arguments": arguments});
                 let calls = json!([{"id": "call_1", "type": "function", "function": function}]);
                 choice["message"] = json!({"role": "assistant", "content": null, "reasoning": self.token(index, 0), "tool_calls": calls});
             }
@@ -111,8 +119,9 @@ let function = json!({"name": "look_up", "arguments": arguments});
         (0..self.seeds.len()).map(|index| self.frame(&self.envelope(vec![role(index)], 0))).collect()
     }
 
-    fn token_event(&self, index: usize, position: usize) -> String {
-        let token = self.token(index, position);
+    fn token_event(&self, index: usize, positions: std::ops::Range<usize>) -> String {
+        let (position, is_last) = (positions.start, positions.end == self.length);
+        let token: String = positions.map(|position| self.token(index, position)).collect();
         let event = match self.api {
             Api::OllamaGenerate => {
                 json!({"response": token, "done": false, "logprobs": self.scores(&token, false)["content"]})
@@ -120,8 +129,7 @@ let function = json!({"name": "look_up", "arguments": arguments});
             Api::Responses => json!({"type": "response.output_text.delta", "delta": token}),
             Api::Messages => json!({"type": "content_block_delta", "delta": {"text": token}}),
             Api::Completions | Api::Chat => {
-                let finish = Some(self.finish_reason)
-                    .filter(|_| self.finishes_with_token() && position + 1 == self.length);
+                let finish = Some(self.finish_reason).filter(|_| self.finishes_with_token() && is_last);
                 let mut choice = self.choice(index, &token, position == 0, finish);
                 if self.fault == Some(Fault::ToolCall) {
                     choice["delta"] = match position {

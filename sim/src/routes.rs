@@ -66,8 +66,12 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             let mut model =
                 json!({"id": options.model, "object": "model", "created": 1, "owned_by": dialect.owner()});
             match dialect {
-                Llama => model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_ctx": options.context}),
-                OldLlama => model["meta"] = json!({"n_vocab": words::VOCABULARY}),
+                Llama => {
+                    model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_ctx": options.context, "n_params": options.parameters})
+                }
+                OldLlama => {
+                    model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_params": options.parameters})
+                }
                 Ollama => model["id"] = tagged.into(),
                 AiToolkit => {}
                 _ => model["max_model_len"] = options.context.into(),
@@ -113,10 +117,17 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
 }
 
 fn metrics(engine: &Engine) -> String {
-    let name = match engine.options.dialect {
-        Dialect::Llama | Dialect::OldLlama => "llamacpp:requests_processing",
-        Dialect::Sglang => "sglang:num_running_reqs",
-        _ => "vllm:num_requests_running",
+    let names = match engine.options.dialect {
+        Dialect::Llama | Dialect::OldLlama => [
+            "llamacpp:requests_processing",
+            "llamacpp:tokens_predicted_total",
+            "llamacpp:prompt_tokens_cached_total",
+        ],
+        Dialect::Sglang => {
+            ["sglang:num_running_reqs", "sglang:generation_tokens_total", "sglang:cached_tokens_total"]
+        }
+        _ => ["vllm:num_requests_running", "vllm:generation_tokens_total", "vllm:prefix_cache_hits_total"],
     };
-    format!("# TYPE {name} gauge\n{name} {}\n", engine.running.load(Relaxed))
+    let values = [&engine.running, &engine.generated_tokens, &engine.cache_hit_tokens];
+    names.iter().zip(values).map(|(name, value)| format!("{name} {}\n", value.load(Relaxed))).collect()
 }

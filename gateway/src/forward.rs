@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Instant;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use paceline_catalog::{Fitted, PIN_HEADER, Served};
@@ -32,6 +33,8 @@ pub(crate) struct Attempt<'a> {
     /// How many tries failed before this one.
     pub(crate) retry: u32,
     pub(crate) is_mirror: bool,
+    /// What its times count from: a backend does not answer for the tries before its own.
+    pub(crate) began: Instant,
 }
 
 pub(crate) async fn answer(
@@ -45,7 +48,8 @@ pub(crate) async fn answer(
     let mut failure: Option<ApiError> = None;
     loop {
         let _assigned = node.assigned.one();
-        let attempt = Attempt { job, node: &node, retry, is_mirror: false };
+        let began = if failure.is_some() { Instant::now() } else { job.received };
+        let attempt = Attempt { job, node: &node, retry, is_mirror: false, began };
         client.set_header(PIN_HEADER, node.name());
         let tried = async {
             let (served, fitted) = tokio::select! {

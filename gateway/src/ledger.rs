@@ -19,14 +19,15 @@ pub(crate) struct Ledger<'a> {
 impl<'a> Ledger<'a> {
     /// `call` numbers the calls of a request that has several.
     pub(crate) fn open(attempt: &'a Attempt, call: Option<usize>) -> Self {
-        let Attempt { job, node, retry, is_mirror } = *attempt;
+        let Attempt { job, node, retry, is_mirror, began } = *attempt;
         let suffixes = [
             call.map(|call| format!(".{call}")),
             (retry > 0).then(|| format!(".retry{retry}")),
             is_mirror.then(|| format!(".{}", node.name())),
         ];
         let id = suffixes.into_iter().flatten().fold(job.id.clone(), |id, suffix| id + &suffix);
-        let mut record = Record::new(id, node.name(), &job.model, job.received_at);
+        let started_at = job.received_at.saturating_add(began - job.received).unwrap_or(job.received_at);
+        let mut record = Record::new(id, node.name(), &job.model, started_at);
         record.request_id = Some(job.request_id.clone());
         record.retry = (retry > 0).then_some(retry);
         record.mirror = is_mirror;
@@ -49,14 +50,14 @@ impl<'a> Ledger<'a> {
         if let Some(record) = &mut self.record {
             record.queue_ms = Some(Record::millis(job.received.elapsed()));
         }
-        self.reader.insert(Reader::new(call, job.received, job.config().limits.reply()))
+        self.reader.insert(Reader::new(call, self.attempt.began, job.config().limits.reply()))
     }
 
     /// Returns the prompt and output token counts.
     pub(crate) fn close(&mut self, error: Option<&ApiError>) -> (Option<u32>, Option<u32>) {
         let Some(mut record) = self.record.take() else { return (None, None) };
-        let Attempt { job, node, .. } = self.attempt;
-        record.e2e_ms = Some(Record::millis(job.received.elapsed()));
+        let Attempt { job, node, began, .. } = self.attempt;
+        record.e2e_ms = Some(Record::millis(began.elapsed()));
         if let Some(reader) = &mut self.reader {
             reader.write_to(&mut record, Instant::now());
             self.series.in_flight.dec();

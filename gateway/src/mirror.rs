@@ -32,7 +32,7 @@ pub(crate) fn copy(job: &Arc<Job>) {
         let (job, node, assigned) = (job.clone(), node.clone(), node.assigned.one());
         shared.spawn(async move {
             let _held = (place, assigned);
-            let attempt = Attempt { job: &job, node: &node, retry: 0, is_mirror: true };
+            let attempt = Attempt { job: &job, node: &node, retry: 0, is_mirror: true, began: job.received };
             match attempt.fit().await {
                 // How it ends is in its records.
                 Ok((served, fitted)) => _ = attempt.run(&served, &fitted.plan, None).await,

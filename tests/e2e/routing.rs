@@ -116,6 +116,17 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
 }
 
 #[tokio::test]
+async fn a_retry_is_timed_from_its_own_start() {
+    let (failing, good) = (sim("--ttft 500ms --fault late-error"), sim("--ttft 20ms"));
+    let gateway = pair(&failing, &good, "policy = 'failover'");
+    gateway.until_metric("paceline_backend_up", &[], 2.0).await;
+    assert_eq!(Reply::read(gateway.open_stream("a", 1).await).await.backend(), "a");
+    let retry = &gateway.records(2).await[1];
+    let ttft = gateway.metric("paceline_time_to_first_token_seconds_sum", &["backend=\"a\""]).await;
+    assert!((0.02..0.25).contains(&ttft) && retry["queue_ms"].as_f64() >= Some(500.0), "{ttft}: {retry}");
+}
+
+#[tokio::test]
 async fn a_failure_after_the_first_byte_is_never_retried() {
     let (flaky, good) = (sim("--fault disconnect --itl 5ms"), sim(""));
     let gateway = pair(&flaky, &good, "policy = 'failover'");

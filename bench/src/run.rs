@@ -8,11 +8,8 @@ use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::Run;
-use crate::contender::{Contender, constraints};
-use crate::folder::{FORMAT, Folder, Hardware, Manifest};
-use crate::process::Supervisor;
-use crate::rounds::{Rounds, Setting};
-use crate::shard::{self, Shard, Sharding};
+use crate::drive::{self, Contender, Rounds, Setting, Sharding, Supervisor, constraints};
+use crate::store::{FORMAT, Folder, Hardware, Manifest, Shard};
 use crate::workload::{DataFile, Workload};
 use crate::{BenchError, Profile, Progress, report};
 
@@ -157,7 +154,7 @@ impl Bench {
         let (shard, mut clock_offset_ms) = (sharding.shard(), None);
         for backend in backends {
             if shard != Shard::WHOLE && clock_offset_ms.is_none() {
-                clock_offset_ms = shard::clock_offset_ms(&backend.link).await;
+                clock_offset_ms = drive::clock_offset_ms(&backend.link).await;
             }
         }
         folder.describe(&Manifest {

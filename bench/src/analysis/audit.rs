@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::cell::Mismatches;
 use super::metric::Sample;
 use super::{Cell, Entry, Run};
-use crate::folder::BackendFacts;
+use crate::store::BackendFacts;
 
 /// Any fault is warned of. From one request in this many, the verdict is withheld too.
 const WITHHOLD_ONE_IN: u64 = 100;

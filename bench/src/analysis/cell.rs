@@ -6,8 +6,8 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use paceline_protocol::{Load, Outcome, Record};
 
-use crate::load::{EngineLoad, INTERRUPTED, PLANNED_CANCEL};
 use crate::profile::Slo;
+use crate::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL};
 
 /// Random prompts can share their first word or two by chance.
 const CACHE_SLACK_TOKENS: u32 = 4;

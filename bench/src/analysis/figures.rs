@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::metric::{Latency, Sample};
 use super::{Cell, Metric};
-use crate::load::EngineLoad;
+use crate::store::EngineLoad;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Figures {

@@ -23,7 +23,7 @@ pub(crate) use metric::{Latency, Metric, Sample};
 pub(crate) use source::Run;
 pub(crate) use verdict::{Agreement, Comparison, Verdict};
 
-use crate::folder::FORMAT;
+use crate::store::FORMAT;
 use audit::Kind;
 
 /// `summary.json`.

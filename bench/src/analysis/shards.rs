@@ -6,7 +6,7 @@ use paceline_catalog::SetupError;
 
 use super::audit::{Kind, Warning};
 use super::source::Part;
-use crate::folder::REQUESTS;
+use crate::store::REQUESTS;
 
 /// Clocks or starts that are closer than this are as good as the same.
 const TOLERANCE_MS: f64 = 250.0;

@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use super::audit::{Kind, Warning};
 use super::mirror::Pairing;
 use super::{Cell, shards};
-use crate::folder::{BackendFacts, FORMAT, FinishedTurn, MANIFEST, Manifest, REQUESTS, TURNS};
-use crate::load::EngineLoad;
 use crate::profile::Slo;
-use crate::shard::Shard;
+use crate::store::EngineLoad;
+use crate::store::Shard;
+use crate::store::{BackendFacts, FORMAT, FinishedTurn, MANIFEST, Manifest, REQUESTS, TURNS};
 
 #[derive(Debug, Default)]
 pub(crate) struct Run {

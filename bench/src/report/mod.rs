@@ -16,7 +16,7 @@ use paceline_catalog::SetupError;
 pub(crate) use plan::plan;
 
 use crate::analysis::{self, Metric, Run, Summary};
-use crate::folder::{MANIFEST, REQUESTS};
+use crate::store::{MANIFEST, REQUESTS};
 
 /// The figures, audit and verdicts of one or more runs or request logs.
 pub struct Report {

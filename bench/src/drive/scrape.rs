@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use paceline_catalog::Link;
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+
+use crate::store::EngineLoad;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -31,28 +32,6 @@ const KV_USE: &[&str] = &[
 ];
 const CACHE_HITS: &[&str] =
     &["vllm:prefix_cache_hits_total", "sglang:cached_tokens_total", "paceline_local_cached_tokens_total"];
-
-/// The peaks of the gauges, and the rise of the counter.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct EngineLoad {
-    pub(crate) running_max: Option<f64>,
-    pub(crate) waiting_max: Option<f64>,
-    pub(crate) kv_use_max: Option<f64>,
-    pub(crate) cache_hit_tokens: Option<f64>,
-}
-
-impl EngineLoad {
-    pub(crate) fn merge(self, other: Self) -> Self {
-        let either =
-            |a: Option<f64>, b: Option<f64>, join: fn(f64, f64) -> f64| a.into_iter().chain(b).reduce(join);
-        Self {
-            running_max: either(self.running_max, other.running_max, f64::max),
-            waiting_max: either(self.waiting_max, other.waiting_max, f64::max),
-            kv_use_max: either(self.kv_use_max, other.kv_use_max, f64::max),
-            cache_hit_tokens: either(self.cache_hit_tokens, other.cache_hit_tokens, |a, b| a + b),
-        }
-    }
-}
 
 pub(super) struct Scraper<'a> {
     link: &'a Link,

@@ -1,31 +1,21 @@
 //! One of several processes that send a run's load together. Each takes a share of the same seeded
 //! requests, and a timetable keeps them on the same backend and round with no coordinator.
 
-use std::num::NonZero;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use humantime_serde::re::humantime::parse_duration;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 use paceline_catalog::{Link, SetupError};
-use paceline_protocol::Load;
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
 
 use crate::Profile;
+use crate::store::Shard;
 
-const MAX_SHARDS: u32 = 10_000;
 /// The variables with this process's number and with how many there are. Slurm sets its second only
 /// under `srun`; Kubernetes has none, so the Job must.
 const SCHEDULERS: [[&str; 2]; 2] =
     [["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"], ["JOB_COMPLETION_INDEX", "PACELINE_SHARDS"]];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Shard {
-    pub(crate) index: u32,
-    pub(crate) count: NonZero<u32>,
-}
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Load from several machines")]
@@ -41,35 +31,8 @@ pub struct Sharding {
     turn_every: Option<Duration>,
 }
 
-impl FromStr for Shard {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text
-            .split_once('/')
-            .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
-        let shard = numbers.map(|(index, count)| Self { index, count });
-        (shard.filter(|shard| shard.index < shard.count.get() && shard.count.get() <= MAX_SHARDS))
-            .ok_or_else(|| format!("`{text}` is not I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS}"))
-    }
-}
-
 fn parse_time(text: &str) -> Result<Timestamp, jiff::Error> {
     text.parse().map_or_else(|_| text.parse(), Timestamp::from_second)
-}
-
-impl Shard {
-    pub(crate) const WHOLE: Self = Self { index: 0, count: NonZero::<u32>::MIN };
-
-    /// Requests are dealt to the streams and the streams to the shards, so all finish together.
-    pub(crate) fn sends(self, seq: u64, load: Load) -> bool {
-        let stream = load.concurrency.map_or(seq, |streams| seq % streams as u64);
-        stream % u64::from(self.count.get()) == u64::from(self.index)
-    }
-
-    pub(crate) fn streams(self, all: usize) -> usize {
-        all.saturating_sub(self.index as usize).div_ceil(self.count.get() as usize)
-    }
 }
 
 impl Sharding {
@@ -162,20 +125,4 @@ pub(crate) async fn clock_offset_ms(link: &Link) -> Option<f64> {
         }
     }
     None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shards_share_out_every_request_and_stream_exactly_once() {
-        let shards = ["0/3", "1/3", "2/3"].map(|text| text.parse::<Shard>().unwrap());
-        assert_eq!(shards.map(|shard| shard.streams(4)), [2, 1, 1]);
-        for (concurrency, expected) in [(None, [4, 4, 4]), (Some(4), [6, 3, 3])] {
-            let load = Load { concurrency, ..Load::default() };
-            assert!((0..12).all(|seq| shards.iter().filter(|shard| shard.sends(seq, load)).count() == 1));
-            assert_eq!(shards.map(|shard| (0..12).filter(|&seq| shard.sends(seq, load)).count()), expected);
-        }
-    }
 }

@@ -4,10 +4,6 @@
 //! conversation sends it. So nothing is built on the timed path, and no reply can hold up the
 //! schedule. The releasing thread sleeps on the OS clock, which is finer than tokio's millisecond.
 
-mod schedule;
-mod scrape;
-mod send;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,16 +17,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use scrape::EngineLoad;
-pub(crate) use send::{INTERRUPTED, PLANNED_CANCEL};
-
+use super::contender::{Contender, Prepared};
+use super::schedule;
+use super::scrape::Scraper;
+use super::send::{Cancel, Sending};
 use crate::BenchError;
-use crate::contender::{Contender, Prepared};
 use crate::profile::LoadSpec;
-use crate::shard::Shard;
+use crate::store::{EngineLoad, Shard};
 use crate::workload::{Seed, Workload};
-use scrape::Scraper;
-use send::{Cancel, Sending};
 
 /// Requests are built ahead until they fill this; each counts as at least a thousandth of it.
 const LOOKAHEAD_BYTES: usize = 16 << 20;

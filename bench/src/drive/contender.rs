@@ -6,8 +6,8 @@ use paceline_catalog::{Backend, Details, Identity, Served, Tokenizer};
 use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
 use serde_json::{Map, Value, json};
 
-use crate::folder::BackendFacts;
 use crate::profile::WorkloadSpec;
+use crate::store::BackendFacts;
 use crate::workload::{Constraints, Turn, raw};
 use crate::{BenchError, Profile};
 

@@ -7,14 +7,15 @@ use paceline_catalog::Config;
 use paceline_protocol::{Load, Record};
 use tokio_util::sync::CancellationToken;
 
+use super::Sharding;
+use super::contender::Contender;
+use super::process::Supervisor;
+use super::search::Search;
+use super::trial::{Sink, Turn};
 use crate::analysis::{Run, rounds_needed};
-use crate::contender::Contender;
-use crate::folder::{FORMAT, FinishedTurn, Folder};
-use crate::load::{Sink, Turn};
-use crate::process::Supervisor;
 use crate::profile::LoadSpec;
-use crate::search::Search;
-use crate::shard::{Shard, Sharding};
+use crate::store::Shard;
+use crate::store::{FORMAT, FinishedTurn, Folder};
 use crate::workload::{Seed, Workload};
 use crate::{BenchError, Profile};
 

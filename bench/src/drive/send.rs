@@ -10,11 +10,8 @@ use reqwest::header::{CONNECTION, CONTENT_TYPE};
 use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::contender::{Contender, Prepared};
-
-/// The error codes of requests that the bench itself ended. They are no engine's failures.
-pub(crate) const PLANNED_CANCEL: &str = "planned_cancel";
-pub(crate) const INTERRUPTED: &str = "interrupted";
+use super::contender::{Contender, Prepared};
+use crate::store::{INTERRUPTED, PLANNED_CANCEL};
 
 /// Outputs that agree this far chose the same first few tokens.
 const OPENING_BYTES: usize = 16;

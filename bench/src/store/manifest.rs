@@ -1,0 +1,77 @@
+//! What a run says of itself.
+
+use std::fs;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use super::Shard;
+use crate::Profile;
+
+/// `run.json`: all that is needed to judge and repeat a run. No keys, and no commands, which may hold keys.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub(crate) format: u32,
+    pub(crate) paceline: String,
+    pub(crate) started_at: Timestamp,
+    /// Equal for runs of the same workload and schedule, whatever their seeds.
+    pub(crate) fingerprint: String,
+    pub(crate) profile: Profile,
+    pub(crate) backends: Vec<BackendFacts>,
+    pub(crate) through_gateway: bool,
+    pub(crate) hardware: Hardware,
+    pub(crate) skipped_rows: u64,
+    /// Whether a file's own text is sent more than once.
+    pub(crate) repeats_prompts: bool,
+    pub(crate) shard: Shard,
+    /// Of a shard's machine, ahead of the first backend that tells its time.
+    pub(crate) clock_offset_ms: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct BackendFacts {
+    pub(crate) name: String,
+    pub(crate) url: String,
+    pub(crate) engine: String,
+    pub(crate) version: Option<String>,
+    pub(crate) model: String,
+    pub(crate) upstream_model: String,
+    pub(crate) prompts: String,
+    pub(crate) context: Option<u32>,
+    pub(crate) vocabulary: Option<u32>,
+    pub(crate) ignores_eos_setting: bool,
+    pub(crate) always_caches: bool,
+}
+
+/// Of the machine that ran the bench, which need not be the engines'.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Hardware {
+    pub(crate) os: Option<String>,
+    pub(crate) cpu: Option<String>,
+    pub(crate) cores: usize,
+    pub(crate) memory_gib: f64,
+    pub(crate) gpus: Vec<String>,
+}
+
+impl Hardware {
+    pub(crate) fn here() -> Self {
+        let system = System::new_with_specifics(
+            RefreshKind::nothing()
+                .with_cpu(CpuRefreshKind::nothing())
+                .with_memory(MemoryRefreshKind::nothing().with_ram()),
+        );
+        let cards = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
+        let gpus = cards.filter_map(|card| {
+            let facts = fs::read_to_string(card.path().join("information")).ok()?;
+            facts.lines().find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
+        });
+        Self {
+            os: System::long_os_version(),
+            cpu: system.cpus().first().map(|cpu| cpu.brand().trim().to_owned()),
+            cores: system.cpus().len(),
+            memory_gib: (system.total_memory() as f64 / f64::from(1 << 30) * 10.0).round() / 10.0,
+            gpus: gpus.collect(),
+        }
+    }
+}

@@ -53,6 +53,8 @@ pub struct Served {
 pub struct Details {
     pub context: Option<u32>,
     pub vocabulary: Option<u32>,
+    /// The model's size, where the engine tells it.
+    pub parameters: Option<u64>,
     pub tokenizer: Option<Tokenizer>,
 }
 

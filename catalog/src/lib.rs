@@ -14,6 +14,7 @@ mod error;
 mod files;
 mod fit;
 mod link;
+mod metrics_page;
 mod probe;
 mod tokenizer;
 
@@ -28,4 +29,5 @@ pub use error::SetupError;
 pub use files::ModelFiles;
 pub use fit::Fitted;
 pub use link::{Link, PIN_HEADER, POOL_IDLE, describe, network_error};
+pub use metrics_page::MetricsPage;
 pub use tokenizer::{LocalTokenizer, Tokenizer, chat_text};

@@ -23,10 +23,11 @@ pub(crate) async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
     let names = choose_names(config, listed)?;
     let signed = listed.first().and_then(|model| Engine::from_owner(model["owned_by"].as_str()?));
     let dialect = match config.engine.or(signed) {
-        Some(Engine::LlamaCpp) if config.prompts.is_none() => Dialect::new(
-            Engine::LlamaCpp,
-            Some(try_prompts(link, &names[0].1, Some(PromptForm::Text)).await?),
-        ),
+        Some(engine)
+            if config.prompts.is_none() && Dialect::all().filter(|row| row.engine == engine).count() > 1 =>
+        {
+            Dialect::new(engine, Some(try_prompts(link, &names[0].1, Some(PromptForm::Text)).await?))
+        }
         Some(engine) => Dialect::new(engine, config.prompts),
         None => unsigned_dialect(config, link, &names[0].1).await?,
     };
@@ -35,11 +36,15 @@ pub(crate) async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
             .or(listed.first().filter(|_| listed.len() == 1))
             .unwrap_or(&Value::Null);
         let context = config.context.or(number(&entry["max_model_len"])).or(number(&entry["meta"]["n_ctx"]));
-        let listed = Details { context, vocabulary: number(&entry["meta"]["n_vocab"]), tokenizer: None };
+        let listed = Details {
+            context,
+            vocabulary: number(&entry["meta"]["n_vocab"]),
+            parameters: entry["meta"]["n_params"].as_u64(),
+            tokenizer: None,
+        };
         backend.serve(dialect, name, upstream, listed)
     });
-    let identity =
-        Identity { dialect, served: served.collect(), version: version(link, dialect.engine).await };
+    let identity = Identity { dialect, served: served.collect(), version: version(link, &dialect).await };
     if let [only] = &identity.served[..] {
         only.details().await?;
     }
@@ -118,19 +123,13 @@ async fn try_prompts(
     Ok(otherwise.unwrap_or(PromptForm::Chat))
 }
 
-async fn version(link: &Link, engine: Engine) -> Option<String> {
-    let (path, key) = match engine {
-        Engine::LlamaCpp => ("/props", "build_info"),
-        Engine::Vllm | Engine::Local => ("/version", "version"),
-        Engine::Sglang => ("/server_info", "version"),
-        Engine::Ollama => ("/api/version", "version"),
-        _ => return None,
-    };
+async fn version(link: &Link, dialect: &Dialect) -> Option<String> {
+    let (path, key) = dialect.quirks.version?;
     link.get(path).await.ok()?[key].as_str().map(str::to_owned)
 }
 
 pub(crate) async fn details(served: &Served) -> Result<Details, ApiError> {
-    let (link, engine) = (&served.link, served.dialect.engine);
+    let link = &served.link;
     let mut details = served.listed.clone();
     details.tokenizer = served.model.tokenizer.clone().map(Tokenizer::Local);
     if details.tokenizer.is_none()
@@ -141,9 +140,8 @@ pub(crate) async fn details(served: &Served) -> Result<Details, ApiError> {
     }
     if served.dialect.quirks.raw_generate {
         ask_ollama(served, &mut details).await?;
-    } else if engine == Engine::LlamaCpp && details.context.is_none() {
-        details.context = optional(link.get("/props").await)?
-            .and_then(|props| number(&props["default_generation_settings"]["n_ctx"]));
+    } else if let (Some((path, pointer)), None) = (served.dialect.quirks.context, details.context) {
+        details.context = optional(link.get(path).await)?.and_then(|reply| number(reply.pointer(pointer)?));
     }
     details.vocabulary = match (&details.tokenizer, details.vocabulary) {
         (Some(Tokenizer::Local(local)), listed) => Some(local.vocabulary().min(listed.unwrap_or(u32::MAX))),
@@ -156,13 +154,17 @@ pub(crate) async fn details(served: &Served) -> Result<Details, ApiError> {
 /// Ollama has no `/tokenize`, but shows a model's GGUF metadata. It picks a context on loading.
 async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiError> {
     let (link, model) = (&served.link, &served.upstream);
-    if details.tokenizer.is_none()
-        && let Some(mut shown) =
-            optional(link.post("/api/show", &json!({"model": model, "verbose": true})).await)?
-    {
+    // Only a verbose answer holds the vocabulary.
+    let question = json!({"model": model, "verbose": details.tokenizer.is_none()});
+    if let Some(mut shown) = optional(link.post("/api/show", &question).await)? {
         let metadata = shown.get_mut("model_info").map(Value::take).unwrap_or_default();
-        let built = tokio::task::spawn_blocking(move || LocalTokenizer::from_gguf_metadata(&metadata)).await;
-        details.tokenizer = built.ok().and_then(Result::ok).map(|local| Tokenizer::Local(Arc::new(local)));
+        details.parameters = metadata["general.parameter_count"].as_u64();
+        if details.tokenizer.is_none() {
+            let built =
+                tokio::task::spawn_blocking(move || LocalTokenizer::from_gguf_metadata(&metadata)).await;
+            details.tokenizer =
+                built.ok().and_then(Result::ok).map(|local| Tokenizer::Local(Arc::new(local)));
+        }
     }
     for loaded_now in [false, true] {
         if details.context.is_some() {
@@ -212,6 +214,7 @@ pub(crate) async fn backends_behind(
             let listed = Details {
                 context: number(&entry["context"]),
                 vocabulary: number(&entry["vocabulary"]),
+                parameters: entry["parameters"].as_u64(),
                 tokenizer: None,
             };
             served.push(backend.serve(dialect, id.to_owned(), id.to_owned(), listed));

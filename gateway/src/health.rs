@@ -98,13 +98,11 @@ fn announce(shared: &Shared, backend: &str, identity: &Identity) {
         tracing::info!(backend, engine = %dialect.engine, model, takes = %dialect.prompts, "up");
         // Series exist from the start, so that the first request shows as an increase.
         shared.metrics.series(backend, model, served.model.config.mirror.iter().any(|name| name == backend));
-        if dialect.engine == Engine::Sglang
-            && details.vocabulary.is_none()
-            && dialect.prompts == PromptForm::Tokens
+        if dialect.quirks.trusts_ids && details.vocabulary.is_none() && dialect.prompts == PromptForm::Tokens
         {
             tracing::warn!(
                 backend,
-                "the vocabulary's size is unknown, and one token id outside it brings sglang down: set \
+                "the vocabulary's size is unknown, and one token id outside it brings this engine down: set \
                  `models.{model}.tokenizer`"
             );
         }

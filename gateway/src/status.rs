@@ -67,6 +67,7 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
         "prompts": served.as_ref().map(|served| served.dialect.prompts),
         "context": details.and_then(|details| details.context),
         "vocabulary": details.and_then(|details| details.vocabulary),
+        "parameters": details.and_then(|details| details.parameters),
         "tokenizer": details.is_some_and(|details| details.tokenizer.is_some())
             || served.as_ref().is_some_and(|served| served.model.tokenizer.is_some()),
     })

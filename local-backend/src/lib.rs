@@ -43,6 +43,7 @@ const MAX_QUEUED: usize = 8192;
 pub struct Engine {
     name: String,
     shape: Shape,
+    parameters: usize,
     tokenizer: Arc<LocalTokenizer>,
     jobs: mpsc::Sender<Vec<runner::Job>>,
     queue: Arc<Semaphore>,
@@ -59,14 +60,17 @@ impl Engine {
         checkpoint.kind = options.dtype.0;
         let (mut shape, tokenizer) =
             (checkpoint.shape.clone(), Arc::new(LocalTokenizer::load(weights).await?));
-        let loading = tokio::task::spawn_blocking(move || placement::load(&checkpoint, &device, &options));
+        let loading = tokio::task::spawn_blocking(move || {
+            placement::load(&checkpoint, &device, &options).map(|loaded| (loaded, checkpoint.parameters()))
+        });
         let loaded = loading.await.map_err(|error| SetupError::new(weights, error))?;
-        let (model, capacity) = loaded.map_err(|error| SetupError::new(weights, error))?;
+        let ((model, capacity), parameters) = loaded.map_err(|error| SetupError::new(weights, error))?;
         shape.context = shape.context.min(capacity.blocks * BLOCK_TOKENS);
         let metrics = Arc::new(Metrics::new());
         Ok(Self {
             name: name.to_owned(),
             shape,
+            parameters,
             tokenizer,
             jobs: runner::start(model, capacity, metrics.clone()),
             queue: Arc::new(Semaphore::new(MAX_QUEUED)),

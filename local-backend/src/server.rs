@@ -92,7 +92,7 @@ async fn next_event(generation: &mut Generation) -> (String, bool) {
 async fn models(State(engine): Shared) -> Json<Value> {
     let model = json!({
         "id": engine.name, "object": "model", "created": 0, "owned_by": "paceline-local",
-        "max_model_len": engine.shape.context, "meta": {"n_vocab": engine.shape.vocabulary},
+        "max_model_len": engine.shape.context, "meta": {"n_vocab": engine.shape.vocabulary, "n_params": engine.parameters},
     });
     Json(json!({"object": "list", "data": [model]}))
 }

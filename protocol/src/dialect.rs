@@ -21,14 +21,7 @@ pub enum Engine {
 impl Engine {
     /// The engine that signs its `/v1/models` entries with this `owned_by`.
     pub fn from_owner(owner: &str) -> Option<Self> {
-        match owner {
-            "llamacpp" => Some(Self::LlamaCpp),
-            "vllm" => Some(Self::Vllm),
-            "sglang" => Some(Self::Sglang),
-            "library" => Some(Self::Ollama),
-            "paceline-local" => Some(Self::Local),
-            _ => None,
-        }
+        Dialect::all().find(|row| row.quirks.owner == Some(owner)).map(|row| row.engine)
     }
 }
 
@@ -73,9 +66,44 @@ pub enum CacheSwitch {
     Unknown,
 }
 
+/// The series in an engine's own `/metrics`. Each list has the names that its versions have used.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MetricNames {
+    pub running: &'static [&'static str],
+    pub waiting: &'static [&'static str],
+    pub kv_use: &'static [&'static str],
+    pub cache_hit_tokens: &'static [&'static str],
+    pub output_tokens: &'static [&'static str],
+    pub draft_tokens: &'static [&'static str],
+    pub accepted_tokens: &'static [&'static str],
+    /// A gauge, where there are no counters of drafted and accepted tokens.
+    pub acceptance: &'static [&'static str],
+}
+
+const NO_METRICS: MetricNames = MetricNames {
+    running: &[],
+    waiting: &[],
+    kv_use: &[],
+    cache_hit_tokens: &[],
+    output_tokens: &[],
+    draft_tokens: &[],
+    accepted_tokens: &[],
+    acceptance: &[],
+};
+
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Quirks {
+    /// What it puts in `owned_by` at `/v1/models`.
+    pub owner: Option<&'static str>,
+    /// A route, and the member of its reply that holds the engine's version.
+    pub version: Option<(&'static str, &'static str)>,
+    /// A route, and a JSON pointer to the context length, where `/v1/models` may lack it.
+    pub context: Option<(&'static str, &'static str)>,
+    pub metrics: MetricNames,
+    /// A token id outside the vocabulary brings it down.
+    pub trusts_ids: bool,
     /// `n` works, and usage counts every sample.
     pub samples: bool,
     pub echo: bool,
@@ -103,6 +131,11 @@ pub struct Quirks {
 }
 
 const OPENAI: Quirks = Quirks {
+    owner: None,
+    version: None,
+    context: None,
+    metrics: NO_METRICS,
+    trusts_ids: false,
     samples: false,
     echo: false,
     // Taken on trust, and checked in the reply.
@@ -121,6 +154,19 @@ const OPENAI: Quirks = Quirks {
 };
 
 const LLAMA_CPP: Quirks = Quirks {
+    owner: Some("llamacpp"),
+    version: Some(("/props", "build_info")),
+    context: Some(("/props", "/default_generation_settings/n_ctx")),
+    metrics: MetricNames {
+        running: &["llamacpp:requests_processing"],
+        waiting: &["llamacpp:requests_deferred"],
+        kv_use: &["llamacpp:kv_cache_usage_ratio"],
+        cache_hit_tokens: &["llamacpp:prompt_tokens_cached_total"],
+        output_tokens: &["llamacpp:tokens_predicted_total"],
+        draft_tokens: &["llamacpp:spec_decode_num_draft_tokens_total"],
+        accepted_tokens: &["llamacpp:spec_decode_num_accepted_tokens_total"],
+        ..NO_METRICS
+    },
     scores_prompts: false,
     guards_context: true,
     neutral_sampling: r#"{"top_k": 0, "min_p": 0, "repeat_penalty": 1}"#,
@@ -135,6 +181,18 @@ const LLAMA_CPP_BEFORE_IDS: Quirks =
     Quirks { guards_context: false, own_template: true, newer_apis: false, ..LLAMA_CPP };
 
 const VLLM: Quirks = Quirks {
+    owner: Some("vllm"),
+    version: Some(("/version", "version")),
+    metrics: MetricNames {
+        running: &["vllm:num_requests_running"],
+        waiting: &["vllm:num_requests_waiting"],
+        kv_use: &["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
+        cache_hit_tokens: &["vllm:prefix_cache_hits_total"],
+        output_tokens: &["vllm:generation_tokens_total"],
+        draft_tokens: &["vllm:spec_decode_num_draft_tokens_total"],
+        accepted_tokens: &["vllm:spec_decode_num_accepted_tokens_total"],
+        ..NO_METRICS
+    },
     samples: true,
     echo: true,
     guards_context: true,
@@ -145,10 +203,27 @@ const VLLM: Quirks = Quirks {
     ..OPENAI
 };
 
-// Its `/health` generates a token.
-const SGLANG: Quirks = Quirks { health_path: "/v1/models", ..VLLM };
+const SGLANG: Quirks = Quirks {
+    owner: Some("sglang"),
+    version: Some(("/server_info", "version")),
+    metrics: MetricNames {
+        running: &["sglang:num_running_reqs"],
+        waiting: &["sglang:num_queue_reqs"],
+        kv_use: &["sglang:token_usage"],
+        cache_hit_tokens: &["sglang:cached_tokens_total"],
+        output_tokens: &["sglang:generation_tokens_total"],
+        acceptance: &["sglang:spec_accept_rate"],
+        ..NO_METRICS
+    },
+    trusts_ids: true,
+    // Its `/health` generates a token.
+    health_path: "/v1/models",
+    ..VLLM
+};
 
 const OLLAMA: Quirks = Quirks {
+    owner: Some("library"),
+    version: Some(("/api/version", "version")),
     scores_prompts: false,
     raw_generate: true,
     own_template: true,
@@ -166,7 +241,32 @@ const AI_TOOLKIT: Quirks = Quirks {
     ..OPENAI
 };
 
-const LOCAL: Quirks = Quirks { newer_apis: false, neutral_sampling: "{}", ..VLLM };
+const LOCAL: Quirks = Quirks {
+    owner: Some("paceline-local"),
+    metrics: MetricNames {
+        running: &["paceline_local_sequences_running"],
+        waiting: &["paceline_local_sequences_waiting"],
+        kv_use: &["paceline_local_kv_cache_usage_ratio"],
+        cache_hit_tokens: &["paceline_local_cached_tokens_total"],
+        output_tokens: &["paceline_local_output_tokens_total"],
+        ..NO_METRICS
+    },
+    newer_apis: false,
+    neutral_sampling: "{}",
+    ..VLLM
+};
+
+/// An engine with two rows is asked which prompts it takes. Its first row is its usual one.
+const DIALECTS: [(Engine, PromptForm, Quirks); 8] = [
+    (Engine::LlamaCpp, PromptForm::Tokens, LLAMA_CPP),
+    (Engine::LlamaCpp, PromptForm::Text, LLAMA_CPP_BEFORE_IDS),
+    (Engine::Vllm, PromptForm::Tokens, VLLM),
+    (Engine::Sglang, PromptForm::Tokens, SGLANG),
+    (Engine::Ollama, PromptForm::Text, OLLAMA),
+    (Engine::AiToolkit, PromptForm::Chat, AI_TOOLKIT),
+    (Engine::Openai, PromptForm::Tokens, OPENAI),
+    (Engine::Local, PromptForm::Tokens, LOCAL),
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
@@ -178,22 +278,14 @@ pub struct Dialect {
 impl Dialect {
     /// The engine's row. `prompts` is what it was seen, or is configured, to take.
     pub fn new(engine: Engine, prompts: Option<PromptForm>) -> Self {
-        let prompts = prompts.unwrap_or(match engine {
-            Engine::Ollama => PromptForm::Text,
-            Engine::AiToolkit => PromptForm::Chat,
-            _ => PromptForm::Tokens,
-        });
-        let quirks = match engine {
-            Engine::LlamaCpp if prompts == PromptForm::Tokens => LLAMA_CPP,
-            Engine::LlamaCpp => LLAMA_CPP_BEFORE_IDS,
-            Engine::Vllm => VLLM,
-            Engine::Sglang => SGLANG,
-            Engine::Ollama => OLLAMA,
-            Engine::AiToolkit => AI_TOOLKIT,
-            Engine::Openai => OPENAI,
-            Engine::Local => LOCAL,
-        };
-        Self { engine, prompts, quirks }
+        let rows = || Self::all().filter(|row| row.engine == engine);
+        let row = rows().find(|row| prompts.is_none_or(|prompts| prompts == row.prompts)).or(rows().last());
+        let row = row.expect("every engine has a row");
+        Self { prompts: prompts.unwrap_or(row.prompts), ..row }
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        DIALECTS.into_iter().map(|(engine, prompts, quirks)| Self { engine, prompts, quirks })
     }
 
     /// A Paceline gateway that fronts this engine: what it mends counts as working.

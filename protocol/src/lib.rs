@@ -17,7 +17,7 @@ mod upstream;
 #[cfg(test)]
 mod tests;
 
-pub use dialect::{CacheSwitch, Dialect, Engine, PromptForm, Quirks, TokenizeApi};
+pub use dialect::{CacheSwitch, Dialect, Engine, MetricNames, PromptForm, Quirks, TokenizeApi};
 pub use error::{ApiError, ErrorKind};
 pub use json::Object;
 pub use record::{Load, Outcome, Record, TokenSource};

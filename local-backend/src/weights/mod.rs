@@ -72,9 +72,21 @@ impl Checkpoint {
     }
 
     pub(crate) fn bytes_read_per_token(&self) -> Result<usize> {
-        let layers = (0..self.shape.layers).flat_map(|layer| Part::LAYER_MATRICES.map(|part| part.of(layer)));
         let head = if self.has_own_head { Part::Head } else { Part::Embedding };
-        layers.chain([head.of(0)]).map(|name| self.bytes_of(name)).sum()
+        self.layer_matrices().chain([head.of(0)]).map(|name| self.bytes_of(name)).sum()
+    }
+
+    /// Of the matrices, which are all but a thousandth of them.
+    pub(crate) fn parameters(&self) -> usize {
+        let outer = [Part::Embedding.of(0)].into_iter().chain(self.has_own_head.then_some(Part::Head.of(0)));
+        self.layer_matrices()
+            .chain(outer)
+            .map(|name| name.dimensions(&self.shape).iter().product::<usize>())
+            .sum()
+    }
+
+    fn layer_matrices(&self) -> impl Iterator<Item = Name> {
+        (0..self.shape.layers).flat_map(|layer| Part::LAYER_MATRICES.map(|part| part.of(layer)))
     }
 
     fn bytes_of(&self, name: Name) -> Result<usize> {

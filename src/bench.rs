@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
-use paceline_bench::{Bench, BenchError, Overrides, Profile, Report, Sharding, new_folder_name};
+use paceline_bench::{Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, new_folder_name};
 use paceline_catalog::{Catalog, SetupError};
 use tokio::signal::unix::SignalKind;
 
@@ -53,6 +53,8 @@ pub(crate) struct ReportArgs {
     /// Where the report's files go [default: a single run's own folder, or a new one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    gate: GateFlags,
 }
 
 pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
@@ -116,7 +118,11 @@ pub(crate) async fn measure(bench: Bench, catalog: &Catalog, out: &Path) -> anyh
     };
     show(&report, out)?;
     result?;
-    match &report.failures()?[..] {
+    fail_on(&report.failures()?)
+}
+
+fn fail_on(failures: &[String]) -> anyhow::Result<()> {
+    match failures {
         [] => Ok(()),
         failures => bail!("{}", failures.join("\n       ")),
     }
@@ -127,7 +133,9 @@ pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
         [only] if only.is_dir() => Some(only.clone()),
         _ => None,
     };
-    Ok(show(&Report::read(&args.sources)?, &args.out.clone().or(own_folder).unwrap_or_else(new_folder_name))?)
+    let report = Report::read_with_gate(&args.sources, &args.gate)?;
+    show(&report, &args.out.clone().or(own_folder).unwrap_or_else(new_folder_name))?;
+    fail_on(&report.gate_misses())
 }
 
 fn show(report: &Report, out: &Path) -> Result<(), SetupError> {

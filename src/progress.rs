@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use paceline_bench::{Progress, TurnStart};
+use paceline_bench::{Progress, Throughput, TurnStart};
 use paceline_protocol::{Outcome, Record};
 
 const REDRAW: Duration = Duration::from_millis(200);
@@ -28,7 +28,7 @@ struct Turn {
     conversations: u64,
     ok: u64,
     failed: u64,
-    output_tokens: u64,
+    throughput: Option<Throughput>,
     /// TTFT, or the whole time of a reply that has none.
     first_reply_ms: f64,
 }
@@ -56,7 +56,7 @@ impl Progress for Display {
             conversations: 0,
             ok: 0,
             failed: 0,
-            output_tokens: 0,
+            throughput: None,
             first_reply_ms: 0.0,
         });
     }
@@ -67,7 +67,6 @@ impl Progress for Display {
         match record.outcome {
             Outcome::Ok => {
                 turn.ok += 1;
-                turn.output_tokens += u64::from(record.output_tokens.unwrap_or(0));
                 turn.first_reply_ms += record.ttft_ms.or(record.e2e_ms).unwrap_or(0.0);
             }
             Outcome::Cancelled => {}
@@ -81,6 +80,10 @@ impl Progress for Display {
             turn.bar.set_position((done * 1000.0) as u64);
             turn.bar.set_message(format!("{:#} left, {}", HumanDuration(left), turn.figures()));
         }
+    }
+
+    fn turn_measured(&self, throughput: &Throughput) {
+        self.state().turn.iter_mut().for_each(|turn| turn.throughput = Some(*throughput));
     }
 
     fn turn_finished(&self) {
@@ -105,12 +108,10 @@ impl Turn {
         let mut parts = vec![format!("{} ok", self.ok)];
         parts.extend((self.failed > 0).then(|| format!("{} failed", self.failed)));
         if self.ok > 0 {
-            let seconds = self.started.elapsed().as_secs_f64();
-            parts.push(format!(
-                "{:.1} req/s, {:.0} tok/s",
-                self.ok as f64 / seconds,
-                self.output_tokens as f64 / seconds
-            ));
+            if let Some(throughput) = self.throughput {
+                parts.extend(throughput.requests_per_s.map(|rate| format!("{rate:.1} req/s")));
+                parts.extend(throughput.output_tokens_per_s.map(|rate| format!("{rate:.0} tok/s")));
+            }
             parts.push(format!("mean TTFT {:.0} ms", self.first_reply_ms / self.ok as f64));
         }
         parts.join(", ")

@@ -9,15 +9,16 @@
 mod analysis;
 mod drive;
 mod error;
+mod metric;
 mod profile;
 mod report;
 mod run;
 mod store;
 mod workload;
 
-pub use drive::{Progress, Sharding, TurnStart};
+pub use drive::{Progress, Sharding, Throughput, TurnStart};
 pub use error::BenchError;
-pub use profile::{Overrides, Profile};
+pub use profile::{GateFlags, Overrides, Profile};
 pub use report::Report;
 pub use run::Bench;
 pub use store::new_folder_name;

@@ -8,7 +8,7 @@ use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::Run;
-use crate::drive::{self, Contender, Rounds, Setting, Sharding, Supervisor, constraints};
+use crate::drive::{self, Contender, Rounds, RunPlan, Sharding, Supervisor, constraints};
 use crate::store::{FORMAT, Folder, Hardware, Manifest, Shard};
 use crate::workload::{DataFile, Workload};
 use crate::{BenchError, Profile, Progress, report};
@@ -26,10 +26,12 @@ impl Bench {
         sharding.settle(&mut profile)?;
         // Small enough for any JSON reader to keep exact.
         profile.seed.get_or_insert_with(|| rand::random::<u32>().into());
-        if let Some(gate) = &mut profile.gate {
-            Run::read(&gate.against)?;
-            gate.against = std::path::absolute(&gate.against).unwrap_or_default();
+        if let Some(against) = profile.gate.as_mut().and_then(|gate| gate.against.as_mut()) {
+            let saved = Run::read(against)?;
+            *against = std::path::absolute(&against).unwrap_or_default();
+            saved.manifest.inspect(|saved| profile.measure_like(&saved.profile));
         }
+        profile.load.steady.get_or_insert(true);
         let Some(path) = profile.workload.file.clone() else {
             return Ok(Self { profile, sharding, file: None });
         };
@@ -70,8 +72,8 @@ impl Bench {
         let mut supervisor = Supervisor::new(out);
         let running = async {
             let preparing = self.prepare(&backends, &catalog.config, &mut supervisor, &folder);
-            let setting = stop.run_until_cancelled(preparing).await.ok_or(BenchError::Interrupted)??;
-            Rounds::new(setting, folder, &mut supervisor, progress, stop).run().await
+            let plan = stop.run_until_cancelled(preparing).await.ok_or(BenchError::Interrupted)??;
+            Rounds::new(plan, folder, &mut supervisor, progress, stop).run().await
         };
         let result = running.await;
         supervisor.stop().await;
@@ -100,10 +102,9 @@ impl Bench {
     fn fingerprint(&self) -> String {
         let (workload, load) = (&self.profile.workload, &self.profile.load);
         let lengths = self.file.is_none().then(|| (workload.prompt_lengths(), workload.output_lengths()));
-        let file = self
-            .file
-            .as_ref()
-            .map(|file| (file.digest, &workload.output_tokens, workload.endpoint, workload.cache));
+        let file = self.file.as_ref().map(|file| {
+            (file.digest, &workload.output_tokens, workload.endpoint, workload.cache.unwrap_or(false))
+        });
         let prefixes = (
             workload.prefix_tokens,
             workload.prefix_hit_rate.unwrap_or(1.0),
@@ -114,7 +115,7 @@ impl Bench {
         let schedule = (
             load.arrivals,
             load.burstiness,
-            self.profile.requests(),
+            self.profile.base_requests(),
             load.duration,
             load.cancel,
             load.cancel_after,
@@ -129,7 +130,7 @@ impl Bench {
         config: &Config,
         supervisor: &mut Supervisor,
         folder: &Folder,
-    ) -> Result<Setting, BenchError> {
+    ) -> Result<RunPlan, BenchError> {
         let fingerprint = self.fingerprint();
         let Self { mut profile, sharding, file } = self;
         let mut contenders = Vec::new();
@@ -143,11 +144,12 @@ impl Bench {
                 Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, &profile).await?),
             );
         }
-        let (constraints, lender) = constraints(&contenders);
-        if let Some(lender) =
-            lender.map(|position| &backends[position]).filter(|backend| !backend.config.command.is_empty())
+        let (constraints, tokenizing) = constraints(&contenders);
+        if let Some(tokenizing) = tokenizing
+            .map(|position| &backends[position])
+            .filter(|backend| !backend.config.command.is_empty())
         {
-            supervisor.switch_to(lender).await?;
+            supervisor.switch_to(tokenizing).await?;
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
         profile.backends = backends.iter().map(|backend| backend.name.clone()).collect();
@@ -167,11 +169,12 @@ impl Bench {
             through_gateway: backends.iter().any(|backend| backend.config.url.is_none()),
             hardware: Hardware::here(),
             skipped_rows: workload.skipped_rows,
-            repeats_prompts: repeats_prompts(&profile, &workload),
+            repeats_prompts: workload.repeats_prompts(&profile),
+            cache_use: workload.cache_use,
             shard,
             clock_offset_ms,
         })?;
-        Ok(Setting {
+        Ok(RunPlan {
             profile,
             sharding,
             contenders,
@@ -179,15 +182,4 @@ impl Bench {
             config: Arc::new(config.clone()),
         })
     }
-}
-
-/// Whether an engine will be sent some of a file's own text more than once.
-fn repeats_prompts(profile: &Profile, workload: &Workload) -> bool {
-    let (load, rows) = (&profile.load, workload.row_count().unwrap_or(0));
-    let rounds = if profile.precision.is_some() { profile.max_rounds } else { profile.rounds };
-    // Without a count, a round takes the whole file, or as much as it has time for.
-    let per_round = profile.requests().unwrap_or(if load.duration.is_some() { u64::MAX } else { rows });
-    let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
-    let sent = per_round.saturating_mul(rounds.into()).saturating_add(profile.warmup);
-    workload.has_literal_rows() && !profile.workload.cache && (starts_over || sent > rows)
 }

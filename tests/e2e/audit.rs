@@ -14,7 +14,10 @@ fn audit(options: &str, arguments: &str) -> (Value, Value) {
     let summary = place.bench("out", &arguments);
     let warnings = items(&summary["warnings"]);
     assert!(warnings.iter().all(|warning| warning["backend"] == "b"
-        || matches!(warning["kind"].as_str(), Some("few-samples" | "client-lag"))));
+        || matches!(
+            warning["kind"].as_str(),
+            Some("few-samples" | "client-lag" | "load-not-reached" | "overloaded")
+        )));
     let mut kinds: Vec<Value> = warnings.iter().map(|warning| warning["kind"].clone()).collect();
     kinds.dedup();
     (kinds.into(), summary["comparisons"][0]["verdict"].clone())
@@ -48,7 +51,7 @@ fn unequal_work_is_named_and_gets_no_verdict() {
 fn few_samples_and_a_late_client_are_told_of() {
     let (kinds, verdict) = audit("", "--requests 3");
     assert!(kinds == json!(["few-samples"]) && verdict != "not-comparable");
-    assert_eq!(audit("", "--rate 100000 --concurrency 2 --requests 60").0, json!(["client-lag"]));
+    assert_eq!(audit("", "--rate 100000 --concurrency 2 --requests 60").0[0], "client-lag");
 }
 
 #[test]

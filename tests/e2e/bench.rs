@@ -4,10 +4,6 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
-}
-
 fn of_backend(records: &[Value], name: &str) -> Vec<Value> {
     let mut own: Vec<Value> = records.iter().filter(|record| record["backend"] == name).cloned().collect();
     own.sort_by_key(|record| ["round", "seq", "turn"].map(|key| record[key].as_u64()));
@@ -21,7 +17,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
     let backends = format!("--backend z={} --backend a={}", fast.url, slow.url);
     let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 {backends}"));
     for (out, target) in [("direct", backends.clone()), ("through", format!("--gateway {}", gateway.url))] {
-        let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --seed 7"));
+        let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --seed 7"));
         let results = items(&summary["results"]);
         assert_eq!(
             (column(results, "backend"), column(results, "exact"), &summary["seed"]),
@@ -49,7 +45,8 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             records.iter().map(|record| record["output_digest"].to_string()).collect();
         assert_eq!(outputs.len(), 16, "each round has fresh prompts");
     }
-    assert_eq!(gateway.metric("paceline_requests_total", &["outcome=\"ok\""]).await, 36.0);
+    let sent = 36 + place.lines("through/uncounted.jsonl").len();
+    assert_eq!(gateway.metric("paceline_requests_total", &["outcome=\"ok\""]).await, sent as f64);
     assert_eq!(
         (&fast.last_body().await["temperature"], &slow.last_body().await["top_k"]),
         (&json!(0), &json!(0))
@@ -102,13 +99,10 @@ fn embeddings_sweeps_and_durations_run() {
 #[test]
 fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
     let (engine, place) = (sim("--ttft 20ms --stall-after 1s --stall-for 2s"), Place::new());
-    let summary = place.bench(
-        "out",
-        &format!(
-            "--rate 40 --duration 5s --rounds 1 --warmup 0 --output-tokens 2 --backend a={}",
-            engine.url
-        ),
-    );
+    // Not probed, since that would start the wait for the stall.
+    place.write("c.toml", backend("a", &engine.url));
+    let summary =
+        place.bench("out", "-c c.toml --rate 40 --duration 5s --rounds 1 --warmup 0 --output-tokens 2");
     let result = &summary["results"][0];
     assert_eq!(result["requests"], 200);
     assert!(
@@ -186,12 +180,12 @@ fn a_share_of_requests_is_cancelled_alike_on_each_backend_and_is_no_failure() {
 
 #[test]
 fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
-    // One at a time, 100 ms each: ten a second. Five requests queue past the SLO from about 20 a second.
+    // One at a time, 100 ms each: ten a second. Past that the queue grows, though five requests would meet the SLO.
     let (engine, place) = (sim("--ttft 100ms --slots 1"), Place::new());
     place.write("p.toml", "rounds = 1\n[workload]\noutput_tokens = 1\n[load]\nrequests = 5\nsearch = { min = 8, max = 80 }\n[slo]\nttft = '300ms'");
     let summary = place.bench("out", &format!("p.toml --backend a={}", engine.url));
     let [rate, failed_at] = ["rate", "failed_at"].map(|key| number(&summary["capacity"][0][key]));
-    assert!((8.0..=20.0).contains(&rate) && failed_at / rate <= 1.1, "{rate} to {failed_at}");
+    assert!((8.0..=11.0).contains(&rate) && failed_at / rate <= 1.1, "{rate} to {failed_at}");
     assert!(
         summary["results"][0]["slo_attainment"] == 1.0
             && number(&summary["results"][0]["goodput_per_s"]) > 0.0

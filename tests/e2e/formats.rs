@@ -49,3 +49,24 @@ fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
         assert_eq!(column(items(&summary["results"]), "exact"), json!([3, 3]));
     }
 }
+
+#[test]
+fn a_gate_against_a_format_1_run_measures_as_that_did() {
+    let (engine, place) = (sim(""), Place::new());
+    let flags = format!(
+        "--concurrency 2 --requests 2 --output-tokens 3 --backend fast={0} --backend slow={0}",
+        engine.url
+    );
+    let summary = place.bench("cold", &format!("{flags} --gate {} --margin 100%", stored("run")));
+    assert!(items(&summary["gate"]["checks"]).iter().all(|check| check["ratio"].is_number()), "{summary}");
+    assert!(
+        !place.path("cold/uncounted.jsonl").exists() && place.json("cold/run.json")["profile"]["warmup"] == 2
+    );
+
+    place.bench("steady", &flags);
+    let printed = place.run(&format!("report {} steady --out both", stored("run")), 0);
+    assert!(
+        unwrapped(&printed).contains("one measured a steady load and the other a cold burst"),
+        "{printed}"
+    );
+}

@@ -34,8 +34,9 @@ impl Place {
         self
     }
 
+    #[track_caller]
     pub(crate) fn read(&self, name: &str) -> String {
-        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+        std::fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
     pub(crate) fn json(&self, name: &str) -> Value {
@@ -49,6 +50,11 @@ impl Place {
             .filter(|line| line.ends_with('\n'))
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
+    }
+
+    /// For a file that is being waited for.
+    pub(crate) fn lines_so_far(&self, name: &str) -> Vec<Value> {
+        if self.path(name).exists() { self.lines(name) } else { Vec::new() }
     }
 
     pub(crate) fn command(&self, arguments: &str) -> Command {
@@ -254,16 +260,22 @@ impl Server {
 
     /// The sum of the series whose line starts with `name` and holds all of `labels`.
     pub(crate) async fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        self.metric_so_far(name, labels)
+            .await
+            .unwrap_or_else(|| panic!("there is no series {name} {labels:?}"))
+    }
+
+    async fn metric_so_far(&self, name: &str, labels: &[&str]) -> Option<f64> {
         let page = self.get("/metrics").await.text;
         let lines = page
             .lines()
             .filter(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)
     }
 
     pub(crate) async fn until_metric(&self, name: &str, labels: &[&str], value: f64) {
         eventually(&format!("{name} {labels:?} is {value}"), async || {
-            (self.metric(name, labels).await == value).then_some(())
+            self.metric_so_far(name, labels).await.filter(|&seen| seen == value)
         })
         .await;
     }
@@ -368,6 +380,33 @@ pub(crate) fn user(text: &str) -> Value {
 /// One member of each element.
 pub(crate) fn column<'a>(rows: impl IntoIterator<Item = &'a Value>, key: &str) -> Value {
     rows.into_iter().map(|row| row[key].clone()).collect()
+}
+
+#[track_caller]
+pub(crate) fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+/// The kinds of a summary's warnings, but for the one that every short run has.
+pub(crate) fn warnings(summary: &Value) -> Vec<&str> {
+    let kinds = items(&summary["warnings"]).iter().filter_map(|warning| warning["kind"].as_str());
+    kinds.filter(|kind| *kind != "few-samples").collect()
+}
+
+/// The first comparison on a metric.
+#[track_caller]
+pub(crate) fn comparison<'a>(summary: &'a Value, metric: &str) -> &'a Value {
+    items(&summary["comparisons"]).iter().find(|it| it["metric"] == metric).expect("the metric is compared")
+}
+
+#[track_caller]
+pub(crate) fn assert_near(value: &Value, truth: f64, share: f64) {
+    assert!((number(value) / truth - 1.0).abs() <= share, "{value} is not within {share} of {truth}");
+}
+
+/// With each run of spaces and line breaks as one space.
+pub(crate) fn unwrapped(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 pub(crate) fn items(value: &Value) -> &[Value] {

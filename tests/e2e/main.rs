@@ -3,10 +3,14 @@
 mod api;
 mod audit;
 mod bench;
+mod caches;
+mod combinations;
 mod conformance;
 #[cfg(feature = "local")]
 mod engine;
+mod figures;
 mod formats;
+mod giving_up;
 mod harness;
 mod limits;
 mod operation;

@@ -139,9 +139,10 @@ async fn the_log_rotates_and_keeps_its_newest_files() {
     }
     gateway.process.signal(Signal::TERM);
     gateway.process.exit_code().await;
-    let kept = ["", ".1", ".2", ".3"]
+    let kept = ["", ".1", ".2"]
         .map(|suffix| column(&gateway.place.lines(&format!("log.jsonl{suffix}")), "output_tokens"));
-    assert_eq!(kept, [json!([5]), json!([4]), json!([3]), json!([])]);
+    assert_eq!(kept, [json!([5]), json!([4]), json!([3])]);
+    assert!(!gateway.place.path("log.jsonl.3").exists());
 }
 
 #[cfg(target_os = "linux")]

@@ -98,7 +98,8 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
             warning["backend"] == "ollama"
                 && warning["message"].as_str().unwrap().contains("ignores `ignore_eos`")
         );
-        assert_eq!(summary["comparisons"][0]["verdict"], "not-comparable");
+        assert_eq!(comparison(&summary, "e2e_p50")["verdict"], "not-comparable");
+        assert_ne!(comparison(&summary, "ttft_p50")["verdict"], "not-comparable");
     }
 }
 

@@ -43,7 +43,12 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
         1,
     );
     assert!(missed.contains("gate missed") && missed.contains("ttft_p50"), "{missed}");
-    place.bench("passes", &format!("{SHORT} --gate slow --backend a={}", fast.url));
+    let passes = place.bench("passes", &format!("{SHORT} --gate slow --backend a={}", fast.url));
+    place.run("report slow passes --out reseeded", 0);
+    assert_eq!(
+        (&passes["gate"]["outcome"], &place.json("reseeded/summary.json")["agreement"]),
+        (&json!("pass"), &json!([]))
+    );
     let other = place
         .run(&format!("bench {SHORT} --prompt-tokens 9 --out other --gate slow --backend a={}", fast.url), 1);
     assert!(other.contains("cannot be compared with the saved run"), "{other}");
@@ -54,6 +59,52 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
     }
 }
 
+/// A finished run of one backend, in which each round's requests took these times.
+fn write_run(place: &Place, name: &str, template: &str, ttfts_ms: &[f64]) {
+    std::fs::create_dir(place.path(name)).unwrap();
+    let of_round = |line: &serde_json::Value| ttfts_ms[line["round"].as_u64().unwrap() as usize];
+    let records = place.lines(&format!("{template}/requests.jsonl")).into_iter().map(|mut record| {
+        let time = of_round(&record);
+        (record["ttft_ms"], record["tpot_ms"], record["e2e_ms"]) = (time.into(), 1.into(), 1000.into());
+        record["started_at"] = "2026-01-01T00:00:00Z".into();
+        format!("{record}\n")
+    });
+    place.write(&format!("{name}/requests.jsonl"), records.collect::<String>());
+    for file in ["run.json", "turns.jsonl"] {
+        place.write(&format!("{name}/{file}"), place.read(&format!("{template}/{file}")));
+    }
+}
+
+#[test]
+fn a_gate_fails_on_what_is_shown_and_says_what_would_settle_the_rest() {
+    let (engine, place) = (sim(""), Place::new());
+    place.bench("real", &format!("--rounds 3 --requests 1 --backend a={}", engine.url));
+    write_run(&place, "saved", "real", &[100.0; 3]);
+    for (name, times, flags, status, outcome, said) in [
+        ("same", [101.0, 99.0, 100.0], "", 0, "pass", "Gate: pass"),
+        ("noisy", [80.0, 114.0, 163.0], "", 0, "inconclusive", "rounds in both runs would settle it"),
+        ("strict", [80.0, 114.0, 163.0], "--strict", 1, "fail", "ttft_p50 is 14.1% worse"),
+        ("slower", [129.0, 130.0, 131.0], "", 1, "fail", "ttft_p50 is 30.0% worse"),
+    ] {
+        write_run(&place, name, "real", &times);
+        let printed =
+            unwrapped(&place.run(&format!("report {name} --gate saved --margin 10% {flags}"), status));
+        assert!(printed.contains(said), "{printed}");
+        assert!(place.read(&format!("{name}/report.md")).contains(&said.replace('_', "\\_")));
+        assert_eq!(place.json(&format!("{name}/summary.json"))["gate"]["outcome"], outcome);
+    }
+}
+
+#[test]
+fn a_gate_holds_a_run_to_its_slos_in_the_report_too() {
+    let (engine, place) = (sim("--ttft 30ms"), Place::new());
+    for (out, limit, status) in [("roomy", "10s", 0), ("tight", "20ms", 1)] {
+        place.write("p.toml", format!("[gate]\n[slo]\nttft = '{limit}'"));
+        place.run(&format!("bench p.toml {SHORT} --out {out} --backend a={}", engine.url), status);
+        assert!(place.run(&format!("report {out}"), status).contains("% of requests met the SLOs"));
+    }
+}
+
 #[tokio::test]
 async fn after_a_kill_the_report_reads_what_is_there() {
     let (engine, place) = (sim("--ttft 10ms"), Place::new());
@@ -61,8 +112,10 @@ async fn after_a_kill_the_report_reads_what_is_there() {
         "bench --rounds 9999 --requests 3 --out out --backend a={0} --backend b={0}",
         engine.url
     )));
-    eventually("three rounds are done", async || (place.lines("out/turns.jsonl").len() >= 6).then_some(()))
-        .await;
+    eventually("three rounds are done", async || {
+        (place.lines_so_far("out/turns.jsonl").len() >= 6).then_some(())
+    })
+    .await;
     bench.signal(Signal::KILL);
     bench.exit_code().await;
     let whole_lines = place.lines("out/requests.jsonl").len();
@@ -112,7 +165,7 @@ async fn ctrl_c_stops_the_engine_and_still_reports() {
     let place = Place::new();
     let address = managed(&place, "--ttft 20ms");
     let (mut bench, _) = Process::start(place.command("bench -c c.toml --requests 9999 --out out"));
-    eventually("a request is recorded", async || place.lines("out/requests.jsonl").pop()).await;
+    eventually("a request is recorded", async || place.lines_so_far("out/requests.jsonl").pop()).await;
     bench.signal(Signal::INT);
     assert_eq!(bench.exit_code().await, Some(130));
     assert!(TcpStream::connect(&address).is_err());

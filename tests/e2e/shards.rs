@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::*;
 
@@ -21,11 +21,6 @@ fn requests(place: &Place, folders: &[&str]) -> Vec<String> {
     let mut requests = Vec::from_iter(records.map(|record| json!(keys.map(|key| &record[key])).to_string()));
     requests.sort();
     requests
-}
-
-fn warnings(summary: &Value) -> Vec<&str> {
-    let kinds = items(&summary["warnings"]).iter().filter_map(|warning| warning["kind"].as_str());
-    kinds.filter(|kind| *kind != "few-samples").collect()
 }
 
 #[tokio::test]

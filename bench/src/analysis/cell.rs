@@ -1,18 +1,21 @@
 //! The records of one backend at one load, reduced as they are read.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
 
-use hdrhistogram::Histogram;
-use paceline_protocol::{Load, Outcome, Record};
+use paceline_protocol::{ErrorKind, Load, Outcome, Record};
 
-use crate::profile::Slo;
-use crate::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL};
+use super::flow::Flow;
+use super::round::Round;
+use crate::metric::Latency;
+use crate::profile::{LoadSpec, Slo};
+use crate::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL, Window};
 
 /// Random prompts can share their first word or two by chance.
-const CACHE_SLACK_TOKENS: u32 = 4;
+pub(super) const CACHE_SLACK_TOKENS: u32 = 4;
 /// Enough to tell how well two engines agree.
 const MAX_DIGESTS: usize = 2000;
+/// Random arrivals alone can lengthen a queue by about this many requests.
+const QUEUED_BY_CHANCE: f64 = 3.0;
 /// Between this many requests and twice as many are kept for charts, evenly spread.
 const MIN_POINTS: usize = 400;
 
@@ -28,6 +31,8 @@ pub(crate) struct Cell {
     pub(crate) cancelled: u64,
     /// By cause, with the first message of each.
     pub(crate) failures: BTreeMap<String, (u64, String)>,
+    /// Those of the failures that blame the request.
+    pub(crate) refused: u64,
     pub(crate) prompt_lengths: Mismatches,
     pub(crate) output_lengths: Mismatches,
     pub(crate) cache_hits: Mismatches,
@@ -37,6 +42,12 @@ pub(crate) struct Cell {
     pub(crate) digests: HashMap<(u32, u64, u32), String>,
     pub(crate) engine: Option<EngineLoad>,
     pub(crate) points: Vec<Point>,
+    /// The tokens that speculation drafted, and those of them that were accepted.
+    pub(super) drafts: (u64, u64),
+    /// Of the replies that were streamed: their tokens, and the events that held them.
+    streamed: (u64, u64),
+    /// Whether uncounted requests kept the load up, so that only a window gives a throughput.
+    pub(super) is_steady: bool,
     point_stride: u64,
 }
 
@@ -55,62 +66,6 @@ pub(crate) struct Point {
     pub(crate) ttft_ms: Option<f64>,
     pub(crate) e2e_ms: Option<f64>,
     pub(crate) failed: bool,
-}
-
-/// Times are of `ok` requests only, and sorted once reading is over.
-#[derive(Debug)]
-pub(crate) struct Round {
-    pub(crate) ttft_ms: Vec<f32>,
-    pub(crate) tpot_ms: Vec<f32>,
-    pub(crate) e2e_ms: Vec<f32>,
-    /// There are too many gaps to keep. In microseconds, to three digits.
-    pub(crate) itl: Histogram<u64>,
-    pub(crate) ok: u64,
-    pub(crate) within_slo: u64,
-    /// `None` if any request's count is unknown.
-    pub(crate) prompt_tokens: Option<u64>,
-    pub(crate) output_tokens: Option<u64>,
-    /// From the first start to the last end, in microseconds.
-    span: (i64, i64),
-    /// False for a round that was cut short, which cannot be paired.
-    pub(crate) is_complete: bool,
-}
-
-impl Default for Round {
-    fn default() -> Self {
-        Self {
-            ttft_ms: Vec::new(),
-            tpot_ms: Vec::new(),
-            e2e_ms: Vec::new(),
-            itl: Histogram::new(3).expect("three digits are allowed"),
-            ok: 0,
-            within_slo: 0,
-            prompt_tokens: Some(0),
-            output_tokens: Some(0),
-            span: (i64::MAX, i64::MIN),
-            is_complete: true,
-        }
-    }
-}
-
-impl Round {
-    pub(crate) fn started_micros(&self) -> i64 {
-        self.span.0
-    }
-
-    pub(crate) fn seconds(&self) -> f64 {
-        self.span.1.saturating_sub(self.span.0).max(0) as f64 / 1e6
-    }
-
-    pub(crate) fn per_second(&self, count: u64) -> Option<f64> {
-        (self.seconds() > 0.0).then(|| count as f64 / self.seconds())
-    }
-
-    fn sort(&mut self) {
-        for times in [&mut self.ttft_ms, &mut self.tpot_ms, &mut self.e2e_ms] {
-            times.sort_unstable_by(f32::total_cmp);
-        }
-    }
 }
 
 impl Mismatches {
@@ -132,6 +87,7 @@ impl Cell {
             exact: 0,
             cancelled: 0,
             failures: BTreeMap::new(),
+            refused: 0,
             prompt_lengths: Mismatches::default(),
             output_lengths: Mismatches::default(),
             cache_hits: Mismatches::default(),
@@ -141,29 +97,33 @@ impl Cell {
             digests: HashMap::new(),
             engine: None,
             points: Vec::new(),
+            drafts: (0, 0),
+            streamed: (0, 0),
+            is_steady: false,
             point_stride: 1,
         }
     }
 
-    pub(crate) fn add(&mut self, record: &Record, slo: Option<Slo>) {
-        let is_ours = matches!(record.error_code.as_deref(), Some(PLANNED_CANCEL | INTERRUPTED));
+    /// `window` is that of the shard which sent it.
+    pub(super) fn add(&mut self, record: &Record, slo: Option<Slo>, window: Option<(u32, Window)>) {
+        let is_ours = record.error_kind == Some(ErrorKind::Local)
+            || (record.outcome == Outcome::Cancelled
+                && matches!(record.error_code.as_deref(), Some(PLANNED_CANCEL | INTERRUPTED)));
         self.add_point(record, record.outcome != Outcome::Ok && !is_ours);
         self.requests += 1;
         self.lags_ms.extend(record.lag_ms.map(|lag| lag as f32));
         let round = self.rounds.entry(record.round.unwrap_or(0)).or_default();
-        let start = record.started_at.as_microsecond();
-        round.span = (
-            round.span.0.min(start),
-            round.span.1.max(start.saturating_add((record.e2e_ms.unwrap_or(0.0) * 1e3) as i64)),
-        );
+        round.add_work(record, window);
         if is_ours {
             self.cancelled += 1;
         } else if record.outcome != Outcome::Ok {
+            self.refused +=
+                u64::from(matches!(record.error_kind, Some(ErrorKind::Client | ErrorKind::Unsupported)));
             let cause = record.error_code.clone().unwrap_or_else(|| record.outcome.to_string());
             self.failures.entry(cause).or_insert_with(|| (0, record.error.clone().unwrap_or_default())).0 +=
                 1;
         } else {
-            add_times(round, record, slo);
+            round.add_times(record, slo);
             self.add_counts(record);
         }
     }
@@ -181,6 +141,13 @@ impl Cell {
         self.cache_hits.note(record.cached_tokens_planned, record.cached_tokens, |planned, seen| {
             seen > planned.saturating_add(CACHE_SLACK_TOKENS)
         });
+        if let Some((drafted, accepted)) = record.draft_tokens.zip(record.draft_tokens_accepted) {
+            self.drafts = (self.drafts.0 + u64::from(drafted), self.drafts.1 + u64::from(accepted));
+        }
+        if let Some(tokens) = record.output_tokens.filter(|_| !record.gaps_ms.is_empty()) {
+            let events = record.tokens_without_event.map_or(tokens, |unseen| tokens.saturating_sub(unseen));
+            self.streamed = (self.streamed.0 + u64::from(tokens), self.streamed.1 + u64::from(events));
+        }
         if let Some(cached) = record.cached_tokens {
             *self.cached_tokens.get_or_insert(0) += u64::from(cached);
         }
@@ -209,8 +176,11 @@ impl Cell {
         }
     }
 
-    pub(crate) fn finish(&mut self) {
-        self.rounds.values_mut().for_each(Round::sort);
+    pub(super) fn finish(&mut self, spec: Option<&LoadSpec>) {
+        let spread = spec.map_or(0.0, LoadSpec::gap_spread);
+        let by_chance_ms = self.load.rate.map(|rate| QUEUED_BY_CHANCE * spread * 1e3 / rate);
+        self.rounds.values_mut().for_each(|round| round.finish(by_chance_ms));
+        self.is_steady = spec.is_some_and(|spec| spec.is_steady(self.load));
         self.lags_ms.sort_unstable_by(f32::total_cmp);
     }
 
@@ -231,54 +201,43 @@ impl Cell {
 
     /// All rounds as one, laid end to end.
     pub(crate) fn pooled(&self) -> Round {
-        let mut all = Round { span: (0, 0), ..Round::default() };
-        for round in self.rounds.values() {
-            all.ttft_ms.extend(&round.ttft_ms);
-            all.tpot_ms.extend(&round.tpot_ms);
-            all.e2e_ms.extend(&round.e2e_ms);
-            // It resizes itself, so this cannot fail.
-            let _ = all.itl.add(&round.itl);
-            all.ok += round.ok;
-            all.within_slo += round.within_slo;
-            all.prompt_tokens = all.prompt_tokens.zip(round.prompt_tokens).map(|(sum, more)| sum + more);
-            all.output_tokens = all.output_tokens.zip(round.output_tokens).map(|(sum, more)| sum + more);
-            all.span.1 = all.span.1.saturating_add(round.span.1.saturating_sub(round.span.0));
-        }
-        all.sort();
-        all
+        Round::pooled(self.rounds.values(), |round| self.has_throughput(round))
     }
-}
 
-fn add_times(round: &mut Round, record: &Record, slo: Option<Slo>) {
-    let from_gaps = || {
-        let later_tokens = record.output_tokens?.checked_sub(1).filter(|&tokens| {
-            tokens > 0 && !record.gaps_ms.is_empty() && record.tokens_without_event.is_none()
-        })?;
-        Some(record.gaps_ms.iter().map(|&gap| f64::from(gap)).sum::<f64>() / f64::from(later_tokens))
-    };
-    let tpot_ms = record.tpot_ms.or_else(from_gaps);
-    round.ok += 1;
-    for (times, time) in [
-        (&mut round.ttft_ms, record.ttft_ms),
-        (&mut round.tpot_ms, tpot_ms),
-        (&mut round.e2e_ms, record.e2e_ms),
-    ] {
-        times.extend(time.map(|time| time as f32));
+    pub(super) fn flow(&self) -> Flow {
+        Flow::end_to_end(
+            self.rounds.values().filter(|round| self.has_throughput(round)).map(|round| &round.flow),
+        )
     }
-    record.gaps_ms.iter().for_each(|&gap| _ = round.itl.record((f64::from(gap) * 1e3).round() as u64));
-    for (sum, count) in
-        [(&mut round.prompt_tokens, record.prompt_tokens), (&mut round.output_tokens, record.output_tokens)]
-    {
-        *sum = sum.zip(count).map(|(sum, count)| sum + u64::from(count));
+
+    /// A steady round that was cut short has no window.
+    fn has_throughput(&self, round: &Round) -> bool {
+        round.flow.is_windowed() == self.is_steady
     }
-    let within = |limit: Option<Duration>, time: Option<f64>| {
-        limit.zip(time).is_none_or(|(limit, time)| time <= limit.as_secs_f64() * 1e3)
-    };
-    // A whole reply's first token arrives with its last.
-    let meets = |slo: Slo| {
-        within(slo.ttft, record.ttft_ms.or(record.e2e_ms))
-            && within(slo.tpot, tpot_ms)
-            && within(slo.e2e, record.e2e_ms)
-    };
-    round.within_slo += u64::from(slo.is_some_and(meets));
+
+    /// The conversations a second that really went out, under a schedule.
+    pub(super) fn offered_per_s(&self) -> Option<f64> {
+        self.load.rate.or(self.load.replay)?;
+        let rounds = self.rounds.values().filter(|round| self.has_throughput(round));
+        let (gaps, seconds) =
+            rounds.map(|round| round.flow.offered()).reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
+        (seconds > 0.0).then(|| gaps / seconds)
+    }
+
+    pub(super) fn tokens_per_event(&self) -> Option<f64> {
+        (self.streamed.1 > 0).then(|| self.streamed.0 as f64 / self.streamed.1 as f64)
+    }
+
+    /// Whether the queue grew through most rounds.
+    pub(super) fn is_overloaded(&self) -> bool {
+        2 * self.rounds.values().filter(|round| round.has_growing_queue).count() > self.rounds.len()
+    }
+
+    /// The quickest round's median time to a reply's first token, or to all of one that has none.
+    pub(super) fn typical_wait_ms(&self) -> f64 {
+        let median = |round: &Round| {
+            round.sample(Latency::Ttft).quantile(0.5).or(round.sample(Latency::E2e).quantile(0.5))
+        };
+        self.rounds.values().filter_map(median).reduce(f64::min).unwrap_or(0.0)
+    }
 }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use indexmap::IndexMap;
 use paceline_protocol::Load;
 use serde::Serialize;
 
-use super::metric::{Latency, Sample};
-use super::{Cell, Metric};
+use super::cell::Cell;
+use super::sample::Sample;
+use crate::metric::{Count, Latency, Metric, Source};
 use crate::store::EngineLoad;
 
 #[derive(Debug, Serialize)]
@@ -22,10 +24,13 @@ pub(crate) struct Figures {
     pub(crate) prompt_tokens: Option<u64>,
     pub(crate) cached_tokens: Option<u64>,
     pub(crate) output_tokens: Option<u64>,
-    pub(crate) requests_per_s: Option<f64>,
-    pub(crate) output_tokens_per_s: Option<f64>,
+    #[serde(flatten, serialize_with = "only_rates")]
+    metrics: Vec<(Metric, Option<f64>)>,
     pub(crate) output_tokens_per_s_per_user: Option<f64>,
-    pub(crate) goodput_per_s: Option<f64>,
+    pub(crate) in_flight_mean: Option<f64>,
+    pub(crate) offered_per_s: Option<f64>,
+    pub(crate) tokens_per_event: Option<f64>,
+    pub(crate) speculative_acceptance: Option<f64>,
     pub(crate) slo_attainment: Option<f64>,
     pub(crate) ttft_ms: Spread,
     pub(crate) itl_ms: Spread,
@@ -54,7 +59,11 @@ impl Spread {
 impl Figures {
     pub(super) fn of(cell: &Cell, has_slo: bool) -> Self {
         let all = cell.pooled();
-        let [ttft_ms, itl_ms, tpot_ms, e2e_ms] = Latency::ALL.map(|latency| Spread::of(latency.of(&all)));
+        let [ttft_ms, itl_ms, tpot_ms, e2e_ms] = Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
+        let value = |&metric: &Metric| {
+            let applies = has_slo || metric.source != Source::PerSecond(Count::GoodRequests);
+            (metric, all.value(metric).filter(|_| applies).map(tidy))
+        };
         Self {
             backend: cell.backend.clone(),
             load: cell.load,
@@ -67,10 +76,12 @@ impl Figures {
             prompt_tokens: all.prompt_tokens,
             cached_tokens: cell.cached_tokens,
             output_tokens: all.output_tokens,
-            requests_per_s: Metric::RequestsPerS.of(&all).map(tidy),
-            output_tokens_per_s: Metric::OutputTokensPerS.of(&all).map(tidy),
+            metrics: Metric::ALL.iter().map(value).collect(),
             output_tokens_per_s_per_user: tpot_ms.p50.filter(|&tpot| tpot > 0.0).map(|tpot| tidy(1e3 / tpot)),
-            goodput_per_s: Metric::GoodputPerS.of(&all).filter(|_| has_slo).map(tidy),
+            in_flight_mean: all.flow.rate_of(all.flow.busy_seconds).map(tidy),
+            offered_per_s: cell.offered_per_s().map(tidy),
+            tokens_per_event: cell.tokens_per_event().map(tidy),
+            speculative_acceptance: acceptance(cell).map(tidy),
             slo_attainment: cell.attainment().filter(|_| has_slo).map(tidy),
             ttft_ms,
             itl_ms,
@@ -82,22 +93,28 @@ impl Figures {
     }
 
     pub(crate) fn get(&self, metric: Metric) -> Option<f64> {
-        match metric {
-            Metric::Time(latency, percentile) => {
-                let spread = [&self.ttft_ms, &self.itl_ms, &self.tpot_ms, &self.e2e_ms][latency as usize];
-                [(50, spread.p50), (90, spread.p90), (99, spread.p99)]
-                    .into_iter()
-                    .find(|(at, _)| *at == percentile)?
-                    .1
-            }
-            Metric::OutputTokensPerS => self.output_tokens_per_s,
-            Metric::RequestsPerS => self.requests_per_s,
-            Metric::GoodputPerS => self.goodput_per_s,
-        }
+        self.metrics.iter().find(|(own, _)| *own == metric)?.1
     }
 }
 
+/// The latencies are written whole, each as a [`Spread`].
+fn only_rates<S: serde::Serializer>(
+    metrics: &[(Metric, Option<f64>)],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let rates = metrics.iter().filter(|(metric, _)| matches!(metric.source, Source::PerSecond(_)));
+    rates.map(|(metric, value)| (metric.name, value)).collect::<IndexMap<_, _>>().serialize(serializer)
+}
+
+/// The share of drafted tokens that were accepted, from the replies or else from the engine's metrics.
+fn acceptance(cell: &Cell) -> Option<f64> {
+    let scraped = cell.engine.and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
+    let counts = [Some((cell.drafts.0 as f64, cell.drafts.1 as f64)), scraped];
+    let counted = counts.into_iter().flatten().find(|&(drafted, _)| drafted > 0.0);
+    counted.map(|(drafted, accepted)| accepted / drafted).or(cell.engine?.acceptance)
+}
+
 /// Drops the digits that are only floating-point noise.
-pub(super) fn tidy(value: f64) -> f64 {
+pub(crate) fn tidy(value: f64) -> f64 {
     (value * 1e4).round() / 1e4
 }

@@ -24,3 +24,20 @@ pub(super) fn ratio(logs: &[f64], pilot: Option<usize>) -> Option<(f64, Option<[
 pub(super) fn rounds_for(pilot: &[f64], precision: f64) -> u32 {
     scatter(pilot).map_or(0, |scatter| (scatter / precision.ln_1p()).powi(2).ceil() as u32)
 }
+
+/// The bounds that the ratio is above, and below, each with 95% confidence.
+pub(super) fn one_sided(logs: &[f64]) -> Option<[f64; 2]> {
+    let reach = one_sided_reach(logs.len(), logs.std_dev())?;
+    Some([(logs.mean() - reach).exp(), (logs.mean() + reach).exp()])
+}
+
+/// How many rounds like these would bring a one-sided bound within `distance` of the mean.
+pub(super) fn rounds_to_settle(logs: &[f64], distance: f64) -> Option<usize> {
+    (logs.len() + 1..=1000)
+        .find(|&rounds| one_sided_reach(rounds, logs.std_dev()).is_some_and(|reach| reach < distance))
+}
+
+fn one_sided_reach(rounds: usize, deviation: f64) -> Option<f64> {
+    let students = StudentsT::new(0.0, 1.0, rounds.checked_sub(1)? as f64).ok()?;
+    Some(students.inverse_cdf(0.95) * deviation / (rounds as f64).sqrt())
+}

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use paceline_protocol::{Load, Record};
 
-use super::metric::Latency;
-use super::{Cell, Metric};
+use super::cell::Cell;
+use crate::metric::{Latency, Metric};
 
 /// Throughput is the clients' doing here, not the engines'.
-pub(super) const METRICS: [Metric; 3] =
-    [Metric::Time(Latency::Ttft, 50), Metric::Time(Latency::Tpot, 50), Metric::Time(Latency::E2e, 50)];
+pub(super) fn metrics() -> impl Iterator<Item = Metric> {
+    [Latency::Ttft, Latency::Tpot, Latency::E2e].into_iter().map(Metric::median)
+}
 
 /// Neighbouring requests share a queue, so stretches of time stand in for rounds.
 const STRETCHES: usize = 10;
@@ -72,10 +73,10 @@ fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
         for (cell, record) in cells.iter_mut().zip(&mut pair) {
             record.round = Some((position * STRETCHES / count) as u32);
             record.prompt_tokens_sent = live_prompt;
-            cell.add(record, None);
+            cell.add(record, None, None);
         }
     }
-    cells.iter_mut().for_each(Cell::finish);
+    cells.iter_mut().for_each(|cell| cell.finish(None));
     cells
 }
 

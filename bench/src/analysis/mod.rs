@@ -1,14 +1,20 @@
 //! From records to figures, an audit and verdicts. `docs/method.md` gives the reasoning.
 
 mod audit;
+mod capacity;
 mod cell;
 mod figures;
+mod flow;
+mod gate;
 mod interval;
-mod metric;
 mod mirror;
+mod round;
+mod sample;
 mod shards;
 mod source;
+mod trend;
 mod verdict;
+mod warning;
 
 #[cfg(test)]
 mod tests;
@@ -16,15 +22,19 @@ mod tests;
 use paceline_protocol::Load;
 use serde::Serialize;
 
-pub(crate) use audit::Warning;
 pub(crate) use cell::{Cell, Point};
 pub(crate) use figures::Figures;
-pub(crate) use metric::{Latency, Metric, Sample};
-pub(crate) use source::Run;
+pub(crate) use flow::Flow;
+pub(crate) use gate::{GateOutcome, GateResult};
+pub(crate) use sample::Sample;
+pub(crate) use source::{Entry, Run};
 pub(crate) use verdict::{Agreement, Comparison, Verdict};
+pub(crate) use warning::Warning;
 
+use crate::metric::{Metric, Prominence};
 use crate::store::FORMAT;
-use audit::Kind;
+use capacity::{Capacity, capacities};
+use warning::Kind;
 
 /// `summary.json`.
 #[derive(Debug, Default, Serialize)]
@@ -36,27 +46,12 @@ pub(crate) struct Summary {
     pub(crate) warnings: Vec<Warning>,
     pub(crate) agreement: Vec<Agreement>,
     pub(crate) capacity: Vec<Capacity>,
+    pub(crate) gate: Option<GateResult>,
     pub(crate) skipped_rows: u64,
 }
 
-/// The highest rate tried that met the SLOs, with every lower one meeting them too.
-#[derive(Debug, Serialize)]
-pub(crate) struct Capacity {
-    pub(crate) backend: String,
-    pub(crate) rate: Option<f64>,
-    /// The lowest rate that did not.
-    pub(crate) failed_at: Option<f64>,
-}
-
-/// One backend at one load, in one run.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry<'a> {
-    pub(crate) run: &'a Run,
-    pub(crate) cell: &'a Cell,
-}
-
 pub(crate) fn entries(runs: &[Run]) -> Vec<Entry<'_>> {
-    runs.iter().flat_map(|run| run.cells.iter().map(move |cell| Entry { run, cell })).collect()
+    runs.iter().flat_map(Run::entries).collect()
 }
 
 pub(crate) fn summarize(runs: &[Run]) -> Summary {
@@ -80,7 +75,7 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
         if let Some(&baseline) =
             entries.iter().find(is_baseline).filter(|first| !std::ptr::eq(first.cell, entry.cell))
         {
-            summary.add_pair(baseline, entry, &Metric::ALL);
+            summary.add_pair(baseline, entry, Metric::at_least(Prominence::Compared));
         } else if !std::ptr::eq(entry.run, &runs[0]) {
             let message = format!(
                 "the first run has nothing at {} to compare `{}` with",
@@ -95,7 +90,7 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
             summary
                 .warnings
                 .extend(audit::alone(copy).into_iter().filter(|warning| warning.kind == Kind::PromptLength));
-            summary.add_pair(live, copy, &mirror::METRICS);
+            summary.add_pair(live, copy, mirror::metrics());
         }
     }
     let mut seen = std::collections::HashSet::new();
@@ -104,81 +99,20 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
 }
 
 impl Summary {
-    fn add_pair(&mut self, baseline: Entry, other: Entry, metrics: &[Metric]) {
+    fn add_pair(&mut self, baseline: Entry, other: Entry, metrics: impl Iterator<Item = Metric>) {
         self.warnings.extend(audit::together(baseline, other));
-        self.comparisons
-            .extend(metrics.iter().filter_map(|&metric| verdict::compare(baseline, other, metric)));
-        self.agreement.extend(verdict::agreement(baseline.cell, other.cell));
+        self.comparisons.extend(metrics.filter_map(|metric| verdict::compare(baseline, other, metric)));
+        if audit::have_same_prompts(baseline, other) {
+            self.agreement.extend(verdict::agreement(baseline.cell, other.cell));
+        }
     }
-}
-
-fn capacities(run: &Run) -> Vec<Capacity> {
-    let capacity = |backend: &String| {
-        let cells = run.cells.iter().filter(|cell| cell.backend == *backend);
-        let tried: Vec<(f64, bool)> =
-            cells.filter_map(|cell| Some((cell.load.rate?, run.meets_slo(backend, cell.load)))).collect();
-        let rates = |passed: bool| tried.iter().filter(move |tried| tried.1 == passed).map(|tried| tried.0);
-        let failed_at = rates(false).reduce(f64::min);
-        let rate = rates(true).filter(|&rate| failed_at.is_none_or(|failed| rate < failed)).reduce(f64::max);
-        (!tried.is_empty() && run.slo().is_some()).then(|| Capacity {
-            backend: backend.clone(),
-            rate,
-            failed_at,
-        })
-    };
-    run.backend_names().iter().filter_map(capacity).collect()
 }
 
 /// How many rounds in all bring the headline intervals at `load` within `precision`.
 pub(crate) fn rounds_needed(run: &Run, load: Load, precision: f64) -> u32 {
     let cells: Vec<&Cell> = run.cells.iter().filter(|cell| cell.load == load).collect();
-    let pairs = cells
-        .iter()
-        .skip(1)
-        .flat_map(|other| Metric::HEADLINE.map(|metric| verdict::log_ratios(cells[0], other, metric)));
+    let pairs = cells.iter().skip(1).flat_map(|other| {
+        Metric::at_least(Prominence::Headline).map(|metric| verdict::log_ratios(cells[0], other, metric))
+    });
     pairs.map(|pilot| interval::rounds_for(&pilot, precision)).max().unwrap_or(0)
-}
-
-/// Where `now` is worse than `saved` by more than `margin`, or cannot be shown not to be.
-pub(crate) fn regressions(saved: &Run, now: &Run, margin: f64, metrics: &[Metric]) -> Vec<String> {
-    let names_may_differ = saved.backend_names().len() == 1 && now.backend_names().len() == 1;
-    let (mut misses, mut compared) = (Vec::new(), 0);
-    for cell in &now.cells {
-        let Some(before) = saved
-            .cells
-            .iter()
-            .find(|before| before.load == cell.load && (names_may_differ || before.backend == cell.backend))
-        else {
-            continue;
-        };
-        let (before, after) = (Entry { run: saved, cell: before }, Entry { run: now, cell });
-        let place = format!("`{}` at {}", cell.backend, cell.load);
-        compared += 1;
-        if let Some(cause) = audit::objection(before, after) {
-            misses.push(format!("{place} cannot be compared with the saved run: {}", cause.message));
-            continue;
-        }
-        let ratios: Vec<(Metric, f64)> = metrics
-            .iter()
-            .filter_map(|&metric| Some((metric, verdict::compare(before, after, metric)?.ratio?)))
-            .collect();
-        if ratios.is_empty() {
-            misses.push(format!("{place} has none of the gate's metrics in both runs"));
-        }
-        for (metric, ratio) in ratios {
-            let worse_by = if metric.higher_is_better() { 1.0 - ratio } else { ratio - 1.0 };
-            if worse_by > margin {
-                misses.push(format!(
-                    "{place}: {} is {:.1}% worse than in the saved run; the margin is {}%",
-                    metric.name(),
-                    worse_by * 100.0,
-                    (margin * 1e4).round() / 100.0
-                ));
-            }
-        }
-    }
-    if compared == 0 {
-        misses.push("the saved run has no backend and load in common with this one".to_owned());
-    }
-    misses
 }

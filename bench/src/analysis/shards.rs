@@ -4,20 +4,19 @@ use std::path::{Path, PathBuf};
 
 use paceline_catalog::SetupError;
 
-use super::audit::{Kind, Warning};
-use super::source::Part;
-use crate::store::REQUESTS;
+use super::warning::{Kind, Warning};
+use crate::store::{FinishedTurn, REQUESTS, StoredRun};
 
 /// Clocks or starts that are closer than this are as good as the same.
 const TOLERANCE_MS: f64 = 250.0;
 
 /// One list of parts for each run, with the path that names it.
-pub(super) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<Part>)>, SetupError> {
-    let mut runs: Vec<(&Path, Vec<Part>)> = Vec::new();
+pub(super) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<StoredRun>)>, SetupError> {
+    let mut runs: Vec<(&Path, Vec<StoredRun>)> = Vec::new();
     for path in paths {
-        for part in shard_folders(path).iter().map(|folder| Part::open(folder)) {
+        for part in shard_folders(path).iter().map(|folder| StoredRun::open(folder)) {
             let part = part?;
-            let is_same_run = |(named, parts): &&mut (&Path, Vec<Part>)| {
+            let is_same_run = |(named, parts): &&mut (&Path, Vec<StoredRun>)| {
                 // Two folders of shards are two runs, even with one seed.
                 part.is_shard_of(&parts[0]) && (*named == path || part.log.parent() == Some(path))
             };
@@ -44,7 +43,7 @@ fn shard_folders(path: &Path) -> Vec<PathBuf> {
     if folders.is_empty() || path.join(REQUESTS).exists() { vec![path.to_owned()] } else { folders }
 }
 
-pub(super) fn audit(parts: &[Part]) -> Vec<Warning> {
+pub(super) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
     let (count, mut warnings) = (parts[0].shard().count.get(), Vec::new());
     let missing = (0..count).filter(|&index| parts.iter().all(|part| part.shard().index != index));
     let missing = Vec::from_iter(missing.map(|index| index.to_string()));
@@ -64,9 +63,13 @@ pub(super) fn audit(parts: &[Part]) -> Vec<Warning> {
         );
         warnings.push(Warning::of_run(Kind::ClockSkew, message, true));
     }
-    let turns = 0..parts.iter().map(|part| part.turns.len()).min().unwrap_or(0);
-    let starts = turns
-        .map(|turn| spread(parts.iter().map(|part| part.turns[turn].started_at.as_millisecond() as f64)));
+    let starts = parts[0].turns.iter().map(|turn| {
+        let is_same = |other: &&FinishedTurn| {
+            (&other.backend, other.load, other.round) == (&turn.backend, turn.load, turn.round)
+        };
+        let same = parts.iter().filter_map(|part| part.turns.iter().find(is_same));
+        spread(same.map(|turn| turn.started_at.as_millisecond() as f64))
+    });
     let starts = starts.fold(0.0, f64::max);
     if starts > TOLERANCE_MS {
         let message = format!(

@@ -1,20 +1,19 @@
-//! Reads a run's folder or a gateway's request log, as much of it as was written.
+//! A run or a request log, reduced to a cell for each backend and load.
 
-use std::io::BufRead;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use paceline_catalog::{SetupError, open_text};
+use paceline_catalog::SetupError;
 use paceline_protocol::{Load, Record};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use super::audit::{Kind, Warning};
+use super::cell::Cell;
 use super::mirror::Pairing;
-use super::{Cell, shards};
+use super::shards;
+use super::warning::{Kind, Warning};
 use crate::profile::Slo;
-use crate::store::EngineLoad;
-use crate::store::Shard;
-use crate::store::{BackendFacts, FORMAT, FinishedTurn, MANIFEST, Manifest, REQUESTS, TURNS};
+use crate::store::{
+    BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Manifest, StoredRun, Window, each_line,
+};
 
 #[derive(Debug, Default)]
 pub(crate) struct Run {
@@ -27,48 +26,14 @@ pub(crate) struct Run {
     pub(super) mirrored: Vec<[Cell; 2]>,
     /// What is missing from the files, or amiss between shards.
     pub(super) faults: Vec<Warning>,
+    pub(crate) incidents: Vec<Incident>,
 }
 
-/// One folder or log: a whole run, or one shard of it.
-pub(super) struct Part {
-    pub(super) log: PathBuf,
-    pub(super) manifest: Option<Manifest>,
-    pub(super) turns: Vec<FinishedTurn>,
-}
-
-impl Part {
-    pub(super) fn open(path: &Path) -> Result<Self, SetupError> {
-        let log = if path.is_dir() { path.join(REQUESTS) } else { path.to_owned() };
-        let beside = |name: &str| {
-            Some(log.with_file_name(name)).filter(|file| log.ends_with(REQUESTS) && file.exists())
-        };
-        let read = |file: PathBuf| {
-            let text = std::io::read_to_string(open_text(&file)?).map_err(|error| error.to_string());
-            text.and_then(|text| parse(&text)).map_err(|problem| SetupError::new(file.display(), problem))
-        };
-        let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
-        beside(TURNS).map(|file| each_line(&file, |turn| turns.push(turn))).transpose()?;
-        Ok(Self { log, manifest, turns })
-    }
-
-    pub(super) fn shard(&self) -> Shard {
-        self.manifest.as_ref().map_or(Shard::WHOLE, |manifest| manifest.shard)
-    }
-
-    pub(super) fn is_shard_of(&self, other: &Self) -> bool {
-        let plan = |part: &Self| {
-            let Manifest { fingerprint, profile, shard, .. } = part.manifest.as_ref()?;
-            Some((
-                fingerprint.clone(),
-                profile.seed,
-                profile.backends.clone(),
-                profile.load.steps(),
-                profile.rounds,
-                shard.count,
-            ))
-        };
-        self.shard() != Shard::WHOLE && plan(self) == plan(other)
-    }
+/// One backend at one load, in one run.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) run: &'a Run,
+    pub(crate) cell: &'a Cell,
 }
 
 impl Run {
@@ -81,16 +46,29 @@ impl Run {
         shards::group(paths)?.iter().map(|(path, parts)| Self::merge(path, parts)).collect()
     }
 
-    fn merge(path: &Path, parts: &[Part]) -> Result<Self, SetupError> {
+    fn merge(path: &Path, parts: &[StoredRun]) -> Result<Self, SetupError> {
         let (manifest, faults) = (parts[0].manifest.clone(), shards::audit(parts));
         let mut run = Self { label: path.display().to_string(), manifest, faults, ..Self::default() };
         let mut pairing = Pairing::default();
-        for Part { log, .. } in parts {
-            let unreadable = each_line(log, |record: Record| {
-                run.add(&record);
+        for part in parts {
+            let mut windows: HashMap<u32, Vec<&FinishedTurn>> = HashMap::new();
+            part.turns.iter().for_each(|turn| windows.entry(turn.round).or_default().push(turn));
+            let window = |record: &Record| {
+                let mut turns = windows.get(&record.round?)?.iter();
+                let turn =
+                    turns.find(|turn| turn.backend == record.backend && Some(turn.load) == record.load)?;
+                Some((part.shard().index, turn.window?))
+            };
+            let mut unreadable = each_line(&part.log, |record: Record| {
+                run.add(&record, window(&record));
                 pairing.add_copy(record);
             })?;
+            if let Some(uncounted) = &part.uncounted {
+                unreadable = unreadable
+                    .or(each_line(uncounted, |record| run.add_uncounted(&record, window(&record)))?);
+            }
             run.faults.extend(unreadable.map(|message| Warning::of_run(Kind::Incomplete, message, false)));
+            run.incidents.extend(part.incidents.iter().cloned());
         }
         // Only a gateway's log has mirrors, and it has no shards.
         if !pairing.is_empty() {
@@ -107,7 +85,21 @@ impl Run {
         Ok(run)
     }
 
-    pub(super) fn add(&mut self, record: &Record) {
+    fn add_uncounted(&mut self, record: &Record, window: Option<(u32, Window)>) {
+        let cell = self
+            .cells
+            .iter_mut()
+            .rfind(|cell| cell.backend == record.backend && Some(cell.load) == record.load);
+        if let Some(round) = cell
+            .zip(record.round)
+            .and_then(|(cell, round)| cell.rounds.get_mut(&round))
+            .filter(|_| window.is_some())
+        {
+            round.add_work(record, window);
+        }
+    }
+
+    pub(super) fn add(&mut self, record: &Record, window: Option<(u32, Window)>) {
         let (load, slo) = (record.load.unwrap_or_default(), self.slo());
         self.has_rounds |= record.round.is_some();
         let position = self
@@ -118,11 +110,12 @@ impl Run {
                 self.cells.push(Cell::new(&record.backend, load));
                 self.cells.len() - 1
             });
-        self.cells[position].add(record, slo);
+        self.cells[position].add(record, slo, window);
     }
 
     pub(super) fn finish(&mut self) {
-        self.cells.iter_mut().for_each(Cell::finish);
+        let spec = self.manifest.as_ref().map(|manifest| &manifest.profile.load);
+        self.cells.iter_mut().for_each(|cell| cell.finish(spec));
         let names = self.backend_names();
         let size = |load: Load| {
             load.rate.or(load.replay).or(load.concurrency.map(|streams| streams as f64)).unwrap_or(0.0)
@@ -131,30 +124,49 @@ impl Run {
         self.cells.sort_by(|a, b| size(a.load).total_cmp(&size(b.load)).then(place(a).cmp(&place(b))));
     }
 
-    /// A turn is finished when every shard has finished it, and all take their turns in one order.
-    fn mark_finished_turns(&mut self, parts: &[Part]) {
-        self.cells
-            .iter_mut()
-            .flat_map(|cell| cell.rounds.values_mut())
-            .for_each(|round| round.is_complete = false);
-        let finished = parts.iter().map(|part| part.turns.len()).min().unwrap_or(0);
-        for turn in parts.iter().flat_map(|part| &part.turns[..finished]) {
-            for cell in
-                self.cells.iter_mut().filter(|cell| cell.backend == turn.backend && cell.load == turn.load)
-            {
-                cell.rounds.entry(turn.round).and_modify(|round| round.is_complete = true);
-                cell.engine = cell.engine.into_iter().chain(turn.engine).reduce(EngineLoad::merge);
+    /// A turn is finished when every shard has finished it.
+    fn mark_finished_turns(&mut self, parts: &[StoredRun]) {
+        for cell in &mut self.cells {
+            let mut by_round: HashMap<u32, Vec<Option<EngineLoad>>> = HashMap::new();
+            let turns = parts.iter().flat_map(|part| &part.turns);
+            for turn in turns.filter(|turn| turn.backend == cell.backend && turn.load == cell.load) {
+                by_round.entry(turn.round).or_default().push(turn.engine);
+            }
+            for (number, round) in &mut cell.rounds {
+                let seen = by_round.remove(number).filter(|shards| shards.len() == parts.len());
+                round.is_complete = seen.is_some();
+                cell.engine = cell
+                    .engine
+                    .into_iter()
+                    .chain(seen.into_iter().flatten().flatten())
+                    .reduce(EngineLoad::merge);
             }
         }
-        let planned = self.manifest.as_ref().map_or(0, |manifest| {
-            manifest.backends.len() * manifest.profile.rounds as usize * manifest.profile.load.steps().len()
-        });
-        let is_cut = self.cells.iter().flat_map(|cell| cell.rounds.values()).any(|round| !round.is_complete);
-        if is_cut || finished < planned {
+        let Some(Manifest { profile, backends, .. }) = &self.manifest else { return };
+        let stayed =
+            Vec::from_iter(backends.iter().map(|facts| &facts.name).filter(|name| !self.gave_up_on(name)));
+        let rounds = self
+            .cells
+            .iter()
+            .filter(|cell| stayed.contains(&&cell.backend))
+            .flat_map(|cell| cell.rounds.values());
+        let finished = rounds.clone().filter(|round| round.is_complete).count();
+        if finished < rounds.count().max(stayed.len() * profile.rounds as usize * profile.load.steps().len())
+        {
             let message =
                 format!("the run stopped early, after {finished} turns; only finished rounds are compared");
             self.faults.push(Warning::of_run(Kind::Incomplete, message, false));
         }
+    }
+
+    fn gave_up_on(&self, backend: &str) -> bool {
+        self.incidents
+            .iter()
+            .any(|incident| incident.kind == IncidentKind::GaveUp && incident.backend == backend)
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        self.cells.iter().map(|cell| Entry { run: self, cell })
     }
 
     /// The baseline first.
@@ -171,7 +183,8 @@ impl Run {
             self.cells.iter_mut().chain(self.mirrored.iter_mut().flatten()).map(|cell| &mut cell.backend);
         let listed =
             self.manifest.iter_mut().flat_map(|manifest| &mut manifest.backends).map(|facts| &mut facts.name);
-        cells.chain(listed).filter(|name| *name == from).for_each(|name| to.clone_into(name));
+        let involved = self.incidents.iter_mut().map(|incident| &mut incident.backend);
+        cells.chain(listed).chain(involved).filter(|name| *name == from).for_each(|name| to.clone_into(name));
     }
 
     pub(crate) fn facts(&self, backend: &str) -> Option<&BackendFacts> {
@@ -181,76 +194,4 @@ impl Run {
     pub(crate) fn slo(&self) -> Option<Slo> {
         self.manifest.as_ref()?.profile.slo
     }
-
-    pub(crate) fn meets_slo(&self, backend: &str, load: Load) -> bool {
-        let attainment = self
-            .cells
-            .iter()
-            .find(|cell| cell.backend == backend && cell.load == load)
-            .and_then(Cell::attainment);
-        attainment.zip(self.slo()).is_some_and(|(attainment, slo)| attainment >= slo.attainment)
-    }
-}
-
-fn parse<T: DeserializeOwned + HasFormat>(text: &str) -> Result<T, String> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format: u32,
-    }
-
-    let parsed = serde_json::from_str::<T>(text);
-    let format = parsed
-        .as_ref()
-        .map(T::format)
-        .ok()
-        .or_else(|| Some(serde_json::from_str::<Versioned>(text).ok()?.format));
-    match format {
-        Some(format) if format > FORMAT => {
-            Err(format!("has format {format}, from a newer Paceline; this one reads up to {FORMAT}"))
-        }
-        _ => parsed.map_err(|error| format!("is not as Paceline wrote it: {error}")),
-    }
-}
-
-trait HasFormat {
-    fn format(&self) -> u32;
-}
-
-macro_rules! has_format {
-    ($($name:ty),*) => {$(
-        impl HasFormat for $name {
-            fn format(&self) -> u32 {
-                self.format
-            }
-        }
-    )*};
-}
-has_format!(Record, Manifest, FinishedTurn);
-
-/// A line that was cut short, by a kill or a full disk, is passed over and told of.
-fn each_line<T: DeserializeOwned + HasFormat>(
-    path: &Path,
-    mut visit: impl FnMut(T),
-) -> Result<Option<String>, SetupError> {
-    let mut broken = Vec::new();
-    for (index, line) in open_text(path)?.split(b'\n').enumerate() {
-        let at_line = |problem: &dyn std::fmt::Display| {
-            SetupError::new(format!("{}:{}", path.display(), index + 1), problem)
-        };
-        let line = line.map_err(|error| at_line(&error))?;
-        let line = String::from_utf8_lossy(line.trim_ascii());
-        match parse(&line) {
-            Ok(value) => visit(value),
-            Err(_) if line.is_empty() => {}
-            Err(_)
-                if line.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(&line).is_err() =>
-            {
-                broken.push(index + 1)
-            }
-            Err(problem) => return Err(at_line(&problem)),
-        }
-    }
-    Ok(broken.first().map(|first| {
-        format!("{} incomplete line(s) were passed over, the first being line {first}", broken.len())
-    }))
 }

@@ -6,11 +6,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use super::metric::{Latency, Sample};
-use super::{Entry, Metric, Run, Verdict, interval, verdict};
+use super::{Entry, GateOutcome, Run, Sample, Verdict, gate, interval, verdict};
+use crate::metric::{Latency, Metric};
 
 const TRIALS: u64 = 1000;
-const TTFT: Metric = Metric::Time(Latency::Ttft, 50);
 
 /// Each turn is off by 3% at random, each request by 5%, and the machine slows by 1% a turn.
 fn simulate(seed: u64, slowdown: f64, rounds: u32) -> Run {
@@ -25,7 +24,7 @@ fn simulate(seed: u64, slowdown: f64, rounds: u32) -> Run {
                 let mut record = Record::new(String::new(), name, "m", Timestamp::UNIX_EPOCH);
                 (record.round, record.load, record.ttft_ms) =
                     (Some(round), Some(Load::default()), Some(level * noise(0.05)));
-                run.add(&record);
+                run.add(&record, None);
             }
         }
     }
@@ -37,7 +36,7 @@ fn share_of(wanted: &[Verdict], slowdown: f64) -> f64 {
     let verdicts = (0..TRIALS).map(|seed| {
         let run = simulate(seed, slowdown, 5);
         let [a, b] = [0, 1].map(|position| Entry { run: &run, cell: &run.cells[position] });
-        verdict::compare(a, b, TTFT).unwrap().verdict
+        verdict::compare(a, b, Metric::median(Latency::Ttft)).unwrap().verdict
     });
     let share = verdicts.filter(|verdict| wanted.contains(verdict)).count() as f64 / TRIALS as f64;
     println!("{wanted:?} at {slowdown}×: {share}");
@@ -55,6 +54,22 @@ fn equal_engines_seldom_get_a_verdict() {
 #[test]
 fn a_tenth_slower_is_nearly_always_found() {
     assert!(share_of(&[Verdict::Worse], 1.1) >= 0.9);
+}
+
+#[test]
+fn a_gate_of_a_tenth_passes_an_unchanged_engine_and_fails_one_a_fifth_slower() {
+    let failures = |slowdown| {
+        let fails = |&seed: &u64| {
+            let run = simulate(seed, slowdown, 5);
+            let [saved, now] = [0, 1].map(|position| Entry { run: &run, cell: &run.cells[position] });
+            gate::compare(saved, now, Metric::median(Latency::Ttft), 0.1).unwrap().outcome
+                == GateOutcome::Fail
+        };
+        let share = (0..TRIALS).filter(fails).count() as f64 / TRIALS as f64;
+        println!("a gate of 10% fails at {slowdown}×: {share}");
+        share
+    };
+    assert!(failures(1.0) <= 0.05 && failures(1.1) <= FALSE_VERDICT_LIMIT && failures(1.2) >= 0.9);
 }
 
 #[test]

@@ -3,9 +3,11 @@
 use paceline_protocol::Load;
 use serde::Serialize;
 
+use super::cell::Cell;
 use super::figures::tidy;
-use super::metric::Latency;
-use super::{Cell, Entry, Metric, audit, interval};
+use super::source::Entry;
+use super::{audit, interval};
+use crate::metric::{Count, Latency, Metric, Prominence};
 
 /// Timers and schedulers leave steady differences smaller than this between identical engines.
 const SMALLEST_DIFFERENCE: f64 = 0.01;
@@ -46,9 +48,8 @@ pub(crate) struct Agreement {
 /// One for each round that both backends got through.
 pub(super) fn log_ratios(baseline: &Cell, other: &Cell, metric: Metric) -> Vec<f64> {
     let value = |cell: &Cell, number: &u32| {
-        let round =
-            cell.rounds.get(number).filter(|round| round.is_complete && metric.is_supported_by(round))?;
-        metric.of(round).filter(|&value| value > 0.0)
+        let round = cell.rounds.get(number).filter(|round| round.is_complete && round.supports(metric))?;
+        round.value(metric).filter(|&value| value > 0.0)
     };
     baseline
         .rounds
@@ -59,15 +60,15 @@ pub(super) fn log_ratios(baseline: &Cell, other: &Cell, metric: Metric) -> Vec<f
 
 /// `None` for a metric that this workload does not have.
 pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<Comparison> {
-    if metric == Metric::GoodputPerS
+    if metric == Metric::per_second(Count::GoodRequests)
         && (baseline.run.slo().is_none() || baseline.run.slo() != other.run.slo())
     {
         return None;
     }
     let logs = log_ratios(baseline.cell, other.cell, metric);
-    let objection = audit::objection(baseline, other).map(|warning| warning.kind.reason());
+    let objection = audit::objection(baseline, other, metric).map(|warning| warning.kind.reason());
     let is_expected = objection.is_some()
-        && Metric::HEADLINE.contains(&metric)
+        && metric.prominence == Prominence::Headline
         && (baseline.cell.ok() == 0 || other.cell.ok() == 0);
     if logs.is_empty() && !is_expected {
         return None;
@@ -81,21 +82,21 @@ pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<C
     let (ratio, interval) = interval::ratio(&logs, pilot).unzip();
     let (interval, ratio_or_one) = (interval.flatten(), ratio.unwrap_or(1.0));
     // A round with no good request has no ratio, and leaving it out would flatter the backend.
-    let hides_rounds = metric == Metric::GoodputPerS
-        && logs.len() < log_ratios(baseline.cell, other.cell, Metric::RequestsPerS).len();
+    let hides_rounds = metric == Metric::per_second(Count::GoodRequests)
+        && logs.len() < log_ratios(baseline.cell, other.cell, Metric::per_second(Count::Requests)).len();
     let objection = objection
         .or(hides_rounds.then_some("in some rounds no request met the SLOs"))
-        .or((metric == Metric::Time(Latency::E2e, 50)
+        .or((metric == Metric::median(Latency::E2e)
             && !other.run.has_rounds
             && !outputs_match(baseline.cell, other.cell))
         .then_some("the outputs differ in length"))
         .or(interval.is_none().then_some("one round gives no interval"));
     let verdict = match interval {
-        Some([low, high]) if objection.is_none() => match ratio_or_one > 1.0 {
+        Some([low, high]) if objection.is_none() => match metric.worse_by(ratio_or_one) {
             _ if (low..=high).contains(&1.0) || (ratio_or_one - 1.0).abs() < SMALLEST_DIFFERENCE => {
                 Verdict::NoDifference
             }
-            is_higher if is_higher == metric.higher_is_better() => Verdict::Better,
+            ..0.0 => Verdict::Better,
             _ => Verdict::Worse,
         },
         _ => Verdict::NotComparable,
@@ -124,7 +125,7 @@ impl Comparison {
     fn in_words(&self, objection: Option<&str>) -> String {
         let Self { baseline, backend, load, rounds, .. } = self;
         let (metric, setting) =
-            (self.metric.label(), if *load == Load::default() { "On".to_owned() } else { "At".to_owned() });
+            (self.metric.label, if *load == Load::default() { "On".to_owned() } else { "At".to_owned() });
         let (Some(ratio), Some([low, high]), None) = (self.ratio, self.interval, objection) else {
             return format!(
                 "{setting} {load}, {backend} cannot be compared with {baseline} on {metric}: {}.",

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::profile::WorkloadSpec;
 use crate::store::BackendFacts;
-use crate::workload::{Constraints, Turn, raw};
+use crate::workload::{CacheScope, Constraints, Turn, raw};
 use crate::{BenchError, Profile};
 
 pub(crate) struct Contender {
@@ -77,17 +77,25 @@ impl Contender {
         self.served.dialect.prompts
     }
 
-    /// `salt` is unique to this request.
-    pub(crate) async fn prepare(&self, turn: Turn, spec: &WorkloadSpec, salt: u64) -> Prepared {
-        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache, is_literal } = turn;
+    pub(crate) async fn prepare(
+        &self,
+        turn: Turn,
+        spec: &WorkloadSpec,
+        cache: Option<CacheScope>,
+    ) -> Prepared {
+        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache } = turn;
         let mut own = json!({});
         if endpoint != Endpoint::Embeddings {
             own = json!({"max_tokens": output_tokens, "stream": true});
-            match self.served.dialect.quirks.cache {
-                _ if !is_literal || spec.cache => {}
-                CacheSwitch::CachePrompt => own["cache_prompt"] = false.into(),
-                CacheSwitch::Salt => own["cache_salt"] = format!("{salt:016x}").into(),
-                CacheSwitch::Missing | CacheSwitch::Unknown => {}
+            match (self.served.dialect.quirks.cache, cache) {
+                (CacheSwitch::CachePrompt, Some(scope)) if !scope.is_shared => {
+                    own["cache_prompt"] = false.into()
+                }
+                // With the name, since two backends may be one engine.
+                (CacheSwitch::Salt, Some(scope)) => {
+                    own["cache_salt"] = format!("{:016x}", scope.id.with(self.name(), 0).0).into()
+                }
+                _ => {}
             }
         }
         fields.extend(
@@ -139,6 +147,7 @@ impl Contender {
             prompts: dialect.prompts.to_string(),
             context: self.details.context,
             vocabulary: self.details.vocabulary,
+            parameters: self.details.parameters,
             ignores_eos_setting: dialect.quirks.ignores.contains(&"ignore_eos"),
             always_caches: dialect.quirks.cache == CacheSwitch::Missing,
         }
@@ -151,16 +160,19 @@ pub(crate) fn constraints(contenders: &[Arc<Contender>]) -> (Constraints, Option
     let preference = |contender: &Contender| {
         (contender.served.model.tokenizer.is_none(), contender.served.dialect.quirks.own_template)
     };
-    let lenders =
+    let with_tokenizer =
         contenders.iter().enumerate().filter(|(_, contender)| contender.details.tokenizer.is_some());
-    let lender = lenders.min_by_key(|(_, contender)| preference(contender));
-    let tokenizer = lender.and_then(|(_, contender)| contender.details.tokenizer.clone());
+    let preferred = with_tokenizer.min_by_key(|(_, contender)| preference(contender));
+    let tokenizer = preferred.and_then(|(_, contender)| contender.details.tokenizer.clone());
     let must_be_up =
-        lender.map(|(position, _)| position).filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
+        preferred.map(|(position, _)| position).filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
     let constraints = Constraints {
         tokenizer,
         context: contenders.iter().filter_map(|contender| contender.details.context).min(),
         vocabulary: contenders.iter().filter_map(|contender| contender.details.vocabulary).min(),
+        caches_without_salt: contenders.iter().any(|contender| {
+            matches!(contender.served.dialect.quirks.cache, CacheSwitch::CachePrompt | CacheSwitch::Missing)
+        }),
         text_only: contenders
             .iter()
             .find(|contender| contender.form() != PromptForm::Tokens)

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use paceline_catalog::Backend;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
@@ -16,6 +17,10 @@ const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long an engine gets to exit by itself before it is killed.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
+
+/// Reads a process group's id, and ends that group when its input closes: which it does however we die.
+const WATCHDOG: &str =
+    r#"read group || exit; read _; kill -s TERM -- "-$group" && sleep 2 && kill -s KILL -- "-$group""#;
 
 pub(crate) struct Supervisor {
     log_folder: PathBuf,
@@ -27,6 +32,8 @@ struct Process {
     backend: String,
     child: Child,
     group: Option<Pid>,
+    log_path: PathBuf,
+    _watchdog: Child,
 }
 
 impl Supervisor {
@@ -68,9 +75,15 @@ impl Supervisor {
                 .spawn()
         };
         tracing::info!(backend = backend.name, "starting");
+        let mut watchdog = watchdog().map_err(|error| failed(format!("cannot run `sh`: {error}")))?;
         let child = spawn().map_err(|error| failed(format!("cannot run `{program}`: {error}")))?;
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        let process = self.running.insert(Process { backend: backend.name.clone(), child, group });
+        if let Some((input, id)) = watchdog.stdin.as_mut().zip(child.id()) {
+            let _ = input.write_all(format!("{id}\n").as_bytes()).await;
+        }
+        let name = backend.name.clone();
+        let process =
+            self.running.insert(Process { backend: name, child, group, log_path, _watchdog: watchdog });
 
         let patience = backend.config.start_timeout.unwrap_or(DEFAULT_START_TIMEOUT);
         let ready = async {
@@ -78,7 +91,7 @@ impl Supervisor {
                 sleep(POLL).await;
             }
         };
-        let see_log = format!("its output is in {}", log_path.display());
+        let see_log = format!("its output is in {}", process.log_path.display());
         let late = |_| failed(format!("not ready within {patience:?} (`start_timeout`); {see_log}"));
         tokio::select! {
             ready = timeout(patience, ready) => ready.map(|()| true).map_err(late),
@@ -87,6 +100,14 @@ impl Supervisor {
                 Err(failed(format!("its `command` ended before it was ready ({status}); {see_log}")))
             }
         }
+    }
+
+    /// How the engine that should be running has ended, if it has.
+    pub(crate) async fn death(&mut self) -> Option<String> {
+        let process = self.running.as_mut()?;
+        // Its sockets close a moment before it can be waited for.
+        let status = timeout(4 * POLL, process.child.wait()).await.ok()?.ok()?;
+        Some(format!("its `command` died ({status}); its output is in {}", process.log_path.display()))
     }
 
     /// Returns once the engine's memory is free.
@@ -113,6 +134,13 @@ impl Supervisor {
             stopped.group = None;
         }
     }
+}
+
+/// In a group of its own, which Ctrl-C does not reach. Dropping it kills it before it can act.
+fn watchdog() -> std::io::Result<Child> {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", WATCHDOG]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.process_group(0).kill_on_drop(true).spawn()
 }
 
 impl Drop for Process {

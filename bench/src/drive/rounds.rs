@@ -1,50 +1,30 @@
 //! For each load, rounds in which every backend has a turn, in an order that rotates.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use paceline_catalog::Config;
-use paceline_protocol::{Load, Record};
+use paceline_protocol::Load;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Sharding;
 use super::contender::Contender;
+use super::failures::FailureStreak;
 use super::process::Supervisor;
+use super::progress::{Progress, Throughput, TurnStart};
 use super::search::Search;
-use super::trial::{Sink, Turn};
-use crate::analysis::{Run, rounds_needed};
-use crate::profile::LoadSpec;
-use crate::store::Shard;
-use crate::store::{FORMAT, FinishedTurn, Folder};
-use crate::workload::{Seed, Workload};
+use super::trial::{Halt, Purpose, Trial};
+use super::{Sharding, pace, warm_up};
+use crate::analysis::{Flow, Run, rounds_needed};
+use crate::metric::Count;
+use crate::profile::{LoadSpec, users};
+use crate::store::{
+    FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard, TURNS, UNCOUNTED,
+};
+use crate::workload::{RoundSeeds, Seed, Workload};
 use crate::{BenchError, Profile};
 
-/// Hears of a run as it goes.
-pub trait Progress: Send + Sync {
-    fn turn_started(&self, turn: &TurnStart);
-    fn request_finished(&self, record: &Record);
-    fn turn_finished(&self);
-}
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TurnStart {
-    pub backend: String,
-    pub load: Load,
-    /// Counted from 1.
-    pub round: u32,
-    pub rounds: u32,
-    /// How many conversations, where that is fixed.
-    pub conversations: Option<u64>,
-    pub duration: Option<Duration>,
-    /// The wait for its place in a timetable.
-    pub starts_in: Duration,
-    /// Turns after this one, as far as they are planned.
-    pub turns_left: usize,
-}
-
 /// All that is settled before the first request.
-pub(crate) struct Setting {
+pub(crate) struct RunPlan {
     pub(crate) profile: Profile,
     pub(crate) sharding: Sharding,
     pub(crate) contenders: Vec<Arc<Contender>>,
@@ -52,94 +32,97 @@ pub(crate) struct Setting {
     pub(crate) config: Arc<Config>,
 }
 
+/// How a backend has fared so far.
+#[derive(Default)]
+struct Standing {
+    /// The most users that it has been warmed up for, since it started.
+    warm_for: usize,
+    streak: Arc<Mutex<FailureStreak>>,
+    /// The step at which it was last given up on. It gets one more try, at the next load.
+    given_up_at: Option<usize>,
+    is_dropped: bool,
+}
+
 pub(crate) struct Rounds<'a> {
-    profile: Profile,
-    sharding: Sharding,
-    contenders: Vec<Arc<Contender>>,
-    workload: Arc<Workload>,
-    config: Arc<Config>,
+    plan: RunPlan,
     folder: Arc<Folder>,
     supervisor: &'a mut Supervisor,
     progress: Arc<dyn Progress>,
     stop: &'a CancellationToken,
-    is_warm: Vec<bool>,
+    fresh: Seed,
+    standings: Vec<Standing>,
     steps_done: usize,
     turns_done: u64,
 }
 
 impl<'a> Rounds<'a> {
     pub(crate) fn new(
-        setting: Setting,
+        plan: RunPlan,
         folder: Arc<Folder>,
         supervisor: &'a mut Supervisor,
         progress: Arc<dyn Progress>,
         stop: &'a CancellationToken,
     ) -> Self {
-        let Setting { profile, sharding, contenders, workload, config } = setting;
-        let is_warm = vec![false; contenders.len()];
-        Self {
-            profile,
-            sharding,
-            contenders,
-            workload,
-            config,
-            folder,
-            supervisor,
-            progress,
-            stop,
-            is_warm,
-            steps_done: 0,
-            turns_done: 0,
-        }
+        let standings = plan.contenders.iter().map(|_| Standing::default()).collect();
+        // Shards must share their caches, and have nothing else in common that is new.
+        let fresh =
+            Seed(plan.sharding.start_of(0).map_or_else(rand::random, |start| start.as_nanosecond() as u64));
+        Self { plan, folder, supervisor, progress, stop, fresh, standings, steps_done: 0, turns_done: 0 }
     }
 
     pub(crate) async fn run(mut self) -> Result<(), BenchError> {
-        let everyone: Vec<usize> = (0..self.contenders.len()).collect();
+        let (everyone, spec) = (Vec::from_iter(0..self.standings.len()), self.plan.profile.load.clone());
         // A timetable leaves no room for a warm-up between turns.
-        if let Some(&load) = self.sharding.start_of(0).and(self.profile.load.steps().first()) {
-            for (backend, contender) in self.contenders.clone().iter().enumerate() {
-                if contender.backend.config.command.is_empty() {
-                    self.warm_up(contender, load).await?;
-                    self.is_warm[backend] = true;
+        if let Some(heaviest) = self.plan.sharding.start_of(0).and(spec.steps().into_iter().max_by_key(users))
+        {
+            for &backend in &everyone {
+                if self.plan.contenders[backend].backend.config.command.is_empty() {
+                    self.warm_up(backend, heaviest).await?;
                 }
             }
         }
-        for load in self.profile.load.steps() {
+        for load in spec.steps() {
             self.step(load, &everyone).await?;
         }
-        let Some(range) = self.profile.load.search else { return Ok(()) };
+        let Some(range) = spec.search else { return Ok(()) };
         let mut search = Search::new(range, everyone.len());
         while let Some((rate, backends)) = search.next() {
-            let load = self.profile.load.at_rate(rate);
+            let load = spec.at_rate(rate);
             self.step(load, &backends).await?;
             let run = Run::read(&self.folder.path)?;
             for backend in backends {
-                search.note(backend, rate, run.meets_slo(self.contenders[backend].name(), load));
+                search.note(backend, rate, run.meets_slo(self.plan.contenders[backend].name(), load));
             }
         }
         Ok(())
     }
 
     async fn step(&mut self, load: Load, backends: &[usize]) -> Result<(), BenchError> {
-        let (mut round, mut rounds) = (0, self.profile.rounds);
-        while round < rounds {
-            let later_steps = self.profile.load.steps().len().saturating_sub(self.steps_done + 1);
-            let later_rounds = (rounds - round - 1) as usize + later_steps * self.profile.rounds as usize;
+        let Profile { rounds: planned, precision, max_rounds, .. } = self.plan.profile;
+        let later_steps = self.plan.profile.load.steps().len().saturating_sub(self.steps_done + 1);
+        let (mut round, mut rounds) = (0, planned);
+        while round < rounds && backends.iter().any(|&backend| self.takes_part(backend)) {
+            let later_rounds = (rounds - round - 1) as usize + later_steps * planned as usize;
             for place in 0..backends.len() {
                 let backend = backends[(place + round as usize) % backends.len()];
                 let turns_left = backends.len() - place - 1 + later_rounds * backends.len();
-                self.turn(backend, load, (round, rounds), turns_left).await?;
+                if self.takes_part(backend) {
+                    self.turn(backend, load, (round, rounds), turns_left).await?;
+                }
+                self.turns_done += 1;
             }
             round += 1;
-            if round == self.profile.rounds
-                && let Some(precision) = self.profile.precision
-            {
-                rounds = rounds_needed(&Run::read(&self.folder.path)?, load, precision)
-                    .clamp(round, self.profile.max_rounds);
+            if let Some(precision) = precision.filter(|_| round == planned) {
+                rounds =
+                    rounds_needed(&Run::read(&self.folder.path)?, load, precision).clamp(round, max_rounds);
             }
         }
         self.steps_done += 1;
         Ok(())
+    }
+
+    fn takes_part(&self, backend: usize) -> bool {
+        !self.standings[backend].is_dropped && self.standings[backend].given_up_at != Some(self.steps_done)
     }
 
     async fn turn(
@@ -149,89 +132,163 @@ impl<'a> Rounds<'a> {
         (round, rounds): (u32, u32),
         turns_left: usize,
     ) -> Result<(), BenchError> {
-        let contender = self.contenders[backend].clone();
-        let started = self
-            .stop
-            .run_until_cancelled(self.supervisor.switch_to(&contender.backend))
-            .await
-            .ok_or(BenchError::Interrupted)??;
-        if !std::mem::replace(&mut self.is_warm[backend], true) || started {
-            self.warm_up(&contender, load).await?;
+        let contender = self.plan.contenders[backend].clone();
+        match self.stop.run_until_cancelled(self.supervisor.switch_to(&contender.backend)).await {
+            None => return Err(BenchError::Interrupted),
+            Some(Err(cause)) => return self.give_up(backend, load, &cause.to_string(), true),
+            Some(Ok(true)) => self.standings[backend].warm_for = 0,
+            Some(Ok(false)) => {}
         }
-        let (folder, progress) = (self.folder.clone(), self.progress.clone());
-        let mut turn = self.new_turn(
-            &contender,
-            load,
-            Arc::new(move |record| {
+        self.warm_up(backend, load).await?;
+
+        let (mut trial, flow) = (self.trial(backend, load), Arc::new(Mutex::new(Flow::default())));
+        let (folder, progress, tally) = (self.folder.clone(), self.progress.clone(), flow.clone());
+        trial.sink = Arc::new(move |record, is_counted, window| {
+            if is_counted || window.is_some() {
+                tally.lock().add(record, window);
+            }
+            if is_counted {
                 progress.request_finished(record);
-                folder.record(record)
-            }),
-        );
-        (turn.round, turn.starts_at) = (round, self.sharding.start_of(self.turns_done));
-        turn.seed = turn.seed.with("step", self.steps_done as u64).with("round", round.into());
-        // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
-        if self.workload.has_literal_rows() && load.replay.is_none() {
-            turn.first_row = self.profile.requests().unwrap_or(0).saturating_mul(round.into());
-        }
-        let (backend, conversations, duration) =
-            (contender.name().to_owned(), turn.conversations, turn.spec.duration);
+            }
+            folder.append(if is_counted { REQUESTS } else { UNCOUNTED }, record)
+        });
+        (trial.round, trial.starts_at) = (round, self.plan.sharding.start_of(self.turns_done));
+        let of_round = |seed: Seed| seed.with("step", self.steps_done as u64).with("round", round.into());
+        trial.seeds = RoundSeeds {
+            prompts: of_round(trial.seeds.prompts),
+            fresh: of_round(self.fresh),
+            stretch: round.into(),
+        };
         self.progress.turn_started(&TurnStart {
-            backend: backend.clone(),
+            backend: contender.name().to_owned(),
             load,
             round: round + 1,
             rounds,
-            conversations,
-            duration,
-            starts_in: turn.starts_in(),
+            conversations: trial.conversations,
+            duration: trial.spec.duration,
+            starts_in: trial.starts_in(),
             turns_left,
         });
-        let result = turn.run().await;
+        let result = pace::run(trial).await;
+        if let Ok(finished) = &result {
+            let mut flow = flow.lock();
+            finished.window.inspect(|&window| flow.set_window(window));
+            self.progress.turn_measured(&Throughput {
+                requests_per_s: flow.per_second(Count::Requests),
+                prompt_tokens_per_s: flow.per_second(Count::PromptTokens),
+                output_tokens_per_s: flow.per_second(Count::OutputTokens),
+            });
+        }
         self.progress.turn_finished();
-        self.turns_done += 1;
-        let (started_at, engine) = result?;
-        self.folder.finish_turn(&FinishedTurn { format: FORMAT, backend, load, round, started_at, engine })
+
+        let keeps_failing = match result {
+            Err(Halt::Run(error)) => return Err(error),
+            Err(Halt::BackendFailing) => true,
+            Ok(finished) => {
+                let (backend, started_at) = (contender.name().to_owned(), finished.started_at);
+                let (engine, window) = (finished.engine, finished.window);
+                self.folder.append(
+                    TURNS,
+                    &FinishedTurn { format: FORMAT, backend, load, round, started_at, engine, window },
+                )?;
+                false
+            }
+        };
+        self.look_after(backend, load, keeps_failing).await
     }
 
-    async fn warm_up(&self, contender: &Arc<Contender>, load: Load) -> Result<(), BenchError> {
-        if self.profile.warmup == 0 {
+    /// After a turn that ended in failures, finds out whether the engine is still there.
+    async fn look_after(
+        &mut self,
+        backend: usize,
+        load: Load,
+        keeps_failing: bool,
+    ) -> Result<(), BenchError> {
+        let (standing, engine) = (&mut self.standings[backend], &self.plan.contenders[backend].backend);
+        if !standing.streak.lock().is_failing() {
+            standing.given_up_at = None;
             return Ok(());
         }
-        let note_failure = |record: &Record| {
-            record.error.iter().for_each(|error| {
-                tracing::warn!(backend = record.backend, "a warm-up request failed: {error}")
-            });
-            Ok(())
-        };
-        let shard = self.sharding.shard();
-        let closed_loop = Load {
-            concurrency: Some(load.concurrency.map_or(1, |all| shard.streams(all))),
-            ..Load::default()
-        };
-        let mut turn = self.new_turn(contender, closed_loop, Arc::new(note_failure));
-        turn.seed = turn.seed.with("warm-up", self.turns_done).with("shard", shard.index.into());
-        turn.shard = Shard::WHOLE;
-        (turn.spec, turn.conversations) = (LoadSpec::default(), Some(self.profile.warmup));
-        // A file's last rows are the least likely to be measured.
-        turn.first_row = self.workload.row_count().unwrap_or(0).saturating_sub(self.profile.warmup);
-        turn.run().await.map(drop)
+        let (cause, is_second_time) = (standing.streak.lock().cause(), standing.given_up_at.is_some());
+        match (engine.check_health().await, self.supervisor.death().await) {
+            (_, Some(death)) => self.give_up(backend, load, &death, true),
+            (Err(gone), None) => self.give_up(backend, load, &gone.message, true),
+            (Ok(()), None) if keeps_failing => self.give_up(backend, load, &cause, is_second_time),
+            (Ok(()), None) => Ok(()),
+        }
     }
 
-    fn new_turn(&self, contender: &Arc<Contender>, load: Load, sink: Arc<Sink>) -> Turn {
-        let whole_file = self.workload.row_count().filter(|_| self.profile.load.duration.is_none());
-        Turn {
-            contender: contender.clone(),
-            workload: self.workload.clone(),
-            config: self.config.clone(),
-            spec: self.profile.load.clone(),
+    fn give_up(
+        &mut self,
+        backend: usize,
+        load: Load,
+        cause: &str,
+        is_for_good: bool,
+    ) -> Result<(), BenchError> {
+        let standing = &mut self.standings[backend];
+        (standing.given_up_at, standing.is_dropped) = (Some(self.steps_done), is_for_good);
+        let extent = if is_for_good { "from" } else { "at" };
+        let until = if is_for_good { " on" } else { "" };
+        self.note(
+            IncidentKind::GaveUp,
+            backend,
+            load,
+            &format!("was given up on {extent} {load}{until}: {cause}"),
+        )
+    }
+
+    fn note(&self, kind: IncidentKind, backend: usize, load: Load, what: &str) -> Result<(), BenchError> {
+        let backend = self.plan.contenders[backend].name().to_owned();
+        let message = format!("`{backend}` {what}");
+        tracing::warn!("{message}");
+        self.folder.append(INCIDENTS, &Incident { format: FORMAT, kind, backend, load, message })
+    }
+
+    /// Does nothing for a backend that is warm enough for this load.
+    async fn warm_up(&mut self, backend: usize, load: Load) -> Result<(), BenchError> {
+        let (requests, shard) = (self.plan.profile.warmup, self.plan.sharding.shard());
+        let wanted = users(&load).map_or(1, |all| shard.streams(all));
+        let standing = &mut self.standings[backend];
+        // A stated count is sent once, whatever the load.
+        let is_warm = standing.warm_for >= if requests.is_some() { 1 } else { wanted };
+        if is_warm || requests == Some(0) || standing.given_up_at.is_some() {
+            return Ok(());
+        }
+        standing.warm_for = wanted;
+        let batch = |number| {
+            let mut trial = self.trial(backend, Load { concurrency: Some(wanted), ..Load::default() });
+            let own = |seed: Seed| seed.with("warm-up", self.turns_done).with("shard", shard.index.into());
+            trial.seeds = RoundSeeds {
+                prompts: own(trial.seeds.prompts),
+                fresh: own(self.fresh).with("batch", number),
+                stretch: 0,
+            };
+            Trial { shard: Shard::WHOLE, spec: LoadSpec::default(), ..trial }
+        };
+        match warm_up::run(requests, batch).await? {
+            Some(unsettled) => self.note(IncidentKind::StillWarming, backend, load, &unsettled),
+            None => Ok(()),
+        }
+    }
+
+    fn trial(&self, backend: usize, load: Load) -> Trial {
+        let RunPlan { profile, sharding, contenders, workload, config } = &self.plan;
+        let whole_file = workload.row_count().filter(|_| profile.load.duration.is_none());
+        Trial {
+            contender: contenders[backend].clone(),
+            workload: workload.clone(),
+            config: config.clone(),
+            spec: profile.load.clone(),
             load,
             round: 0,
-            shard: self.sharding.shard(),
+            shard: sharding.shard(),
             starts_at: None,
-            seed: Seed(self.profile.seed.unwrap_or(0)),
-            first_row: 0,
-            conversations: self.profile.requests().or(whole_file),
+            seeds: RoundSeeds { prompts: Seed(profile.seed.unwrap_or(0)), fresh: self.fresh, stretch: 0 },
+            conversations: profile.requests(load).or(whole_file),
+            purpose: Purpose::Measure,
             label: format!("t{}", self.turns_done),
-            sink,
+            sink: Arc::new(|_, _, _| Ok(())),
+            streak: self.standings[backend].streak.clone(),
             stop: self.stop.child_token(),
         }
     }

@@ -2,110 +2,66 @@
 
 use std::time::Duration;
 
-use paceline_catalog::Link;
-use reqwest::Method;
+use paceline_catalog::{Link, MetricsPage};
 use tokio_util::sync::CancellationToken;
 
 use crate::store::EngineLoad;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(2);
-
-const RUNNING: &[&str] = &[
-    "llamacpp:requests_processing",
-    "vllm:num_requests_running",
-    "sglang:num_running_reqs",
-    "paceline_local_sequences_running",
-];
-const WAITING: &[&str] = &[
-    "llamacpp:requests_deferred",
-    "vllm:num_requests_waiting",
-    "sglang:num_queue_reqs",
-    "paceline_local_sequences_waiting",
-];
-const KV_USE: &[&str] = &[
-    "llamacpp:kv_cache_usage_ratio",
-    "vllm:kv_cache_usage_perc",
-    "vllm:gpu_cache_usage_perc",
-    "sglang:token_usage",
-    "paceline_local_kv_cache_usage_ratio",
-];
-const CACHE_HITS: &[&str] =
-    &["vllm:prefix_cache_hits_total", "sglang:cached_tokens_total", "paceline_local_cached_tokens_total"];
 
 pub(super) struct Scraper<'a> {
     link: &'a Link,
-    hits_before: Option<f64>,
+    before: MetricsPage,
 }
 
 impl<'a> Scraper<'a> {
-    /// `None` for an engine that has none of these metrics, which is then left in peace.
+    /// `None` for an engine that has none of the known metrics, which is then left in peace.
     pub(super) async fn start(link: &'a Link) -> Option<Self> {
-        let is_known =
-            |page: &String| [RUNNING, WAITING, KV_USE].iter().any(|names| total(page, names).is_some());
-        let page = fetch(link).await.filter(is_known)?;
-        Some(Self { link, hits_before: total(&page, CACHE_HITS) })
+        let is_known = |page: &MetricsPage| requests(page).or(page.max(|names| names.kv_use)).is_some();
+        Some(Self { link, before: MetricsPage::fetch(link).await.filter(is_known)? })
     }
 
-    pub(super) async fn watch(self, over: &CancellationToken) -> EngineLoad {
-        let mut seen = EngineLoad::default();
+    /// `our_peak` is the most sequences that we have had in flight, if nobody else should have any.
+    /// The peak is used because an engine's gauges lag.
+    pub(super) async fn watch(
+        self,
+        over: &CancellationToken,
+        our_peak: impl Fn() -> Option<usize>,
+    ) -> EngineLoad {
+        let (mut seen, mut others) = (EngineLoad::default(), Vec::from_iter(requests(&self.before)));
         // The first look comes soon, so that even a short turn is seen under load.
         let mut pause = INTERVAL / 10;
-        loop {
+        let after = loop {
             let is_last = over.run_until_cancelled(tokio::time::sleep(pause)).await.is_none();
-            let page = fetch(self.link).await.unwrap_or_default();
-            let [running_max, waiting_max, kv_use_max] =
-                [RUNNING, WAITING, KV_USE].map(|names| total(&page, names));
-            let hits = total(&page, CACHE_HITS).filter(|_| is_last);
-            let cache_hit_tokens =
-                hits.map(|after| after - self.hits_before.unwrap_or(0.0)).filter(|&rise| rise >= 0.0);
-            seen = seen.merge(EngineLoad { running_max, waiting_max, kv_use_max, cache_hit_tokens });
+            let page = MetricsPage::fetch(self.link).await.unwrap_or_default();
+            seen = seen.merge(EngineLoad {
+                running_max: page.sum(|names| names.running),
+                waiting_max: page.sum(|names| names.waiting),
+                kv_use_max: page.max(|names| names.kv_use),
+                acceptance: page.max(|names| names.acceptance).filter(|&share| share > 0.0),
+                ..EngineLoad::default()
+            });
             if is_last {
-                return seen;
+                break page;
             }
+            others.extend(requests(&page).zip(our_peak()).map(|(all, ours)| all - ours as f64));
             pause = INTERVAL;
+        };
+        let rise = |names| {
+            Some(after.sum(names)? - self.before.sum(names).unwrap_or(0.0)).filter(|&rise| rise >= 0.0)
+        };
+        others.sort_by(f64::total_cmp);
+        EngineLoad {
+            cache_hit_tokens: rise(|names| names.cache_hit_tokens),
+            output_tokens: rise(|names| names.output_tokens),
+            draft_tokens: rise(|names| names.draft_tokens),
+            draft_tokens_accepted: rise(|names| names.accepted_tokens),
+            other_requests: (others.len() > 1).then(|| others[(others.len() - 1) / 2].max(0.0)),
+            ..seen
         }
     }
 }
 
-async fn fetch(link: &Link) -> Option<String> {
-    link.request(Method::GET, "/metrics")
-        .timeout(PATIENCE)
-        .send()
-        .await
-        .ok()?
-        .error_for_status()
-        .ok()?
-        .text()
-        .await
-        .ok()
-}
-
-/// The sum over labels, of the first of `names` that is there. A share is the largest instead.
-fn total(page: &str, names: &[&str]) -> Option<f64> {
-    names.iter().find_map(|name| {
-        let values = page.lines().filter_map(|line| {
-            let rest = line.strip_prefix(name).filter(|rest| rest.starts_with(['{', ' ']))?;
-            rest.rsplit('}')
-                .next()?
-                .split_whitespace()
-                .next()?
-                .parse::<f64>()
-                .ok()
-                .filter(|value| value.is_finite())
-        });
-        values.reduce(|a, b| if names == KV_USE { a.max(b) } else { a + b })
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_metric_is_summed_over_its_labels_and_not_confused_with_a_longer_name() {
-        let page = "# HELP vllm:num_requests_waiting 9\nvllm:num_requests_waiting{engine=\"0\",model=\"a b\"} 2.0\n\
-                    vllm:num_requests_waiting{engine=\"1\"} 3 1700000000\nvllm:num_requests_waiting_by_reason{r=\"x\"} 50\n";
-        assert_eq!((total(page, WAITING), total(page, RUNNING)), (Some(5.0), None));
-    }
+fn requests(page: &MetricsPage) -> Option<f64> {
+    Some(page.sum(|names| names.running)? + page.sum(|names| names.waiting).unwrap_or(0.0))
 }

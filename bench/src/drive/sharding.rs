@@ -90,7 +90,15 @@ impl Sharding {
             ("precision", profile.precision.is_some(), decides_alone.clone()),
             ("load.search", profile.load.search.is_some(), decides_alone.clone()),
             ("gate", profile.gate.is_some(), decides_alone),
-            ("load.requests", profile.requests().is_some_and(|requests| requests < count), too_few.clone()),
+            (
+                "load.requests",
+                profile
+                    .load
+                    .steps()
+                    .into_iter()
+                    .any(|load| profile.requests(load).is_some_and(|requests| requests < count)),
+                too_few.clone(),
+            ),
             (
                 "load.concurrency",
                 profile

@@ -4,7 +4,7 @@ use paceline_catalog::SetupError;
 use paceline_protocol::Endpoint;
 
 use super::{Arrivals, Profile};
-use crate::analysis::Metric;
+use crate::metric::Metric;
 
 /// Slower or faster than this is a slip, and would overflow a clock.
 const RATES: std::ops::RangeInclusive<f64> = 1e-4..=1e7;
@@ -42,7 +42,7 @@ impl Profile {
                 "gate.metrics",
                 format!(
                     "there is no metric `{name}`; the metrics are {}",
-                    Metric::ALL.map(Metric::name).join(", ")
+                    Vec::from_iter(Metric::ALL.iter().map(|metric| metric.name)).join(", ")
                 ),
             ));
         }
@@ -152,6 +152,11 @@ impl Profile {
                 "slo.attainment",
                 self.slo.is_none_or(|slo| is_share(slo.attainment)),
                 "must be between 0 and 1",
+            ),
+            (
+                "gate",
+                self.gate.as_ref().is_none_or(|gate| gate.against.is_some() || self.slo.is_some()),
+                "needs a saved run to be `against`, or an [slo] table",
             ),
             (
                 "gate.margin",

@@ -20,14 +20,14 @@ const NORMAL_REACH: f64 = 4.0;
 )]
 pub(crate) enum Lengths {
     Fixed(u32),
-    Mixed(Vec<Share>),
+    Mixed(Vec<Weighted>),
     Uniform { min: u32, max: u32 },
     Normal { mean: f64, stddev: f64 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Share {
+pub(crate) struct Weighted {
     tokens: Lengths,
     weight: f64,
 }

@@ -15,10 +15,13 @@ use paceline_protocol::{Endpoint, Load};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(crate) use lengths::{Lengths, MAX_TOKENS};
-pub use overrides::Overrides;
+pub use overrides::{GateFlags, Overrides};
 
 /// Per round and backend, for a synthetic workload that states neither a count nor a duration.
-const DEFAULT_REQUESTS: u64 = 20;
+const FEWEST_DEFAULT_REQUESTS: u64 = 20;
+const DEFAULT_REQUESTS_PER_USER: u64 = 2;
+const DEFAULT_SECONDS_OF_A_RATE: f64 = 4.0;
+const DEFAULT_MARGIN: f64 = 0.05;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,7 +29,8 @@ pub struct Profile {
     pub(crate) backends: Vec<String>,
     pub(crate) model: Option<String>,
     pub(crate) rounds: u32,
-    pub(crate) warmup: u64,
+    /// `None` goes on until times level off.
+    pub(crate) warmup: Option<u64>,
     pub(crate) seed: Option<u64>,
     /// Go on until the interval reaches this far to either side of the ratio, as a share of it.
     pub(crate) precision: Option<f64>,
@@ -45,7 +49,7 @@ impl Default for Profile {
             backends: Vec::new(),
             model: None,
             rounds: 5,
-            warmup: 2,
+            warmup: None,
             seed: None,
             precision: None,
             max_rounds: 50,
@@ -61,7 +65,7 @@ impl Default for Profile {
 impl Profile {
     pub fn load(path: &Path) -> Result<Self, SetupError> {
         let mut profile = Self::parse(&read_toml(path)?, &path.display().to_string())?;
-        let saved_run = profile.gate.iter_mut().map(|gate| &mut gate.against);
+        let saved_run = profile.gate.iter_mut().flat_map(|gate| &mut gate.against);
         for relative in saved_run.chain(&mut profile.workload.file) {
             *relative = path.with_file_name("").join(&relative);
         }
@@ -83,10 +87,42 @@ impl Profile {
         SetupError::new(format!("{}: `{key}`", self.origin), problem)
     }
 
-    /// `None` runs for the duration, or through the whole file.
-    pub(crate) fn requests(&self) -> Option<u64> {
+    /// The counted requests of a round. `None` runs for the duration, or through the whole file.
+    pub(crate) fn requests(&self, load: Load) -> Option<u64> {
         let is_open_ended = self.load.duration.is_some() || self.workload.file.is_some();
-        self.load.requests.map(u64::from).or((!is_open_ended).then_some(DEFAULT_REQUESTS))
+        let for_the_load = match load.rate {
+            Some(rate) => (rate * DEFAULT_SECONDS_OF_A_RATE).ceil() as u64,
+            None => load.concurrency.unwrap_or(0) as u64 * DEFAULT_REQUESTS_PER_USER,
+        };
+        let by_default = (!is_open_ended).then_some(for_the_load.max(FEWEST_DEFAULT_REQUESTS));
+        self.load.requests.map(u64::from).or(by_default)
+    }
+
+    /// As stated, or the default under no load.
+    pub(crate) fn base_requests(&self) -> Option<u64> {
+        self.requests(Load::default())
+    }
+
+    pub(crate) fn most_rounds(&self) -> u32 {
+        if self.precision.is_some() { self.max_rounds } else { self.rounds }
+    }
+
+    /// Takes over how a saved run was measured, where this profile does not say.
+    pub(crate) fn measure_like(&mut self, saved: &Self) {
+        let load = &mut self.load;
+        if saved.predates_steady_state() {
+            (load.steady, load.exact_rate) = (load.steady.or(Some(false)), load.exact_rate.or(Some(false)));
+            self.load.requests = self.base_requests().and_then(NonZero::new);
+        }
+        self.load.steady = self.load.steady.or(saved.load.steady);
+        self.load.exact_rate = self.load.exact_rate.or(saved.load.exact_rate);
+        self.warmup = self.warmup.or(saved.warmup);
+        self.workload.cache = self.workload.cache.or(saved.workload.cache);
+    }
+
+    /// Of the profile in a `run.json`, where `steady` has been written for as long as it has existed.
+    pub(crate) fn predates_steady_state(&self) -> bool {
+        self.load.steady.is_none()
     }
 }
 
@@ -104,8 +140,9 @@ pub(crate) struct WorkloadSpec {
     pub(crate) turns: Option<NonZero<u32>>,
     #[serde(with = "humantime_serde")]
     pub(crate) think_time: Duration,
-    /// Leave the engines' prefix caches on for a file's own text.
-    pub(crate) cache: bool,
+    /// `true` leaves the engines' prefix caches alone, and `false` keeps a file's text out of them.
+    /// `None` lets them keep what the workload shares within a round.
+    pub(crate) cache: Option<bool>,
     pub(crate) extra: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -153,6 +190,9 @@ pub(crate) struct LoadSpec {
     #[serde(deserialize_with = "any_case")]
     pub(crate) arrivals: Arrivals,
     pub(crate) burstiness: Option<f64>,
+    /// Whether random arrivals are scaled so that each round has just the rate asked for.
+    pub(crate) exact_rate: Option<bool>,
+    pub(crate) steady: Option<bool>,
     pub(crate) requests: Option<NonZero<u64>>,
     #[serde(with = "humantime_serde")]
     pub(crate) duration: Option<Duration>,
@@ -175,9 +215,35 @@ impl LoadSpec {
         streams.iter().map(|&streams| Load { concurrency: Some(streams), ..Load::default() }).collect()
     }
 
+    /// Whether uncounted requests bring this load up and keep it there. One user and a trace need none.
+    pub(crate) fn is_steady(&self, load: Load) -> bool {
+        self.steady == Some(true)
+            && load.replay.is_none()
+            && (load.rate.is_some() || load.concurrency > Some(1))
+    }
+
+    /// The most users of any step. A rate has one, as far as can be known.
+    pub(crate) fn most_users(&self) -> usize {
+        self.steps().iter().filter_map(users).max().unwrap_or(1)
+    }
+
+    /// The standard deviation of the gaps between arrivals, over their mean.
+    pub(crate) fn gap_spread(&self) -> f64 {
+        match self.arrivals {
+            Arrivals::Constant => 0.0,
+            Arrivals::Poisson => 1.0,
+            Arrivals::Bursty => self.burstiness.unwrap_or(3.0),
+        }
+    }
+
     pub(crate) fn at_rate(&self, rate: f64) -> Load {
         Load { concurrency: self.concurrency.first().copied(), rate: Some(rate), replay: None }
     }
+}
+
+/// How many send one request after another. `None` for a load that keeps a schedule.
+pub(crate) fn users(load: &Load) -> Option<usize> {
+    load.concurrency.filter(|_| load.rate.is_none() && load.replay.is_none())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,13 +283,21 @@ impl Default for Slo {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct Gate {
-    pub(crate) against: PathBuf,
+    /// `None` gates on the SLOs alone.
+    pub(crate) against: Option<PathBuf>,
     pub(crate) margin: f64,
     /// Empty means the headline metrics.
-    #[serde(default)]
     pub(crate) metrics: Vec<String>,
+    /// Whether "inconclusive" fails.
+    pub(crate) strict: bool,
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        Self { against: None, margin: DEFAULT_MARGIN, metrics: Vec::new(), strict: false }
+    }
 }
 
 /// A list is a sweep.

@@ -34,7 +34,7 @@ pub struct Overrides {
     /// Keep the file's own times, sped up by this
     #[arg(long, value_name = "SPEED,...", value_delimiter = ',', conflicts_with = "rate")]
     replay: Vec<f64>,
-    /// Requests per round and backend [default: 20, or the whole file]
+    /// Requests per round and backend [default: two per user, 4 s of a rate, at least 20; or the whole file]
     #[arg(long, value_name = "N")]
     requests: Option<NonZero<u64>>,
     /// Time per round and backend, such as 30s
@@ -43,7 +43,7 @@ pub struct Overrides {
     /// [default: 5]
     #[arg(long, value_name = "N")]
     rounds: Option<u32>,
-    /// Uncounted requests per backend [default: 2]
+    /// Requests that warm each backend up [default: until its times level off]
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
     /// [default: random]
@@ -52,12 +52,42 @@ pub struct Overrides {
     /// Add rounds until the intervals are this narrow, such as 2%
     #[arg(long, value_parser = parse_share)]
     precision: Option<f64>,
-    /// Exit with 1 if this run is worse than the saved one by more than --margin
+    /// Leave the engines' prefix caches alone, between rounds and runs too
+    #[arg(long)]
+    cache: bool,
+    /// Start each round cold and let it drain, in place of measuring under a steady load
+    #[arg(long)]
+    burst: bool,
+    #[command(flatten)]
+    gate: GateFlags,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct GateFlags {
+    /// Exit with 1 if this run is shown to be worse than the saved one by more than --margin, or misses its SLOs
     #[arg(long, value_name = "RUN_DIR")]
     gate: Option<PathBuf>,
     /// [default: 5%]
     #[arg(long, value_parser = parse_share, requires = "gate")]
     margin: Option<f64>,
+    /// Fail the gate also when the runs are too noisy to tell
+    #[arg(long)]
+    strict: bool,
+}
+
+impl GateFlags {
+    pub(crate) fn are_given(&self) -> bool {
+        self.gate.is_some() || self.strict
+    }
+
+    /// These flags over the gate that a profile has.
+    pub(crate) fn over(&self, own: Option<Gate>) -> Option<Gate> {
+        let strict = self.strict || own.as_ref().is_some_and(|gate| gate.strict);
+        let margin = self.margin.unwrap_or(Gate::default().margin);
+        let given =
+            self.gate.clone().map(|against| Gate { against: Some(against), margin, ..Gate::default() });
+        given.or(own).or(strict.then(Gate::default)).map(|gate| Gate { strict, ..gate })
+    }
 }
 
 impl Profile {
@@ -81,18 +111,15 @@ impl Profile {
         if flags.requests.is_some() || flags.duration.is_some() {
             (load.requests, load.duration) = (flags.requests, flags.duration);
         }
-        let gate = flags.gate.map(|against| Gate {
-            against,
-            margin: flags.margin.unwrap_or(0.05),
-            metrics: Vec::new(),
-        });
+        workload.cache = flags.cache.then_some(true).or(workload.cache);
+        load.steady = flags.burst.then_some(false).or(load.steady);
         Self {
             model: model.or(self.model),
             rounds: flags.rounds.unwrap_or(self.rounds),
-            warmup: flags.warmup.unwrap_or(self.warmup),
+            warmup: flags.warmup.or(self.warmup),
             seed: flags.seed.or(self.seed),
             precision: flags.precision.or(self.precision),
-            gate: gate.or(self.gate),
+            gate: flags.gate.over(self.gate),
             ..self
         }
     }

@@ -4,7 +4,8 @@ use paceline_protocol::Load;
 
 use super::chart::{Axis, Chart, Mark, Series};
 use super::grid::number;
-use crate::analysis::{Cell, Entry, Figures, Latency, Metric, Point};
+use crate::analysis::{Cell, Entry, Figures, Point};
+use crate::metric::{Count, Latency, Metric};
 
 const PERCENTILES: [f64; 13] =
     [0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999];
@@ -34,7 +35,7 @@ impl Charts<'_> {
                     let Some((_, all)) = pooled.iter().find(|(name, _)| *name == backend) else {
                         return Vec::new();
                     };
-                    let sample = latency.of(all);
+                    let sample = all.sample(latency);
                     let reached = PERCENTILES
                         .into_iter()
                         .filter(|percentile| sample.len() as f64 * (100.0 - percentile) > 99.9);
@@ -84,14 +85,14 @@ impl Charts<'_> {
             chart(
                 "throughput-against-latency",
                 "Throughput against latency",
-                ("requests/s", |figures| figures.requests_per_s),
-                ("end-to-end p50, ms", |figures| figures.get(Metric::Time(Latency::E2e, 50))),
+                ("requests/s", |figures| figures.get(Metric::per_second(Count::Requests))),
+                ("end-to-end p50, ms", |figures| figures.get(Metric::median(Latency::E2e))),
             ),
             chart(
                 "total-against-per-user",
                 "Total against per-user speed",
                 ("tokens/s per user", |figures| figures.output_tokens_per_s_per_user),
-                ("tokens/s in total", |figures| figures.output_tokens_per_s),
+                ("tokens/s in total", |figures| figures.get(Metric::per_second(Count::OutputTokens))),
             ),
         ]
     }

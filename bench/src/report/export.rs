@@ -7,7 +7,8 @@ use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
-use crate::analysis::{Entry, Latency, Metric, Sample, Summary};
+use crate::analysis::{Entry, Sample, Summary};
+use crate::metric::{Latency, Metric};
 
 /// A row per backend, load and metric.
 pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
@@ -30,9 +31,7 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "verdict",
     ])?;
     for figures in &summary.results {
-        for (metric, value) in
-            Metric::ALL.into_iter().filter_map(|metric| Some((metric, figures.get(metric)?)))
-        {
+        for (metric, value) in Metric::ALL.iter().filter_map(|&metric| Some((metric, figures.get(metric)?))) {
             let versus = summary
                 .comparisons
                 .iter()
@@ -40,14 +39,7 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
             let [low, high] = [0, 1].map(|end| Some(versus?.interval?[end]));
             table.serialize((
                 (as_text(&figures.backend), figures.load.concurrency, figures.load.rate, figures.load.replay),
-                (
-                    figures.requests,
-                    figures.failed,
-                    figures.exact,
-                    metric,
-                    value,
-                    if metric.higher_is_better() { "1/s" } else { "ms" },
-                ),
+                (figures.requests, figures.failed, figures.exact, metric, value, metric.unit),
                 (
                     versus.map(|it| as_text(&it.baseline)),
                     versus.and_then(|it| it.ratio),
@@ -76,9 +68,9 @@ pub(super) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
     for (cell, round) in
         entries.iter().flat_map(|entry| entry.cell.rounds.values().map(move |round| (entry.cell, round)))
     {
-        for latency in Latency::ALL.into_iter().filter(|latency| latency.of(round).len() > 0) {
+        for latency in Latency::ALL.into_iter().filter(|&latency| round.sample(latency).len() > 0) {
             let mut histogram = Histogram::<u64>::new(3)?;
-            match latency.of(round) {
+            match round.sample(latency) {
                 Sample::Sorted(times) => times
                     .iter()
                     .try_for_each(|&millis| histogram.record((f64::from(millis) * 1e3).round() as u64))?,
@@ -92,8 +84,8 @@ pub(super) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
             )
             .replace(|it: char| it == ',' || it.is_whitespace(), "_");
             let (start, length) = (
-                Duration::from_micros(round.started_micros().max(0) as u64),
-                Duration::from_secs_f64(round.seconds()),
+                Duration::from_micros(round.flow.started_micros().max(0) as u64),
+                Duration::from_secs_f64(round.flow.seconds()),
             );
             writer
                 .write_histogram(&histogram, start, length, Tag::new(&tag))

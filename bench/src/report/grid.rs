@@ -2,20 +2,9 @@
 
 use paceline_protocol::Load;
 
-use crate::analysis::{Comparison, Figures, Latency, Metric, Summary, Verdict};
-
-const SHOWN: [Metric; 10] = [
-    Metric::Time(Latency::Ttft, 50),
-    Metric::Time(Latency::Ttft, 99),
-    Metric::Time(Latency::Itl, 50),
-    Metric::Time(Latency::Itl, 99),
-    Metric::Time(Latency::Tpot, 50),
-    Metric::Time(Latency::E2e, 50),
-    Metric::Time(Latency::E2e, 99),
-    Metric::OutputTokensPerS,
-    Metric::RequestsPerS,
-    Metric::GoodputPerS,
-];
+use crate::analysis::{Comparison, Figures, GateOutcome, Run, Summary, Verdict};
+use crate::metric::{Better, Count, Metric, Prominence};
+use crate::store::CacheUse;
 
 /// One load's table: a column per backend.
 #[derive(serde::Serialize)]
@@ -70,10 +59,17 @@ fn grid(summary: &Summary, load: Load) -> Grid {
         texts.iter().any(Option::is_some).then(|| Row { label: label.to_owned(), cells: cells.collect() })
     };
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
-    let mut rows: Vec<Row> =
-        SHOWN.into_iter().filter_map(|metric| metric_row(metric, &columns, &comparisons)).collect();
+    let mut rows: Vec<Row> = Metric::at_least(Prominence::Shown)
+        .filter_map(|metric| metric_row(metric, &columns, &comparisons))
+        .collect();
     let others = [
+        plain("prompt tokens/s", &|figures| figures.get(Metric::per_second(Count::PromptTokens)).map(number)),
         plain("tokens/s per user", &|figures| figures.output_tokens_per_s_per_user.map(number)),
+        plain("offered, requests/s", &|figures| figures.offered_per_s.map(number)),
+        plain("in flight, mean", &|figures| {
+            figures.in_flight_mean.filter(|_| load.concurrency != Some(1)).map(number)
+        }),
+        plain("drafts accepted", &|figures| figures.speculative_acceptance.map(percent)),
         plain("within SLOs", &|figures| figures.slo_attainment.map(percent)),
         plain("prompt cached", &|figures| {
             let share =
@@ -101,7 +97,7 @@ fn grid(summary: &Summary, load: Load) -> Grid {
     let leading: Vec<&Comparison> = comparisons
         .iter()
         .copied()
-        .filter(|comparison| Metric::HEADLINE.contains(&comparison.metric))
+        .filter(|comparison| comparison.metric.prominence == Prominence::Headline)
         .collect();
     let headlines = leading
         .chunk_by(|a, b| (&a.backend, &a.baseline) == (&b.backend, &b.baseline))
@@ -132,7 +128,7 @@ fn grid(summary: &Summary, load: Load) -> Grid {
 fn headline(verdicts: &[&Comparison]) -> String {
     let first = verdicts[0];
     if verdicts.iter().all(|it| it.verdict == Verdict::NotComparable) {
-        return first.sentence.replacen(&format!(" on {}:", first.metric.label()), ":", 1);
+        return first.sentence.replacen(&format!(" on {}:", first.metric.label), ":", 1);
     }
     let clauses = [
         (Verdict::Better, "is better on"),
@@ -141,8 +137,8 @@ fn headline(verdicts: &[&Comparison]) -> String {
     ];
     let clauses = clauses.into_iter().filter_map(|(verdict, words)| {
         let named = verdicts.iter().filter(|it| it.verdict == verdict).map(|it| match it.ratio {
-            Some(ratio) if verdict != Verdict::NoDifference => format!("{} ({ratio:.2}×)", it.metric.label()),
-            _ => it.metric.label(),
+            Some(ratio) if verdict != Verdict::NoDifference => format!("{} ({ratio:.2}×)", it.metric.label),
+            _ => it.metric.label.to_owned(),
         });
         Some(named.collect::<Vec<_>>().join(", "))
             .filter(|list| !list.is_empty())
@@ -175,8 +171,8 @@ fn metric_row(metric: Metric, columns: &[&Figures], comparisons: &[&Comparison])
         ),
         is_winner: winner == Some(&figures.backend),
     });
-    let unit = if metric.higher_is_better() { "" } else { ", ms" };
-    Some(Row { label: format!("{}{unit}", metric.label()), cells: cells.collect() })
+    let unit = if metric.unit == "ms" { ", ms" } else { "" };
+    Some(Row { label: format!("{}{unit}", metric.label), cells: cells.collect() })
 }
 
 /// The baseline if it beats all the others; or one that beats it, with an interval clear of the rest.
@@ -187,7 +183,7 @@ fn winner<'a>(judged: &[&'a Comparison], metric: Metric) -> Option<&'a String> {
     let beats = |a: &Comparison, b: &Comparison| {
         a.interval
             .zip(b.interval)
-            .is_some_and(|(a, b)| if metric.higher_is_better() { a[0] > b[1] } else { a[1] < b[0] })
+            .is_some_and(|(a, b)| if metric.better == Better::Higher { a[0] > b[1] } else { a[1] < b[0] })
     };
     let is_best = |candidate: &&&Comparison| {
         candidate.verdict == Verdict::Better
@@ -197,7 +193,7 @@ fn winner<'a>(judged: &[&'a Comparison], metric: Metric) -> Option<&'a String> {
 }
 
 /// What holds for the report as a whole, beside its warnings.
-pub(super) fn closing_notes(summary: &Summary) -> Vec<String> {
+pub(super) fn closing_notes(runs: &[Run], summary: &Summary) -> Vec<String> {
     let capacities = summary.capacity.iter().map(|capacity| match (capacity.rate, capacity.failed_at) {
         (Some(rate), Some(failed)) => format!(
             "{} meets the SLOs up to {rate} requests/s, and misses them at {failed}.",
@@ -218,7 +214,42 @@ pub(super) fn closing_notes(summary: &Summary) -> Vec<String> {
             summary.skipped_rows
         )
     });
-    capacities.chain(skipped).collect()
+    let caches =
+        runs.iter().filter_map(|run| cache_note(run.manifest.as_ref()?.cache_use?)).map(str::to_owned);
+    capacities.chain(skipped).chain(caches.collect::<indexmap::IndexSet<_>>()).collect()
+}
+
+fn cache_note(cache_use: CacheUse) -> Option<&'static str> {
+    Some(match cache_use {
+        CacheUse::Unneeded => return None,
+        CacheUse::Off => {
+            "The file's prompts share text, and `cache = false` kept the engines from reusing it."
+        }
+        CacheUse::WithinRounds => {
+            "Prefix caches could reuse what the file's prompts share within a round, and not across rounds."
+        }
+        CacheUse::WithinMarkedRounds => {
+            "Prefix caches could reuse what the file's prompts share within a round. An engine takes no cache \
+             salt, so each round put a few digits of its own before every prompt; --cache sends them as written."
+        }
+        CacheUse::Untouched => {
+            "Prefix caches were left alone, so a prompt that an engine had seen before cost it little."
+        }
+    })
+}
+
+/// The gate's outcome, and then each of its checks.
+pub(super) fn gate_lines(summary: &Summary) -> Vec<String> {
+    let Some(gate) = &summary.gate else { return Vec::new() };
+    let word = |outcome| ["pass", "inconclusive", "FAIL"][outcome as usize];
+    let is_lenient = gate.outcome == GateOutcome::Inconclusive;
+    let heading = format!(
+        "Gate: {}{}",
+        word(gate.outcome),
+        if is_lenient { ", which fails only with --strict" } else { "" }
+    );
+    let checks = gate.checks.iter().map(|check| format!("{}: {}.", word(check.outcome), check.sentence));
+    [heading].into_iter().chain(checks).collect()
 }
 
 /// Three significant digits, and all of a whole number's.

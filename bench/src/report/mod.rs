@@ -15,20 +15,39 @@ use paceline_catalog::SetupError;
 
 pub(crate) use plan::plan;
 
-use crate::analysis::{self, Metric, Run, Summary};
-use crate::store::{MANIFEST, REQUESTS};
+use crate::analysis::{self, GateResult, Run, Summary};
+use crate::profile::GateFlags;
+use crate::store::{IncidentKind, MANIFEST, REQUESTS};
 
 /// The figures, audit and verdicts of one or more runs or request logs.
 pub struct Report {
     paths: Vec<PathBuf>,
     runs: Vec<Run>,
     summary: Summary,
+    /// A gate from before reports applied them is shown, and changes no exit status.
+    enforces_gate: bool,
 }
 
 impl Report {
     /// The first backend of the first path is the baseline.
     pub fn read(paths: &[PathBuf]) -> Result<Self, SetupError> {
+        Self::read_with_gate(paths, &GateFlags::default())
+    }
+
+    /// `flags` set a gate, in place of any that a lone run has in its profile.
+    pub fn read_with_gate(paths: &[PathBuf], flags: &GateFlags) -> Result<Self, SetupError> {
         let mut runs = Run::read_all(paths)?;
+        let own = match &runs[..] {
+            [only] => only.manifest.as_ref().map(|manifest| &manifest.profile),
+            _ => None,
+        };
+        let enforces_gate = flags.are_given() || own.is_some_and(|profile| !profile.predates_steady_state());
+        let gate = flags.over(own.and_then(|profile| profile.gate.clone()));
+        let saved = match gate.as_ref().and_then(|gate| gate.against.as_deref()).map(Run::read) {
+            Some(Err(error)) if flags.are_given() => return Err(error),
+            saved => saved,
+        };
+        let gate = gate.map(|gate| GateResult::new(&gate, saved.as_ref(), &runs));
         let names: Vec<Vec<String>> = runs.iter().map(Run::backend_names).collect();
         let stem =
             |run: &Run| Path::new(&run.label).file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -43,7 +62,12 @@ impl Report {
                 run.rename(name, &format!("{name}@{tag}"));
             }
         }
-        Ok(Self { paths: paths.to_vec(), summary: analysis::summarize(&runs), runs })
+        Ok(Self {
+            paths: paths.to_vec(),
+            summary: Summary { gate, ..analysis::summarize(&runs) },
+            runs,
+            enforces_gate,
+        })
     }
 
     /// Writes `summary.json` and the other forms. Another run's folder is refused.
@@ -71,11 +95,22 @@ impl Report {
 
     /// Tables and sentences that fit 100 columns.
     pub fn to_terminal(&self, colour: bool) -> String {
-        terminal::render(&self.summary, colour)
+        terminal::render(&self.runs, &self.summary, colour)
     }
 
-    /// Why the job counts as failed: a backend that answered nothing, or a gate that was missed.
+    /// Why the job counts as failed: a backend that answered nothing or was given up on, or a gate that was missed.
+    /// If every backend refused every request, the workload is at fault, and that is the error.
     pub fn failures(&self) -> Result<Vec<String>, SetupError> {
+        let mut cells = self.runs.iter().flat_map(|run| &run.cells);
+        if cells.clone().all(|cell| cell.ok() == 0 && cell.refused > 0 && cell.refused == cell.failed())
+            && let Some((backend, (_, why))) =
+                cells.find_map(|cell| Some((&cell.backend, cell.failures.values().next()?)))
+        {
+            return Err(SetupError::new(
+                format!("backend `{backend}` answered nothing, and refuses this workload"),
+                why,
+            ));
+        }
         let mut failures = Vec::new();
         for run in &self.runs {
             let is_silent = |name: &String| {
@@ -90,13 +125,15 @@ impl Report {
                     .filter(is_silent)
                     .map(|name| format!("backend `{name}` answered nothing")),
             );
-            if let Some(gate) = run.manifest.as_ref().and_then(|manifest| manifest.profile.gate.as_ref()) {
-                let named: Vec<Metric> = gate.metrics.iter().filter_map(|name| Metric::named(name)).collect();
-                let metrics = if named.is_empty() { &Metric::HEADLINE } else { &named[..] };
-                let misses = analysis::regressions(&Run::read(&gate.against)?, run, gate.margin, metrics);
-                failures.extend(misses.into_iter().map(|miss| format!("gate missed: {miss}")));
-            }
+            let given_up = run.incidents.iter().filter(|incident| incident.kind == IncidentKind::GaveUp);
+            failures.extend(given_up.map(|incident| format!("backend {}", incident.message)));
         }
+        failures.extend(self.gate_misses());
         Ok(failures)
+    }
+
+    pub fn gate_misses(&self) -> Vec<String> {
+        let gate = self.summary.gate.iter().filter(|_| self.enforces_gate);
+        gate.flat_map(GateResult::misses).map(|check| format!("gate missed: {}", check.sentence)).collect()
     }
 }

@@ -17,19 +17,27 @@ pub(crate) fn plan(
     let mut loads: Vec<String> = load.steps().iter().map(ToString::to_string).collect();
     loads.extend(load.search.map(|range| format!("a search from {} to {} requests/s", range.min, range.max)));
     loads.extend((load.arrivals != Arrivals::Constant).then(|| format!("{:?} arrivals", load.arrivals)));
-    let count =
-        profile.requests().or(file.filter(|_| load.duration.is_none()).map(|file| file.row_count() as u64));
+    let whole_file = file.filter(|_| load.duration.is_none()).map(|file| file.row_count() as u64);
+    let steps = load.steps().into_iter().chain(load.search.map(|range| load.at_rate(range.min)));
+    let counts: Option<Vec<u64>> = steps.map(|step| profile.requests(step).or(whole_file)).collect();
+    let range = |counts: &Vec<u64>| match (counts.iter().min()?, counts.iter().max()?) {
+        (fewest, most) if fewest == most => Some(format!("{most} requests")),
+        (fewest, most) => Some(format!("{fewest} to {most} requests")),
+    };
     let each = [
-        count.map(|count| format!("{count} requests")),
+        counts.as_ref().and_then(range),
         load.duration.map(|duration| format_duration(duration).to_string()),
     ];
     let more = profile.precision.map_or(String::new(), |precision| {
         format!(", and up to {} for ±{}%", profile.max_rounds, precision * 100.0)
     });
-    let total = count.filter(|_| load.search.is_none()).map(|count| {
-        [profile.rounds as usize, load.steps().len(), backends.len()]
-            .iter()
-            .fold(count, |total, &factor| total.saturating_mul(factor as u64))
+    let total = counts.filter(|_| load.search.is_none()).map(|counts| {
+        let turns = u64::from(profile.rounds) * backends.len() as u64;
+        counts.into_iter().fold(0u64, u64::saturating_add).saturating_mul(turns)
+    });
+    let is_steady = load.search.is_some() || load.steps().into_iter().any(|step| load.is_steady(step));
+    let warm_up = profile.warmup.map_or("a warm-up until times level off".to_owned(), |count| {
+        format!("{count} warm-up requests per backend")
     });
     let lines = [
         ("backends", Some(format!("{} (the first is the baseline)", backends.join(", ")))),
@@ -47,11 +55,16 @@ pub(crate) fn plan(
         ),
         ("load", Some(loads.join("; "))),
         ("each turn", Some(each.into_iter().flatten().collect::<Vec<_>>().join(", for at most "))),
+        ("rounds", Some(format!("{}{more}, after {warm_up}", profile.rounds))),
         (
-            "rounds",
-            Some(format!("{}{more}, after {} warm-up requests per backend", profile.rounds, profile.warmup)),
+            "in all",
+            total.map(|total| {
+                format!(
+                    "{total} requests{}",
+                    if is_steady { ", and uncounted ones that keep the load steady" } else { "" }
+                )
+            }),
         ),
-        ("in all", total.map(|total| format!("{total} requests"))),
         ("seed", profile.seed.map(|seed| seed.to_string())),
         ("fingerprint", Some(fingerprint.to_owned())),
     ];

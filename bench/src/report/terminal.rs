@@ -4,13 +4,13 @@ use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{Attribute, Cell, CellAlignment, Color, ContentArrangement, Table, TableComponent};
 
 use super::grid::{self, Grid, Value};
-use crate::analysis::Summary;
+use crate::analysis::{Run, Summary};
 
 const WIDTH: usize = 100;
 /// With more backends than this, a ratio goes under its value rather than beside it.
 const MAX_WIDE_COLUMNS: usize = 3;
 
-pub(super) fn render(summary: &Summary, colour: bool) -> String {
+pub(super) fn render(runs: &[Run], summary: &Summary, colour: bool) -> String {
     let mut out = String::new();
     let grids = grid::grids(summary);
     for grid in &grids {
@@ -22,7 +22,7 @@ pub(super) fn render(summary: &Summary, colour: bool) -> String {
     {
         out += "★ marks a clear winner. Ratios are to the baseline, with their 95% intervals.\n";
     }
-    out.extend(grid::closing_notes(summary).iter().map(|note| wrap(note)));
+    out.extend(grid::closing_notes(runs, summary).iter().map(|note| wrap(note)));
     for warning in &summary.warnings {
         out += &wrap(&format!(
             "warning ({}): {}",
@@ -30,6 +30,7 @@ pub(super) fn render(summary: &Summary, colour: bool) -> String {
             warning.message
         ));
     }
+    out.extend(grid::gate_lines(summary).iter().map(|line| wrap(line)));
     out
 }
 

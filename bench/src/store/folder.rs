@@ -1,20 +1,22 @@
 //! A run's folder. Each line is written as soon as it is known, so a killed run loses nothing.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use paceline_catalog::SetupError;
-use paceline_protocol::Record;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{FinishedTurn, Manifest};
+use super::Manifest;
 use crate::BenchError;
 
 pub(crate) const FORMAT: u32 = 1;
 pub(crate) const REQUESTS: &str = "requests.jsonl";
+pub(crate) const UNCOUNTED: &str = "uncounted.jsonl";
+pub(crate) const INCIDENTS: &str = "incidents.jsonl";
 pub(crate) const TURNS: &str = "turns.jsonl";
 pub(crate) const MANIFEST: &str = "run.json";
 const PROFILE: &str = "profile.toml";
@@ -25,7 +27,8 @@ pub(crate) const INTERRUPTED: &str = "interrupted";
 
 pub(crate) struct Folder {
     pub(crate) path: PathBuf,
-    requests: Mutex<File>,
+    /// The files of lines that have been opened, by name.
+    logs: Mutex<HashMap<&'static str, File>>,
     was_created: bool,
 }
 
@@ -50,7 +53,7 @@ impl Folder {
         }
         let requests = fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
         let requests = requests.map_err(|error| SetupError::new(path.display(), error))?;
-        Ok(Self { path: path.to_owned(), requests: Mutex::new(requests), was_created })
+        Ok(Self { path: path.to_owned(), logs: Mutex::new([(REQUESTS, requests)].into()), was_created })
     }
 
     pub(crate) fn describe(&self, manifest: &Manifest) -> Result<(), BenchError> {
@@ -66,15 +69,18 @@ impl Folder {
         write().map_err(|error| self.unwritable(&error))
     }
 
-    pub(crate) fn record(&self, record: &Record) -> Result<(), BenchError> {
-        line(record)
-            .and_then(|line| self.requests.lock().write_all(&line))
-            .map_err(|error| self.unwritable(&error))
-    }
-
-    pub(crate) fn finish_turn(&self, turn: &FinishedTurn) -> Result<(), BenchError> {
-        let append =
-            || File::options().create(true).append(true).open(self.path.join(TURNS))?.write_all(&line(turn)?);
+    /// Adds a line to one of the files of lines.
+    pub(crate) fn append(&self, name: &'static str, value: &impl Serialize) -> Result<(), BenchError> {
+        let append = || {
+            let (line, mut logs) = (line(value)?, self.logs.lock());
+            match logs.entry(name) {
+                Entry::Occupied(open) => open.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(File::options().create(true).append(true).open(self.path.join(name))?)
+                }
+            }
+            .write_all(&line)
+        };
         append().map_err(|error| self.unwritable(&error))
     }
 

@@ -24,9 +24,25 @@ pub(crate) struct Manifest {
     pub(crate) skipped_rows: u64,
     /// Whether a file's own text is sent more than once.
     pub(crate) repeats_prompts: bool,
+    /// What became of the prefix caches, where a file's own text was sent.
+    pub(crate) cache_use: Option<CacheUse>,
     pub(crate) shard: Shard,
     /// Of a shard's machine, ahead of the first backend that tells its time.
     pub(crate) clock_offset_ms: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum CacheUse {
+    /// The rows share nothing, so there is nothing to keep.
+    Unneeded,
+    /// The rows share text, and no request could reuse it.
+    Off,
+    /// What the rows share could be reused within a round.
+    WithinRounds,
+    /// The same, with a mark before each prompt, for an engine that takes no salt.
+    WithinMarkedRounds,
+    Untouched,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -40,6 +56,7 @@ pub(crate) struct BackendFacts {
     pub(crate) prompts: String,
     pub(crate) context: Option<u32>,
     pub(crate) vocabulary: Option<u32>,
+    pub(crate) parameters: Option<u64>,
     pub(crate) ignores_eos_setting: bool,
     pub(crate) always_caches: bool,
 }

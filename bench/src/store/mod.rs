@@ -2,11 +2,15 @@
 
 mod folder;
 mod manifest;
+mod read;
 mod shard;
 mod turn;
 
 pub use folder::new_folder_name;
-pub(crate) use folder::{FORMAT, Folder, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS};
-pub(crate) use manifest::{BackendFacts, Hardware, Manifest};
+pub(crate) use folder::{
+    FORMAT, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS, UNCOUNTED,
+};
+pub(crate) use manifest::{BackendFacts, CacheUse, Hardware, Manifest};
+pub(crate) use read::{StoredRun, each_line};
 pub(crate) use shard::Shard;
-pub(crate) use turn::{EngineLoad, FinishedTurn};
+pub(crate) use turn::{EngineLoad, FinishedTurn, Incident, IncidentKind, Window};

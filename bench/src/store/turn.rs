@@ -1,5 +1,7 @@
 //! What is kept of a turn, beside its requests.
 
+use std::ops::Add;
+
 use jiff::Timestamp;
 use paceline_protocol::Load;
 use serde::{Deserialize, Serialize};
@@ -13,15 +15,49 @@ pub(crate) struct FinishedTurn {
     pub(crate) round: u32,
     pub(crate) started_at: Timestamp,
     pub(crate) engine: Option<EngineLoad>,
+    /// Where uncounted requests kept the load steady.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) window: Option<Window>,
 }
 
-/// The peaks of the gauges, and the rise of the counter.
+/// The time over which throughput is counted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Window {
+    pub(crate) start: Timestamp,
+    pub(crate) end: Timestamp,
+}
+
+/// A line of `incidents.jsonl`: something that happened to a backend, and that no record shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Incident {
+    pub(crate) format: u32,
+    pub(crate) kind: IncidentKind,
+    pub(crate) backend: String,
+    pub(crate) load: Load,
+    pub(crate) message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum IncidentKind {
+    GaveUp,
+    StillWarming,
+}
+
+/// The peaks of the gauges, and the rise of the counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct EngineLoad {
     pub(crate) running_max: Option<f64>,
     pub(crate) waiting_max: Option<f64>,
     pub(crate) kv_use_max: Option<f64>,
     pub(crate) cache_hit_tokens: Option<f64>,
+    pub(crate) output_tokens: Option<f64>,
+    pub(crate) draft_tokens: Option<f64>,
+    pub(crate) draft_tokens_accepted: Option<f64>,
+    /// From a gauge, where there are no counters of drafts.
+    pub(crate) acceptance: Option<f64>,
+    /// How many more requests the engine had than we had sent, at most of the looks.
+    pub(crate) other_requests: Option<f64>,
 }
 
 impl EngineLoad {
@@ -32,7 +68,12 @@ impl EngineLoad {
             running_max: either(self.running_max, other.running_max, f64::max),
             waiting_max: either(self.waiting_max, other.waiting_max, f64::max),
             kv_use_max: either(self.kv_use_max, other.kv_use_max, f64::max),
-            cache_hit_tokens: either(self.cache_hit_tokens, other.cache_hit_tokens, |a, b| a + b),
+            cache_hit_tokens: either(self.cache_hit_tokens, other.cache_hit_tokens, f64::add),
+            output_tokens: either(self.output_tokens, other.output_tokens, f64::add),
+            draft_tokens: either(self.draft_tokens, other.draft_tokens, f64::add),
+            draft_tokens_accepted: either(self.draft_tokens_accepted, other.draft_tokens_accepted, f64::add),
+            acceptance: other.acceptance.or(self.acceptance),
+            other_requests: either(self.other_requests, other.other_requests, f64::max),
         }
     }
 }

@@ -1,11 +1,12 @@
 //! A file's own prompts, requests and conversations, sent as they are written.
 
-use paceline_catalog::Tokenizer;
-use paceline_protocol::{Endpoint, Prompt};
+use paceline_catalog::{Tokenizer, chat_text};
+use paceline_protocol::{Endpoint, Object, Prompt};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Fields, Turn, count_chat, fields, raw};
+use super::sharing::Overlap;
+use super::{Fields, Seed, Turn, count_chat, fields, mark, raw};
 use crate::profile::{Api, WorkloadSpec};
 
 /// Stands in for a reply that a dataset does not have. Each word is one token to most models.
@@ -16,6 +17,7 @@ pub(super) struct Literal {
     pub(super) script: Script,
     /// Per turn, once the row has been measured: the prompt's length if it was counted, and the output's.
     pub(super) lengths: Vec<(Option<u32>, u32)>,
+    pub(super) overlap: Overlap,
 }
 
 #[derive(Debug)]
@@ -57,6 +59,26 @@ impl Script {
         Self::Request { endpoint: target, body: raw(&body) }
     }
 
+    /// What the model reads first, without a template.
+    pub(super) fn opening(&self) -> String {
+        match self {
+            Self::Dialogue { system, exchanges } => {
+                system.iter().chain([&exchanges[0].question]).cloned().collect()
+            }
+            Self::Request { endpoint, body } => {
+                let body = Object::parse(body.get()).unwrap_or_default();
+                match endpoint {
+                    Endpoint::Chat => body.raw("tools").unwrap_or_default().to_owned() + &chat_text(&body),
+                    // Each id becomes a word.
+                    Endpoint::Completions => body
+                        .get("prompt")
+                        .unwrap_or_else(|| body.raw("prompt").unwrap_or_default().replace(',', " ")),
+                    _ => String::new(),
+                }
+            }
+        }
+    }
+
     /// An upper bound on any turn's prompt, but for filler and template.
     pub(super) fn bytes(&self) -> usize {
         match self {
@@ -85,8 +107,14 @@ impl Literal {
         Some((ids.len() as u32).max(1))
     }
 
-    /// Needs the lengths of the turns before this one.
-    pub(super) fn body(&self, turn: usize, spec: &WorkloadSpec) -> (Endpoint, Fields) {
+    /// Needs the lengths of the turns before this one. `mark` is the round's, if prompts are marked.
+    pub(super) fn body(&self, turn: usize, spec: &WorkloadSpec, mark: Option<Seed>) -> (Endpoint, Fields) {
+        let (endpoint, mut body) = self.as_written(turn, spec);
+        mark.inspect(|&round| mark::put_before(endpoint, &mut body, round));
+        (endpoint, body)
+    }
+
+    fn as_written(&self, turn: usize, spec: &WorkloadSpec) -> (Endpoint, Fields) {
         let (system, exchanges) = match &self.script {
             Script::Request { endpoint, body } => {
                 return (*endpoint, serde_json::from_str(body.get()).unwrap_or_default());
@@ -116,10 +144,23 @@ impl Literal {
         (endpoint, fields([(endpoint.input_key(), input)]))
     }
 
-    pub(super) fn turns(&self, spec: &WorkloadSpec, planned_cache: Option<u32>) -> Vec<Turn> {
-        let turn = |(turn, &(prompt_tokens, output_tokens))| {
-            let (endpoint, fields) = self.body(turn, spec);
-            Turn { endpoint, fields, prompt_tokens, output_tokens, planned_cache, is_literal: true }
+    /// `common_tokens` is what any two prompts share.
+    pub(super) fn turns(&self, spec: &WorkloadSpec, mark: Option<Seed>, common_tokens: u32) -> Vec<Turn> {
+        let turn = |(turn, &(prompt_tokens, output_tokens)): (usize, &(Option<u32>, u32))| {
+            let (endpoint, fields) = self.body(turn, spec, mark);
+            let planned_cache = match (spec.cache, self.overlap, turn.checked_sub(1)) {
+                (Some(true), ..) => None,
+                (Some(false), ..) | (None, Overlap::None, None) => Some(common_tokens),
+                (None, Overlap::Prefix { own_words }, None) => {
+                    prompt_tokens.zip(own_words).map(|(all, own)| all.saturating_sub(own))
+                }
+                // Two conversations that open alike may go on alike.
+                (None, Overlap::Prefix { own_words: None | Some(0) }, Some(_)) => None,
+                (None, _, Some(earlier)) => {
+                    self.lengths[earlier].0.map(|prompt| prompt + self.lengths[earlier].1)
+                }
+            };
+            Turn { endpoint, fields, prompt_tokens, output_tokens, planned_cache }
         };
         self.lengths.iter().enumerate().map(turn).collect()
     }

@@ -5,27 +5,42 @@ use paceline_protocol::{Endpoint, Object, Request, RequestLimits, check_vocabula
 
 use super::file::{Content, DataFile, Row};
 use super::literal::{self, Literal};
+use super::sharing::{self, Overlap};
 use super::{Constraints, Seed, raw};
 use crate::Profile;
+use crate::store::CacheUse;
 
 /// Beyond this many rows, only those that might overflow are tokenized, so that a run starts soon.
 const MAX_ROWS_COUNTED: usize = 10_000;
 /// More than any chat template adds.
 const TEMPLATE_ALLOWANCE: u64 = 512;
 
-/// The rows that the run will use, and how many were skipped on the way to them.
+pub(super) struct UsableRows {
+    pub(super) rows: Vec<Row>,
+    /// How many were passed over on the way to them.
+    pub(super) skipped: u64,
+    /// `None` without any text of the file's own.
+    pub(super) cache_use: Option<CacheUse>,
+}
+
+/// How many rows the counted requests of a run take, if they never start over.
+pub(super) fn counted_rows(profile: &Profile) -> u64 {
+    profile.base_requests().map_or(u64::MAX, |requests| requests.saturating_mul(profile.most_rounds().into()))
+}
+
 pub(super) async fn usable_rows(
     file: DataFile,
     profile: &Profile,
     limits: &Constraints,
-) -> Result<(Vec<Row>, u64), SetupError> {
+) -> Result<UsableRows, SetupError> {
     let (spec, context) = (&profile.workload, limits.context.map_or(u64::MAX, u64::from));
-    let rounds = u64::from(if profile.precision.is_some() { profile.max_rounds } else { profile.rounds });
-    let needed = profile
-        .requests()
-        .map_or(u64::MAX, |requests| requests.saturating_mul(rounds).saturating_add(profile.warmup));
+    let needed = counted_rows(profile).saturating_add(super::spare_rows(profile));
     let (mut rows, mut kept, mut skipped) = (file.rows, 0, 0);
     let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
+    // Twice as many, in case some are too long.
+    let likely = (needed.saturating_mul(2).min(rows.len() as u64)) as usize;
+    let cache_use = settle_cache_use(&mut rows[..likely], counts_all, profile, limits);
+    let mark = (cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(Seed(0));
     let rng = &mut Seed(profile.seed.unwrap_or(0)).with("output lengths", 0).rng();
     for position in 0..rows.len() {
         if kept as u64 == needed {
@@ -50,7 +65,7 @@ pub(super) async fn usable_rows(
                         .await;
                     outputs.push(own_output.or(reply).unwrap_or_else(|| spec.output_lengths().draw(rng)));
                 }
-                let longest = measure(literal, outputs, counts_all, profile, limits).await;
+                let longest = measure(literal, outputs, mark, counts_all, profile, limits).await;
                 longest.map_err(|problem| SetupError::new(format!("{}:{}", file.name, row.line), problem))?
                     <= context
             }
@@ -72,13 +87,41 @@ pub(super) async fn usable_rows(
         ));
     }
     rows.truncate(kept);
-    Ok((rows, skipped))
+    Ok(UsableRows { rows, skipped, cache_use })
+}
+
+/// Finds what the rows share, and from that what the engines' caches may keep.
+fn settle_cache_use(
+    rows: &mut [Row],
+    is_thorough: bool,
+    profile: &Profile,
+    limits: &Constraints,
+) -> Option<CacheUse> {
+    let repeats = super::goes_through_again(profile, rows.len() as u64);
+    let mut literals = Vec::from_iter(rows.iter_mut().filter_map(|row| match &mut row.content {
+        Content::Literal(literal) => Some(literal),
+        Content::Sizes(_) => None,
+    }));
+    literals.first()?;
+    let overlaps = sharing::overlaps(literals.iter().map(|literal| literal.script.opening()), is_thorough);
+    literals.iter_mut().zip(overlaps).for_each(|(literal, overlap)| literal.overlap = overlap);
+    let shares = literals.iter().any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);
+    // A capture's own engine has seen all of it once already.
+    let is_seen_before = repeats || !profile.load.replay.is_empty();
+    Some(match profile.workload.cache {
+        Some(true) => CacheUse::Untouched,
+        _ if !shares => CacheUse::Unneeded,
+        Some(false) => CacheUse::Off,
+        None if is_seen_before && limits.caches_without_salt => CacheUse::WithinMarkedRounds,
+        None => CacheUse::WithinRounds,
+    })
 }
 
 /// Fills in the row's lengths, and returns the most tokens that any of its turns needs.
 async fn measure(
     literal: &mut Literal,
     outputs: Vec<u32>,
+    mark: Option<Seed>,
     always_count: bool,
     profile: &Profile,
     limits: &Constraints,
@@ -92,7 +135,7 @@ async fn measure(
         .filter(|_| always_count || limits.context.is_some_and(|context| at_most > context.into()));
     let mut longest = 0;
     for (turn, output) in outputs.into_iter().enumerate() {
-        let (endpoint, body) = literal.body(turn, &profile.workload);
+        let (endpoint, body) = literal.body(turn, &profile.workload, mark);
         let prompts = parse(endpoint, raw(&body).get())?.prompts;
         check_vocabulary(endpoint.input_key(), &prompts, limits.vocabulary.unwrap_or(u32::MAX))
             .map_err(|error| error.message)?;

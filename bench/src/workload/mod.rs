@@ -2,7 +2,9 @@
 
 mod file;
 mod literal;
+mod mark;
 mod measure;
+mod sharing;
 mod synthetic;
 mod words;
 
@@ -21,8 +23,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub(crate) use file::DataFile;
 
 use crate::profile::WorkloadSpec;
+use crate::store::CacheUse;
 use crate::{BenchError, Profile};
 use file::{Content, Row};
+use sharing::Overlap;
 use synthetic::Composer;
 use words::Words;
 
@@ -52,9 +56,46 @@ pub(crate) struct Turn {
     pub(crate) output_tokens: u32,
     /// How much of the prompt an engine may fairly have cached. `None` is any amount.
     pub(crate) planned_cache: Option<u32>,
-    /// A file's own text, which an engine may have seen before.
-    pub(crate) is_literal: bool,
 }
+
+pub(crate) struct Conversation {
+    pub(crate) turns: Vec<Turn>,
+    /// For each turn. `None` leaves the engine's cache alone.
+    pub(crate) cache_scopes: Vec<Option<CacheScope>>,
+}
+
+/// Which earlier requests one may find in a prefix cache: those of the same scope.
+#[derive(Clone, Copy)]
+pub(crate) struct CacheScope {
+    pub(crate) id: Seed,
+    /// Whether any other request that came before can be in it.
+    pub(crate) is_shared: bool,
+}
+
+/// What tells one round's requests from another's.
+#[derive(Clone, Copy)]
+pub(crate) struct RoundSeeds {
+    pub(crate) prompts: Seed,
+    /// New in every run, whatever its seed, so that no engine has seen it.
+    pub(crate) fresh: Seed,
+    /// Which stretch of a file's rows it takes.
+    pub(crate) stretch: u64,
+}
+
+/// A conversation's place in its round.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    Counted(u64),
+    /// One that only warms the engine up or keeps it busy.
+    Uncounted(u64),
+}
+
+/// Far past any counted conversation, so that the two kinds never have the same words.
+const FIRST_UNCOUNTED: u64 = 1 << 62;
+/// The fewest conversations in a batch of a warm-up that goes on until times level off.
+pub(crate) const WARM_UP_BATCH: usize = 8;
+/// About how many uncounted conversations a steady round has for each user.
+const UNCOUNTED_PER_USER: u64 = 4;
 
 /// What all the backends of a run have in common.
 pub(crate) struct Constraints {
@@ -63,6 +104,8 @@ pub(crate) struct Constraints {
     pub(crate) vocabulary: Option<u32>,
     /// A backend that cannot be sent ids.
     pub(crate) text_only: Option<String>,
+    /// Some backend has a prefix cache, and takes no `cache_salt`.
+    pub(crate) caches_without_salt: bool,
 }
 
 pub(crate) struct Workload {
@@ -72,7 +115,12 @@ pub(crate) struct Workload {
     composer: Composer,
     /// What any two chat prompts share.
     template_tokens: u32,
+    /// The rows of a round, where that is fixed.
+    rows_per_round: u64,
+    /// Uncounted conversations take this many rows from the end.
+    uncounted_rows: u64,
     pub(crate) skipped_rows: u64,
+    pub(crate) cache_use: Option<CacheUse>,
 }
 
 impl Workload {
@@ -103,12 +151,34 @@ impl Workload {
             return Err(profile.error("workload", problem).into());
         }
         let composer = Composer::new(words, &spec, tokenizer.filter(|_| invents)).await;
-        let mut workload = Self { spec, rows: Vec::new(), composer, template_tokens: 0, skipped_rows: 0 };
+        let mut workload = Self {
+            spec,
+            rows: Vec::new(),
+            composer,
+            template_tokens: 0,
+            rows_per_round: 0,
+            uncounted_rows: 0,
+            skipped_rows: 0,
+            cache_use: None,
+        };
         match file {
             Some(file) => {
-                let empty_chat = serde_json::json!([{"role": "user", "content": "Hi"}]);
-                workload.template_tokens = count_chat(tokenizer, &empty_chat).await.unwrap_or(0);
-                (workload.rows, workload.skipped_rows) = measure::usable_rows(file, profile, limits).await?;
+                let usable = measure::usable_rows(file, profile, limits).await?;
+                (workload.rows, workload.skipped_rows, workload.cache_use) =
+                    (usable.rows, usable.skipped, usable.cache_use);
+                let mut greeting =
+                    fields([("messages", serde_json::json!([{"role": "user", "content": "Hi"}]))]);
+                workload
+                    .mark(Seed(0))
+                    .inspect(|&round| mark::put_before(Endpoint::Chat, &mut greeting, round));
+                workload.template_tokens = count_chat(tokenizer, &greeting["messages"]).await.unwrap_or(0);
+                // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
+                if workload.cache_use.is_some() && profile.load.replay.is_empty() {
+                    workload.rows_per_round = profile.base_requests().unwrap_or(0);
+                }
+                let count = workload.rows.len() as u64;
+                let spare = count.saturating_sub(measure::counted_rows(profile));
+                workload.uncounted_rows = if spare > 0 { spare } else { count };
             }
             None => workload.check_lengths(profile, limits)?,
         }
@@ -135,8 +205,11 @@ impl Workload {
         Some(self.rows.len() as u64).filter(|&count| count > 0)
     }
 
-    pub(crate) fn has_literal_rows(&self) -> bool {
-        self.rows.iter().any(|row| matches!(row.content, Content::Literal(_)))
+    /// Whether an engine will get some of a file's own text twice, with nothing to tell the two apart.
+    pub(crate) fn repeats_prompts(&self, profile: &Profile) -> bool {
+        let is_unmarked =
+            matches!(self.cache_use, Some(CacheUse::Unneeded | CacheUse::Off | CacheUse::WithinRounds));
+        is_unmarked && goes_through_again(profile, self.rows.len() as u64)
     }
 
     /// When a trace's row arrives, counted from its first.
@@ -145,30 +218,74 @@ impl Workload {
         Some(Duration::from_micros(self.rows.get(row as usize)?.at_micros.abs_diff(first)))
     }
 
-    /// The `seq`th conversation of a round that starts at `first_row`.
     pub(crate) fn conversation(
         &self,
-        round: Seed,
-        first_row: u64,
-        seq: u64,
+        round: RoundSeeds,
+        place: Place,
         form: PromptForm,
-    ) -> Result<Vec<Turn>, BenchError> {
-        let Some(count) = self.row_count() else { return self.composer.invent(&self.spec, round, seq, form) };
-        let row = &self.rows[((first_row + seq) % count) as usize];
-        Ok(match &row.content {
-            Content::Literal(literal) => {
-                literal.turns(&self.spec, (!self.spec.cache).then_some(self.template_tokens))
+    ) -> Result<Conversation, BenchError> {
+        let (count, spec) = (self.rows.len() as u64, &self.spec);
+        let seq = match place {
+            Place::Counted(seq) => seq,
+            Place::Uncounted(number) => FIRST_UNCOUNTED + number,
+        };
+        // A file that is gone through again counts as new, as it would in another round.
+        let (row, pass) = match place {
+            _ if count == 0 => (None, 0),
+            Place::Counted(seq) => {
+                (Some((round.stretch.wrapping_mul(self.rows_per_round) % count + seq) % count), seq / count)
             }
-            // A trace that is gone through again gets other words, as it would in another round.
-            Content::Sizes(sizes) => vec![self.composer.follow_trace(
-                sizes,
-                row.output,
-                round.with("pass", seq / count),
-                seq,
-                form,
-            )?],
-        })
+            Place::Uncounted(number) => {
+                let from_end =
+                    (round.stretch * self.uncounted_rows.div_ceil(8) + number) % self.uncounted_rows;
+                (Some(count - 1 - from_end), FIRST_UNCOUNTED + number / self.uncounted_rows)
+            }
+        };
+        let (row, shared) = (row.map(|row| &self.rows[row as usize]), round.fresh.with("pass", pass));
+        let (turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
+            None => self.composer.invent(spec, round.prompts, seq, form)?,
+            Some((Content::Literal(literal), _)) => (
+                literal.turns(spec, self.mark(shared), self.template_tokens),
+                literal.overlap != Overlap::None,
+            ),
+            Some((Content::Sizes(sizes), output)) => {
+                let turn =
+                    self.composer.follow_trace(sizes, output, round.prompts.with("pass", pass), seq, form)?;
+                (vec![turn], !sizes.blocks.is_empty())
+            }
+        };
+        let own = shared.with("conversation", seq);
+        let scope = |turn: usize| match (spec.cache, self.cache_use) {
+            (Some(true), _) => None,
+            (_, Some(CacheUse::Off)) => {
+                Some(CacheScope { id: own.with("turn", turn as u64), is_shared: false })
+            }
+            _ if shares_prefix => Some(CacheScope { id: shared, is_shared: true }),
+            _ => Some(CacheScope { id: own, is_shared: turn > 0 }),
+        };
+        Ok(Conversation { cache_scopes: (0..turns.len()).map(scope).collect(), turns })
     }
+
+    fn mark(&self, round: Seed) -> Option<Seed> {
+        (self.cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(round)
+    }
+}
+
+/// The rows that a run would like for its warm-up and its uncounted requests.
+fn spare_rows(profile: &Profile) -> u64 {
+    let (load, users) = (&profile.load, profile.load.most_users().max(WARM_UP_BATCH) as u64);
+    let is_steady = load.search.is_some() || load.steps().into_iter().any(|step| load.is_steady(step));
+    let per_round = if is_steady { UNCOUNTED_PER_USER * users } else { 0 };
+    profile.warmup.unwrap_or(users).saturating_add(per_round * u64::from(profile.most_rounds()))
+}
+
+/// Whether counted requests will send a row that has been sent before, from a file of this many.
+fn goes_through_again(profile: &Profile, rows: u64) -> bool {
+    let (load, rounds) = (&profile.load, profile.most_rounds());
+    // Without a count, a round takes the whole file, or as much as it has time for.
+    let per_round = profile.base_requests().unwrap_or(if load.duration.is_some() { u64::MAX } else { rows });
+    let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
+    starts_over || per_round.saturating_mul(rounds.into()).saturating_add(spare_rows(profile).min(1)) > rows
 }
 
 pub(crate) fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {

@@ -31,7 +31,7 @@ impl Composer {
         };
         let mut composer =
             Self { words, endpoint: spec.default_endpoint(), template_tokens: Vec::new(), verifier };
-        if composer.endpoint == Endpoint::Chat {
+        if composer.endpoint == Endpoint::Chat && composer.words.has_text() {
             for messages in (1..2 * spec.turn_count()).step_by(2) {
                 let sample = composer.messages(&vec![vec![0]; messages as usize]);
                 let Some(tokens) = count_chat(tokenizer, &sample).await else { break };
@@ -57,13 +57,14 @@ impl Composer {
             + u64::from(later_template)
     }
 
+    /// A conversation, and whether it opens with a shared prefix.
     pub(super) fn invent(
         &self,
         spec: &WorkloadSpec,
         round: Seed,
         seq: u64,
         form: PromptForm,
-    ) -> Result<Vec<Turn>, BenchError> {
+    ) -> Result<(Vec<Turn>, bool), BenchError> {
         let rng = &mut round.with("request", seq).rng();
         let own_words = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
         // At least the last word is the request's own.
@@ -83,7 +84,7 @@ impl Composer {
             let output = spec.output_lengths().draw(rng);
             turns.push(self.turn(&history, output, cached, form)?);
             if turns.len() == spec.turn_count() as usize {
-                return Ok(turns);
+                return Ok((turns, shared > 0));
             }
             cached = turns.last().and_then(|turn| turn.prompt_tokens);
             // The reply in the history is made up too, so that it is the same on every backend.
@@ -132,7 +133,6 @@ impl Composer {
             prompt_tokens,
             output_tokens: output,
             planned_cache,
-            is_literal: false,
         })
     }
 

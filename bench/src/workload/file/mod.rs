@@ -41,7 +41,7 @@ pub(super) enum Content {
 
 impl From<Script> for Content {
     fn from(script: Script) -> Self {
-        Self::Literal(Box::new(Literal { script, lengths: Vec::new() }))
+        Self::Literal(Box::new(Literal { script, lengths: Vec::new(), overlap: Default::default() }))
     }
 }
 

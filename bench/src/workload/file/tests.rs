@@ -27,7 +27,7 @@ fn bodies(file: &mut DataFile) -> Vec<String> {
     });
     let turns = literals.flat_map(|literal| {
         literal.lengths = vec![(None, 2); literal.turn_count()];
-        literal.turns(&WorkloadSpec::default(), None)
+        literal.turns(&WorkloadSpec::default(), None, 0)
     });
     turns
         .map(|turn| format!("{:?} {}", turn.endpoint, serde_json::to_string(&turn.fields).unwrap()))

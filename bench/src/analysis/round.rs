@@ -1,0 +1,221 @@
+//! The records of one backend in one round, reduced as they are read.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use paceline_protocol::Record;
+
+use super::flow::Flow;
+use super::sample::Sample;
+use super::trend;
+use crate::metric::{Count, Latency, Metric, Source};
+use crate::profile::Slo;
+use crate::store::Window;
+
+/// How many of a round's first and last requests are kept, to see an engine that was still warming.
+const OPENING: usize = 3;
+const CLOSING: usize = 5;
+
+/// Times are of counted `ok` requests only, and sorted once reading is over.
+#[derive(Debug)]
+pub(crate) struct Round {
+    ttft_ms: Vec<f32>,
+    tpot_ms: Vec<f32>,
+    e2e_ms: Vec<f32>,
+    /// There are too many gaps to keep. In microseconds, to three digits.
+    itl: Histogram<u64>,
+    pub(super) ok: u64,
+    pub(super) within_slo: u64,
+    /// `None` if any request's count is unknown.
+    pub(super) prompt_tokens: Option<u64>,
+    pub(super) output_tokens: Option<u64>,
+    pub(super) sent: Sent,
+    /// Whole once reading is over.
+    pub(crate) flow: Flow,
+    /// By shard, while reading.
+    windowed_flows: BTreeMap<u32, Flow>,
+    /// All of them under a rate, and otherwise the first and the latest.
+    pub(super) paces: Vec<Pace>,
+    pub(super) has_growing_queue: bool,
+    /// False for a round that was cut short, which cannot be paired.
+    pub(crate) is_complete: bool,
+}
+
+/// All that the engine got in a turn, counted or not, to set against its own metrics.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sent {
+    pub(super) requests: u64,
+    pub(super) prompt_tokens: u64,
+    pub(super) planned_cache: Option<u64>,
+    pub(super) output_tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pace {
+    started_micros: i64,
+    /// The TTFT, or all the time of a reply that has none.
+    pub(super) first_ms: f32,
+    pub(super) tpot_ms: f32,
+}
+
+impl Default for Round {
+    fn default() -> Self {
+        Self {
+            ttft_ms: Vec::new(),
+            tpot_ms: Vec::new(),
+            e2e_ms: Vec::new(),
+            itl: Histogram::new(3).expect("three digits are allowed"),
+            ok: 0,
+            within_slo: 0,
+            prompt_tokens: Some(0),
+            output_tokens: Some(0),
+            sent: Sent { requests: 0, prompt_tokens: 0, planned_cache: Some(0), output_tokens: Some(0) },
+            flow: Flow::default(),
+            windowed_flows: BTreeMap::new(),
+            paces: Vec::new(),
+            has_growing_queue: false,
+            is_complete: true,
+        }
+    }
+}
+
+impl Round {
+    pub(crate) fn sample(&self, latency: Latency) -> Sample<'_> {
+        match latency {
+            Latency::Ttft => Sample::Sorted(&self.ttft_ms),
+            Latency::Itl => Sample::Micros(&self.itl),
+            Latency::Tpot => Sample::Sorted(&self.tpot_ms),
+            Latency::E2e => Sample::Sorted(&self.e2e_ms),
+        }
+    }
+
+    pub(crate) fn value(&self, metric: Metric) -> Option<f64> {
+        match metric.source {
+            Source::Percentile(latency, percentile) => {
+                self.sample(latency).quantile(f64::from(percentile) / 100.0)
+            }
+            Source::PerSecond(Count::GoodRequests) => {
+                Some(self.flow.per_second(Count::Requests)? * self.within_slo as f64 / self.ok.max(1) as f64)
+            }
+            Source::PerSecond(count) => self.flow.per_second(count),
+        }
+    }
+
+    /// A tail percentile needs a sample beyond it, or it is only the maximum by another name.
+    pub(super) fn supports(&self, metric: Metric) -> bool {
+        match metric.source {
+            Source::Percentile(latency, percentile @ 51..) => {
+                self.sample(latency).len() * u64::from(100 - percentile) >= 100
+            }
+            _ => true,
+        }
+    }
+
+    /// The first few requests, and the last few, of a round that has enough to tell them apart.
+    pub(super) fn ends(&self) -> Option<[&[Pace]; 2]> {
+        let last = self.paces.len().checked_sub(CLOSING).filter(|&last| last >= OPENING)?;
+        Some([&self.paces[..OPENING], &self.paces[last..]])
+    }
+
+    /// For every request, counted or not. `window` is that of the shard which sent it.
+    pub(super) fn add_work(&mut self, record: &Record, window: Option<(u32, Window)>) {
+        match window {
+            Some((shard, window)) => self.windowed_flows.entry(shard).or_default().add(record, Some(window)),
+            None => self.flow.add(record, None),
+        }
+        self.sent.requests += 1;
+        self.sent.prompt_tokens += u64::from(record.prompt_tokens.unwrap_or(0));
+        add_count(&mut self.sent.planned_cache, record.cached_tokens_planned);
+        add_count(&mut self.sent.output_tokens, record.output_tokens);
+    }
+
+    /// For a counted request that went well.
+    pub(super) fn add_times(&mut self, record: &Record, slo: Option<Slo>) {
+        let from_gaps = || {
+            let is_one_to_one = !record.gaps_ms.is_empty() && record.tokens_without_event.is_none();
+            let later_tokens =
+                record.output_tokens?.checked_sub(1).filter(|&tokens| tokens > 0 && is_one_to_one)?;
+            Some(record.gaps_ms.iter().map(|&gap| f64::from(gap)).sum::<f64>() / f64::from(later_tokens))
+        };
+        // A whole reply's first token arrives with its last.
+        let (tpot_ms, first_ms) = (record.tpot_ms.or_else(from_gaps), record.ttft_ms.or(record.e2e_ms));
+        self.ok += 1;
+        for (times, time) in [
+            (&mut self.ttft_ms, record.ttft_ms),
+            (&mut self.tpot_ms, tpot_ms),
+            (&mut self.e2e_ms, record.e2e_ms),
+        ] {
+            times.extend(time.map(|time| time as f32));
+        }
+        record.gaps_ms.iter().for_each(|&gap| _ = self.itl.record((f64::from(gap) * 1e3).round() as u64));
+        add_count(&mut self.prompt_tokens, record.prompt_tokens);
+        add_count(&mut self.output_tokens, record.output_tokens);
+        let within = |limit: Option<Duration>, time: Option<f64>| {
+            limit.zip(time).is_none_or(|(limit, time)| time <= limit.as_secs_f64() * 1e3)
+        };
+        let meets = |slo: Slo| {
+            within(slo.ttft, first_ms) && within(slo.tpot, tpot_ms) && within(slo.e2e, record.e2e_ms)
+        };
+        self.within_slo += u64::from(slo.is_some_and(meets));
+
+        // A conversation's later turns are longer by design.
+        if let Some(load) = record.load.filter(|_| record.turn.unwrap_or(0) == 0) {
+            if load.rate.is_none() && self.paces.len() == OPENING + CLOSING {
+                self.paces.remove(OPENING);
+            }
+            let [first_ms, tpot_ms] = [first_ms, tpot_ms].map(|time| time.unwrap_or(0.0) as f32);
+            self.paces.push(Pace { started_micros: record.started_at.as_microsecond(), first_ms, tpot_ms });
+        }
+    }
+
+    /// `by_chance_ms` is given under a rate: how far its random arrivals alone can move the wait.
+    pub(super) fn finish(&mut self, by_chance_ms: Option<f64>) {
+        for times in [&mut self.ttft_ms, &mut self.tpot_ms, &mut self.e2e_ms] {
+            times.sort_unstable_by(f32::total_cmp);
+        }
+        self.flow =
+            std::mem::take(&mut self.windowed_flows).into_values().reduce(Flow::beside).unwrap_or(self.flow);
+        self.paces.sort_by_key(|pace| pace.started_micros);
+        // One engine makes newcomers wait, and another lets them in and slows everyone down.
+        let typical_output = self.output_tokens.unwrap_or(0) as f64 / self.ok.max(1) as f64;
+        let rises = |tokens: f64, by_chance_ms| {
+            let point = |pace: &Pace| {
+                (
+                    pace.started_micros as f64 / 1e3,
+                    f64::from(pace.first_ms) + f64::from(pace.tpot_ms) * tokens,
+                )
+            };
+            trend::is_rising(&Vec::from_iter(self.paces.iter().map(point)), by_chance_ms)
+        };
+        self.has_growing_queue =
+            by_chance_ms.is_some_and(|noise| rises(0.0, noise) || rises(typical_output, noise));
+    }
+
+    /// Several as one. The throughput is that of `timed` alone.
+    pub(super) fn pooled<'a>(
+        rounds: impl Iterator<Item = &'a Self> + Clone,
+        timed: impl Fn(&Self) -> bool,
+    ) -> Self {
+        let flows = rounds.clone().filter(|round| timed(round)).map(|round| &round.flow);
+        let mut all = Self { flow: Flow::end_to_end(flows), ..Self::default() };
+        for round in rounds {
+            all.ttft_ms.extend(&round.ttft_ms);
+            all.tpot_ms.extend(&round.tpot_ms);
+            all.e2e_ms.extend(&round.e2e_ms);
+            // It resizes itself, so this cannot fail.
+            let _ = all.itl.add(&round.itl);
+            all.ok += round.ok;
+            all.within_slo += round.within_slo;
+            add_count(&mut all.prompt_tokens, round.prompt_tokens);
+            add_count(&mut all.output_tokens, round.output_tokens);
+        }
+        all.finish(None);
+        all
+    }
+}
+
+/// A sum with a part missing is unknown.
+fn add_count(sum: &mut Option<u64>, count: Option<impl Into<u64>>) {
+    *sum = sum.zip(count).map(|(sum, count)| sum + count.into());
+}

@@ -1,0 +1,98 @@
+//! What the audit has to say, and which verdicts that costs.
+
+use paceline_protocol::Load;
+use serde::Serialize;
+
+use super::cell::Cell;
+use crate::metric::{Flaw, Metric, Prominence};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Kind {
+    PromptLength,
+    OutputLength,
+    CacheHits,
+    Failures,
+    ClientLag,
+    ModelMismatch,
+    FewSamples,
+    WorkloadMismatch,
+    Incomplete,
+    MissingShard,
+    ClockSkew,
+    LoadNotReached,
+    Overloaded,
+    StillWarming,
+    OtherTraffic,
+    TokenPacking,
+}
+
+impl Kind {
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::PromptLength => "the prompts were not of the same length",
+            Self::OutputLength => "the outputs were not of the length asked for",
+            Self::CacheHits => "a prefix cache spared an engine some of the work",
+            Self::Failures => "requests failed",
+            Self::ClientLag => "the bench fell behind its schedule",
+            Self::ModelMismatch => "the models differ",
+            Self::WorkloadMismatch => "the workloads differ",
+            Self::MissingShard => "a shard is missing",
+            Self::ClockSkew => "the shards were out of step",
+            Self::LoadNotReached => "the load was not reached",
+            Self::Overloaded => "a queue grew through the round",
+            Self::StillWarming => "an engine was still warming up",
+            Self::OtherTraffic => "an engine had other work",
+            Self::TokenPacking => "the engines put different numbers of tokens in an event",
+            Self::FewSamples | Self::Incomplete => "there are too few samples",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Warning {
+    pub(crate) kind: Kind,
+    pub(crate) backend: Option<String>,
+    pub(crate) load: Option<Load>,
+    pub(crate) message: String,
+    /// On any headline metric.
+    pub(crate) withholds_verdict: bool,
+    pub(crate) withholds: Vec<Metric>,
+}
+
+impl Warning {
+    pub(super) fn new(kind: Kind, cell: &Cell, message: String, withholds_all: bool) -> Self {
+        Self {
+            backend: Some(cell.backend.clone()),
+            load: Some(cell.load),
+            ..Self::of_run(kind, message, withholds_all)
+        }
+    }
+
+    pub(super) fn of_run(kind: Kind, message: String, withholds_all: bool) -> Self {
+        let harmless = Self {
+            kind,
+            backend: None,
+            load: None,
+            message,
+            withholds_verdict: false,
+            withholds: Vec::new(),
+        };
+        if withholds_all { harmless.voiding(Flaw::UnequalWork) } else { harmless }
+    }
+
+    /// Withholds the verdicts that this flaw voids, and no others.
+    pub(super) fn voiding(self, flaw: Flaw) -> Self {
+        let voided = |prominence| Metric::at_least(prominence).filter(|metric| metric.is_voided_by(flaw));
+        Self {
+            withholds_verdict: voided(Prominence::Headline).next().is_some(),
+            withholds: voided(Prominence::Compared).collect(),
+            ..self
+        }
+    }
+
+    /// For one that holds at every load, and so is said once.
+    pub(super) fn at_any_load(self) -> Self {
+        Self { load: None, ..self }
+    }
+}

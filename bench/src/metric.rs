@@ -1,0 +1,174 @@
+//! The figures that a run reports, as a table. A new one is a new row.
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Latency {
+    Ttft,
+    Itl,
+    Tpot,
+    E2e,
+}
+
+/// What a rate counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Count {
+    Requests,
+    /// Requests that met the SLOs.
+    GoodRequests,
+    PromptTokens,
+    OutputTokens,
+}
+
+/// How a round gives a figure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Percentile(Latency, u8),
+    PerSecond(Count),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Better {
+    Lower,
+    Higher,
+}
+
+/// Each is all that the ones before it are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+pub(crate) enum Prominence {
+    /// In the files, with no verdict: it moves with another metric that has one.
+    Reported,
+    /// Gets a verdict.
+    Compared,
+    /// Has a line in the side-by-side table.
+    Shown,
+    /// What a gate and a precision target look at, and what a report leads with.
+    Headline,
+}
+
+/// What makes a comparison unfair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    /// Voids every metric.
+    UnequalWork,
+    /// A lone user's replies were of other lengths than asked. With more users that changes the load.
+    OutputLengths,
+    /// A queue grew through the round.
+    GrowingQueue,
+    /// Events hold different numbers of tokens.
+    TokenPacking,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Metric {
+    pub(crate) name: &'static str,
+    pub(crate) label: &'static str,
+    pub(crate) unit: &'static str,
+    pub(crate) better: Better,
+    pub(crate) source: Source,
+    pub(crate) prominence: Prominence,
+    voided_by: &'static [Flaw],
+}
+
+const PACE: &[Flaw] = &[Flaw::GrowingQueue];
+const GAPS: &[Flaw] = &[Flaw::GrowingQueue, Flaw::TokenPacking];
+const WHOLE_REPLY: &[Flaw] = &[Flaw::GrowingQueue, Flaw::OutputLengths];
+const THROUGHPUT: &[Flaw] = &[Flaw::OutputLengths];
+
+impl Metric {
+    pub(crate) const ALL: &[Self] = {
+        use Count::{GoodRequests, OutputTokens, PromptTokens, Requests};
+        use Latency::{E2e, Itl, Tpot, Ttft};
+        use Prominence::{Compared, Headline, Reported, Shown};
+        &[
+            time("ttft_p50", "TTFT p50", Ttft, 50, Headline, PACE),
+            time("ttft_p90", "TTFT p90", Ttft, 90, Compared, PACE),
+            time("ttft_p99", "TTFT p99", Ttft, 99, Shown, PACE),
+            time("itl_p50", "ITL p50", Itl, 50, Shown, GAPS),
+            time("itl_p99", "ITL p99", Itl, 99, Shown, GAPS),
+            time("tpot_p50", "TPOT p50", Tpot, 50, Headline, PACE),
+            time("tpot_p90", "TPOT p90", Tpot, 90, Compared, PACE),
+            time("tpot_p99", "TPOT p99", Tpot, 99, Compared, PACE),
+            time("e2e_p50", "end-to-end p50", E2e, 50, Headline, WHOLE_REPLY),
+            time("e2e_p90", "end-to-end p90", E2e, 90, Compared, WHOLE_REPLY),
+            time("e2e_p99", "end-to-end p99", E2e, 99, Shown, WHOLE_REPLY),
+            rate("output_tokens_per_s", "output tokens/s", OutputTokens, Headline, THROUGHPUT),
+            rate("requests_per_s", "requests/s", Requests, Shown, THROUGHPUT),
+            rate("goodput_per_s", "goodput/s", GoodRequests, Shown, WHOLE_REPLY),
+            rate("prompt_tokens_per_s", "prompt tokens/s", PromptTokens, Reported, THROUGHPUT),
+        ]
+    };
+
+    pub(crate) fn at_least(prominence: Prominence) -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.iter().copied().filter(move |metric| metric.prominence >= prominence)
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|metric| metric.name.eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn median(latency: Latency) -> Self {
+        Self::of(Source::Percentile(latency, 50))
+    }
+
+    pub(crate) fn per_second(count: Count) -> Self {
+        Self::of(Source::PerSecond(count))
+    }
+
+    fn of(source: Source) -> Self {
+        *Self::ALL.iter().find(|metric| metric.source == source).expect("every median and rate has a row")
+    }
+
+    pub(crate) fn is_voided_by(self, flaw: Flaw) -> bool {
+        flaw == Flaw::UnequalWork || self.voided_by.contains(&flaw)
+    }
+
+    /// By what share a ratio of two values is a change for the worse. Negative if for the better.
+    pub(crate) fn worse_by(self, ratio: f64) -> f64 {
+        match self.better {
+            Better::Lower => ratio - 1.0,
+            Better::Higher => 1.0 - ratio,
+        }
+    }
+}
+
+const fn time(
+    name: &'static str,
+    label: &'static str,
+    latency: Latency,
+    percentile: u8,
+    prominence: Prominence,
+    voided_by: &'static [Flaw],
+) -> Metric {
+    let source = Source::Percentile(latency, percentile);
+    Metric { name, label, unit: "ms", better: Better::Lower, source, prominence, voided_by }
+}
+
+const fn rate(
+    name: &'static str,
+    label: &'static str,
+    count: Count,
+    prominence: Prominence,
+    voided_by: &'static [Flaw],
+) -> Metric {
+    let source = Source::PerSecond(count);
+    Metric { name, label, unit: "1/s", better: Better::Higher, source, prominence, voided_by }
+}
+
+impl Latency {
+    pub(crate) const ALL: [Self; 4] = [Self::Ttft, Self::Itl, Self::Tpot, Self::E2e];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["ttft", "itl", "tpot", "e2e"][self as usize]
+    }
+
+    pub(crate) fn label(self) -> &'static str {
+        ["TTFT", "ITL", "TPOT", "end-to-end"][self as usize]
+    }
+}
+
+impl Serialize for Metric {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name)
+    }
+}

@@ -1,4 +1,4 @@
-//! The binary, run as users run it. Tests marked `ignore` need real engines: see `scripts/check-engines.sh`.
+//! The binary, run as users run it. Tests marked `ignore` need real engines: see `scripts/ci/check-engines.sh`.
 
 mod api;
 mod audit;

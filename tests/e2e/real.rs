@@ -10,7 +10,7 @@ const CAPITAL: [u32; 5] = [504, 3575, 282, 4649, 314];
 
 fn variable(name: &str) -> String {
     std::env::var(name)
-        .unwrap_or_else(|_| panic!("{name} is not set: run this through scripts/check-engines.sh"))
+        .unwrap_or_else(|_| panic!("{name} is not set: run this through scripts/ci/check-engines.sh"))
 }
 
 /// The names of the engines, the bundled one last, and a config with them all.

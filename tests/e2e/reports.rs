@@ -1,4 +1,4 @@
-//! The files that a run leaves for people and other tools. `scripts/check_pages.py` opens them in a browser.
+//! The files that a run leaves for people and other tools. `scripts/ci/check_pages.py` opens them in a browser.
 
 use std::fmt::Write;
 

@@ -112,9 +112,9 @@ fn each_dtype_is_near_f32_but_not_the_same() {
 }
 
 #[tokio::test]
-#[ignore = "needs the references that scripts/check_transformers.py makes"]
+#[ignore = "needs the references that scripts/measure/check_transformers.py makes"]
 async fn f32_logits_match_transformers() {
-    let references = std::env::var("REFERENCES").expect("run this through scripts/check_transformers.py");
+    let references = std::env::var("REFERENCES").expect("run this through scripts/measure/check_transformers.py");
     for (weights, file) in references.split(' ').map(|pair| pair.split_once('=').unwrap()) {
         let reference = candle_core::safetensors::load(file, &Device::Cpu).unwrap();
         let tokens: Vec<u32> = reference["tokens"].to_dtype(DType::U32).unwrap().to_vec1().unwrap();

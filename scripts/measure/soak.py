@@ -1,6 +1,6 @@
 """The gateway under faults and load, on loopback. Linux only; about five minutes on two cores.
 
-cargo build --release && pip install aiohttp && python scripts/soak.py [SCENARIO...]
+cargo build --release && pip install aiohttp && python -m scripts.measure.soak [SCENARIO...]
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from typing import Any
 
 import aiohttp
 
-from processes import Server, backends, free_address, require, start
+from scripts.lib.processes import Server, backends, free_address, require, start
 
 PLAIN = "engine = 'openai'\nmodel = 'sim'"
 LOGGED = "request_log = 'log.jsonl'\n"

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from processes import Server, free_address, require, start
+from scripts.lib.processes import Server, free_address, require, start
 
 PREFIXES = 24
 

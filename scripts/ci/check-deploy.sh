@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Checks the manifests, the compose file and the workflow against their schemas. Nothing is run.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
-source scripts/python-env.sh
+source scripts/lib/python-env.sh
 python_env schemas kubernetes-validate check-jsonschema
 tools=$cache/deploy-tools
 [ -x "$tools/bin/actionlint" ] || micromamba create -q -y -p "$tools" -c conda-forge actionlint docker-compose

@@ -15,9 +15,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from processes import Server, backends, free_address, require, start
+from scripts.lib.processes import Server, backends, free_address, require, start
 
-DASHBOARDS = Path(__file__).resolve().parent.parent / "dashboards"
+DASHBOARDS = Path(__file__).resolve().parents[2] / "dashboards"
 TTFT, ITL = 0.05, 0.012
 VALUES = {"$model": ".*", "$backend": ".*", "$traffic": ".*", "$__rate_interval": "1m"}
 # Encodes "a" and "b" together as one token, so that those two ids drift.

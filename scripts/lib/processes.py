@@ -1,15 +1,18 @@
-"""Starts `paceline` processes on loopback for the scripts beside this file."""
+"""Starts `paceline` processes on loopback for the other scripts."""
 
+import json
 import os
 import re
 import socket
 import subprocess
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 BINARY = str(Path(os.environ.get("PACELINE", "target/release/paceline")).resolve())
 
@@ -71,3 +74,43 @@ def require(holds: object, claim: str) -> None:
     print("ok  " if holds else "FAIL", claim, flush=True)
     if not holds:
         raise SystemExit(1)
+
+
+@contextmanager
+def llama_server(program: str, gguf: str, arguments: str) -> Iterator[Server]:
+    """llama.cpp on one GGUF, with two threads and its metrics on."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, (host, port) = Path(name), free_address().split(":")
+        command = [program, "-m", gguf, "--host", host, "--port", port, "-t", "2", "--metrics", *arguments.split()]
+        with (folder / "stderr").open("wb") as log:
+            server = Server(f"http://{host}:{port}", subprocess.Popen(command, stdout=log, stderr=log), folder)
+        try:
+            while not answers(f"{server.url}/health"):
+                if server.process.poll() is not None:
+                    raise RuntimeError(f"llama-server ended: {server.log()[-2000:]}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+def answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def summary_of(command: str, urls: dict[str, str], profile: str = "") -> Any:
+    """Runs `paceline COMMAND` on these backends, with `profile` as profile.toml, and returns its summary.json."""
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "profile.toml").write_text(profile)
+        targets = [f"--backend={backend}={url}" for backend, url in urls.items()]
+        ran = subprocess.run(
+            [BINARY, *command.split(), *targets, "--out", "run"], cwd=name, capture_output=True, text=True, check=False
+        )
+        if ran.returncode:
+            raise RuntimeError(f"paceline {command} failed: {ran.stdout}{ran.stderr}")
+        return json.loads((Path(name) / "run/summary.json").read_text())

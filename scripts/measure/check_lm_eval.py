@@ -1,6 +1,6 @@
 """lm-eval scores a small task the same through the gateway as directly on vLLM, and on the bundled engine.
 
-pip install 'lm-eval[api]' transformers && scripts/engines.sh vllm -- python scripts/check_lm_eval.py
+pip install 'lm-eval[api]' transformers && scripts/engines.sh vllm -- python -m scripts.measure.check_lm_eval
 """
 
 import json
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from processes import backends, real_engines, require, start
+from scripts.lib.processes import backends, real_engines, require, start
 
 CAPITALS = {
     "France": "Paris",

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from processes import BINARY, Server, backends, require, start
+from scripts.lib.processes import BINARY, Server, backends, require, start
 
 MARKUP = "<img src=x onerror=alert(1)></script></svg>é"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

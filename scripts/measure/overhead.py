@@ -1,4 +1,4 @@
-"""What the gateway and the bench cost, beside their peers. scripts/overhead.sh installs those and runs this."""
+"""What the gateway and the bench cost, beside their peers. scripts/measure/overhead.sh installs those and runs this."""
 
 import json
 import os
@@ -16,9 +16,9 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from bare_client import CHAT, connect, read_streams, request, round_trip
-from peers import NAMES, Proxy, proxy
-from processes import BINARY, start
+from scripts.lib.bare_client import CHAT, connect, read_streams, request, round_trip
+from scripts.lib.peers import NAMES, Proxy, proxy
+from scripts.lib.processes import BINARY, start
 
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 COMPLETIONS = "/v1/completions"

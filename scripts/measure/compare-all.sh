@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # llama.cpp, vLLM, sglang and the bundled engine on SmolLM2-135M-Instruct, all with 16-bit weights.
-#   scripts/compare-all.sh [OUT_DIR]
+#   scripts/measure/compare-all.sh [OUT_DIR]
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 if [ -z "${ENGINE_URLS:-}" ]; then
   [ -n "${PACELINE:-}" ] || cargo build --release --locked
-  exec scripts/engines.sh llama,vllm,sglang -- scripts/compare-all.sh "$@"
+  exec scripts/engines.sh llama,vllm,sglang -- scripts/measure/compare-all.sh "$@"
 fi
 
 out=${1:-runs/all-$(date +%s)}

@@ -9,7 +9,7 @@ import openai
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, ChatCompletionMessageParam
 
-from processes import backends, real_engines, require, start
+from scripts.lib.processes import backends, real_engines, require, start
 
 DIALECTS = ["openai", "llama.cpp", "llama.cpp-old", "vllm", "sglang", "ollama", "ai-toolkit"]
 HI: list[ChatCompletionMessageParam] = [{"role": "user", "content": "Hi"}]

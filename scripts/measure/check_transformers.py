@@ -1,6 +1,6 @@
 """The bundled engine against Hugging Face transformers: logits, greedy text and perplexity.
 
-scripts/engines.sh --install-python && ~/.cache/paceline/engines/vllm/bin/python scripts/check_transformers.py
+scripts/engines.sh --install-python && ~/.cache/paceline/engines/vllm/bin/python -m scripts.measure.check_transformers
 """
 
 import json
@@ -17,10 +17,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from processes import Server, require, start
+from scripts.lib.processes import Server, require, start
 
 SMOL = str(Path(os.environ.get("ENGINES_HOME", "~/.cache/paceline/engines")).expanduser() / "smol")
-TEXT = (Path(__file__).parent.parent / "LICENSE-APACHE").read_text()
+TEXT = (Path(__file__).parents[2] / "LICENSE-APACHE").read_text()
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3, "vocab_size": 333, "head_dim": 32}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 512}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

@@ -3,7 +3,7 @@
 The engine has a core to itself, since AIPerf's processes would otherwise slow it down.
 
 pip install aiperf==0.13.0
-GGUF_KIND=q8_0 LLAMA_ARGS='-t 1' taskset -c 0 scripts/engines.sh llama -- taskset -c 1 python scripts/check_aiperf.py
+GGUF_KIND=q8_0 LLAMA_ARGS='-t 1' taskset -c 0 scripts/engines.sh llama -- taskset -c 1 python -m scripts.measure.check_aiperf
 """
 
 import json
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from processes import BINARY, real_engines, require
+from scripts.lib.processes import BINARY, real_engines, require
 
 METRICS = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
 

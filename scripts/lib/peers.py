@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bare_client import CHAT, connect, request, round_trip
-from processes import BINARY, free_address
+from scripts.lib.bare_client import CHAT, connect, request, round_trip
+from scripts.lib.processes import BINARY, free_address
 
 NAMES = ["paceline", "nginx", "vllm-router", "sglang-router"]
 NGINX = """

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Measures the gateway beside nginx and two routers, and the bench beside three other clients.
-#   scripts/overhead.sh [PART...]     parts: proxies memory clients scale
+#   scripts/measure/overhead.sh [PART...]     parts: proxies memory clients scale
 # Linux only. Installs the peers (as root, from Debian and PyPI; vLLM alone is 6 GB).
 set -euo pipefail
-cd "$(dirname "$0")/.."
-source scripts/python-env.sh
+cd "$(dirname "$0")/../.."
+source scripts/lib/python-env.sh
 
 command -v nginx >/dev/null && command -v wrk >/dev/null ||
   apt-get install -y -qq --no-install-recommends nginx-light wrk
@@ -14,4 +14,4 @@ done
 scripts/engines.sh --install-python
 [ -n "${PACELINE:-}" ] || cargo build --release --locked
 
-PEERS=$cache/python ENGINES_HOME=${ENGINES_HOME:-$cache/engines} python3 scripts/overhead.py "$@"
+PEERS=$cache/python ENGINES_HOME=${ENGINES_HOME:-$cache/engines} python3 -m scripts.measure.overhead "$@"

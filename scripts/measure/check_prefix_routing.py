@@ -1,6 +1,6 @@
 """`prefix` against `round-robin` on two real llama.cpp servers, and a capture replayed on both.
 
-scripts/engines.sh llama,llama-2 -- python scripts/check_prefix_routing.py
+scripts/engines.sh llama,llama-2 -- python -m scripts.measure.check_prefix_routing
 """
 
 import json
@@ -10,7 +10,7 @@ import time
 
 import openai
 
-from processes import BINARY, Server, backends, real_engines, require, start
+from scripts.lib.processes import BINARY, Server, backends, real_engines, require, start
 
 TOPICS, QUESTIONS = 7, 4
 

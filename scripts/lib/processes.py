@@ -103,7 +103,7 @@ def answers(url: str) -> bool:
         return False
 
 
-def summary_of(command: str, urls: dict[str, str], profile: str = "") -> Any:
+def summary_of(command: str, urls: dict[str, str], profile: str = "") -> dict[str, Any]:
     """Runs `paceline COMMAND` on these backends, with `profile` as profile.toml, and returns its summary.json."""
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "profile.toml").write_text(profile)
@@ -113,4 +113,4 @@ def summary_of(command: str, urls: dict[str, str], profile: str = "") -> Any:
         )
         if ran.returncode:
             raise RuntimeError(f"paceline {command} failed: {ran.stdout}{ran.stderr}")
-        return json.loads((Path(name) / "run/summary.json").read_text())
+        return dict(json.loads((Path(name) / "run/summary.json").read_text()))

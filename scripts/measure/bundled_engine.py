@@ -22,7 +22,7 @@ MEASURES = {
 }
 
 
-def cell(summary: Any, figure: str) -> str:
+def cell(summary: dict[str, Any], figure: str) -> str:
     theirs, ours = (result[figure] for result in summary["results"])
     paired = next(it for it in summary["comparisons"] if it["metric"] == "requests_per_s")
     if paired["verdict"] == "not-comparable":

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Outcome;
-
 /// Engines answer with whole HTML pages and tracebacks; the start says enough.
 const MAX_ENGINE_MESSAGE_CHARS: usize = 2000;
 
@@ -150,15 +148,6 @@ impl ApiError {
             code: error["code"].as_str().map_or_else(|| format!("engine_{status}"), str::to_owned),
             param: error["param"].as_str().map(str::to_owned),
             from_engine: true,
-        }
-    }
-
-    pub(crate) fn outcome(&self) -> Outcome {
-        match self.kind {
-            ErrorKind::Timeout => Outcome::Timeout,
-            ErrorKind::Truncated => Outcome::Truncated,
-            ErrorKind::Cancelled => Outcome::Cancelled,
-            _ => Outcome::Error,
         }
     }
 

@@ -21,8 +21,8 @@ pub use dialect::{CacheSwitch, Dialect, Engine, MetricNames, PromptForm, Quirks,
 pub use error::{ApiError, ErrorKind};
 pub use json::Object;
 pub use record::{Load, Outcome, Record, TokenSource};
-pub use reply::{Part, Reply};
+pub use reply::{Part, Reply, TokenLogprob};
 pub use request::{
-    Call, Endpoint, Input, Plan, Prompt, Request, RequestLimits, Target, Wire, check_vocabulary,
+    Call, Endpoint, Input, Plan, Prompt, Request, RequestLimits, Target, Wire, check_ids, check_vocabulary,
 };
 pub use upstream::{Event, Reader, ReplyLimits, Usage};

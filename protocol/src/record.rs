@@ -135,7 +135,12 @@ impl Record {
     }
 
     pub fn fail(&mut self, error: &ApiError) {
-        self.outcome = error.outcome();
+        self.outcome = match error.kind {
+            ErrorKind::Timeout => Outcome::Timeout,
+            ErrorKind::Truncated => Outcome::Truncated,
+            ErrorKind::Cancelled => Outcome::Cancelled,
+            _ => Outcome::Error,
+        };
         self.error = Some(error.message.clone());
         self.error_code = Some(error.code.clone());
         self.error_kind = Some(error.kind);

@@ -8,16 +8,18 @@ use crate::json::{Object, Raw, to_raw};
 
 /// Chat's shape: one entry per token.
 #[derive(Deserialize, Serialize)]
-struct Entry {
+#[doc(hidden)]
+pub struct TokenLogprob {
     token: String,
     logprob: Option<f64>,
     bytes: Option<Vec<u8>>,
     #[serde(default)]
-    top_logprobs: Vec<Entry>,
+    pub top_logprobs: Vec<TokenLogprob>,
 }
 
-impl Entry {
-    fn new(token: String, logprob: Option<f64>) -> Self {
+impl TokenLogprob {
+    /// A prompt's first token has no logprob.
+    pub fn new(token: String, logprob: Option<f64>) -> Self {
         Self { bytes: Some(token.clone().into_bytes()), token, logprob, top_logprobs: Vec::new() }
     }
 }
@@ -30,12 +32,12 @@ pub(super) fn as_legacy<'a>(raw: Raw<'a>, top: usize, offset: &mut usize) -> Res
         tokens.iter().map(advance).collect()
     };
     if let Some(entries) = logprobs.take("content") {
-        let entries: Vec<Entry> = serde_json::from_str(&entries).map_err(|_| malformed())?;
+        let entries: Vec<TokenLogprob> = serde_json::from_str(&entries).map_err(|_| malformed())?;
         let tokens: Vec<String> = entries.iter().map(|entry| entry.token.clone()).collect();
-        let alternatives = entries.iter().map(|entry| -> Map<String, Value> {
+        let alternatives = entries.iter().map(|entry| -> Option<Map<String, Value>> {
             // The sampled token is always among them.
             let listed = entry.top_logprobs.iter().take(top).chain([entry]);
-            listed.map(|entry| (entry.token.clone(), entry.logprob.into())).collect()
+            entry.logprob.map(|_| listed.map(|entry| (entry.token.clone(), entry.logprob.into())).collect())
         });
         logprobs.remove("refusal");
         logprobs.set("text_offset", offsets(&tokens));
@@ -61,11 +63,11 @@ pub(super) fn as_chat(raw: Raw<'_>, top: usize) -> Result<Raw<'_>, ApiError> {
         let mut alternatives = alternatives.into_iter();
         let entries = tokens.into_iter().zip(scores).map(|(token, logprob)| {
             let listed = alternatives.next().flatten().into_iter().flatten();
-            let mut listed: Vec<Entry> =
-                listed.map(|(token, score)| Entry::new(token, score.as_f64())).collect();
+            let mut listed: Vec<TokenLogprob> =
+                listed.map(|(token, score)| TokenLogprob::new(token, score.as_f64())).collect();
             listed.sort_by(|a, b| b.logprob.unwrap_or(f64::MIN).total_cmp(&a.logprob.unwrap_or(f64::MIN)));
             listed.truncate(top);
-            Entry { top_logprobs: listed, ..Entry::new(token, logprob) }
+            TokenLogprob { top_logprobs: listed, ..TokenLogprob::new(token, logprob) }
         });
         return Ok(format!("{{\"content\":{}}}", to_raw(entries.collect::<Vec<_>>())).into());
     }
@@ -83,9 +85,10 @@ pub(super) fn as_chat(raw: Raw<'_>, top: usize) -> Result<Raw<'_>, ApiError> {
 
 /// A scored prompt starts with a token that has no logprob, since nothing came before it.
 pub(super) fn covers_prompt(raw: &str) -> bool {
-    let scores =
-        Object::parse(raw).ok().and_then(|logprobs| logprobs.get::<Vec<Option<f64>>>("token_logprobs"));
-    scores.is_some_and(|scores| scores.first() == Some(&None))
+    let logprobs = Object::parse(raw).unwrap_or_default();
+    let from_entries = || Some(logprobs.get::<Vec<Object>>("content")?.first()?.get("logprob"));
+    let first = logprobs.get::<Vec<Option<f64>>>("token_logprobs").and_then(|scores| scores.first().copied());
+    first.or_else(from_entries) == Some(None)
 }
 
 fn malformed() -> ApiError {

@@ -8,6 +8,7 @@ use std::fmt::Write;
 
 use serde_json::json;
 
+pub use logprobs::TokenLogprob;
 use part::ChoiceState;
 pub use part::Part;
 

@@ -1,7 +1,7 @@
 //! One call's share of a reply: its chunks, repaired, then streamed on or gathered.
 
 use super::gather::{Gathered, Members};
-use super::{Reply, logprobs};
+use super::{Reply, TokenLogprob, logprobs};
 use crate::json::{Object, string_body, to_raw};
 use crate::upstream::{Choice, Chunk, Piece, Stencil};
 use crate::{ApiError, Call, Endpoint, ErrorKind, Event, Usage};
@@ -33,17 +33,51 @@ pub struct Part {
 
 impl Part {
     pub fn new(call: &Call) -> Self {
+        let (first_choice, counts_prompt) = (call.first_choice, call.counts_prompt);
+        Self { first_choice, counts_prompt, echo: call.echo.clone(), ..Self::of_choices(call.choices) }
+    }
+
+    /// All of a reply, for an engine that writes its own.
+    #[doc(hidden)]
+    pub fn of_choices(choices: usize) -> Self {
         Self {
-            first_choice: call.first_choice,
-            choices: vec![ChoiceState::default(); call.choices],
-            counts_prompt: call.counts_prompt,
+            first_choice: 0,
+            choices: vec![ChoiceState::default(); choices],
+            counts_prompt: true,
             usage: None,
             extra: Members::default(),
             body: None,
-            echo: call.echo.clone(),
+            echo: None,
             gathered_bytes: 0,
             stencil: None,
         }
+    }
+
+    /// Like [`Self::push`], for what such an engine has just generated.
+    #[doc(hidden)]
+    pub fn push_text(
+        &mut self,
+        reply: &Reply,
+        (index, text): (usize, &str),
+        logprobs: Option<&[TokenLogprob]>,
+        finish_reason: Option<&str>,
+        out: &mut String,
+    ) -> Result<(), ApiError> {
+        let mut delta = Object::default();
+        delta.set("content", text);
+        let choice = Choice {
+            index,
+            delta,
+            logprobs: logprobs.map(|entries| format!("{{\"content\":{}}}", to_raw(entries)).into()),
+            finish_reason: finish_reason.map(|reason| to_raw(reason).into()),
+            extra: Object::default(),
+            has_token: true,
+        };
+        self.push_chunk(
+            reply,
+            Chunk { extra: Object::default(), choices: vec![choice], usage: None, is_whole: false },
+            out,
+        )
     }
 
     /// Appends to `out` whatever a streaming client should be sent now.

@@ -1,5 +1,6 @@
 //! A client's request: the few fields that we act on, parsed, and the rest left as they came.
 
+mod endpoint;
 mod ollama;
 mod plan;
 mod prompt;
@@ -10,9 +11,11 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-pub use plan::{Call, Input, Plan, Target};
-pub use prompt::{Prompt, check_vocabulary};
-pub use wire::Wire;
+pub use endpoint::Endpoint;
+use endpoint::InputForm;
+pub use plan::{Call, Input, Plan};
+pub use prompt::{Prompt, check_ids, check_vocabulary};
+pub use wire::{Target, Wire};
 
 use crate::ApiError;
 use crate::json::{Object, nests_deeper_than};
@@ -20,48 +23,6 @@ use crate::json::{Object, nests_deeper_than};
 /// OpenAI's default on completions. Several engines would run on without end instead.
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
 const LENGTH_KEYS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Endpoint {
-    Completions,
-    Chat,
-    Embeddings,
-    Responses,
-    Messages,
-}
-
-impl Endpoint {
-    pub fn from_path(path: &str) -> Option<Self> {
-        [Self::Completions, Self::Chat, Self::Embeddings, Self::Responses, Self::Messages]
-            .into_iter()
-            .find(|endpoint| endpoint.path() == path)
-    }
-
-    pub fn path(self) -> &'static str {
-        match self {
-            Self::Completions => "/v1/completions",
-            Self::Chat => "/v1/chat/completions",
-            Self::Embeddings => "/v1/embeddings",
-            Self::Responses => "/v1/responses",
-            Self::Messages => "/v1/messages",
-        }
-    }
-
-    /// The field that holds what the model reads.
-    pub fn input_key(self) -> &'static str {
-        match self {
-            Self::Completions => "prompt",
-            Self::Chat | Self::Messages => "messages",
-            Self::Embeddings | Self::Responses => "input",
-        }
-    }
-
-    /// Whether replies are made of `choices`, which we repair and merge. Others pass through.
-    pub(crate) fn has_choices(self) -> bool {
-        matches!(self, Self::Completions | Self::Chat)
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct RequestLimits {
@@ -130,8 +91,8 @@ impl Request {
         }
         let key = endpoint.input_key();
         let mut ids_json = None;
-        let prompts = match endpoint {
-            Endpoint::Completions | Endpoint::Embeddings => {
+        let prompts = match endpoint.input_form() {
+            InputForm::Prompts => {
                 let raw = fields.take(key);
                 let prompts = prompt::parse(key, raw.as_deref(), limits.prompts)?;
                 let is_flat = |raw: &Cow<str>| {
@@ -140,7 +101,7 @@ impl Request {
                 ids_json = raw.filter(is_flat).map(Arc::from);
                 prompts
             }
-            Endpoint::Chat if !fields.raw(key).is_some_and(is_filled_array) => {
+            InputForm::Messages if !fields.raw(key).is_some_and(is_filled_array) => {
                 return Err(ApiError::invalid(key, "`messages` must be an array of at least one message"));
             }
             _ => Vec::new(),
@@ -149,7 +110,7 @@ impl Request {
         let mut request = Self {
             endpoint,
             prompts,
-            stream: stream && endpoint != Endpoint::Embeddings,
+            stream: stream && endpoint.generates(),
             include_usage: false,
             n: 1,
             max_tokens: None,

@@ -7,22 +7,10 @@ use serde_json::json;
 
 use super::ollama;
 use crate::json::Object;
-use crate::{Dialect, Endpoint, Prompt, Request, Wire};
+use crate::{Dialect, Endpoint, Prompt, Request, Target, Wire};
 
 /// Seeds that we make up stay below this, since some engines keep a seed in 32 signed bits.
 const SEED_RANGE: u64 = 1 << 30;
-
-/// The backend that a request is being fitted to.
-#[derive(Clone, Copy, Debug)]
-pub struct Target<'a> {
-    pub backend: &'a str,
-    pub upstream_model: &'a str,
-    pub dialect: &'a Dialect,
-    /// Chat is rendered here and sent as a completion.
-    pub render_chat: bool,
-    /// Ask for a stream even when the client did not, so that there is a first token to time.
-    pub always_stream: bool,
-}
 
 /// One prompt, in a form that the backend takes.
 #[derive(Clone, Debug, Default)]
@@ -121,7 +109,7 @@ impl Plan {
     }
 
     pub fn call_count(&self) -> usize {
-        if self.is_embedding() { 1 } else { self.inputs.len() * self.calls_per_input }
+        if self.keeps_batch_whole() { 1 } else { self.inputs.len() * self.calls_per_input }
     }
 
     pub fn call(&self, number: usize) -> Call {
@@ -132,11 +120,11 @@ impl Plan {
         let mut prompt_tokens_sent = input.tokens;
         match &input.prompt {
             // An embedding batch is one forward pass upstream; splitting it would only slow it.
-            _ if self.is_embedding() && self.inputs.len() > 1 => {
+            _ if self.keeps_batch_whole() && self.inputs.len() > 1 => {
                 body.set("input", self.inputs.iter().map(|input| &input.prompt).collect::<Vec<_>>());
                 prompt_tokens_sent = self.inputs.iter().map(|input| input.tokens).sum();
             }
-            Some(prompt) if self.is_embedding() => body.set("input", prompt),
+            Some(prompt) if self.keeps_batch_whole() => body.set("input", prompt),
             Some(prompt) if self.wire.is_chat() => {
                 body.set("messages", [json!({"role": "user", "content": prompt})]);
             }
@@ -168,8 +156,8 @@ impl Plan {
         }
     }
 
-    fn is_embedding(&self) -> bool {
-        self.wire == Wire::OpenAi(Endpoint::Embeddings)
+    fn keeps_batch_whole(&self) -> bool {
+        matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.generates())
     }
 }
 

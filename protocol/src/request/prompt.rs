@@ -124,11 +124,20 @@ fn each_element(array: &str, visit: impl FnMut(usize, &str) -> Result<(), String
 
 /// Refuses an id that the model does not have. One such id can bring an engine down.
 pub fn check_vocabulary(key: &str, prompts: &[Prompt], size: u32) -> Result<(), ApiError> {
-    for (index, prompt) in prompts.iter().enumerate() {
-        if let Prompt::Tokens(ids) = prompt
-            && let Some(position) = ids.iter().position(|&id| id >= size)
-        {
-            let outer = if prompts.len() > 1 { format!("[{index}]") } else { String::new() };
+    let ids = prompts.iter().map(|prompt| if let Prompt::Tokens(ids) = prompt { &ids[..] } else { &[] });
+    check_ids(key, ids, size)
+}
+
+#[doc(hidden)]
+pub fn check_ids<'a>(
+    key: &str,
+    prompts: impl ExactSizeIterator<Item = &'a [u32]>,
+    size: u32,
+) -> Result<(), ApiError> {
+    let count = prompts.len();
+    for (index, ids) in prompts.enumerate() {
+        if let Some(position) = ids.iter().position(|&id| id >= size) {
+            let outer = if count > 1 { format!("[{index}]") } else { String::new() };
             let message = format!(
                 "token id {} at `{key}{outer}[{position}]` is outside the vocabulary of {size} tokens",
                 ids[position]

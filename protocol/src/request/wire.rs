@@ -1,9 +1,21 @@
 //! Which of an engine's APIs can carry a request, or why none can.
 
-use crate::{ApiError, Endpoint, PromptForm, Request, Target};
+use crate::{ApiError, Dialect, Endpoint, PromptForm, Request};
 
 /// Chat features that live in the engine's chat handler, which a rendered prompt goes around.
 const NEEDS_ENGINE_CHAT: [&str; 3] = ["tools", "functions", "response_format"];
+
+/// The backend that a request is being fitted to.
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a> {
+    pub backend: &'a str,
+    pub upstream_model: &'a str,
+    pub dialect: &'a Dialect,
+    /// Chat is rendered here and sent as a completion.
+    pub render_chat: bool,
+    /// Ask for a stream even when the client did not, so that there is a first token to time.
+    pub always_stream: bool,
+}
 
 /// The API that is spoken upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +34,7 @@ impl Wire {
         let chat_only = dialect.prompts == PromptForm::Chat;
 
         if !request.endpoint.has_choices() {
-            if request.endpoint != Endpoint::Embeddings && !quirks.newer_apis {
+            if request.endpoint.generates() && !quirks.newer_apis {
                 return refuse("model", request.endpoint.path());
             }
             return Ok(Self::OpenAi(request.endpoint));

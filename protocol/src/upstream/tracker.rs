@@ -8,7 +8,7 @@ use super::pace::Output;
 use super::stopwatch::Stopwatch;
 use super::{Chunk, Event, Piece, Stencil, Usage};
 use crate::json::{Object, string_body};
-use crate::{ApiError, Call, Endpoint, Record, Wire};
+use crate::{ApiError, Call, Record, Wire};
 
 /// Text is kept only to count or compare it, and a stream may flow for ever.
 const MAX_KEPT_TEXT_BYTES: usize = 4 << 20;
@@ -106,7 +106,7 @@ impl Tracker {
                 .map_err(|_| ApiError::bad_reply("the reply lacks a choice that was asked for"))?;
             return sink(Event(Piece::Chunk(chunk)));
         }
-        if self.wire == Wire::OpenAi(Endpoint::Embeddings) {
+        if matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.generates()) {
             self.usage = body.raw("usage").and_then(Usage::parse);
         } else if let Some(usage) = body.get::<Value>("usage") {
             self.usage.get_or_insert_default().update_from_newer_api(&usage);

@@ -20,6 +20,11 @@ impl Usage {
         usage
     }
 
+    pub fn with_cached(mut self, tokens: u32) -> Self {
+        self.0.insert("prompt_tokens_details".into(), json!({"cached_tokens": tokens}));
+        self
+    }
+
     pub(super) fn counted(prompt: u32, output: u32) -> Self {
         let mut usage = Self::new(prompt, output);
         usage.0.insert(COUNTED_BY.into(), json!(TokenSource::Tokenizer));

@@ -1,0 +1,108 @@
+//! The routes that reach an engine, as a table. A new one is a new row.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Endpoint {
+    Completions,
+    Chat,
+    Embeddings,
+    Responses,
+    Messages,
+}
+
+/// What is made of a request's input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum InputForm {
+    /// Text or token ids, one or several.
+    Prompts,
+    /// A list that must not be empty.
+    Messages,
+    /// Left to the engine.
+    AsGiven,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ReplyForm {
+    /// `choices`, which are repaired and merged.
+    Choices,
+    /// Typed events or one object, which pass through.
+    Events,
+    /// One object, for which nothing is generated.
+    Whole,
+}
+
+struct Row {
+    endpoint: Endpoint,
+    path: &'static str,
+    input_key: &'static str,
+    input: InputForm,
+    reply: ReplyForm,
+}
+
+const fn row(
+    endpoint: Endpoint,
+    path: &'static str,
+    input_key: &'static str,
+    input: InputForm,
+    reply: ReplyForm,
+) -> Row {
+    Row { endpoint, path, input_key, input, reply }
+}
+
+/// In the order of the variants.
+const ENDPOINTS: &[Row] = {
+    use Endpoint::*;
+    use InputForm::{AsGiven, Prompts};
+    use ReplyForm::{Choices, Events, Whole};
+    &[
+        row(Completions, "/v1/completions", "prompt", Prompts, Choices),
+        row(Chat, "/v1/chat/completions", "messages", InputForm::Messages, Choices),
+        row(Embeddings, "/v1/embeddings", "input", Prompts, Whole),
+        row(Responses, "/v1/responses", "input", AsGiven, Events),
+        row(Messages, "/v1/messages", "messages", AsGiven, Events),
+    ]
+};
+
+impl Endpoint {
+    pub fn from_path(path: &str) -> Option<Self> {
+        ENDPOINTS.iter().find(|row| row.path == path).map(|row| row.endpoint)
+    }
+
+    pub fn path(self) -> &'static str {
+        self.row().path
+    }
+
+    /// The field that holds what the model reads.
+    pub fn input_key(self) -> &'static str {
+        self.row().input_key
+    }
+
+    /// Whether the reply has output tokens, and so can be a stream.
+    pub fn generates(self) -> bool {
+        self.reply_form() != ReplyForm::Whole
+    }
+
+    pub(crate) fn has_choices(self) -> bool {
+        self.reply_form() == ReplyForm::Choices
+    }
+
+    pub(crate) fn input_form(self) -> InputForm {
+        self.row().input
+    }
+
+    pub(crate) fn reply_form(self) -> ReplyForm {
+        self.row().reply
+    }
+
+    fn row(self) -> &'static Row {
+        &ENDPOINTS[self as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_row_is_where_its_endpoint_looks_for_it() {
+        assert!(super::ENDPOINTS.iter().enumerate().all(|(position, row)| row.endpoint as usize == position));
+    }
+}

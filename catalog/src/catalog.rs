@@ -2,33 +2,12 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexMap;
-use paceline_protocol::{ApiError, Object};
+use paceline_protocol::ApiError;
 use reqwest::{Certificate, Client, redirect};
 
-use crate::{Backend, Config, Link, LocalTokenizer, ModelConfig, SetupError, TemplateOwner, probe};
-
-/// What the config says about one model.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Model {
-    pub config: ModelConfig,
-    pub defaults: Object<'static>,
-    pub tokenizer: Option<Arc<LocalTokenizer>>,
-}
-
-/// The configured models, and the settings of any other that an engine turns out to serve.
-#[derive(Debug)]
-pub(crate) struct Models {
-    named: IndexMap<String, Arc<Model>>,
-    other: Arc<Model>,
-}
-
-impl Models {
-    pub(crate) fn get(&self, name: &str) -> Arc<Model> {
-        self.named.get(name).unwrap_or(&self.other).clone()
-    }
-}
+use crate::engine::backends_behind;
+use crate::model::{Models, load_models};
+use crate::{Backend, Config, Link, Model, SetupError};
 
 #[derive(Clone, Debug)]
 pub struct Catalog {
@@ -65,7 +44,7 @@ impl Catalog {
         let link = Link::new(client(&config)?, url, key.as_deref())
             .map_err(|problem| SetupError::new("--gateway", problem))?;
         let models = load_models(&config, tokenizer).await?;
-        let backends = probe::backends_behind(&link, &models).await;
+        let backends = backends_behind(&link, &models).await;
         Ok(backends.map(|backends| Self { config, configured: backends.clone(), backends, models }))
     }
 
@@ -95,33 +74,4 @@ fn client(config: &Config) -> Result<Client, SetupError> {
             .fold(builder.tls_built_in_root_certs(false), |builder, root| builder.add_root_certificate(root));
     }
     builder.build().map_err(|error| config.error("upstream_ca", crate::describe(&error)))
-}
-
-async fn load_models(config: &Config, for_all: Option<&str>) -> Result<Arc<Models>, SetupError> {
-    let mut other = Model::default();
-    if let Some(source) = for_all {
-        other.tokenizer = Some(Arc::new(LocalTokenizer::load(source).await?));
-    }
-    let mut named = IndexMap::new();
-    for (name, model) in &config.models {
-        let tokenizer = match (&other.tokenizer, &model.tokenizer) {
-            (None, Some(source)) => {
-                let loaded = LocalTokenizer::load(source).await;
-                Some(Arc::new(
-                    loaded.map_err(|error| config.error(&format!("models.{name}.tokenizer"), error))?,
-                ))
-            }
-            (shared, _) => shared.clone(),
-        };
-        if model.template == TemplateOwner::Gateway && !tokenizer.as_ref().is_some_and(|it| it.has_template())
-        {
-            return Err(
-                config.error(&format!("models.{name}.template"), "the tokenizer has no chat template")
-            );
-        }
-        let defaults = serde_json::Value::Object(model.defaults.clone()).to_string();
-        let defaults = Object::parse(&defaults).unwrap_or_default().into_owned();
-        named.insert(name.clone(), Arc::new(Model { config: model.clone(), defaults, tokenizer }));
-    }
-    Ok(Arc::new(Models { named, other: Arc::new(other) }))
 }

@@ -5,29 +5,30 @@
 //!
 //! It knows nothing of how requests are routed, sent or reported.
 
-mod backend;
 mod catalog;
 mod config;
 mod discovery;
-mod doctor;
+mod engine;
 mod error;
-mod files;
-mod fit;
 mod link;
-mod metrics_page;
-mod probe;
-mod tokenizer;
+mod model;
 
-pub use backend::{Backend, Details, Identity, Served};
-pub use catalog::{Catalog, Model};
+pub use catalog::Catalog;
 pub use config::{
     ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, TemplateOwner,
     Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
 };
-pub use doctor::{Agreement, Diagnosis, Finding, Health, diagnose};
+pub use engine::{
+    Agreement, Backend, Details, Diagnosis, Finding, Fitted, Health, Identity, Served, diagnose,
+};
 pub use error::SetupError;
-pub use files::ModelFiles;
-pub use fit::Fitted;
-pub use link::{Link, PIN_HEADER, POOL_IDLE, describe, network_error};
-pub use metrics_page::MetricsPage;
-pub use tokenizer::{LocalTokenizer, Tokenizer, chat_text};
+pub use link::{Link, PIN_HEADER, POOL_IDLE, describe};
+pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
+
+// Shared with the other crates, and no part of the API.
+#[doc(hidden)]
+pub use engine::{MetricsPage, Reading, TAIL_PATIENCE, block_in_place_if_large};
+#[doc(hidden)]
+pub use link::network_error;
+#[doc(hidden)]
+pub use model::{GgufFile, GgufTensor};

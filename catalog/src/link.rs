@@ -106,6 +106,19 @@ async fn answer(request: RequestBuilder) -> Result<Value, ApiError> {
     Ok(serde_json::from_slice(&body).unwrap_or_default())
 }
 
+/// A refusal means that the engine lacks the route. Silence or "busy" means that we cannot tell yet.
+pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match answer {
+        Err(error)
+            if matches!(error.kind, ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy)
+                || error.status == 503 =>
+        {
+            Err(error)
+        }
+        answer => Ok(answer.ok()),
+    }
+}
+
 /// The innermost cause, which is the one that says "connection refused".
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()

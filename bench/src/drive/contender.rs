@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use paceline_catalog::{Backend, Details, Identity, Served, Tokenizer};
-use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
+use paceline_protocol::{ApiError, CacheSwitch, Call, Object, PromptForm, Request, RequestLimits};
 use serde_json::{Map, Value, json};
 
 use crate::profile::WorkloadSpec;
@@ -85,7 +85,7 @@ impl Contender {
     ) -> Prepared {
         let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache } = turn;
         let mut own = json!({});
-        if endpoint != Endpoint::Embeddings {
+        if endpoint.generates() {
             own = json!({"max_tokens": output_tokens, "stream": true});
             match (self.served.dialect.quirks.cache, cache) {
                 (CacheSwitch::CachePrompt, Some(scope)) if !scope.is_shared => {

@@ -1,7 +1,6 @@
 //! What `--dry-run` prints.
 
 use humantime_serde::re::humantime::format_duration;
-use paceline_protocol::Endpoint;
 
 use crate::Profile;
 use crate::profile::Arrivals;
@@ -80,7 +79,7 @@ pub(super) fn workload(profile: &Profile) -> String {
     let parts = [
         Some(format!("{}: {} prompt tokens", endpoint.path(), spec.prompt_lengths())),
         (spec.prefix_tokens > 0).then(|| format!("{} of them shared", spec.prefix_tokens)),
-        (endpoint != Endpoint::Embeddings).then(|| format!("{} output tokens", spec.output_lengths())),
+        endpoint.generates().then(|| format!("{} output tokens", spec.output_lengths())),
         (spec.turn_count() > 1).then(|| format!("{} turns", spec.turn_count())),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

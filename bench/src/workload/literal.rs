@@ -1,7 +1,7 @@
 //! A file's own prompts, requests and conversations, sent as they are written.
 
 use paceline_catalog::{Tokenizer, chat_text};
-use paceline_protocol::{Endpoint, Object, Prompt};
+use paceline_protocol::{Endpoint, Object, Prompt, Request, RequestLimits};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -191,4 +191,12 @@ pub(super) async fn count(prompts: &[Prompt], body: &Fields, tokenizer: Option<&
         longest = longest.max(tokens.unwrap_or(0));
     }
     (longest as u32, is_exact)
+}
+
+/// Reads a row as the gateway would read a request.
+pub(super) fn parse(endpoint: Endpoint, body: &str) -> Result<Request, String> {
+    let (limits, no_defaults) = (RequestLimits::default(), Object::default());
+    let request = Request::open(body.as_bytes(), &limits)
+        .and_then(|(fields, _)| Request::new(endpoint, fields, &no_defaults, &limits));
+    request.map_err(|error| error.message)
 }

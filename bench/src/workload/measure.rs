@@ -1,7 +1,7 @@
 //! Settles each row's lengths, and leaves out the rows that some backend has no room for.
 
 use paceline_catalog::SetupError;
-use paceline_protocol::{Endpoint, Object, Request, RequestLimits, check_vocabulary};
+use paceline_protocol::check_vocabulary;
 
 use super::file::{Content, DataFile, Row};
 use super::literal::{self, Literal};
@@ -51,7 +51,7 @@ pub(super) async fn usable_rows(
         let fits = match &mut row.content {
             Content::Sizes(sizes) => {
                 row.output = own_output.unwrap_or_else(|| spec.output_lengths().draw(rng));
-                let output = if spec.default_endpoint() == Endpoint::Embeddings { 0 } else { row.output };
+                let output = if !spec.default_endpoint().generates() { 0 } else { row.output };
                 u64::from(sizes.prompt) + u64::from(output) <= context
             }
             Content::Literal(literal) => {
@@ -136,21 +136,12 @@ async fn measure(
     let mut longest = 0;
     for (turn, output) in outputs.into_iter().enumerate() {
         let (endpoint, body) = literal.body(turn, &profile.workload, mark);
-        let prompts = parse(endpoint, raw(&body).get())?.prompts;
+        let prompts = literal::parse(endpoint, raw(&body).get())?.prompts;
         check_vocabulary(endpoint.input_key(), &prompts, limits.vocabulary.unwrap_or(u32::MAX))
             .map_err(|error| error.message)?;
         let (tokens, is_exact) = literal::count(&prompts, &body, tokenizer).await;
         literal.lengths.push((is_exact.then_some(tokens), output));
-        longest =
-            longest.max(u64::from(tokens) + if endpoint == Endpoint::Embeddings { 0 } else { output.into() });
+        longest = longest.max(u64::from(tokens) + if !endpoint.generates() { 0 } else { output.into() });
     }
     Ok(longest)
-}
-
-/// Reads a row as the gateway would read a request.
-pub(super) fn parse(endpoint: Endpoint, body: &str) -> Result<Request, String> {
-    let (limits, no_defaults) = (RequestLimits::default(), Object::default());
-    let request = Request::open(body.as_bytes(), &limits)
-        .and_then(|(fields, _)| Request::new(endpoint, fields, &no_defaults, &limits));
-    request.map_err(|error| error.message)
 }

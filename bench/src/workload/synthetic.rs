@@ -51,7 +51,7 @@ impl Composer {
 
     /// The most tokens that the last turn can need, output included.
     pub(super) fn longest(&self, spec: &WorkloadSpec) -> u64 {
-        let output = if self.endpoint == Endpoint::Embeddings { 0 } else { spec.output_lengths().longest() };
+        let output = if !self.endpoint.generates() { 0 } else { spec.output_lengths().longest() };
         let later_template = self.template_tokens.last().map_or(0, |all| all.saturating_sub(self.overhead()));
         u64::from(spec.turn_count()) * u64::from(spec.prompt_lengths().longest() + output)
             + u64::from(later_template)

@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::{Content, Fault, Rows, Sizes, time, unreadable};
 use crate::profile::MAX_TOKENS;
-use crate::workload::literal::{Exchange, Script};
-use crate::workload::{Fields, measure};
+use crate::workload::Fields;
+use crate::workload::literal::{self, Exchange, Script};
 
 const CAPTURE_FORMAT: u32 = 1;
 const MOONCAKE_BLOCK_TOKENS: u32 = 512;
@@ -103,7 +103,7 @@ fn request(row: &Object, body: &str, rows: &Rows) -> Result<Script, String> {
 
 fn checked(script: Script) -> Result<Script, String> {
     if let Script::Request { endpoint, body } = &script {
-        measure::parse(*endpoint, body.get())?;
+        literal::parse(*endpoint, body.get())?;
     }
     Ok(script)
 }

@@ -227,7 +227,7 @@ impl Fitting<'_> {
         if !self.wire.is_chat() || self.may_overflow(bytes + TEMPLATE_ALLOWANCE).is_none() {
             return Ok(());
         }
-        let text = crate::tokenizer::chat_text(fields);
+        let text = crate::chat_text(fields);
         self.check_text_length(&text).await?;
         match &self.details.tokenizer {
             // What the template cannot render, such as an image, is left to the engine.
@@ -239,7 +239,7 @@ impl Fitting<'_> {
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), ApiError> {
-        let generates = self.request.endpoint != Endpoint::Embeddings && self.request.max_tokens != Some(0);
+        let generates = self.request.endpoint.generates() && self.request.max_tokens != Some(0);
         match self.details.context {
             Some(context) if tokens + usize::from(generates) > context as usize => {
                 let backend = &self.served.backend;

@@ -4,13 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
-use paceline_protocol::{ApiError, Dialect, ErrorKind};
-use reqwest::Method;
+use paceline_protocol::{ApiError, Dialect};
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::catalog::Models;
-use crate::link::QUICK;
-use crate::{BackendConfig, Link, Model, Tokenizer, network_error, probe};
+use crate::model::Models;
+use crate::{BackendConfig, Link, Model, Tokenizer};
 
 #[derive(Debug)]
 pub struct Backend {
@@ -20,7 +18,7 @@ pub struct Backend {
     models: Arc<Models>,
     pub(crate) identity: ArcSwapOption<Identity>,
     /// Held while probing. Keeps the last failure, which answers all who waited for it.
-    probing: Mutex<Option<(Instant, ApiError)>>,
+    pub(super) probing: Mutex<Option<(Instant, ApiError)>>,
 }
 
 #[derive(Debug)]
@@ -75,47 +73,6 @@ impl Backend {
         self.identity.load_full()
     }
 
-    /// Probes the engine, unless that has been done.
-    pub async fn identify(&self) -> Result<Arc<Identity>, ApiError> {
-        if let Some(identity) = self.known() {
-            return Ok(identity);
-        }
-        let asked = Instant::now();
-        let mut failure = self.probing.lock().await;
-        match (self.known(), &*failure) {
-            (Some(identity), _) => Ok(identity),
-            (_, Some((at, error))) if *at > asked => Err(error.clone()),
-            _ => self
-                .identify_again()
-                .await
-                .inspect_err(|error| *failure = Some((Instant::now(), error.clone()))),
-        }
-    }
-
-    /// Probes afresh: after a restart, another engine or model may be at the same address.
-    pub async fn identify_again(&self) -> Result<Arc<Identity>, ApiError> {
-        let identity = Arc::new(probe::identify(self).await.map_err(|error| self.failure(error))?);
-        self.identity.store(Some(identity.clone()));
-        Ok(identity)
-    }
-
-    /// Whether the engine answers, at no cost of generation. A 404 shows that it is alive too.
-    pub async fn check_health(&self) -> Result<(), ApiError> {
-        let path = self.known().map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
-        let error = match self.link.request(Method::GET, path).timeout(QUICK).send().await {
-            Ok(response) if matches!(response.status().as_u16(), 500 | 502..) => {
-                ApiError::unreachable(format!("{path} answers {}", response.status()))
-            }
-            Ok(response) => {
-                // Reading to the end lets the connection be used again.
-                let _ = response.bytes().await;
-                return Ok(());
-            }
-            Err(error) => network_error(&error),
-        };
-        Err(self.failure(error))
-    }
-
     /// Takes over what was learned under an earlier config, if this backend's part is unchanged.
     pub fn inherit(&self, earlier: &Self) {
         if let Some(old) = earlier.known().filter(|_| self.config == earlier.config) {
@@ -141,13 +98,6 @@ impl Backend {
         let (backend, model, link) = (self.name.clone(), self.models.get(&name), self.link.clone());
         Arc::new(Served { backend, name, upstream, dialect, model, link, listed, details: OnceCell::new() })
     }
-
-    fn failure(&self, error: ApiError) -> ApiError {
-        if error.kind == ErrorKind::Local {
-            return error;
-        }
-        ApiError::unreachable(error.message).within(format_args!("backend `{}` is not available", self.name))
-    }
 }
 
 impl Identity {
@@ -160,12 +110,6 @@ impl Identity {
 }
 
 impl Served {
-    /// Learned on first use, since Ollama has to load a model to tell.
-    pub async fn details(&self) -> Result<&Details, ApiError> {
-        let learned = self.details.get_or_try_init(|| Box::pin(probe::details(self))).await;
-        learned.map_err(|error| error.within(format_args!("backend `{}`", self.backend)))
-    }
-
     /// What is known, without asking.
     pub fn known_details(&self) -> &Details {
         self.details.get().unwrap_or(&self.listed)

@@ -1,5 +1,6 @@
-//! Reads the metadata at the head of a GGUF file, and none of its tensors.
+//! Reads the head of a GGUF file: its metadata, and where its tensors are.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
@@ -11,26 +12,67 @@ const MAX_METADATA_BYTES: u64 = 128 << 20;
 const MAX_ARRAY_LENGTH: u64 = 1 << 22;
 const ARRAY: u32 = 9;
 
-pub(super) fn is_gguf(path: &Path) -> bool {
-    File::open(path).and_then(|mut file| bytes(&mut file)).is_ok_and(|magic| &magic == b"GGUF")
+const MAX_DIMENSIONS: u32 = 4;
+const DEFAULT_ALIGNMENT: u64 = 32;
+
+pub struct GgufFile {
+    pub metadata: Value,
+    pub tensors: HashMap<String, GgufTensor>,
 }
 
-pub(super) fn read_metadata(path: &Path) -> Result<Value, String> {
-    let read = || -> io::Result<Value> {
-        let file = &mut BufReader::new(File::open(path)?.take(MAX_METADATA_BYTES));
+pub struct GgufTensor {
+    /// ggml's number for how it is stored.
+    pub kind: u32,
+    /// The outermost first.
+    pub dimensions: Vec<usize>,
+    /// From the start of the file.
+    pub offset: u64,
+}
+
+impl GgufFile {
+    pub(super) fn is_one(path: &Path) -> bool {
+        File::open(path).and_then(|mut file| bytes(&mut file)).is_ok_and(|magic| &magic == b"GGUF")
+    }
+
+    pub fn open(path: &Path) -> Result<Self, String> {
+        let file = File::open(path).map_err(|error| error.to_string())?;
+        if !Self::is_one(path) {
+            return Err("is not a GGUF file".to_owned());
+        }
+        Self::read(&mut BufReader::new(file).take(MAX_METADATA_BYTES))
+            .map_err(|error| format!("is a damaged GGUF file: {error}"))
+    }
+
+    fn read(file: &mut io::Take<impl Read>) -> io::Result<Self> {
         let _magic: [u8; 4] = bytes(file)?;
         let version = u32::from_le_bytes(bytes(file)?);
         if !matches!(version, 2 | 3) {
             return Err(io::Error::other(format!("version {version} is not supported")));
         }
-        let _tensors = length(file)?;
+        let tensor_count = length(file)?;
         let entries = (0..length(file)?).map(|_| {
             let (key, kind) = (string(file)?, u32::from_le_bytes(bytes(file)?));
             Ok((key, value(file, kind)?))
         });
-        entries.collect::<io::Result<Map<_, _>>>().map(Value::Object)
-    };
-    read().map_err(|error| format!("is a damaged GGUF file: {error}"))
+        let metadata = Value::Object(entries.collect::<io::Result<Map<_, _>>>()?);
+        let tensors = (0..tensor_count).map(|_| Ok((string(file)?, tensor(file)?)));
+        let mut tensors: HashMap<String, GgufTensor> = tensors.collect::<io::Result<_>>()?;
+        let alignment = metadata["general.alignment"].as_u64().filter(|bytes| bytes.is_power_of_two());
+        let start =
+            (MAX_METADATA_BYTES - file.limit()).next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT));
+        tensors.values_mut().for_each(|tensor| tensor.offset = tensor.offset.saturating_add(start));
+        Ok(Self { metadata, tensors })
+    }
+}
+
+fn tensor(file: &mut impl Read) -> io::Result<GgufTensor> {
+    let rank = u32::from_le_bytes(bytes(file)?);
+    if rank > MAX_DIMENSIONS {
+        return Err(io::Error::other(format!("a tensor has {rank} dimensions")));
+    }
+    let mut dimensions = (0..rank).map(|_| Ok(length(file)? as usize)).collect::<io::Result<Vec<_>>>()?;
+    dimensions.reverse();
+    Ok(GgufTensor { dimensions, kind: u32::from_le_bytes(bytes(file)?), offset: length(file)? })
 }
 
 fn value(file: &mut impl Read, kind: u32) -> io::Result<Value> {

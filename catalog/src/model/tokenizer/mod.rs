@@ -2,7 +2,6 @@
 
 mod engine;
 mod gguf;
-mod gguf_file;
 mod local;
 mod routes;
 mod template;

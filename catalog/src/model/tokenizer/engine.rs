@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Frame, failed};
 use crate::Link;
-use crate::probe::optional;
+use crate::link::optional;
 
 /// Four times the largest vocabulary in use.
 const VOCABULARY_CEILING: u32 = 1 << 20;

@@ -1,18 +1,79 @@
 //! Finds out which engine is at an address, what it serves and what it takes.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use indexmap::IndexMap;
 use paceline_protocol::{ApiError, Dialect, Engine, ErrorKind, PromptForm, TokenizeApi};
+use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::catalog::Models;
-use crate::tokenizer::EngineTokenizer;
-use crate::{Backend, BackendConfig, Details, Identity, Link, LocalTokenizer, Served, Tokenizer};
+use super::backend::{Backend, Details, Identity, Served};
+use crate::link::{QUICK, optional};
+use crate::model::{EngineTokenizer, Models};
+use crate::{BackendConfig, Link, LocalTokenizer, Tokenizer, network_error};
 
 const AI_TOOLKIT_PORT: u16 = 5272;
 
-pub(crate) async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
+impl Backend {
+    /// Probes the engine, unless that has been done.
+    pub async fn identify(&self) -> Result<Arc<Identity>, ApiError> {
+        if let Some(identity) = self.known() {
+            return Ok(identity);
+        }
+        let asked = Instant::now();
+        let mut failure = self.probing.lock().await;
+        match (self.known(), &*failure) {
+            (Some(identity), _) => Ok(identity),
+            (_, Some((at, error))) if *at > asked => Err(error.clone()),
+            _ => self
+                .identify_again()
+                .await
+                .inspect_err(|error| *failure = Some((Instant::now(), error.clone()))),
+        }
+    }
+
+    /// Probes afresh: after a restart, another engine or model may be at the same address.
+    pub async fn identify_again(&self) -> Result<Arc<Identity>, ApiError> {
+        let identity = Arc::new(identify(self).await.map_err(|error| self.failure(error))?);
+        self.identity.store(Some(identity.clone()));
+        Ok(identity)
+    }
+
+    /// Whether the engine answers, at no cost of generation. A 404 shows that it is alive too.
+    pub async fn check_health(&self) -> Result<(), ApiError> {
+        let path = self.known().map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
+        let error = match self.link.request(Method::GET, path).timeout(QUICK).send().await {
+            Ok(response) if matches!(response.status().as_u16(), 500 | 502..) => {
+                ApiError::unreachable(format!("{path} answers {}", response.status()))
+            }
+            Ok(response) => {
+                // Reading to the end lets the connection be used again.
+                let _ = response.bytes().await;
+                return Ok(());
+            }
+            Err(error) => network_error(&error),
+        };
+        Err(self.failure(error))
+    }
+
+    fn failure(&self, error: ApiError) -> ApiError {
+        if error.kind == ErrorKind::Local {
+            return error;
+        }
+        ApiError::unreachable(error.message).within(format_args!("backend `{}` is not available", self.name))
+    }
+}
+
+impl Served {
+    /// Learned on first use, since Ollama has to load a model to tell.
+    pub async fn details(&self) -> Result<&Details, ApiError> {
+        let learned = self.details.get_or_try_init(|| Box::pin(details(self))).await;
+        learned.map_err(|error| error.within(format_args!("backend `{}`", self.backend)))
+    }
+}
+
+async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
     let (config, link) = (&backend.config, &backend.link);
     let listing = match link.get("/v1/models").await {
         // With the client's own key forwarded, the gateway may have none to list with.
@@ -128,7 +189,7 @@ async fn version(link: &Link, dialect: &Dialect) -> Option<String> {
     link.get(path).await.ok()?[key].as_str().map(str::to_owned)
 }
 
-pub(crate) async fn details(served: &Served) -> Result<Details, ApiError> {
+async fn details(served: &Served) -> Result<Details, ApiError> {
     let link = &served.link;
     let mut details = served.listed.clone();
     details.tokenizer = served.model.tokenizer.clone().map(Tokenizer::Local);
@@ -231,19 +292,6 @@ pub(crate) async fn backends_behind(
         Arc::new(backend)
     });
     Ok(identified.collect())
-}
-
-/// A refusal means that the engine lacks the route. Silence or "busy" means that we cannot tell yet.
-pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
-    match answer {
-        Err(error)
-            if matches!(error.kind, ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy)
-                || error.status == 503 =>
-        {
-            Err(error)
-        }
-        answer => Ok(answer.ok()),
-    }
 }
 
 fn number(value: &Value) -> Option<u32> {

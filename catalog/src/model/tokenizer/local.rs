@@ -8,8 +8,8 @@ use paceline_protocol::{ApiError, Object};
 use serde_json::Value;
 
 use super::template::ChatTemplate;
-use super::{Frame, failed, gguf, gguf_file};
-use crate::{ModelFiles, SetupError, open_text};
+use super::{Frame, failed, gguf};
+use crate::{GgufFile, ModelFiles, SetupError, open_text};
 
 /// The library needs a hundred times a text's size while it works, so long text goes in pieces.
 const PIECE_BYTES: usize = 32 << 10;
@@ -30,9 +30,9 @@ impl LocalTokenizer {
     pub async fn load(source: &str) -> Result<Self, SetupError> {
         let path = Path::new(source);
         let broken = |problem| SetupError::new(source, problem);
-        if path.is_file() && gguf_file::is_gguf(path) {
+        if path.is_file() && GgufFile::is_one(path) {
             let path = path.to_owned();
-            return unblocked(move || Self::from_gguf_metadata(&gguf_file::read_metadata(&path)?))
+            return unblocked(move || Self::from_gguf_metadata(&GgufFile::open(&path)?.metadata))
                 .await
                 .map_err(broken);
         }

@@ -1,4 +1,4 @@
-//! A shared count with a ceiling, of which each holder has a part until it is dropped.
+//! A shared count with a ceiling, of which each reservation has a part until it is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,7 +8,7 @@ use paceline_protocol::{ApiError, ErrorKind};
 #[derive(Clone, Default)]
 pub(crate) struct Budget(Arc<AtomicUsize>);
 
-pub(crate) struct Held {
+pub(crate) struct Reservation {
     budget: Budget,
     limit: usize,
     amount: usize,
@@ -19,24 +19,24 @@ impl Budget {
         self.0.load(Relaxed)
     }
 
-    /// A holder with nothing yet.
-    pub(crate) fn holder(&self, limit: usize) -> Held {
-        Held { budget: self.clone(), limit, amount: 0 }
+    /// A reservation of nothing yet.
+    pub(crate) fn reserve_up_to(&self, limit: usize) -> Reservation {
+        Reservation { budget: self.clone(), limit, amount: 0 }
     }
 
     /// One unit, unless `limit` are out.
-    pub(crate) fn try_one(&self, limit: usize) -> Option<Held> {
-        let mut held = self.holder(limit);
-        held.resize(1).ok().map(|()| held)
+    pub(crate) fn try_one(&self, limit: usize) -> Option<Reservation> {
+        let mut reserved = self.reserve_up_to(limit);
+        reserved.resize(1).ok().map(|()| reserved)
     }
 
-    pub(crate) fn one(&self) -> Held {
+    pub(crate) fn one(&self) -> Reservation {
         self.0.fetch_add(1, Relaxed);
-        Held { budget: self.clone(), limit: usize::MAX, amount: 1 }
+        Reservation { budget: self.clone(), limit: usize::MAX, amount: 1 }
     }
 }
 
-impl Held {
+impl Reservation {
     pub(crate) fn check_room(&self, more: usize) -> Result<(), ApiError> {
         if self.budget.used().saturating_add(more) > self.limit { Err(self.exhausted()) } else { Ok(()) }
     }
@@ -59,7 +59,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.0.fetch_sub(self.amount, Relaxed);
     }

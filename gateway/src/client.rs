@@ -11,7 +11,7 @@ use pingora_core::protocols::http::v1::server::HttpSession;
 use pingora_http::{RequestHeader, ResponseHeader};
 use tokio::time::timeout;
 
-use crate::budget::Held;
+use crate::budget::Reservation;
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const REQUEST_ID: &str = "x-request-id";
@@ -73,8 +73,12 @@ impl Client {
         }
     }
 
-    /// `held` grows with the bytes that have really arrived, not with those that were promised.
-    pub(crate) async fn read_body(&mut self, limit: usize, held: &mut Held) -> Result<Vec<u8>, ApiError> {
+    /// `reserved` grows with the bytes that have really arrived, not with those that were promised.
+    pub(crate) async fn read_body(
+        &mut self,
+        limit: usize,
+        reserved: &mut Reservation,
+    ) -> Result<Vec<u8>, ApiError> {
         let too_large = || {
             ApiError::new(
                 413,
@@ -90,7 +94,7 @@ impl Client {
         {
             return Err(ApiError::new(415, "unsupported_encoding", "a compressed body is not supported"));
         }
-        held.check_room(declared)?;
+        reserved.check_room(declared)?;
         let (patience, waits) = (
             self.timeouts.body,
             self.header("expect").is_some_and(|it| it.eq_ignore_ascii_case("100-continue")),
@@ -107,7 +111,7 @@ impl Client {
                 if body.len() + bytes.len() > limit {
                     return Err(too_large());
                 }
-                held.resize(body.len() + bytes.len())?;
+                reserved.resize(body.len() + bytes.len())?;
                 body.extend_from_slice(&bytes);
             }
             Ok(body)

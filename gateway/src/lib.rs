@@ -1,33 +1,16 @@
 //! The pingora gateway: one OpenAI API in front of every backend in a catalog, timed throughout.
 //!
-//! [`Gateway`] is all of its interface. Inside, a request flows one way: `routes` parses it,
-//! `routing` picks a backend, `forward` runs its calls and retries them, and each `exchange`
-//! sends one call and leaves a record. Whatever is counted is released by a guard, so dropping a
+//! [`Gateway`] is all of its interface. Inside, a request flows one way: `http` parses it,
+//! `route` picks a backend, `forward` runs its calls and retries them, and `observe` keeps a record
+//! of each. Whatever is counted is released by a guard, so dropping a
 //! request's future is all that cancelling it takes.
 
-mod auth;
 mod budget;
-mod capture;
 mod client;
-mod exchange;
 mod forward;
-mod health;
-mod job;
-mod journal;
-mod ledger;
-mod metrics;
-mod mirror;
-mod node;
-mod pool;
-mod routes;
-mod routing;
-mod server;
-mod socket;
-mod state;
-mod stats;
-mod status;
-mod tls;
-mod ui;
+mod http;
+mod observe;
+mod route;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -35,11 +18,11 @@ use std::sync::Arc;
 use paceline_catalog::{Catalog, SetupError};
 use tokio::net::TcpListener;
 
-use state::Shared;
+use crate::http::State;
 
 /// A running gateway. Dropping it cuts every connection; [`Gateway::stop`] also flushes the logs.
 pub struct Gateway {
-    shared: Arc<Shared>,
+    state: Arc<State>,
     address: SocketAddr,
 }
 
@@ -53,53 +36,51 @@ impl Gateway {
                  use the engines"
             );
         }
-        let shared = Shared::new(catalog)?;
-        shared.connections.spawn(server::accept(shared.clone(), listener));
-        Ok(Self { shared, address })
+        let state = State::new(catalog)?;
+        state.connections.spawn(http::accept(state.clone(), listener));
+        Ok(Self { state, address })
     }
 
     /// Finds what [`Gateway::start`] would refuse, and writes nothing.
     pub fn check(catalog: &Catalog) -> Result<(), SetupError> {
-        state::check(&catalog.config)
+        http::check(&catalog.config)
     }
 
     pub fn url(&self) -> String {
-        let scheme = if self.shared.setup().tls.is_some() { "https" } else { "http" };
+        let scheme = if self.state.active().tls.is_some() { "https" } else { "http" };
         format!("{scheme}://{}", self.address)
     }
 
     /// New requests use `catalog`; those under way finish as they began. On an error nothing changes.
     pub fn reload(&self, catalog: Catalog) -> Result<(), SetupError> {
-        self.shared.reload(catalog)
+        self.state.reload(catalog)
     }
 
     /// Stops accepting, and waits for the requests under way, for at most `timeouts.drain`.
     pub async fn drain(&self) {
-        self.shared.draining.cancel();
-        self.shared.connections.close();
-        let _ = tokio::time::timeout(
-            self.shared.setup().catalog.config.timeouts.drain,
-            self.shared.connections.wait(),
-        )
-        .await;
+        self.state.draining.cancel();
+        self.state.connections.close();
+        let _ =
+            tokio::time::timeout(self.state.active().config().timeouts.drain, self.state.connections.wait())
+                .await;
     }
 
     /// Cancels what is still under way, and writes out its records.
     pub async fn stop(self) {
-        let shared = self.shared.clone();
+        let state = self.state.clone();
         drop(self);
-        for tasks in [&shared.connections, &shared.background] {
+        for tasks in [&state.connections, &state.shared.background] {
             tasks.close();
             tasks.wait().await;
         }
-        shared.request_log.flush().await;
-        shared.capture.flush().await;
+        state.shared.request_log.flush().await;
+        state.shared.capture.flush().await;
     }
 }
 
 impl Drop for Gateway {
     fn drop(&mut self) {
-        self.shared.draining.cancel();
-        self.shared.stopping.cancel();
+        self.state.draining.cancel();
+        self.state.shared.stopping.cancel();
     }
 }

@@ -11,21 +11,23 @@ use pingora_core::protocols::l4::stream::Stream as Transport;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
+use super::state::State;
+use super::{routes, socket};
 use crate::client::Client;
-use crate::state::Shared;
-use crate::{routes, socket};
 
 /// A request may already be on its way over a connection that looks idle when a drain begins.
 const DRAIN_GRACE: Duration = Duration::from_millis(250);
 /// Out of file descriptors, accepting again at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub(crate) async fn accept(shared: Arc<Shared>, listener: TcpListener) {
-    while let Some(accepted) = shared.draining.run_until_cancelled(listener.accept()).await {
+pub(crate) async fn accept(state: Arc<State>, listener: TcpListener) {
+    while let Some(accepted) = state.draining.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, _)) => {
-                let serving = converse(shared.clone(), stream);
-                shared.connections.spawn(shared.stopping.child_token().run_until_cancelled_owned(serving));
+                let serving = converse(state.clone(), stream);
+                state
+                    .connections
+                    .spawn(state.shared.stopping.child_token().run_until_cancelled_owned(serving));
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -36,21 +38,21 @@ pub(crate) async fn accept(shared: Arc<Shared>, listener: TcpListener) {
 }
 
 /// Returns `None` when the connection is over, for whatever reason.
-async fn converse(shared: Arc<Shared>, socket: TcpStream) -> Option<()> {
+async fn converse(state: Arc<State>, socket: TcpStream) -> Option<()> {
     socket.set_nodelay(true).ok()?;
-    let mut stream = secure(&shared, socket::buffered(socket)).await?;
+    let mut stream = secure(&state, socket::buffered(socket)).await?;
     // Its own token, so that connections do not contend for one lock on every wake-up.
-    let draining = shared.draining.child_token();
+    let draining = state.draining.child_token();
     loop {
         let mut session = HttpSession::new(stream);
         session.set_read_timeout(None);
-        let patience = shared.setup().catalog.config.timeouts.headers;
+        let patience = state.active().config().timeouts.headers;
         let head = tokio::select! {
             biased;
             head = timeout(patience, session.read_request()) => head.ok()?,
             () = async { draining.cancelled().await; sleep(DRAIN_GRACE).await } => return None,
         };
-        let setup = shared.setup();
+        let active = state.active();
         match head {
             Ok(Some(_)) => {}
             Err(error) if error.etype() == &ErrorType::InvalidHTTPHeader => {
@@ -66,18 +68,18 @@ async fn converse(shared: Arc<Shared>, socket: TcpStream) -> Option<()> {
         if draining.is_cancelled() {
             session.set_server_keepalive(None);
         }
-        let mut client = Client::new(session, &setup.catalog.config);
-        if let Err(error) = routes::handle(&shared, &setup, &mut client).await {
-            shared.metrics.error_answered(&error);
+        let mut client = Client::new(session, active.config());
+        if let Err(error) = routes::handle(&state, &active, &mut client).await {
+            state.shared.metrics.error_answered(&error);
             client.fail(&error).await;
         }
         stream = client.reuse().await?;
     }
 }
 
-async fn secure(shared: &Shared, plain: Transport) -> Option<Stream> {
-    let setup = shared.setup();
-    let Some(acceptor) = &setup.tls else { return Some(Box::new(plain)) };
-    let handshake = timeout(setup.catalog.config.timeouts.headers, Box::pin(acceptor.tls_handshake(plain)));
+async fn secure(state: &State, plain: Transport) -> Option<Stream> {
+    let active = state.active();
+    let Some(acceptor) = &active.tls else { return Some(Box::new(plain)) };
+    let handshake = timeout(active.config().timeouts.headers, Box::pin(acceptor.tls_handshake(plain)));
     Some(Box::new(handshake.await.ok()?.ok()?))
 }

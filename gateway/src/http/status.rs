@@ -1,4 +1,4 @@
-//! What the gateway says about itself: `/v1/models` and `/stats`.
+//! What the gateway says about itself: `/v1/models`, `/metrics` and `/stats`.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,25 +7,24 @@ use paceline_catalog::TemplateOwner;
 use paceline_protocol::{ApiError, Outcome};
 use serde_json::{Value, json};
 
-use crate::health::Status;
-use crate::node::Node;
-use crate::routing::model_names;
-use crate::state::{Setup, Shared};
+use crate::forward::Shared;
+use crate::observe::BackendGauges;
+use crate::route::{Fleet, Node, Status, model_names};
 
 /// Beside OpenAI's fields, each entry says which backends serve it: `bench --gateway` reads that.
-pub(crate) async fn models(setup: &Setup) -> Vec<Value> {
-    let probes = setup
+pub(crate) async fn models(fleet: &Fleet) -> Vec<Value> {
+    let probes = fleet
         .nodes
         .iter()
         .filter(|node| node.health.status() != Status::Down)
         .map(|node| node.backend.identify());
     let _ =
-        tokio::time::timeout(setup.catalog.config.timeouts.connect, futures::future::join_all(probes)).await;
-    setup.identify(&setup.nodes).await;
+        tokio::time::timeout(fleet.catalog.config.timeouts.connect, futures::future::join_all(probes)).await;
+    fleet.identify(&fleet.nodes).await;
     let mut entries = Vec::new();
-    for name in model_names(&setup.nodes) {
-        let settings = setup.catalog.model(&name);
-        let nodes = setup.backends().map(spokesman).enumerate().filter(|(_, node)| node.serves(&name));
+    for name in model_names(&fleet.nodes) {
+        let settings = fleet.catalog.model(&name);
+        let nodes = fleet.backends().map(representative).enumerate().filter(|(_, node)| node.serves(&name));
         let backends: Vec<Value> =
             nodes.map(|(position, node)| describe_backend(node, position, &name)).collect();
         let entry = |id: &str| {
@@ -43,15 +42,15 @@ pub(crate) async fn models(setup: &Setup) -> Vec<Value> {
     entries
 }
 
-pub(crate) async fn model(setup: &Setup, name: &str) -> Result<Value, ApiError> {
-    let route = setup.route(Some(name), None).await?;
-    let mut entries = models(setup).await;
+pub(crate) async fn model(fleet: &Fleet, name: &str) -> Result<Value, ApiError> {
+    let route = fleet.route(Some(name), None).await?;
+    let mut entries = models(fleet).await;
     entries.retain(|entry| entry["id"] == name || entry["id"] == route.model);
     Ok(entries.pop().unwrap_or_default())
 }
 
 /// The engine that speaks for a backend: one that is up, if any is.
-fn spokesman(nodes: &[Arc<Node>]) -> &Node {
+fn representative(nodes: &[Arc<Node>]) -> &Node {
     nodes.iter().find(|node| node.health.status() == Status::Up).unwrap_or(&nodes[0])
 }
 
@@ -73,12 +72,22 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
     })
 }
 
-pub(crate) fn stats(shared: &Shared, setup: &Setup) -> Value {
+pub(super) fn metrics(shared: &Shared, fleet: &Fleet) -> String {
+    let engines = fleet.nodes.iter().map(|node| BackendGauges {
+        backend: node.name(),
+        models: node.model_names(),
+        is_up: node.health.status() == Status::Up,
+        queued: node.queue_length(),
+    });
+    shared.metrics.render(engines, shared.buffered_bytes.used())
+}
+
+pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
     let now = Instant::now();
     let all_series = shared.metrics.all_series();
     let mut backends = Vec::new();
-    for nodes in setup.backends() {
-        let node = spokesman(nodes);
+    for nodes in fleet.backends() {
+        let node = representative(nodes);
         let identity = json!({
             "backend": node.name(),
             "engine": node.backend.known().map(|identity| identity.dialect.engine),

@@ -7,8 +7,8 @@ use paceline_catalog::{Served, chat_text};
 use paceline_protocol::{Endpoint, Prompt};
 use serde_json::json;
 
-use crate::exchange::Share;
-use crate::job::Job;
+use super::exchange::FinishedCall;
+use super::job::Job;
 
 const FORMAT: u32 = 1;
 /// Shared prefixes are kept to this resolution.
@@ -42,8 +42,8 @@ impl Captured {
         self.served = Some(served.clone());
     }
 
-    pub(crate) fn completed(&mut self, shares: &[Share]) {
-        if let [only] = shares
+    pub(crate) fn completed(&mut self, calls: &[FinishedCall]) {
+        if let [only] = calls
             && self.job.request.n == 1
         {
             self.counts = (only.prompt_tokens, only.output_tokens);

@@ -1,6 +1,6 @@
 //! A client's socket with a write buffer, so that a reply's head and body leave in one system call.
 //!
-//! pingora flushes after every event, so none is held back. It buffers only its own listeners.
+//! pingora flushes after every event, so none is reserved back. It buffers only its own listeners.
 
 use std::io;
 use std::pin::Pin;

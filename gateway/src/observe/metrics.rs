@@ -13,9 +13,7 @@ use prometheus::{
     TextEncoder,
 };
 
-use crate::health::Status;
-use crate::state::{Setup, Shared};
-use crate::stats::Stats;
+use super::stats::Stats;
 
 /// From 0.1 ms to 12 minutes. No bound is more than half again the last, which bounds a quantile's error.
 const BUCKET_MANTISSAS: [f64; 7] = [1.0, 1.5, 2.0, 3.0, 4.0, 5.5, 7.5];
@@ -55,6 +53,14 @@ pub(crate) struct Series {
     pub(crate) queue: Histogram,
     pub(crate) stats: Mutex<Stats>,
     latencies: [Histogram; 4],
+}
+
+/// One engine's state, read when the metrics are scraped.
+pub(crate) struct BackendGauges<'a> {
+    pub(crate) backend: &'a str,
+    pub(crate) models: Vec<String>,
+    pub(crate) is_up: bool,
+    pub(crate) queued: usize,
 }
 
 impl Metrics {
@@ -231,21 +237,24 @@ impl Metrics {
         self.recent.lock().iter().cloned().collect()
     }
 
-    pub(crate) fn render(&self, setup: &Setup, shared: &Shared) -> String {
+    pub(crate) fn render<'a>(
+        &self,
+        engines: impl Iterator<Item = BackendGauges<'a>>,
+        buffered_bytes: usize,
+    ) -> String {
         let [up, queued] = &*self.up_and_queued.lock();
         // A reload may have removed backends.
         up.reset();
         queued.reset();
-        for node in &setup.nodes {
-            let models =
-                Some(node.model_names()).filter(|names| !names.is_empty()).unwrap_or(vec![String::new()]);
-            for model in models {
-                let up = up.with_label_values(&[node.name(), &model]);
-                up.set(up.get().max((node.health.status() == Status::Up).into()));
+        for engine in engines {
+            for model in Some(engine.models).filter(|names| !names.is_empty()).unwrap_or(vec![String::new()])
+            {
+                let up = up.with_label_values(&[engine.backend, &model]);
+                up.set(up.get().max(engine.is_up.into()));
             }
-            queued.with_label_values(&[node.name()]).add(node.queue_length() as i64);
+            queued.with_label_values(&[engine.backend]).add(engine.queued as i64);
         }
-        self.buffered_bytes.set(shared.buffered_bytes.used() as i64);
+        self.buffered_bytes.set(buffered_bytes as i64);
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 }

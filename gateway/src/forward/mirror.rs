@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::forward::Attempt;
-use crate::health::Status;
-use crate::job::Job;
+use super::job::{Attempt, Job};
+use crate::route::Status;
 
 pub(crate) fn copy(job: &Arc<Job>) {
     let Some(model) = job.config().models.get(&job.model).filter(|model| !model.mirror.is_empty()) else {
@@ -15,7 +14,7 @@ pub(crate) fn copy(job: &Arc<Job>) {
     }
     let (shared, limits) = (&job.shared, &job.config().limits);
     let best = |name: &String| {
-        job.setup
+        job.fleet
             .named(name)
             .iter()
             .min_by_key(|node| (node.health.status() == Status::Down, node.assigned.used()))
@@ -31,7 +30,7 @@ pub(crate) fn copy(job: &Arc<Job>) {
         };
         let (job, node, assigned) = (job.clone(), node.clone(), node.assigned.one());
         shared.spawn(async move {
-            let _held = (place, assigned);
+            let _reserved = (place, assigned);
             let attempt = Attempt { job: &job, node: &node, retry: 0, is_mirror: true, began: job.received };
             match attempt.fit().await {
                 // How it ends is in its records.

@@ -2,33 +2,30 @@
 
 use std::io::Write;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Buf;
-use paceline_catalog::Served;
-use paceline_protocol::{ApiError, Call, ErrorKind, Part, Plan, Reader};
+use futures::FutureExt;
+use paceline_catalog::{Reading, Served, TAIL_PATIENCE, block_in_place_if_large};
+use paceline_protocol::{ApiError, Call, ErrorKind, Event, Part, Plan, Reader};
 use pingora_core::protocols::http::v1::client::HttpSession;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
-use crate::budget::Held;
+use super::job::{Attempt, KEY_HEADERS, Outbox};
+use super::recorder::Recorder;
+use crate::budget::Reservation;
 use crate::client::{JSON, REQUEST_ID};
-use crate::forward::{Attempt, Outbox};
-use crate::job::KEY_HEADERS;
-use crate::ledger::Ledger;
-use crate::pool::cause_of;
-use crate::routes::aside_if_large;
+use crate::route::cause_of;
 
-/// How long to wait for the end of the body after `[DONE]`, in order to reuse the connection.
-const TAIL_PATIENCE: Duration = Duration::from_secs(1);
 /// A call that has this much waiting for the client stops reading until it has been sent.
 const OUTBOX_BYTES: usize = 32 << 10;
 const MAX_STALE_CONNECTIONS: usize = 3;
 
 /// What a finished call adds to the reply.
-pub(crate) struct Share {
+pub(crate) struct FinishedCall {
     pub(crate) part: Part,
-    pub(crate) held: Held,
+    pub(crate) reserved: Reservation,
     pub(crate) prompt_tokens: Option<u32>,
     pub(crate) output_tokens: Option<u32>,
 }
@@ -40,39 +37,44 @@ pub(crate) async fn run(
     plan: &Plan,
     number: usize,
     events: Option<&Outbox>,
-) -> Result<Share, (usize, ApiError)> {
+) -> Result<FinishedCall, (usize, ApiError)> {
     let job = attempt.job;
-    let call = aside_if_large(job.body_size, || plan.call(number));
-    let mut ledger = Ledger::open(attempt, Some(number).filter(|_| plan.call_count() > 1));
+    let call = block_in_place_if_large(job.body_size, || plan.call(number));
+    let mut recorder = Recorder::open(attempt, Some(number).filter(|_| plan.call_count() > 1));
     let mut exchange = Exchange {
         attempt,
         call: &call,
         part: Part::new(&call),
-        held: job.shared.buffered_bytes.holder(job.config().limits.buffered_bytes),
+        reserved: job.shared.buffered_bytes.reserve_up_to(job.config().limits.buffered_bytes),
         // The first call's body stands in for the client's, which is counted already.
         body_bytes: if number > 0 { call.body.len() } else { 0 },
         events,
     };
-    ledger.follow(&call);
+    recorder.follow(&call);
     let result = async {
         let _assigned = (number > 0).then(|| attempt.node.assigned.one());
-        exchange.held.resize(exchange.body_bytes)?;
+        exchange.reserved.resize(exchange.body_bytes)?;
         let queued = Instant::now();
         let _slot = attempt.node.slot(job.config(), number > 0).await?;
-        let reader = ledger.sending(&call, queued.elapsed());
-        exchange.converse(reader).await?;
+        let reader = recorder.sending(&call, queued.elapsed());
+        exchange.converse(served, reader).await?;
         if reader.usage().is_none() {
             Box::pin(served.count_missing_usage(&job.request, &call, reader)).await;
             reader.usage().inspect(|_| job.shared.metrics.repaired(served, "usage"));
         }
         exchange.part.set_usage(reader.usage().cloned());
-        exchange.held.resize(exchange.part.buffered())
+        exchange.reserved.resize(exchange.part.buffered())
     };
     let error = result.await.err().map(|error| blame(attempt, error));
-    let (prompt_tokens, output_tokens) = ledger.close(error.as_ref());
+    let (prompt_tokens, output_tokens) = recorder.close(error.as_ref());
     match error {
         Some(error) => Err((call.input, error)),
-        None => Ok(Share { part: exchange.part, held: exchange.held, prompt_tokens, output_tokens }),
+        None => Ok(FinishedCall {
+            part: exchange.part,
+            reserved: exchange.reserved,
+            prompt_tokens,
+            output_tokens,
+        }),
     }
 }
 
@@ -88,49 +90,42 @@ struct Exchange<'a> {
     attempt: &'a Attempt<'a>,
     call: &'a Call,
     part: Part,
-    held: Held,
+    reserved: Reservation,
     body_bytes: usize,
     /// `None` for a mirror, whose output goes nowhere.
     events: Option<&'a Outbox>,
 }
 
 impl Exchange<'_> {
-    async fn converse(&mut self, reader: &mut Reader) -> Result<(), ApiError> {
-        let (job, timeouts) = (self.attempt.job, self.attempt.job.config().timeouts);
-        let mut deadline = pin!(sleep(timeouts.first_token));
-        let mut session = timeouts.for_next_read(false, deadline.as_mut(), Box::pin(self.send())).await??;
-        reader.status(session.get_status().map_or(502, |status| status.as_u16()));
-        loop {
-            let read = timeouts
-                .for_next_read(reader.has_token(), deadline.as_mut(), session.read_body_ref())
-                .await?;
-            let (now, is_broken) = (Instant::now(), read.is_err());
-            let bytes = read.unwrap_or(None);
-            let is_over = bytes.is_none();
-            let sink = |event: paceline_protocol::Event| match self.events {
-                Some(outbox) => self.part.push(&job.reply, event, &mut outbox.lock()),
-                None => Ok(()),
-            };
-            match bytes {
-                Some(bytes) => reader.feed(bytes, now, sink)?,
-                None => aside_if_large(reader.buffered(), || reader.end(now, sink))?,
-            }
-            self.account(reader)?;
-            if is_over || reader.is_done() {
-                if !is_broken {
-                    self.release(session).await;
-                }
-                return if is_over { Ok(()) } else { reader.end(now, |_| Ok(())) };
-            }
+    async fn converse(&mut self, served: &Served, reader: &mut Reader) -> Result<(), ApiError> {
+        let (job, timeouts) = (self.attempt.job, &self.attempt.job.config().timeouts);
+        let deadline = pin!(sleep(timeouts.first_token));
+        let mut reading = Reading::new(reader, timeouts, deadline);
+        let mut session = reading.head(Box::pin(self.send())).await?;
+        reading.reader.status(session.get_status().map_or(502, |status| status.as_u16()));
+        let (mut goes_on, mut is_broken) = (true, false);
+        while goes_on {
             if self.events.is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES) {
                 tokio::task::yield_now().await;
             }
+            let read = session.read_body_ref().map(|read| read.inspect_err(|_| is_broken = true).ok()?);
+            let sink = |event: Event| match self.events {
+                Some(outbox) => self.part.push(&job.reply, event, &mut outbox.lock()),
+                None => Ok(()),
+            };
+            goes_on = reading.next(read, sink).await?;
+            self.account(reading.reader)?;
         }
+        let will_close = served.dialect.quirks.hangs_up && reading.reader.is_done();
+        if !is_broken && !will_close {
+            self.release(session).await;
+        }
+        Ok(())
     }
 
     fn account(&mut self, reader: &Reader) -> Result<(), ApiError> {
         self.attempt.job.config().limits.reply().check_reply_size(self.part.buffered())?;
-        self.held.resize(self.body_bytes + reader.buffered().max(self.part.buffered()))
+        self.reserved.resize(self.body_bytes + reader.buffered().max(self.part.buffered()))
     }
 
     /// Sends the call and reads the head of its reply.
@@ -146,7 +141,7 @@ impl Exchange<'_> {
                 None => {
                     Box::pin(node.pool.connect(
                         &node.backend.link,
-                        &job.setup.connector,
+                        &job.fleet.connector,
                         job.config().timeouts.connect,
                     ))
                     .await?

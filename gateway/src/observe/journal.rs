@@ -12,14 +12,14 @@ use paceline_catalog::Limits;
 use prometheus::IntCounter;
 use tokio::sync::oneshot;
 
-use crate::budget::{Budget, Held};
+use crate::budget::{Budget, Reservation};
 
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 /// A disk that hangs must not keep the process from exiting.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 enum Message {
-    Line(String, Held),
+    Line(String, Reservation),
     Switch(Option<Destination>),
     Flush(oneshot::Sender<()>),
 }
@@ -48,8 +48,9 @@ impl Journal {
         if !self.is_on.load(Relaxed) {
             return;
         }
-        let (line, mut held) = (line() + "\n", self.queued_bytes.holder(MAX_QUEUED_BYTES));
-        if held.resize(line.len()).is_err() || self.messages.send(Message::Line(line, held)).is_err() {
+        let (line, mut reserved) = (line() + "\n", self.queued_bytes.reserve_up_to(MAX_QUEUED_BYTES));
+        if reserved.resize(line.len()).is_err() || self.messages.send(Message::Line(line, reserved)).is_err()
+        {
             self.dropped.inc();
         }
     }
@@ -65,7 +66,7 @@ fn write_all(inbox: &mpsc::Receiver<Message>, dropped: &IntCounter) {
     let (mut destination, mut was_failing) = (None::<Destination>, false);
     for message in inbox {
         match (message, &mut destination) {
-            (Message::Line(line, _held), Some(destination)) => {
+            (Message::Line(line, _reserved), Some(destination)) => {
                 let error = destination.append(line.as_bytes()).err();
                 if let Some(error) = &error {
                     dropped.inc();

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use paceline_protocol::{ApiError, Call, Reader, Record};
 
-use crate::forward::Attempt;
-use crate::metrics::Series;
+use super::job::Attempt;
+use crate::observe::Series;
 
-pub(crate) struct Ledger<'a> {
+pub(crate) struct Recorder<'a> {
     attempt: &'a Attempt<'a>,
     series: Arc<Series>,
     /// Taken when it is written.
@@ -16,7 +16,7 @@ pub(crate) struct Ledger<'a> {
     reader: Option<Reader>,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Recorder<'a> {
     /// `call` numbers the calls of a request that has several.
     pub(crate) fn open(attempt: &'a Attempt, call: Option<usize>) -> Self {
         let Attempt { job, node, retry, is_mirror, began } = *attempt;
@@ -86,7 +86,7 @@ impl<'a> Ledger<'a> {
     }
 }
 
-impl Drop for Ledger<'_> {
+impl Drop for Recorder<'_> {
     fn drop(&mut self) {
         if self.record.is_some() {
             self.close(Some(&ApiError::cancelled()));

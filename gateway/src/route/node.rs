@@ -8,9 +8,9 @@ use paceline_protocol::ApiError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::health::Health;
+use super::pool::Pool;
 use crate::budget::Budget;
-use crate::health::Health;
-use crate::pool::Pool;
 
 pub(crate) struct Node {
     pub(crate) backend: Arc<Backend>,
@@ -58,6 +58,12 @@ impl Node {
     /// `None` also while the engine has not been identified.
     pub(crate) fn served(&self, model: &str) -> Option<Arc<Served>> {
         self.backend.known()?.find(model).cloned()
+    }
+
+    /// Probes the engine if that has not been done.
+    pub(crate) async fn identify(&self, model: &str) -> Result<Arc<Served>, ApiError> {
+        let gone = || ApiError::unreachable(format!("backend `{}` does not serve `{model}`", self.name()));
+        self.backend.identify().await?.find(model).cloned().ok_or_else(gone)
     }
 
     pub(crate) fn serves(&self, model: &str) -> bool {

@@ -1,0 +1,92 @@
+//! One client request, as its attempts, mirrors and capture share it.
+
+use std::hash::RandomState;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::HeaderValue;
+use jiff::Timestamp;
+use paceline_catalog::Config;
+use paceline_protocol::{Reply, Request};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::budget::{Budget, Reservation};
+use crate::observe::{Journal, Metrics};
+use crate::route::{Fleet, Node};
+
+/// The only headers of a client's that reach an engine, beside its request id.
+pub(crate) const CARRIED_HEADERS: [&str; 4] =
+    ["traceparent", "tracestate", "anthropic-version", "anthropic-beta"];
+/// These go only to a backend with `forward_client_key`.
+pub(crate) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
+
+/// What every request uses, and lasts as long as the gateway.
+pub(crate) struct Shared {
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) buffered_bytes: Budget,
+    pub(crate) request_log: Journal,
+    pub(crate) capture: Journal,
+    /// Keyed at random, so that captured hashes cannot be matched against guessed text.
+    pub(super) capture_hasher: RandomState,
+    pub(crate) stopping: CancellationToken,
+    /// Mirrors, captures and health checks: a drain does not wait for them.
+    pub(crate) background: TaskTracker,
+}
+
+impl Shared {
+    pub(crate) fn new(stopping: CancellationToken) -> Self {
+        let metrics = Arc::new(Metrics::new());
+        Self {
+            request_log: Journal::start(metrics.dropped_lines("request_log")),
+            capture: Journal::start(metrics.dropped_lines("capture")),
+            metrics,
+            buffered_bytes: Budget::default(),
+            capture_hasher: RandomState::new(),
+            stopping,
+            background: TaskTracker::new(),
+        }
+    }
+
+    /// Runs `task` beside the requests, until the gateway stops.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.background.spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+}
+
+pub(crate) struct Job {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) id: String,
+    pub(crate) request_id: String,
+    pub(crate) model: String,
+    pub(crate) request: Request,
+    pub(crate) reply: Reply,
+    pub(crate) headers: Vec<(&'static str, HeaderValue)>,
+    pub(crate) is_pinned: bool,
+    pub(crate) received: Instant,
+    pub(crate) received_at: Timestamp,
+    pub(crate) body_size: usize,
+    pub(crate) _body_bytes: Reservation,
+}
+
+impl Job {
+    pub(crate) fn config(&self) -> &Config {
+        &self.fleet.catalog.config
+    }
+}
+
+/// Events on their way from the calls to the client.
+pub(crate) type Outbox = Mutex<String>;
+
+/// One backend's try at a job.
+pub(crate) struct Attempt<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) node: &'a Node,
+    /// How many tries failed before this one.
+    pub(crate) retry: u32,
+    pub(crate) is_mirror: bool,
+    /// What its times count from: a backend does not answer for the tries before its own.
+    pub(crate) began: Instant,
+}

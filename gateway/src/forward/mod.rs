@@ -1,0 +1,12 @@
+//! The one forwarding path: a request's calls on one backend, and on another if that fails in time.
+
+mod calls;
+mod capture;
+mod exchange;
+mod job;
+mod mirror;
+mod recorder;
+mod retry;
+
+pub(crate) use job::{CARRIED_HEADERS, Job, KEY_HEADERS, Shared};
+pub(crate) use retry::answer;

@@ -1,0 +1,41 @@
+//! `/tokenize` and `/detokenize`, by the model's tokenizer or an engine's.
+
+use paceline_catalog::{PIN_HEADER, block_in_place_if_large};
+use paceline_protocol::{ApiError, Request};
+use serde_json::Value;
+
+use crate::client::Client;
+use crate::forward::Shared;
+use crate::route::{Fleet, Status};
+
+pub(super) async fn tokenize(
+    shared: &Shared,
+    fleet: &Fleet,
+    client: &mut Client,
+    to_ids: bool,
+) -> Result<Value, ApiError> {
+    let limits = &fleet.catalog.config.limits;
+    let mut body_bytes = shared.buffered_bytes.reserve_up_to(limits.buffered_bytes);
+    let body = client.read_body(limits.body_bytes, &mut body_bytes).await?;
+    let (fields, asked) = block_in_place_if_large(body.len(), || Request::open(&body, &limits.request()))?;
+    let mut route = fleet.route(asked.as_deref(), client.header(PIN_HEADER)).await?;
+    let (tokenizer, vocabulary) = match &fleet.catalog.model(&route.model).tokenizer {
+        Some(local) => (paceline_catalog::Tokenizer::Local(local.clone()), Some(local.vocabulary())),
+        None => {
+            route.nodes.sort_by_key(|node| node.health.status() == Status::Down);
+            let tokenizers = route.nodes.iter().map(|node| {
+                Box::pin(async {
+                    let served = node.identify(&route.model).await?;
+                    let details = served.details().await?;
+                    Ok::<_, ApiError>((served.tokenizer(details)?.clone(), details.vocabulary))
+                })
+            });
+            futures::future::select_ok(tokenizers.collect::<Vec<_>>()).await?.0
+        }
+    };
+    if to_ids {
+        tokenizer.answer_tokenize(&fields).await
+    } else {
+        tokenizer.answer_detokenize(&fields, vocabulary).await
+    }
+}

@@ -1,0 +1,8 @@
+//! What is kept of requests: Prometheus metrics, percentiles and logs.
+
+mod journal;
+mod metrics;
+mod stats;
+
+pub(crate) use journal::{Destination, Journal};
+pub(crate) use metrics::{BackendGauges, Metrics, Series};

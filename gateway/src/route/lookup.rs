@@ -1,0 +1,92 @@
+//! Which model a request means, and which backends serve it.
+
+use std::sync::Arc;
+
+use paceline_protocol::ApiError;
+
+use super::fleet::{Fleet, Route, model_names};
+use super::node::Node;
+
+impl Fleet {
+    pub(crate) async fn route(&self, asked: Option<&str>, pin: Option<&str>) -> Result<Route, ApiError> {
+        let nodes = pin.map_or(&self.nodes[..], |name| self.named(name));
+        if let (Some(name), []) = (pin, nodes) {
+            return Err(self.unknown_backend(name));
+        }
+        if let Ok(route) = self.route_among(nodes, asked, pin.is_some()) {
+            return Ok(route);
+        }
+        // An engine that has only just come up may have the model.
+        let failure = self.identify(nodes).await;
+        match (self.route_among(nodes, asked, pin.is_some()), failure) {
+            (Err(_), Some(failure)) if model_names(nodes).is_empty() => Err(failure),
+            (Err(mut error), Some(failure)) => {
+                error.message = format!("{error} ({failure})");
+                Err(error)
+            }
+            (route, _) => route,
+        }
+    }
+
+    /// Probes the backends whose models are still unknown, and returns a failure if there was one.
+    pub(crate) async fn identify(&self, nodes: &[Arc<Node>]) -> Option<ApiError> {
+        let unknown = nodes.iter().filter(|node| node.model_names().is_empty());
+        let probes = unknown.map(|node| async {
+            let silent = || ApiError::unreachable(format!("backend `{}` has not answered yet", node.name()));
+            tokio::time::timeout(self.catalog.config.timeouts.connect, node.backend.identify())
+                .await
+                .unwrap_or_else(|_| Err(silent()))
+        });
+        futures::future::join_all(probes).await.into_iter().find_map(Result::err)
+    }
+
+    fn route_among(
+        &self,
+        nodes: &[Arc<Node>],
+        asked: Option<&str>,
+        is_pinned: bool,
+    ) -> Result<Route, ApiError> {
+        let config = &self.catalog.config;
+        let known = || {
+            let aliases = config.models.values().flat_map(|model| model.aliases.iter().cloned());
+            [model_names(nodes), aliases.filter(|_| !is_pinned).collect()].concat().join(", ")
+        };
+        let only = asked.is_none().then(|| <[String; 1]>::try_from(model_names(nodes)).ok()).flatten();
+        let Some(name) =
+            asked.or(only.as_ref().map(|[name]| name.as_str())).or(config.default_model.as_deref())
+        else {
+            return Err(ApiError::invalid(
+                "model",
+                format!(
+                    "the request names no model, and there is no `default_model`; the models are: {}",
+                    known()
+                ),
+            ));
+        };
+        let aliased = config.models.iter().find(|(_, model)| model.aliases.iter().any(|alias| alias == name));
+        let name = aliased.map_or(name, |(name, _)| name);
+        let model = nodes
+            .iter()
+            .find_map(|node| node.served(name))
+            .map_or_else(|| name.to_owned(), |served| served.name.clone());
+        let mirrors = config.models.get(&model).map_or(&[][..], |model| &model.mirror);
+        let is_live =
+            |node: &&Arc<Node>| node.serves(&model) && (is_pinned || !mirrors.contains(&node.backend.name));
+        let live: Vec<_> = nodes.iter().filter(is_live).cloned().collect();
+        if live.is_empty() {
+            let place = if is_pinned { format!(" on backend `{}`", nodes[0].name()) } else { String::new() };
+            let message = format!("there is no model `{name:.200}`{place}; the models are: {}", known());
+            return Err(ApiError::new(404, "model_not_found", message).with_param("model"));
+        }
+        Ok(Route { model, nodes: live })
+    }
+
+    fn unknown_backend(&self, name: &str) -> ApiError {
+        let known: Vec<&str> = self.backends().map(|nodes| nodes[0].name()).collect();
+        ApiError::new(
+            404,
+            "backend_not_found",
+            format!("there is no backend `{name:.200}`; the backends are: {}", known.join(", ")),
+        )
+    }
+}

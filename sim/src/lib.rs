@@ -3,12 +3,10 @@
 //! [`Options`] says how it behaves and [`serve`] runs it. It shares no code with the rest of
 //! Paceline, so that it can be the judge of that code.
 
+mod api;
 mod batch;
 mod dialect;
 mod engine;
-mod job;
-mod reply;
-mod routes;
 mod words;
 
 use std::num::NonZero;
@@ -124,5 +122,5 @@ enum Fault {
 pub async fn serve(listener: TcpListener, options: Options) -> std::io::Result<()> {
     // Nagle's algorithm would hold tokens back, and the timing is the point.
     let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    axum::serve(listener, routes::router(options)).await
+    axum::serve(listener, api::router(options)).await
 }

@@ -11,10 +11,11 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::job::{self, Api, Job};
+use super::reply;
 use crate::dialect::{Dialect, Refusal, refuse};
 use crate::engine::Engine;
-use crate::job::{self, Api, Job};
-use crate::{Options, reply, words};
+use crate::{Options, words};
 
 const MAX_BODY_BYTES: usize = 256 << 20;
 

@@ -12,10 +12,10 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::job::{Api, Job};
 use crate::Fault;
 use crate::dialect::{Dialect, refuse};
 use crate::engine::{Engine, Slot};
-use crate::job::{Api, Job};
 
 /// Faults that break a stream do so after this many tokens.
 const TOKENS_BEFORE_FAULT: usize = 2;

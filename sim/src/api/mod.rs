@@ -1,0 +1,7 @@
+//! Requests and replies, as each imitated engine reads and writes them.
+
+mod job;
+mod reply;
+mod routes;
+
+pub(crate) use routes::router;

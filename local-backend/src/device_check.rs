@@ -6,10 +6,10 @@ use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Error, Tensor};
 use paceline_catalog::SetupError;
 
-use crate::cpu::Cpu;
-use crate::device::Tensors;
-use crate::model::{BLOCK_TOKENS, Decoder, Model, Shape, Slice};
-use crate::sampler::Draw;
+use crate::compute::{Cpu, Tensors};
+use crate::model::{Decoder, Model};
+use crate::sample::SamplingParams;
+use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
 use crate::weights::Checkpoint;
 use crate::{DeviceChoice, Dtype, Options, Result, placement};
 
@@ -100,7 +100,7 @@ impl DeviceCheck {
             candle_core::bail!("there is too little memory for the KV cache of {STREAMS} streams");
         }
         let (prompt, started) = (Vec::from_iter(0..PROMPT_TOKENS as u32), Instant::now());
-        (0..STREAMS).try_for_each(|stream| step(&mut *model, &[slice(stream, 0, &prompt)]))?;
+        (0..STREAMS).try_for_each(|stream| step(&mut *model, &[chunk(stream, 0, &prompt)]))?;
         say(format!(
             "prefill: {:.0} tokens/s",
             (STREAMS * PROMPT_TOKENS) as f64 / started.elapsed().as_secs_f64()
@@ -108,7 +108,7 @@ impl DeviceCheck {
         let mut decode = |streams: usize| {
             let started = Instant::now();
             for position in PROMPT_TOKENS..PROMPT_TOKENS + OUTPUT_TOKENS {
-                step(&mut *model, &Vec::from_iter((0..streams).map(|stream| slice(stream, position, &[7]))))?;
+                step(&mut *model, &Vec::from_iter((0..streams).map(|stream| chunk(stream, position, &[7]))))?;
             }
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
         };
@@ -124,8 +124,8 @@ impl DeviceCheck {
     }
 }
 
-fn slice(stream: usize, start: usize, tokens: &[u32]) -> Slice<'_> {
-    Slice {
+fn chunk(stream: usize, start: usize, tokens: &[u32]) -> Chunk<'_> {
+    Chunk {
         tokens,
         start,
         blocks: (stream * BLOCKS_EACH..).take(BLOCKS_EACH).map(|block| block as u32).collect(),
@@ -133,17 +133,17 @@ fn slice(stream: usize, start: usize, tokens: &[u32]) -> Slice<'_> {
 }
 
 /// Ends with sampling, which waits for the device.
-fn step(model: &mut dyn Model, slices: &[Slice]) -> Result<()> {
-    model.forward(slices)?;
-    let greedy = Vec::from_iter(slices.iter().map(|_| Draw::default()));
-    model.logits(&Vec::from_iter(0..slices.len() as u32))?.pick(&greedy).map(drop)
+fn step(model: &mut dyn Model, chunks: &[Chunk]) -> Result<()> {
+    model.forward(chunks)?;
+    let greedy = Vec::from_iter(chunks.iter().map(|_| SamplingParams::default()));
+    model.logits(&Vec::from_iter(0..chunks.len() as u32))?.pick(&greedy).map(drop)
 }
 
 /// The logits of a pass that decodes two sequences of different lengths and prefills a third.
 fn mixed_batch(model: &mut dyn Model) -> Result<Vec<f32>> {
     let tokens = Vec::from_iter(100..150);
-    model.forward(&[slice(0, 0, &tokens), slice(1, 0, &tokens[30..])])?;
-    model.forward(&[slice(0, 50, &[1]), slice(1, 20, &[2]), slice(2, 0, &tokens[40..])])?;
+    model.forward(&[chunk(0, 0, &tokens), chunk(1, 0, &tokens[30..])])?;
+    model.forward(&[chunk(0, 50, &[1]), chunk(1, 20, &[2]), chunk(2, 0, &tokens[40..])])?;
     let logits = model.logits(&[0, 1, 11])?;
     Ok((0..3).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?.concat())
 }

@@ -5,10 +5,10 @@ use candle_core::utils::{cuda_is_available, metal_is_available};
 use candle_core::{Device, Error};
 use sysinfo::System;
 
-use crate::cpu::Cpu;
-use crate::device::Tensors;
-use crate::model::{BLOCK_TOKENS, Decoder, Model};
+use crate::compute::{Cpu, Tensors};
+use crate::model::{Decoder, Model};
 use crate::schedule::Capacity;
+use crate::shape::BLOCK_TOKENS;
 use crate::weights::Checkpoint;
 use crate::{DeviceChoice, Options, Result};
 

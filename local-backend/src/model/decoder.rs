@@ -2,10 +2,12 @@
 
 use candle_core::Error;
 
-use super::{Compute, Model, Shape, Slice};
+use super::Model;
 use crate::Result;
-use crate::sampler::Logits;
-use crate::weights::{Checkpoint, Name, Part, Weights};
+use crate::compute::Compute;
+use crate::sample::Logits;
+use crate::shape::{Chunk, Shape};
+use crate::weights::{Checkpoint, Name, Role, Weights};
 
 /// Projections of one input, stacked so that they are one multiplication.
 struct Linear<C: Compute> {
@@ -54,22 +56,22 @@ impl<C: Compute> Linear<C> {
 
 impl<C: Compute> Layer<C> {
     fn load(on: &C, checkpoint: &Checkpoint, layer: usize, blocks: usize) -> Result<Self> {
-        let vector = |part: Part| on.vector(checkpoint.vector(part.of(layer))?);
-        let linear = |parts: &[Part]| {
-            Linear::load(on, checkpoint, &Vec::from_iter(parts.iter().map(|part| part.of(layer))))
+        let vector = |role: Role| on.vector(checkpoint.vector(role.of(layer))?);
+        let linear = |roles: &[Role]| {
+            Linear::load(on, checkpoint, &Vec::from_iter(roles.iter().map(|role| role.of(layer))))
         };
         Ok(Self {
-            attention_norm: vector(Part::AttentionNorm)?,
-            query_key_value: linear(&[Part::Query, Part::Key, Part::Value])?,
-            head_norms: match checkpoint.has(Part::QueryNorm.of(layer)) {
-                true => Some([vector(Part::QueryNorm)?, vector(Part::KeyNorm)?]),
+            attention_norm: vector(Role::AttentionNorm)?,
+            query_key_value: linear(&[Role::Query, Role::Key, Role::Value])?,
+            head_norms: match checkpoint.has(Role::QueryNorm.of(layer)) {
+                true => Some([vector(Role::QueryNorm)?, vector(Role::KeyNorm)?]),
                 false => None,
             },
             cache: on.cache(&checkpoint.shape, blocks)?,
-            attention_out: linear(&[Part::AttentionOut])?,
-            mlp_norm: vector(Part::MlpNorm)?,
-            gate_up: linear(&[Part::Gate, Part::Up])?,
-            down: linear(&[Part::Down])?,
+            attention_out: linear(&[Role::AttentionOut])?,
+            mlp_norm: vector(Role::MlpNorm)?,
+            gate_up: linear(&[Role::Gate, Role::Up])?,
+            down: linear(&[Role::Down])?,
         })
     }
 
@@ -90,14 +92,14 @@ impl<C: Compute> Layer<C> {
 impl<C: Compute> Decoder<C> {
     /// `blocks` is the size of the KV cache.
     pub(crate) fn load(on: C, checkpoint: &Checkpoint, blocks: usize) -> Result<Self> {
-        let matrix = |part: Part| Ok::<_, Error>([on.matrix(&checkpoint.matrix(part.of(0))?)?]);
+        let matrix = |role: Role| Ok::<_, Error>([on.matrix(&checkpoint.matrix(role.of(0))?)?]);
         let layer = |layer| Layer::load(&on, checkpoint, layer, blocks);
         Ok(Self {
             // The largest go first, while there is room for their second copy.
-            embedding: matrix(Part::Embedding)?,
-            head: checkpoint.has_own_head.then(|| matrix(Part::Head)).transpose()?,
+            embedding: matrix(Role::Embedding)?,
+            head: checkpoint.has_own_head.then(|| matrix(Role::Head)).transpose()?,
             layers: (0..checkpoint.shape.layers).map(layer).collect::<Result<_>>()?,
-            final_norm: on.vector(checkpoint.vector(Part::FinalNorm.of(0))?)?,
+            final_norm: on.vector(checkpoint.vector(Role::FinalNorm.of(0))?)?,
             shape: checkpoint.shape.clone(),
             last_pass: None,
             on,
@@ -106,10 +108,10 @@ impl<C: Compute> Decoder<C> {
 }
 
 impl<C: Compute> Model for Decoder<C> {
-    fn forward(&mut self, slices: &[Slice]) -> Result<()> {
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
         let (on, shape) = (&self.on, &self.shape);
-        let tokens: Vec<u32> = slices.iter().flat_map(|slice| slice.tokens).copied().collect();
-        let layout = on.lay_out(shape, slices)?;
+        let tokens: Vec<u32> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
+        let layout = on.lay_out(shape, chunks)?;
         let mut hidden = on.look_up(&self.embedding[0], &tokens)?;
         for (number, layer) in (1..).zip(&mut self.layers) {
             hidden = layer.attend(on, shape, &layout, hidden)?;

@@ -1,75 +1,19 @@
 //! One decoder for every architecture and device. It knows nothing of scheduling.
 
 mod decoder;
-mod shape;
 
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
 use crate::Result;
-use crate::sampler::Logits;
-use crate::weights::Weights;
+use crate::sample::Logits;
+use crate::shape::Chunk;
 pub(crate) use decoder::Decoder;
-pub(crate) use shape::Shape;
-
-/// Positions to a block of the KV cache.
-pub(crate) const BLOCK_TOKENS: usize = 16;
-
-/// The tokens that one sequence adds in a pass.
-pub(crate) struct Slice<'a> {
-    pub(crate) tokens: &'a [u32],
-    /// The first token's position. The cache holds all before it.
-    pub(crate) start: usize,
-    pub(crate) blocks: Vec<u32>,
-}
-
-impl Slice<'_> {
-    pub(crate) fn positions(&self) -> Range<usize> {
-        self.start..self.start + self.tokens.len()
-    }
-}
 
 pub(crate) trait Model: Send {
-    /// Runs every slice in one pass.
-    fn forward(&mut self, slices: &[Slice]) -> Result<()>;
+    /// Runs every chunk in one pass.
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<()>;
 
-    /// What follows some tokens of the last pass, which are counted across its slices.
+    /// What follows some tokens of the last pass, which are counted across its chunks.
     fn logits(&self, rows: &[u32]) -> Result<Logits>;
-}
-
-/// The steps of a decoder, on one kind of device.
-pub(crate) trait Compute: Send {
-    type Matrix: Send;
-    /// A row for each token. A bias or a norm's weights are one row.
-    type Rows: Send;
-    /// One layer's keys and values.
-    type Cache: Send;
-    /// What every layer of a pass needs to know of positions and blocks.
-    type Layout<'a>;
-
-    fn matrix(&self, weights: &Weights) -> Result<Self::Matrix>;
-    fn vector(&self, values: Vec<f32>) -> Result<Self::Rows>;
-    fn cache(&self, shape: &Shape, blocks: usize) -> Result<Self::Cache>;
-    fn lay_out<'a>(&self, shape: &Shape, slices: &'a [Slice]) -> Result<Self::Layout<'a>>;
-
-    fn look_up(&self, matrix: &Self::Matrix, tokens: &[u32]) -> Result<Self::Rows>;
-    /// The products with each of `parts`, side by side.
-    fn multiply(&self, parts: &[Self::Matrix], input: &Self::Rows) -> Result<Self::Rows>;
-    fn add(&self, rows: Self::Rows, other: &Self::Rows) -> Result<Self::Rows>;
-    fn normalize(&self, rows: &Self::Rows, weights: &Self::Rows, epsilon: f32) -> Result<Self::Rows>;
-    /// From queries, keys and values side by side: rotates, stores and attends.
-    fn attend(
-        &self,
-        shape: &Shape,
-        projected: Self::Rows,
-        head_norms: Option<&[Self::Rows; 2]>,
-        layout: &Self::Layout<'_>,
-        cache: &mut Self::Cache,
-    ) -> Result<Self::Rows>;
-    /// SiLU of each row's first half, times its second half.
-    fn gate(&self, rows: &Self::Rows) -> Result<Self::Rows>;
-    fn select(&self, rows: &Self::Rows, wanted: &[u32]) -> Result<Self::Rows>;
-    fn logits(&self, rows: Self::Rows) -> Result<Logits>;
 }

@@ -1,9 +1,11 @@
+use std::path::Path;
+
 use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device};
 
 use super::*;
-use crate::cpu::Cpu;
-use crate::device::Tensors;
+use crate::compute::{Cpu, Tensors};
+use crate::shape::Shape;
 use crate::weights::Checkpoint;
 
 const BLOCKS: usize = 64;
@@ -39,17 +41,17 @@ fn as_tensors(checkpoint: &Checkpoint) -> impl Model + use<> {
 fn logits(model: &mut dyn Model, sequences: &[(&[u32], &[usize])]) -> Vec<f32> {
     let (mut starts, mut all) = (vec![0; sequences.len()], Vec::new());
     for pass in 0.. {
-        let slices =
+        let chunks =
             sequences.iter().zip(&mut starts).enumerate().filter_map(|(number, ((tokens, steps), start))| {
                 let range = *start..tokens.len().min(*start + steps[pass % steps.len()]);
                 *start = range.end;
                 // Backwards and interleaved, as a pool that has been in use hands them out.
                 let blocks = (0..BLOCKS as u32).rev().skip(number).step_by(sequences.len()).collect();
-                (!range.is_empty()).then(|| Slice { start: range.start, tokens: &tokens[range], blocks })
+                (!range.is_empty()).then(|| Chunk { start: range.start, tokens: &tokens[range], blocks })
             });
-        let slices = Vec::from_iter(slices);
-        model.forward(&slices).unwrap();
-        let rows = Vec::from_iter(0..slices[0].tokens.len() as u32);
+        let chunks = Vec::from_iter(chunks);
+        model.forward(&chunks).unwrap();
+        let rows = Vec::from_iter(0..chunks[0].tokens.len() as u32);
         let logits = model.logits(&rows).unwrap();
         all.extend((0..rows.len()).flat_map(|row| logits.row(row).unwrap()));
         if starts[0] == sequences[0].0.len() {
@@ -111,19 +113,41 @@ fn each_dtype_is_near_f32_but_not_the_same() {
     }
 }
 
+/// `file` holds some tokens, and the logits that transformers gives for them.
+async fn assert_matches(weights: &Path, file: &Path) {
+    let reference = candle_core::safetensors::load(file, &Device::Cpu).unwrap();
+    let tokens: Vec<u32> = reference["tokens"].to_dtype(DType::U32).unwrap().to_vec1().unwrap();
+    let expected: Vec<f32> = reference["logits"].flatten_all().unwrap().to_vec1().unwrap();
+    let (weights, mut checkpoint) =
+        (weights.display(), Checkpoint::open(weights.to_str().unwrap()).await.unwrap());
+    checkpoint.kind = Some(GgmlDType::F32);
+    let ours = distance(&in_company(&mut on_cpu(&checkpoint), &tokens), &expected);
+    let tensors = distance(&in_company(&mut as_tensors(&checkpoint), &tokens), &expected);
+    println!("{weights}: logits differ by at most {ours:.1e}, and by {tensors:.1e} with the GPU's code");
+    assert!(ours < 1e-3 && tensors < 1e-3, "{weights}");
+}
+
+#[tokio::test]
+async fn each_architecture_matches_transformers_from_safetensors_and_from_gguf() {
+    let mut ggufs = 0;
+    for folder in Path::new(env!("CARGO_MANIFEST_DIR")).join("references").read_dir().unwrap() {
+        let folder = folder.unwrap().path();
+        let (logits, gguf) = (folder.join("logits.safetensors"), folder.join("model.gguf"));
+        assert_matches(&folder, &logits).await;
+        if gguf.exists() {
+            assert_matches(&gguf, &logits).await;
+            ggufs += 1;
+        }
+    }
+    assert_eq!(ggufs, 4);
+}
+
 #[tokio::test]
 #[ignore = "needs the references that scripts/measure/check_transformers.py makes"]
-async fn f32_logits_match_transformers() {
-    let references = std::env::var("REFERENCES").expect("run this through scripts/measure/check_transformers.py");
+async fn real_weights_match_transformers() {
+    let references =
+        std::env::var("REFERENCES").expect("run this through scripts/measure/check_transformers.py");
     for (weights, file) in references.split(' ').map(|pair| pair.split_once('=').unwrap()) {
-        let reference = candle_core::safetensors::load(file, &Device::Cpu).unwrap();
-        let tokens: Vec<u32> = reference["tokens"].to_dtype(DType::U32).unwrap().to_vec1().unwrap();
-        let expected: Vec<f32> = reference["logits"].flatten_all().unwrap().to_vec1().unwrap();
-        let mut checkpoint = Checkpoint::open(weights).await.unwrap();
-        checkpoint.kind = Some(GgmlDType::F32);
-        let ours = distance(&in_company(&mut on_cpu(&checkpoint), &tokens), &expected);
-        let tensors = distance(&in_company(&mut as_tensors(&checkpoint), &tokens), &expected);
-        println!("{weights}: logits differ by at most {ours:.1e}, and by {tensors:.1e} with the GPU's code");
-        assert!(ours < 1e-3 && tensors < 1e-3);
+        assert_matches(weights.as_ref(), file.as_ref()).await;
     }
 }

@@ -12,7 +12,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use crate::model::BLOCK_TOKENS;
+use crate::shape::BLOCK_TOKENS;
 use blocks::Pool;
 pub(crate) use sequence::Sequence;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::blocks::{Prefix, Table};
-use crate::model::{BLOCK_TOKENS, Slice};
+use crate::shape::{BLOCK_TOKENS, Chunk};
 
 pub(crate) struct Sequence<J> {
     pub(crate) job: J,
@@ -41,9 +41,9 @@ impl<J> Sequence<J> {
         self.computed..self.computed + self.scheduled
     }
 
-    pub(crate) fn slice(&self) -> Slice<'_> {
+    pub(crate) fn chunk(&self) -> Chunk<'_> {
         let blocks = self.table.as_ref().map_or(&[][..], Table::blocks).to_vec();
-        Slice { tokens: &self.tokens[self.positions()], start: self.computed, blocks }
+        Chunk { tokens: &self.tokens[self.positions()], start: self.computed, blocks }
     }
 
     /// Whether the pass under way reaches its last token, so that the next can be sampled.

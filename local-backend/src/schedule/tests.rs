@@ -16,12 +16,12 @@ struct Job {
 /// Stands in for a model: each slot remembers a digest of the tokens up to its position.
 fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
     for sequence in sequences {
-        let (slice, mut digest) = (sequence.slice(), 0u64);
-        for (position, &token) in sequence.tokens[..slice.positions().end].iter().enumerate() {
+        let (chunk, mut digest) = (sequence.chunk(), 0u64);
+        for (position, &token) in sequence.tokens[..chunk.positions().end].iter().enumerate() {
             digest = digest.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(u64::from(token) + 1);
             let slot = &mut cache
-                [slice.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS];
-            if position >= slice.start {
+                [chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS];
+            if position >= chunk.start {
                 *slot = digest;
             }
             assert_eq!(*slot, digest, "position {position} holds another sequence's keys");

@@ -1,63 +1,94 @@
 //! A GGUF file, as llama.cpp serves it.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::BufReader;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use candle_core::Device;
-use candle_core::quantized::gguf_file::{Content, TensorInfo, Value};
+use candle_core::quantized::GgmlDType;
+use paceline_catalog::{GgufFile, GgufTensor};
+use serde_json::Value;
 
-use super::matrix::byte_count;
-use super::{Checkpoint, Name, Part, Source, Stored};
+use super::matrix::{Weights, byte_count};
+use super::{Checkpoint, Name, Role, Source, Stored};
 use crate::Result;
-use crate::model::Shape;
+use crate::shape::Shape;
 
+/// ggml's numbers for the ways of storing a tensor that candle reads.
+const KINDS: [(u32, GgmlDType); 13] = {
+    use GgmlDType::*;
+    [
+        (0, F32),
+        (1, F16),
+        (2, Q4_0),
+        (3, Q4_1),
+        (6, Q5_0),
+        (7, Q5_1),
+        (8, Q8_0),
+        (10, Q2K),
+        (11, Q3K),
+        (12, Q4K),
+        (13, Q5K),
+        (14, Q6K),
+        (30, BF16),
+    ]
+};
 const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 /// A GGUF names one end token at most, and llama.cpp knows the others by their text.
 const END_TOKENS: [&str; 5] = ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
 
 struct Gguf {
     file: File,
-    content: Content,
+    /// Dropped once the shape is known, since the vocabulary in it is large.
+    metadata: Value,
+    tensors: HashMap<String, (GgmlDType, GgufTensor)>,
     architecture: String,
     head_dim: usize,
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    let content = Content::read(&mut BufReader::new(&file)).map_err(|error| {
-        format!(
-            "is not a GGUF file, or is damaged, or is quantized in a way that candle does not read: {error}"
-        )
-    })?;
-    let mut gguf = Gguf { file, content, architecture: String::new(), head_dim: 0 };
+    let GgufFile { metadata, tensors } = GgufFile::open(path)?;
+    let with_kind = |(name, tensor): (String, GgufTensor)| match KINDS
+        .iter()
+        .find(|(number, _)| *number == tensor.kind)
+    {
+        Some(&(_, kind)) => Ok((name, (kind, tensor))),
+        None => Err(format!(
+            "`{name}` is quantized in a way that the bundled engine does not read (ggml type {})",
+            tensor.kind
+        )),
+    };
+    let (file, tensors) = (
+        File::open(path).map_err(|error| error.to_string())?,
+        tensors.into_iter().map(with_kind).collect::<Result<_, _>>()?,
+    );
+    let mut gguf = Gguf { file, metadata, tensors, architecture: String::new(), head_dim: 0 };
     gguf.architecture = gguf.text("general.architecture").unwrap_or("unnamed").to_owned();
     if !ARCHITECTURES.contains(&gguf.architecture.as_str()) {
         let known = ARCHITECTURES.join(", ");
         return Err(format!("the architecture is `{}`; the bundled engine runs {known}", gguf.architecture));
     } else if gguf.number("expert_count").is_ok_and(|experts| experts > 0) {
         return Err("the bundled engine does not run mixtures of experts".to_owned());
-    } else if gguf.content.metadata.get("split.count").is_some_and(|count| whole(count) > Some(1)) {
+    } else if whole(&gguf.metadata["split.count"]) > Some(1) {
         return Err("is one of several parts; join them with `llama-gguf-split --merge`".to_owned());
     }
     let shape = gguf.shape()?;
-    gguf.head_dim = shape.head_dim;
-    let has_own_head = gguf.find(Part::Head.of(0)).is_some();
+    (gguf.head_dim, gguf.metadata) = (shape.head_dim, Value::Null);
+    let has_own_head = gguf.find(Role::Head.of(0)).is_some();
     Ok(Checkpoint { shape, has_own_head, kind: None, source: Box::new(gguf) })
 }
 
 fn whole(value: &Value) -> Option<usize> {
-    value.to_u64().ok().map_or_else(|| value.to_i32().ok()?.try_into().ok(), |number| number.try_into().ok())
+    value.as_u64()?.try_into().ok()
 }
 
 impl Gguf {
     fn text(&self, key: &str) -> Option<&str> {
-        Some(self.content.metadata.get(key)?.to_string().ok()?)
+        self.metadata[key].as_str()
     }
 
     fn setting(&self, key: &str) -> Option<&Value> {
-        self.content.metadata.get(&format!("{}.{key}", self.architecture))
+        self.metadata.get(format!("{}.{key}", self.architecture))
     }
 
     fn number(&self, key: &str) -> Result<usize, String> {
@@ -65,13 +96,13 @@ impl Gguf {
     }
 
     fn fraction(&self, key: &str) -> Option<f32> {
-        self.setting(key)?.to_f32().ok()
+        Some(self.setting(key)?.as_f64()? as f32)
     }
 
     fn shape(&self) -> Result<Shape, String> {
         let (hidden, heads) = (self.number("embedding_length")?, self.number("attention.head_count")?);
         let embedding =
-            self.find(Part::Embedding.of(0)).and_then(|stored| stored.dimensions.first().copied());
+            self.find(Role::Embedding.of(0)).and_then(|stored| stored.dimensions.first().copied());
         let mut shape = Shape {
             layers: self.number("block_count")?,
             hidden,
@@ -103,10 +134,14 @@ impl Gguf {
 
     fn rope_divisors(&self, pairs: usize) -> Result<Vec<f32>, String> {
         // Llama 3's scaling is stored ready-made.
-        if let Some(info) = self.content.tensor_infos.get("rope_freqs.weight") {
-            let stored = || info.read(&mut &self.file, self.content.tensor_data_offset, &Device::Cpu);
-            let divisors = || stored()?.dequantize(&Device::Cpu)?.reshape(pairs)?.to_vec1();
-            return divisors().map_err(|error| format!("has a damaged `rope_freqs.weight`: {error}"));
+        if let Some((kind, tensor)) = self.tensors.get("rope_freqs.weight") {
+            if tensor.dimensions != [pairs] {
+                return Err("has a `rope_freqs.weight` of the wrong size".to_owned());
+            }
+            let divisors = || {
+                Weights { kind: *kind, columns: pairs, bytes: self.bytes("rope_freqs.weight")? }.to_floats()
+            };
+            return divisors().map_err(|error| error.to_string());
         }
         let factor = self.fraction("rope.scaling.factor").or(self.fraction("rope.scale_linear"));
         match self.text(&format!("{}.rope.scaling.type", self.architecture)).unwrap_or("linear") {
@@ -117,17 +152,22 @@ impl Gguf {
     }
 
     fn stop_tokens(&self) -> Vec<u32> {
-        let entry = |key: &str| self.content.metadata.get(&format!("tokenizer.ggml.{key}"));
+        let entry = |key: &str| self.metadata.get(format!("tokenizer.ggml.{key}"));
         let named =
             ["eos_token_id", "eot_token_id", "eom_token_id"].into_iter().filter_map(|key| whole(entry(key)?));
-        let tokens = entry("tokens").and_then(|tokens| tokens.to_vec().ok()).into_iter().flatten();
-        let is_end = |token: &Value| token.to_string().is_ok_and(|text| END_TOKENS.contains(&text.as_str()));
+        let tokens = entry("tokens").and_then(Value::as_array).into_iter().flatten();
+        let is_end = |token: &Value| token.as_str().is_some_and(|text| END_TOKENS.contains(&text));
         let by_text = tokens.enumerate().filter(|(_, token)| is_end(token)).map(|(id, _)| id);
         named.chain(by_text).filter_map(|id| id.try_into().ok()).collect()
     }
 
-    fn info(&self, name: Name) -> Option<&TensorInfo> {
-        self.content.tensor_infos.get(&name.in_gguf())
+    fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (kind, tensor) = &self.tensors[name];
+        let mut bytes = vec![0; byte_count(*kind, tensor.dimensions.iter().product())];
+        if let Err(error) = self.file.read_exact_at(&mut bytes, tensor.offset) {
+            candle_core::bail!("the file is cut short or damaged at `{name}`: {error}");
+        }
+        Ok(bytes)
     }
 }
 
@@ -137,22 +177,19 @@ impl Source for Gguf {
     }
 
     fn find(&self, name: Name) -> Option<Stored> {
-        self.info(name).map(|info| Stored { kind: info.ggml_dtype, dimensions: info.shape.dims().to_vec() })
+        self.tensors
+            .get(&name.in_gguf())
+            .map(|(kind, tensor)| Stored { kind: *kind, dimensions: tensor.dimensions.clone() })
     }
 
     fn read(&self, name: Name) -> Result<Vec<u8>> {
-        let info = &self.content.tensor_infos[&name.in_gguf()];
-        let mut bytes = vec![0; byte_count(info.ggml_dtype, info.shape.elem_count())];
-        if let Err(error) =
-            self.file.read_exact_at(&mut bytes, self.content.tensor_data_offset.saturating_add(info.offset))
-        {
-            candle_core::bail!("the file is cut short or damaged at `{}`: {error}", name.in_gguf());
-        }
-        if self.architecture != "llama" || !matches!(name.part, Part::Query | Part::Key) {
+        let bytes = self.bytes(&name.in_gguf())?;
+        if self.architecture != "llama" || !matches!(name.role, Role::Query | Role::Key) {
             return Ok(bytes);
         }
         // The converter puts the two rows that RoPE turns together side by side. We keep them half a head apart.
-        let rows: Vec<&[u8]> = bytes.chunks(bytes.len() / info.shape.dims()[0]).collect();
+        let rows: Vec<&[u8]> =
+            bytes.chunks(bytes.len() / self.tensors[&name.in_gguf()].1.dimensions[0]).collect();
         let heads = rows.chunks(self.head_dim);
         let reordered = heads.flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
         Ok(reordered.copied().collect::<Vec<_>>().concat())

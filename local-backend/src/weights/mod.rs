@@ -13,9 +13,9 @@ use candle_core::quantized::GgmlDType;
 use paceline_catalog::SetupError;
 
 use crate::Result;
-use crate::model::Shape;
+use crate::shape::Shape;
 pub(crate) use matrix::Weights;
-pub(crate) use name::{Name, Part};
+pub(crate) use name::{Name, Role};
 
 /// What a file's index says of a tensor.
 struct Stored {
@@ -62,23 +62,23 @@ impl Checkpoint {
 
     /// What most of the model will be held as.
     pub(crate) fn main_kind(&self) -> Result<GgmlDType> {
-        self.kind_of(Part::Gate.of(0))
+        self.kind_of(Role::Gate.of(0))
     }
 
     /// The memory that the matrices will take. It also shows early whether one is missing.
     pub(crate) fn bytes(&self) -> Result<usize> {
-        let embedding = if self.has_own_head { self.bytes_of(Part::Embedding.of(0))? } else { 0 };
+        let embedding = if self.has_own_head { self.bytes_of(Role::Embedding.of(0))? } else { 0 };
         Ok(embedding + self.bytes_read_per_token()?)
     }
 
     pub(crate) fn bytes_read_per_token(&self) -> Result<usize> {
-        let head = if self.has_own_head { Part::Head } else { Part::Embedding };
+        let head = if self.has_own_head { Role::Head } else { Role::Embedding };
         self.layer_matrices().chain([head.of(0)]).map(|name| self.bytes_of(name)).sum()
     }
 
     /// Of the matrices, which are all but a thousandth of them.
     pub(crate) fn parameters(&self) -> usize {
-        let outer = [Part::Embedding.of(0)].into_iter().chain(self.has_own_head.then_some(Part::Head.of(0)));
+        let outer = [Role::Embedding.of(0)].into_iter().chain(self.has_own_head.then_some(Role::Head.of(0)));
         self.layer_matrices()
             .chain(outer)
             .map(|name| name.dimensions(&self.shape).iter().product::<usize>())
@@ -86,7 +86,7 @@ impl Checkpoint {
     }
 
     fn layer_matrices(&self) -> impl Iterator<Item = Name> {
-        (0..self.shape.layers).flat_map(|layer| Part::LAYER_MATRICES.map(|part| part.of(layer)))
+        (0..self.shape.layers).flat_map(|layer| Role::LAYER_MATRICES.map(|role| role.of(layer)))
     }
 
     fn bytes_of(&self, name: Name) -> Result<usize> {

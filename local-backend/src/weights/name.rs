@@ -1,9 +1,9 @@
 //! A model's tensors: what each file format calls them, and how large they must be.
 
-use crate::model::Shape;
+use crate::shape::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Part {
+pub(crate) enum Role {
     Embedding,
     FinalNorm,
     Head,
@@ -22,18 +22,18 @@ pub(crate) enum Part {
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Name {
-    pub(super) part: Part,
+    pub(super) role: Role,
     pub(super) layer: usize,
     pub(super) is_bias: bool,
 }
 
-impl Part {
+impl Role {
     pub(super) const LAYER_MATRICES: [Self; 7] =
         [Self::Query, Self::Key, Self::Value, Self::AttentionOut, Self::Gate, Self::Up, Self::Down];
 
     /// `layer` means nothing to the parts outside the layers.
     pub(crate) fn of(self, layer: usize) -> Name {
-        Name { part: self, layer, is_bias: false }
+        Name { role: self, layer, is_bias: false }
     }
 
     /// In safetensors, and in GGUF.
@@ -63,32 +63,32 @@ impl Name {
     }
 
     pub(super) fn in_safetensors(self) -> String {
-        self.spelt("model.layers", self.part.stems()[0])
+        self.spelt("model.layers", self.role.stems()[0])
     }
 
     pub(super) fn in_gguf(self) -> String {
-        self.spelt("blk", self.part.stems()[1])
+        self.spelt("blk", self.role.stems()[1])
     }
 
     fn spelt(self, layers: &str, stem: &str) -> String {
         let ending = if self.is_bias { "bias" } else { "weight" };
-        match self.part {
-            Part::Embedding | Part::FinalNorm | Part::Head => format!("{stem}.{ending}"),
+        match self.role {
+            Role::Embedding | Role::FinalNorm | Role::Head => format!("{stem}.{ending}"),
             _ => format!("{layers}.{}.{stem}.{ending}", self.layer),
         }
     }
 
     pub(super) fn dimensions(self, shape: &Shape) -> Vec<usize> {
         let Shape { hidden, intermediate, heads, kv_heads, head_dim, .. } = *shape;
-        let mut dimensions = match self.part {
-            Part::Embedding | Part::Head => vec![shape.vocabulary, hidden],
-            Part::FinalNorm | Part::AttentionNorm | Part::MlpNorm => vec![hidden],
-            Part::QueryNorm | Part::KeyNorm => vec![head_dim],
-            Part::Query => vec![heads * head_dim, hidden],
-            Part::Key | Part::Value => vec![kv_heads * head_dim, hidden],
-            Part::AttentionOut => vec![hidden, heads * head_dim],
-            Part::Gate | Part::Up => vec![intermediate, hidden],
-            Part::Down => vec![hidden, intermediate],
+        let mut dimensions = match self.role {
+            Role::Embedding | Role::Head => vec![shape.vocabulary, hidden],
+            Role::FinalNorm | Role::AttentionNorm | Role::MlpNorm => vec![hidden],
+            Role::QueryNorm | Role::KeyNorm => vec![head_dim],
+            Role::Query => vec![heads * head_dim, hidden],
+            Role::Key | Role::Value => vec![kv_heads * head_dim, hidden],
+            Role::AttentionOut => vec![hidden, heads * head_dim],
+            Role::Gate | Role::Up => vec![intermediate, hidden],
+            Role::Down => vec![hidden, intermediate],
         };
         if self.is_bias {
             dimensions.truncate(1);

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{Checkpoint, Name, Source, Stored};
 use crate::Result;
-use crate::model::Shape;
+use crate::shape::Shape;
 
 const ARCHITECTURES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 

@@ -7,9 +7,9 @@ use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::{Checkpoint, Name, Part, Source, Stored};
+use super::{Checkpoint, Name, Role, Source, Stored};
 use crate::Result;
-use crate::model::Shape;
+use crate::shape::Shape;
 
 struct Seeded {
     shape: Shape,
@@ -34,7 +34,7 @@ impl Source for Seeded {
     }
 
     fn find(&self, name: Name) -> Option<Stored> {
-        let is_extra = name.is_bias || matches!(name.part, Part::QueryNorm | Part::KeyNorm);
+        let is_extra = name.is_bias || matches!(name.role, Role::QueryNorm | Role::KeyNorm);
         (self.has_extras || !is_extra)
             .then(|| Stored { kind: GgmlDType::BF16, dimensions: name.dimensions(&self.shape) })
     }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use paceline_catalog::Tokenizer;
-use paceline_protocol::{ApiError, Endpoint, Prompt, Request, check_vocabulary};
+use paceline_protocol::{ApiError, Endpoint, Prompt, Request, check_ids};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Engine;
-use crate::output::StopRules;
-use crate::sampler::Sampling;
+use crate::run::StopRules;
+use crate::sample::SamplingFields;
 
 const UNSUPPORTED: [&str; 8] = [
     "tools",
@@ -41,7 +41,7 @@ enum Stops {
 pub(crate) fn settings(
     engine: &Engine,
     request: &Request,
-) -> Result<(Arc<Sampling>, Arc<StopRules>), ApiError> {
+) -> Result<(Arc<SamplingFields>, Arc<StopRules>), ApiError> {
     let fields = &request.fields;
     let wants_format = fields.get::<Value>("response_format").is_some_and(|format| format["type"] != "text");
     if let Some(key) =
@@ -54,7 +54,7 @@ pub(crate) fn settings(
     let mistyped = |error| {
         ApiError::new(400, "invalid_value", format!("a sampling setting has the wrong type: {error}"))
     };
-    let sampling: Sampling = serde_json::from_str(&json).map_err(mistyped)?;
+    let sampling: SamplingFields = serde_json::from_str(&json).map_err(mistyped)?;
     let stopping: Stopping = serde_json::from_str(&json).map_err(mistyped)?;
     let mut strings = match stopping.stop {
         Some(Stops::One(stop)) => vec![stop],
@@ -73,7 +73,11 @@ pub(crate) fn settings(
     Ok((sampling.into(), StopRules { strings, tokens, min_tokens: stopping.min_tokens.unwrap_or(0) }.into()))
 }
 
-fn check_ranges(sampling: &Sampling, top_logprobs: Option<usize>, vocabulary: usize) -> Result<(), ApiError> {
+fn check_ranges(
+    sampling: &SamplingFields,
+    top_logprobs: Option<usize>,
+    vocabulary: usize,
+) -> Result<(), ApiError> {
     let biases = sampling.logit_bias.iter().flatten();
     if let Some((token, _)) = biases.clone().find(|(token, _)| **token as usize >= vocabulary) {
         let message =
@@ -115,8 +119,7 @@ pub(crate) async fn tokenize(engine: &Engine, request: &Request) -> Result<Vec<A
         prompts.push(tokenizer.encode_chat(&request.fields).await?);
     }
     // Text too, since a tokenizer can have more tokens than its model.
-    let as_ids = Vec::from_iter(prompts.iter().cloned().map(Prompt::Tokens));
-    check_vocabulary(key, &as_ids, engine.shape.vocabulary as u32)?;
+    check_ids(key, prompts.iter().map(Vec::as_slice), engine.shape.vocabulary as u32)?;
     let context = engine.shape.context;
     match prompts.iter().map(Vec::len).find(|length| !(1..context).contains(length)) {
         Some(length) => {

@@ -1,7 +1,9 @@
 //! The engine's own `/metrics`.
 
-use prometheus::core::Collector;
-use prometheus::{Gauge, IntCounter, Registry, TextEncoder};
+use prometheus::{
+    Gauge, IntCounter, Registry, TextEncoder, register_gauge_with_registry,
+    register_int_counter_with_registry,
+};
 
 use crate::schedule::Scheduler;
 
@@ -18,15 +20,15 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub(crate) fn new() -> Self {
-        fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
-            let added =
-                metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
-            added.expect("the names are valid and distinct")
-        }
+        const VALID: &str = "the names are valid and distinct";
         let registry = Registry::new();
-        let gauge = |name, help| add(&registry, Gauge::new(format!("paceline_local_{name}"), help));
-        let counter =
-            |name, help| add(&registry, IntCounter::new(format!("paceline_local_{name}_total"), help));
+        let gauge = |name, help| {
+            register_gauge_with_registry!(format!("paceline_local_{name}"), help, registry).expect(VALID)
+        };
+        let counter = |name, help| {
+            register_int_counter_with_registry!(format!("paceline_local_{name}_total"), help, registry)
+                .expect(VALID)
+        };
         Self {
             running: gauge("sequences_running", "Choices in the batch"),
             waiting: gauge("sequences_waiting", "Choices that wait for room in the batch or the KV cache"),

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::math::exp;
 use super::parallel::{Disjoint, even_pieces, share};
 use super::simd::{Element, Kernel, LANES, Lanes, dispatch};
-use crate::model::{BLOCK_TOKENS, Shape};
+use crate::shape::{BLOCK_TOKENS, Shape};
 
 const HEADS_AT_ONCE: usize = 6;
 const _: () = assert!(BLOCK_TOKENS == LANES, "a block's keys lie one position to a lane");

@@ -1,12 +1,28 @@
-//! The options that tell one architecture and size from another.
+//! The options that tell one architecture and size from another, and the shape of a pass.
 
 use std::ops::Range;
 
-use super::{BLOCK_TOKENS, Slice};
-use crate::cpu::BLOCK_COLUMNS;
-
+/// Columns to a block of a matrix.
+pub(crate) const BLOCK_COLUMNS: usize = 32;
 /// Far beyond any real model. It keeps the arithmetic on a damaged file's numbers from overflowing.
 const MAX_DIMENSION: usize = 1 << 24;
+
+/// Positions to a block of the KV cache.
+pub(crate) const BLOCK_TOKENS: usize = 16;
+
+/// The tokens that one sequence adds in a pass.
+pub(crate) struct Chunk<'a> {
+    pub(crate) tokens: &'a [u32],
+    /// The first token's position. The cache holds all before it.
+    pub(crate) start: usize,
+    pub(crate) blocks: Vec<u32>,
+}
+
+impl Chunk<'_> {
+    pub(crate) fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.tokens.len()
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shape {
@@ -62,9 +78,9 @@ impl Shape {
     }
 
     /// For each new token, the angle of each pair of dimensions.
-    pub(crate) fn angles(&self, slices: &[Slice]) -> impl Iterator<Item = f32> {
+    pub(crate) fn angles(&self, chunks: &[Chunk]) -> impl Iterator<Item = f32> {
         let turn = |position| self.rope_frequencies.iter().map(move |frequency| position as f32 * frequency);
-        slices.iter().flat_map(Slice::positions).flat_map(turn)
+        chunks.iter().flat_map(Chunk::positions).flat_map(turn)
     }
 
     /// How many numbers a token leaves in the KV cache.

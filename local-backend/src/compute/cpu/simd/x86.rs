@@ -1,4 +1,4 @@
-//! AVX2, AVX-512 and VNNI. The types are private, so only the functions that [`usable`] hands out
+//! AVX2, AVX-512 and VNNI. The types are private, so only the functions that [`ways`] hands out
 //! can name them.
 
 use std::arch::x86_64::*;
@@ -7,18 +7,20 @@ use half::{bf16, f16};
 
 use super::{Kernel, LANES, Lanes};
 
-/// Ways to run a kernel whose instructions this processor has, the fastest first.
-pub(super) fn usable<K: Kernel>() -> impl Iterator<Item = unsafe fn(K)> {
+/// A way to run a kernel, with the name of its instructions. `None` if this processor lacks them.
+pub(super) type Way<K> = (&'static str, Option<unsafe fn(K)>);
+
+/// The fastest first.
+pub(super) fn ways<K: Kernel>() -> [Way<K>; 3] {
     let avx2 = is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
         && is_x86_feature_detected!("f16c");
     let avx512 = is_x86_feature_detected!("avx512bw");
-    let ways: [(bool, unsafe fn(K)); 3] = [
-        (avx512 && is_x86_feature_detected!("avx512vnni"), with_vnni),
-        (avx512, with_avx512),
-        (avx2, with_avx2),
-    ];
-    ways.into_iter().filter_map(|(is_usable, way)| is_usable.then_some(way))
+    [
+        ("AVX-512 VNNI", (avx512 && is_x86_feature_detected!("avx512vnni")).then_some(with_vnni as _)),
+        ("AVX-512", avx512.then_some(with_avx512 as _)),
+        ("AVX2", avx2.then_some(with_avx2 as _)),
+    ]
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -46,7 +48,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name($($argument)*) $(-> $result)? {
-            // SAFETY: `usable` has seen the instructions, each load stays within the array that it is
+            // SAFETY: `ways` has seen the instructions, each load stays within the array that it is
             // given, and a prefetch may name any address.
             unsafe { $body }
         }

@@ -62,11 +62,34 @@ pub(super) trait Kernel {
 
 pub(super) fn dispatch(kernel: impl Kernel) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(run) = x86::usable().next() {
+    if let Some(run) = x86::ways().into_iter().find_map(|(_, way)| way) {
         // SAFETY: the processor has the instructions.
         return unsafe { run(kernel) };
     }
     kernel.run::<Portable>()
+}
+
+/// Runs a kernel in each way that this processor can, and gives each result with the way's name.
+#[cfg(test)]
+pub(super) fn in_every_way<T, K: Kernel>(run: impl Fn(&dyn Fn(K)) -> T) -> Vec<(&'static str, T)> {
+    use std::io::Write;
+
+    let mut results = vec![("portable code", run(&|kernel| kernel.run::<Portable>()))];
+    #[cfg(target_arch = "x86_64")]
+    for (name, way) in x86::ways() {
+        match way {
+            // SAFETY: the processor has the instructions.
+            Some(way) => results.push((name, run(&|kernel| unsafe { way(kernel) }))),
+            // Past the test harness, which shows only what a failing test prints.
+            None => {
+                _ = writeln!(
+                    std::io::stderr(),
+                    "SKIPPED: this processor has no {name}, so that is not tested"
+                )
+            }
+        }
+    }
+    results
 }
 
 /// Left to the compiler, which makes NEON of it on Arm.
@@ -136,12 +159,15 @@ impl Lanes for Portable {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+    use std::rc::Rc;
+
     use super::*;
 
     /// Uses every operation once.
-    struct Probe<'a>(&'a mut [f32; LANES]);
+    struct Probe(Rc<Cell<[f32; LANES]>>);
 
-    impl Kernel for Probe<'_> {
+    impl Kernel for Probe {
         #[inline(always)]
         fn run<V: Lanes>(self) {
             let lanes: [f32; LANES] = std::array::from_fn(|lane| lane as f32);
@@ -149,8 +175,9 @@ mod tests {
             let products =
                 (0..2).fold(V::no_products(), |sums, _| V::add_products(sums, &weights, [-3, 1000]));
             let square = V::from_f16(&lanes.map(f16::from_f32)).mul(V::from_bf16(&lanes.map(bf16::from_f32)));
-            *self.0 =
-                square.mul_add(V::from_f32(&lanes), V::from_products(products)).mul(V::splat(0.5)).to_array();
+            self.0.set(
+                square.mul_add(V::from_f32(&lanes), V::from_products(products)).mul(V::splat(0.5)).to_array(),
+            );
         }
     }
 
@@ -158,13 +185,11 @@ mod tests {
     fn every_width_that_this_processor_has_does_the_same_arithmetic() {
         let expected: [f32; LANES] =
             std::array::from_fn(|lane| (lane.pow(3) as f32 - 6.0 * lane as f32 - 256e3) / 2.0);
-        let mut found = vec![[0.0; LANES]; 4];
-        let mut places = found.iter_mut();
-        Probe(places.next().unwrap()).run::<Portable>();
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the processor has the instructions.
-        x86::usable().for_each(|run| unsafe { run(Probe(places.next().unwrap())) });
-        let used = 4 - places.len();
-        assert_eq!(found[..used], vec![expected; used]);
+        let probe = |run: &dyn Fn(Probe)| {
+            let found = Rc::new(Cell::default());
+            run(Probe(found.clone()));
+            found.get()
+        };
+        in_every_way(probe).into_iter().for_each(|(way, found)| assert_eq!(found, expected, "{way}"));
     }
 }

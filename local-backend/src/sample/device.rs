@@ -5,39 +5,41 @@
 
 use candle_core::{DType, Tensor};
 
+use super::sampler::{SamplingParams, land};
 use crate::Result;
-use crate::sampler::{Draw, land};
 
 const RUN: usize = 256;
 /// Floors are sought between e to the minus this, and 1.
 const DEEPEST: f64 = 64.0;
 const HALVINGS: i32 = 26;
 
-pub(crate) fn pick(logits: &Tensor, draws: &[Draw]) -> Result<Vec<u32>> {
-    let logits = adjusted(logits, draws)?;
+pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32>> {
+    let logits = adjusted(logits, params)?;
     let mut tokens: Vec<u32> = logits.argmax(1)?.to_vec1()?;
-    if draws.iter().all(Draw::is_greedy) {
+    if params.iter().all(SamplingParams::is_greedy) {
         return Ok(tokens);
     }
     let (rows, vocabulary) = logits.dims2()?;
     let runs = vocabulary.div_ceil(RUN);
-    let weights = weigh(&logits, draws)?.pad_with_zeros(1, 0, runs * RUN - vocabulary)?.reshape(((), RUN))?;
+    let weights =
+        weigh(&logits, params)?.pad_with_zeros(1, 0, runs * RUN - vocabulary)?.reshape(((), RUN))?;
     let totals: Vec<Vec<f32>> = weights.sum(1)?.reshape((rows, runs))?.to_vec2()?;
-    let landings: Vec<_> = totals.iter().zip(draws).map(|(totals, draw)| land(totals, draw.chance)).collect();
+    let landings: Vec<_> =
+        totals.iter().zip(params).map(|(totals, next)| land(totals, next.chance)).collect();
     let chosen = landings.iter().enumerate().map(|(row, (run, _))| (row * runs + run) as u32);
     let chosen: Vec<Vec<f32>> =
         weights.index_select(&Tensor::from_iter(chosen, logits.device())?, 0)?.to_vec2()?;
-    for (row, &(run, rest)) in landings.iter().enumerate().filter(|(row, _)| !draws[*row].is_greedy()) {
+    for (row, &(run, rest)) in landings.iter().enumerate().filter(|(row, _)| !params[*row].is_greedy()) {
         tokens[row] = (run * RUN + land(&chosen[row], rest).0) as u32;
     }
     Ok(tokens)
 }
 
-fn adjusted(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
+fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
     let (device, vocabulary) = (logits.device(), logits.dim(1)? as u32);
     let (mut places, mut penalties, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-    for (row, draw) in (0..).zip(draws) {
-        for (token, adjustment) in &draw.adjustments {
+    for (row, next) in (0..).zip(params) {
+        for (token, adjustment) in &next.adjustments {
             places.push(row * vocabulary + token);
             penalties.push(adjustment.penalty);
             changes.push(adjustment.change);
@@ -55,20 +57,21 @@ fn adjusted(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
 }
 
 /// Each token's weight beside the likeliest one's, or 0 if a setting rules it out.
-fn weigh(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
-    let column =
-        |value: fn(&Draw) -> f32| Tensor::from_iter(draws.iter().map(value), logits.device())?.unsqueeze(1);
-    let temperatures = column(|draw| if draw.is_greedy() { 1.0 } else { draw.temperature })?;
+fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
+    let column = |value: fn(&SamplingParams) -> f32| {
+        Tensor::from_iter(params.iter().map(value), logits.device())?.unsqueeze(1)
+    };
+    let temperatures = column(|next| if next.is_greedy() { 1.0 } else { next.temperature })?;
     let mut weights = logits.broadcast_sub(&logits.max_keepdim(1)?)?.broadcast_div(&temperatures)?.exp()?;
-    if draws.iter().any(|draw| draw.top_k.is_some()) {
-        let wanted = column(|draw| draw.top_k.map_or(f32::INFINITY, |count| count as f32))?;
+    if params.iter().any(|next| next.top_k.is_some()) {
+        let wanted = column(|next| next.top_k.map_or(f32::INFINITY, |count| count as f32))?;
         weights = keep_enough(&weights, &weights.ones_like()?, &wanted)?;
     }
-    if draws.iter().any(|draw| draw.top_p < 1.0) {
-        let shares = column(|draw| if draw.top_p < 1.0 { draw.top_p } else { f32::INFINITY })?;
+    if params.iter().any(|next| next.top_p < 1.0) {
+        let shares = column(|next| if next.top_p < 1.0 { next.top_p } else { f32::INFINITY })?;
         weights = keep_enough(&weights, &weights, &(weights.sum_keepdim(1)? * shares)?)?;
     }
-    weights.mul(&at_least(&weights, &column(|draw| draw.min_p)?)?)
+    weights.mul(&at_least(&weights, &column(|next| next.min_p)?)?)
 }
 
 /// Keeps the fewest of the heaviest tokens whose `worth` adds up to `wanted`.

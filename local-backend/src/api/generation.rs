@@ -1,17 +1,18 @@
-//! Turns a request into jobs, and their steps into OpenAI's shapes.
+//! Turns a request into jobs, and their steps into its reply.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use paceline_catalog::LocalTokenizer;
-use paceline_protocol::{ApiError, Endpoint, Object, Prompt, Request, RequestLimits};
-use serde_json::{Map, Value, json};
+use paceline_protocol::{
+    ApiError, Endpoint, Object, Part, Prompt, Reply, Request, RequestLimits, TokenLogprob, Usage,
+};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::output::{Output, Step};
-use crate::runner::{Job, Update};
-use crate::sampler::{Sampler, Scores};
-use crate::{Engine, MAX_QUEUED, request};
+use super::request;
+use crate::engine::{Engine, MAX_QUEUED};
+use crate::run::{Job, Output, Step, Update};
+use crate::sample::{Sampler, Scores};
 
 /// A request that is being generated. Dropping it cancels what is left.
 pub(crate) struct Generation {
@@ -19,12 +20,11 @@ pub(crate) struct Generation {
     prompts: Vec<Arc<[u32]>>,
     updates: UnboundedReceiver<Result<(usize, Update), ApiError>>,
     tokenizer: Arc<LocalTokenizer>,
-    envelope: Value,
+    pub(super) reply: Reply,
+    part: Part,
     cached_tokens: usize,
     output_tokens: usize,
     unfinished: usize,
-    /// Per choice: `None` until it has begun, then the characters that its logprobs have covered.
-    offsets: Vec<Option<usize>>,
 }
 
 fn stopped() -> ApiError {
@@ -63,28 +63,23 @@ impl Generation {
         };
         engine.jobs.send((0..request.choices()).map(job).collect()).map_err(|_| stopped())?;
 
-        let object = match (endpoint, request.stream) {
-            (Endpoint::Chat, true) => "chat.completion.chunk",
-            (Endpoint::Chat, false) => "chat.completion",
-            _ => "text_completion",
-        };
-        let (id, created) =
-            (format!("local-{:016x}", rand::random::<u64>()), jiff::Timestamp::now().as_second());
+        let (id, created) = (format!("{:016x}", rand::random::<u64>()), jiff::Timestamp::now().as_second());
         Ok(Self {
             prompts,
             updates,
             tokenizer: engine.tokenizer.clone(),
-            envelope: json!({"id": id, "object": object, "created": created, "model": engine.name}),
+            reply: Reply::new(&request, &id, &engine.name, created),
+            part: Part::of_choices(request.choices()),
             cached_tokens: 0,
             output_tokens: 0,
             unfinished: request.choices(),
-            offsets: vec![None; request.choices()],
             request,
         })
     }
 
-    /// The next token of any choice, or its echoed prompt. `None` when all have finished.
-    pub(crate) async fn next(&mut self) -> Result<Option<(usize, Vec<Step>)>, ApiError> {
+    /// Takes in the next token of any choice, or its echoed prompt, and gives a stream's event for it.
+    /// `None` when all have finished.
+    pub(crate) async fn next(&mut self) -> Result<Option<String>, ApiError> {
         while self.unfinished > 0 {
             let (choice, update) = self.updates.recv().await.ok_or_else(stopped)??;
             let steps = match update {
@@ -100,7 +95,20 @@ impl Generation {
             };
             if let Some(last) = steps.last() {
                 self.unfinished -= usize::from(last.finish_reason.is_some());
-                return Ok(Some((choice, steps)));
+                let text: String = steps.iter().map(|step| step.text.as_str()).collect();
+                let logprobs = self
+                    .request
+                    .top_logprobs
+                    .map(|_| Vec::from_iter(steps.iter().map(|step| self.logprob(step))));
+                let mut event = String::new();
+                self.part.push_text(
+                    &self.reply,
+                    (choice, &text),
+                    logprobs.as_deref(),
+                    last.finish_reason,
+                    &mut event,
+                )?;
+                return Ok(Some(event));
             }
         }
         Ok(None)
@@ -127,63 +135,26 @@ impl Generation {
         Ok(steps)
     }
 
-    pub(crate) fn reply(&self, choices: Vec<Value>, with_usage: bool) -> Value {
-        let mut reply = self.envelope.clone();
-        reply["choices"] = choices.into();
-        if with_usage {
-            let (prompt, output) =
-                (self.prompts.iter().map(|prompt| prompt.len()).sum::<usize>(), self.output_tokens);
-            reply["usage"] = json!({
-                "prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,
-                "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            });
-        }
-        reply
+    fn logprob(&self, step: &Step) -> TokenLogprob {
+        let entry = |id, logprob: Option<f32>| {
+            TokenLogprob::new(self.tokenizer.decode(&[id]).unwrap_or_default(), logprob.map(f64::from))
+        };
+        let mut chosen = entry(step.token, step.scores.as_ref().map(|scores| scores.chosen));
+        chosen.top_logprobs = step
+            .scores
+            .iter()
+            .flat_map(|scores| &scores.top)
+            .map(|&(id, logprob)| entry(id, Some(logprob)))
+            .collect();
+        chosen
     }
 
-    pub(crate) fn choice(&mut self, index: usize, steps: &[Step]) -> Value {
-        let is_first = self.offsets[index].is_none();
-        let text: String = steps.iter().map(|step| step.text.as_str()).collect();
-        let finish_reason = steps.last().and_then(|step| step.finish_reason);
-        let mut choice =
-            json!({"index": index, "logprobs": self.logprobs(index, steps), "finish_reason": finish_reason});
-        match (self.request.endpoint, self.request.stream) {
-            (Endpoint::Chat, true) if !is_first => choice["delta"] = json!({"content": text}),
-            (Endpoint::Chat, stream) => {
-                choice[if stream { "delta" } else { "message" }] =
-                    json!({"role": "assistant", "content": text})
-            }
-            _ => choice["text"] = text.into(),
-        }
-        choice
-    }
-
-    fn logprobs(&mut self, index: usize, steps: &[Step]) -> Value {
-        let offset = self.offsets[index].get_or_insert(0);
-        if self.request.top_logprobs.is_none() {
-            return Value::Null;
-        }
-        let spell = |id: u32| self.tokenizer.decode(&[id]).unwrap_or_default();
-        let scored = || steps.iter().map(|step| (step.token, step.scores.as_ref()));
-        if self.request.endpoint == Endpoint::Chat {
-            let entry = |&(id, logprob): &(u32, f32)| json!({"token": spell(id), "logprob": logprob, "bytes": spell(id).as_bytes()});
-            let entries = scored().filter_map(|(id, scores)| {
-                let mut chosen = entry(&(id, scores?.chosen));
-                chosen["top_logprobs"] = scores?.top.iter().map(entry).collect();
-                Some(chosen)
-            });
-            return json!({"content": entries.collect::<Value>()});
-        }
-        let alternatives = scored().map(|(id, scores)| -> Option<Map<String, Value>> {
-            let listed = scores?.top.iter().copied().chain([(id, scores?.chosen)]);
-            Some(listed.map(|(id, logprob)| (spell(id), logprob.into())).collect())
-        });
-        let mut advance = |id| std::mem::replace(offset, *offset + spell(id).chars().count());
-        json!({
-            "tokens": scored().map(|(id, _)| spell(id)).collect::<Value>(),
-            "token_logprobs": scored().map(|(_, scores)| Some(scores?.chosen)).collect::<Value>(),
-            "top_logprobs": alternatives.collect::<Value>(),
-            "text_offset": scored().map(|(id, _)| advance(id)).collect::<Value>(),
-        })
+    /// The end of a stream, or all of a whole reply.
+    pub(super) fn finish(mut self) -> String {
+        let prompt_tokens: usize = self.prompts.iter().map(|prompt| prompt.len()).sum();
+        let usage = Usage::new(prompt_tokens as u32, self.output_tokens as u32)
+            .with_cached(self.cached_tokens as u32);
+        self.part.set_usage(Some(usage));
+        self.reply.finish(vec![self.part])
     }
 }

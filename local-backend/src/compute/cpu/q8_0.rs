@@ -9,9 +9,10 @@ use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use half::f16;
 
 use super::math::ROUNDER;
-use super::panels::{BLOCK_COLUMNS, Block};
+use super::panels::Block;
 use super::parallel::each_row;
 use super::simd::{Kernel, LANES, Lanes, dispatch};
+use crate::shape::BLOCK_COLUMNS;
 
 /// One instruction multiplies two neighbouring columns and adds the products.
 const PAIRS: usize = BLOCK_COLUMNS / 2;

@@ -6,11 +6,11 @@ use paceline_protocol::ApiError;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::metrics::Metrics;
+use super::output::{Output, Step};
 use crate::Result;
-use crate::metrics::Metrics;
 use crate::model::Model;
-use crate::output::{Output, Step};
-use crate::sampler::{Sampler, Scores};
+use crate::sample::{Sampler, Scores};
 use crate::schedule::{Capacity, Scheduler, Sequence};
 
 /// A prompt's logits are as large as the vocabulary each, so they are scored a few at a time.
@@ -81,7 +81,7 @@ pub(crate) fn start(
 }
 
 fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics: &Metrics) -> Result<()> {
-    model.forward(&Vec::from_iter(sequences.iter().map(|sequence| sequence.slice())))?;
+    model.forward(&Vec::from_iter(sequences.iter().map(|sequence| sequence.chunk())))?;
     let (mut due, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
     for sequence in sequences {
         score_prompt(model, sequence, row)?;
@@ -94,12 +94,12 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
     if due.is_empty() {
         return Ok(());
     }
-    let draws = due.iter_mut().map(|sequence| {
+    let params = due.iter_mut().map(|sequence| {
         let job = &mut sequence.job.job;
-        job.sampler.draw(&job.prompt, &sequence.tokens[job.prompt.len()..], job.output.banned())
+        job.sampler.params(&job.prompt, &sequence.tokens[job.prompt.len()..], job.output.banned())
     });
-    let (draws, logits) = (Vec::from_iter(draws), model.logits(&rows)?);
-    for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&draws)?).enumerate() {
+    let (params, logits) = (Vec::from_iter(params), model.logits(&rows)?);
+    for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
         let Sequence { job: running, tokens, cached, .. } = &mut **sequence;
         if tokens.len() == running.job.prompt.len() {
             let (cached, scores) =

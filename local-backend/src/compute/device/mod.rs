@@ -2,18 +2,17 @@
 //! once a pass. They run on the CPU too, which is how they are tested where there is no GPU.
 
 mod attention;
-mod sampling;
 
 use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::ops::rms_norm;
 
+use super::Compute;
 use crate::Result;
-use crate::model::{Compute, Shape, Slice};
-use crate::sampler::Logits;
+use crate::sample::Logits;
+use crate::shape::{Chunk, Shape};
 use crate::weights::Weights;
 use attention::{Cache, Layout};
-pub(crate) use sampling::pick;
 
 pub(crate) struct Tensors {
     device: Device,
@@ -59,8 +58,8 @@ impl Compute for Tensors {
         Cache::new(self, shape, blocks)
     }
 
-    fn lay_out(&self, shape: &Shape, slices: &[Slice]) -> Result<Layout> {
-        Layout::new(self, shape, slices)
+    fn lay_out(&self, shape: &Shape, chunks: &[Chunk]) -> Result<Layout> {
+        Layout::new(self, shape, chunks)
     }
 
     fn look_up(&self, matrix: &QMatMul, tokens: &[u32]) -> Result<Tensor> {

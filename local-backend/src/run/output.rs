@@ -5,7 +5,7 @@ use std::sync::Arc;
 use paceline_catalog::LocalTokenizer;
 use paceline_protocol::ApiError;
 
-use crate::sampler::Scores;
+use crate::sample::Scores;
 
 /// A character is at most four bytes, so this many tokens either complete it or never will.
 const MAX_HELD_TOKENS: usize = 4;

@@ -6,7 +6,7 @@ use candle_nn::rotary_emb::rope_thd;
 
 use super::Tensors;
 use crate::Result;
-use crate::model::{BLOCK_TOKENS, Shape, Slice};
+use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
 
 /// Sequences are padded to the longest of their batch. This bounds the padded positions in one.
 const MAX_BATCH_POSITIONS: usize = 1 << 17;
@@ -22,7 +22,7 @@ pub(crate) struct Layout {
     batches: Vec<Batch>,
 }
 
-/// Neighbouring slices with the same number of new tokens: most often, all that are decoding.
+/// Neighbouring chunks with the same number of new tokens: most often, all that are decoding.
 struct Batch {
     sequences: usize,
     new_tokens: usize,
@@ -32,22 +32,22 @@ struct Batch {
     mask: Tensor,
 }
 
-fn cache_row(shape: &Shape, slice: &Slice, position: usize, head: usize) -> u32 {
-    let slot = slice.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS;
+fn cache_row(shape: &Shape, chunk: &Chunk, position: usize, head: usize) -> u32 {
+    let slot = chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS;
     (slot * shape.kv_heads + head) as u32
 }
 
 impl Layout {
-    pub(super) fn new(on: &Tensors, shape: &Shape, slices: &[Slice]) -> Result<Self> {
+    pub(super) fn new(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Self> {
         let angles =
-            Tensor::from_iter(shape.angles(slices), &on.device)?.reshape(((), shape.head_dim / 2))?;
-        let targets = slices.iter().flat_map(|slice| {
+            Tensor::from_iter(shape.angles(chunks), &on.device)?.reshape(((), shape.head_dim / 2))?;
+        let targets = chunks.iter().flat_map(|chunk| {
             let heads =
-                move |position| (0..shape.kv_heads).map(move |head| cache_row(shape, slice, position, head));
-            slice.positions().flat_map(heads)
+                move |position| (0..shape.kv_heads).map(move |head| cache_row(shape, chunk, position, head));
+            chunk.positions().flat_map(heads)
         });
         let targets = Tensor::from_iter(targets, &on.device)?;
-        let batches = slices.chunk_by(|a, b| a.tokens.len() == b.tokens.len()).flat_map(|alike| {
+        let batches = chunks.chunk_by(|a, b| a.tokens.len() == b.tokens.len()).flat_map(|alike| {
             alike
                 .chunks((MAX_BATCH_POSITIONS / longest(alike)).max(1))
                 .map(|batch| Batch::new(on, shape, batch))
@@ -64,31 +64,31 @@ impl Layout {
     }
 }
 
-fn longest(slices: &[Slice]) -> usize {
-    slices.iter().map(|slice| slice.positions().end).max().unwrap_or(1)
+fn longest(chunks: &[Chunk]) -> usize {
+    chunks.iter().map(|chunk| chunk.positions().end).max().unwrap_or(1)
 }
 
 impl Batch {
-    fn new(on: &Tensors, shape: &Shape, slices: &[Slice]) -> Result<Self> {
-        let (length, new_tokens) = (longest(slices), slices[0].tokens.len());
+    fn new(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Self> {
+        let (length, new_tokens) = (longest(chunks), chunks[0].tokens.len());
         let (mut sources, mut mask) = (Vec::new(), Vec::new());
-        for slice in slices {
+        for chunk in chunks {
             // Padding repeats the last position, because an unwritten slot could hold anything.
-            let last = slice.positions().end - 1;
+            let last = chunk.positions().end - 1;
             for head in 0..shape.kv_heads {
-                sources.extend((0..length).map(|position| cache_row(shape, slice, position.min(last), head)));
+                sources.extend((0..length).map(|position| cache_row(shape, chunk, position.min(last), head)));
             }
-            for visible in slice.positions().map(|position| shape.visible_from(position)) {
+            for visible in chunk.positions().map(|position| shape.visible_from(position)) {
                 mask.extend(
                     (0..length).map(|at| if visible.contains(&at) { 0.0 } else { f32::NEG_INFINITY }),
                 );
             }
         }
         Ok(Self {
-            sequences: slices.len(),
+            sequences: chunks.len(),
             new_tokens,
             sources: Tensor::new(sources, &on.device)?,
-            mask: Tensor::from_vec(mask, (slices.len(), 1, new_tokens, length), &on.device)?,
+            mask: Tensor::from_vec(mask, (chunks.len(), 1, new_tokens, length), &on.device)?,
         })
     }
 

@@ -14,12 +14,12 @@ mod strips;
 use candle_core::quantized::GgmlDType;
 use half::{bf16, f16};
 
+use super::Compute;
 use crate::Result;
-use crate::model::{Compute, Shape, Slice};
-use crate::sampler::Logits;
+use crate::sample::Logits;
+use crate::shape::{Chunk, Shape};
 use crate::weights::Weights;
 use attention::{Pages, Place};
-pub(crate) use panels::BLOCK_COLUMNS;
 use panels::{Floats, Panels};
 use parallel::each_row;
 use q8_0::Q8_0;
@@ -95,12 +95,12 @@ impl Compute for Cpu {
         })
     }
 
-    fn lay_out<'a>(&self, shape: &Shape, slices: &'a [Slice]) -> Result<Layout<'a>> {
-        let places = slices
+    fn lay_out<'a>(&self, shape: &Shape, chunks: &'a [Chunk]) -> Result<Layout<'a>> {
+        let places = chunks
             .iter()
-            .flat_map(|slice| slice.positions().map(|position| Place { position, blocks: &slice.blocks }));
+            .flat_map(|chunk| chunk.positions().map(|position| Place { position, blocks: &chunk.blocks }));
         let table = |function: fn(f32) -> f32| Rows {
-            values: shape.angles(slices).map(function).collect(),
+            values: shape.angles(chunks).map(function).collect(),
             width: shape.head_dim / 2,
         };
         Ok(Layout { places: places.collect(), cosines: table(f32::cos), sines: table(f32::sin) })

@@ -12,9 +12,9 @@ use bytemuck::{Pod, pod_read_unaligned};
 use super::parallel::{Disjoint, even_pieces, share};
 use super::simd::{Element, Kernel, LANES, Lanes, dispatch};
 use crate::Result;
+use crate::shape::BLOCK_COLUMNS;
 use crate::weights::Weights;
 
-pub(crate) const BLOCK_COLUMNS: usize = 32;
 const CACHE_LINE: usize = 64;
 const PREFETCH_BYTES: usize = 3072;
 

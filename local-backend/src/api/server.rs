@@ -16,11 +16,10 @@ use paceline_protocol::{ApiError, Endpoint, Request, RequestLimits};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
+use super::generation::Generation;
 use crate::Engine;
-use crate::generation::Generation;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
-const DONE: &str = "data: [DONE]\n\n";
 
 type Shared = State<Arc<Engine>>;
 
@@ -39,9 +38,15 @@ impl IntoResponse for Failure {
     }
 }
 
-pub(crate) async fn serve(engine: Engine, listener: TcpListener) -> std::io::Result<()> {
+impl Engine {
+    pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
+        axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router(self)).await
+    }
+}
+
+fn router(engine: Engine) -> Router {
     let generating = |endpoint: Endpoint| post(move |engine, body| generate(engine, endpoint, body));
-    let router = Router::new()
+    Router::new()
         .route(Endpoint::Completions.path(), generating(Endpoint::Completions))
         .route(Endpoint::Chat.path(), generating(Endpoint::Chat))
         .route("/v1/models", get(models))
@@ -52,8 +57,7 @@ pub(crate) async fn serve(engine: Engine, listener: TcpListener) -> std::io::Res
         .route("/version", get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .fallback(async || Failure(ApiError::new(404, "not_found", "the bundled engine has no such route")))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(Arc::new(engine));
-    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).await
+        .with_state(Arc::new(engine))
 }
 
 async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Result<Response, Failure> {
@@ -61,32 +65,17 @@ async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Res
     if generation.request.stream {
         let events = futures::stream::unfold(Some(generation), |generation| async move {
             let mut generation = generation?;
-            let (text, goes_on) = next_event(&mut generation).await;
-            Some((Ok::<_, Infallible>(text), goes_on.then_some(generation)))
+            let (text, rest) = match generation.next().await {
+                Ok(Some(event)) => (event, Some(generation)),
+                Ok(None) => (generation.finish(), None),
+                Err(error) => (generation.reply.error_event(&error), None),
+            };
+            Some((Ok::<_, Infallible>(text), rest))
         });
         return Ok(([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response());
     }
-    let mut steps: Vec<Vec<_>> = (0..generation.request.choices()).map(|_| Vec::new()).collect();
-    while let Some((choice, new)) = generation.next().await? {
-        steps[choice].extend(new);
-    }
-    let choices = steps.iter().enumerate().map(|(index, steps)| generation.choice(index, steps)).collect();
-    Ok(Json(generation.reply(choices, true)).into_response())
-}
-
-/// The next event, and whether another follows it.
-async fn next_event(generation: &mut Generation) -> (String, bool) {
-    match generation.next().await {
-        Ok(Some((index, steps))) => {
-            let choice = generation.choice(index, &steps);
-            (format!("data: {}\n\n", generation.reply(vec![choice], false)), true)
-        }
-        Ok(None) if generation.request.include_usage => {
-            (format!("data: {}\n\n{DONE}", generation.reply(Vec::new(), true)), false)
-        }
-        Ok(None) => (DONE.to_owned(), false),
-        Err(error) => (format!("data: {}\n\n{DONE}", error.to_json()), false),
-    }
+    while generation.next().await?.is_some() {}
+    Ok(([(CONTENT_TYPE, "application/json")], generation.finish()).into_response())
 }
 
 async fn models(State(engine): Shared) -> Json<Value> {

@@ -7,11 +7,12 @@ import sys
 
 from scripts.lib.processes import llama_server, require, start, summary_of
 
+# Prefills of 5 and 12 ms on average. Were they all alike, TTFT would take a few values only, and its p90 jump.
 SIMULATED = {
-    "quick prefill": "--prefill 5ms --step 1ms --per-stream 500us",
-    "quick batches": "--prefill 12ms --step 7ms --per-stream 30us",
+    "quick prefill": "--per-prompt-token 78us --step 1ms --per-stream 500us",
+    "quick batches": "--per-prompt-token 187us --step 7ms --per-stream 30us",
 }
-PROFILE = "[workload]\nprompt_tokens = 64\noutput_tokens = { min = 8, max = 120 }"
+PROFILE = "[workload]\nprompt_tokens = { min = 8, max = 120 }\noutput_tokens = { min = 8, max = 120 }"
 
 
 def compare(name: str, url: str, users: int, limits: dict[str, float]) -> None:

@@ -16,6 +16,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the API is checked against the released commit
       - uses: actions/setup-node@v4
         with:
           node-version: 22

@@ -7,6 +7,7 @@ mod api;
 mod batch;
 mod dialect;
 mod engine;
+mod language;
 mod words;
 
 use std::num::NonZero;
@@ -46,6 +47,13 @@ pub struct Options {
     /// Send this many tokens in each event but the first, as speculative decoding does
     #[arg(long, default_value = "1", value_name = "N")]
     tokens_per_event: NonZero<usize>,
+    /// Move each logit this far up or down, as quantization does. Requests for five or more top
+    /// logprobs see it
+    #[arg(long, default_value = "0", value_name = "NATS")]
+    distort: f64,
+    /// Distort only from this position on, as a fault in long contexts does
+    #[arg(long, default_value = "0", value_name = "TOKENS")]
+    distort_from: usize,
     /// The engine to imitate, faults and all
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     dialect: Dialect,
@@ -115,6 +123,10 @@ enum Fault {
     OddFraming,
     /// Send every token after the first quarter as empty text
     BlankTokens,
+    /// Give empty text, as a model with a NaN in it does
+    EmptyOutput,
+    /// Leave a tool call in the text
+    UnparsedCall,
     /// Reason, then call a tool
     ToolCall,
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::dialect::{Dialect, Refusal, refuse};
 use crate::engine::Engine;
-use crate::{Fault, words};
+use crate::{Fault, language, words};
 
 /// Where the pretend model stops by itself when nothing limits it.
 const NATURAL_LENGTH: usize = 40;
@@ -47,6 +47,10 @@ pub(crate) struct Job {
     pub(crate) fault: Option<Fault>,
     /// One per choice: what its tokens are drawn from.
     pub(crate) seeds: Vec<u64>,
+    /// For each position, where a real distribution was asked for.
+    pub(crate) distributions: Vec<Vec<(u32, f64)>>,
+    /// A call of the first tool, or an object of the schema, where the request has one.
+    pub(crate) structured: Option<Value>,
 }
 
 impl Job {
@@ -98,7 +102,20 @@ impl Job {
         let seeds = samples.map(|(ids, sample)| {
             words::hash((ids, (settings["temperature"] != 0.0).then_some((seed, sample))))
         });
+        let mut prefix = prompts[0].ids.clone();
+        let distributions = (0..length)
+            .filter(|_| body["top_logprobs"].as_u64().or(body["logprobs"].as_u64()) >= Some(5))
+            .map(|_| {
+                let next = language::next_tokens(
+                    &prefix,
+                    if prefix.len() < options.distort_from { 0.0 } else { options.distort },
+                );
+                prefix.push(next[0].0);
+                next
+            });
         Ok(Self {
+            distributions: distributions.collect(),
+            structured: structured(body, fault),
             api,
             dialect,
             model: model.to_owned(),
@@ -130,8 +147,12 @@ impl Job {
     }
 
     pub(crate) fn token(&self, choice: usize, position: usize) -> String {
-        if self.fault == Some(Fault::BlankTokens) && position >= self.length / 4 {
+        if self.fault == Some(Fault::EmptyOutput)
+            || (self.fault == Some(Fault::BlankTokens) && position >= self.length / 4)
+        {
             return String::new();
+        } else if let Some(next) = self.distributions.get(position) {
+            return words::spell(next[0].0);
         }
         words::spell((words::hash((self.seeds[choice], position)) % 18_000) as u32)
     }
@@ -153,6 +174,38 @@ impl Job {
         }
         usage
     }
+}
+
+/// The message of a whole reply to a request with tools or a schema.
+fn structured(body: &Value, fault: Option<Fault>) -> Option<Value> {
+    fn example(schema: &Value) -> Value {
+        match schema["type"].as_str() {
+            _ if schema["enum"].is_array() => schema["enum"][0].clone(),
+            Some("object") => schema["properties"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(key, schema)| (key, example(schema)))
+                .collect(),
+            Some("array") => json!([example(&schema["items"])]),
+            Some("string") => "word".into(),
+            Some("boolean") => true.into(),
+            _ => 1.into(),
+        }
+    }
+    if let Some(schema) = body["response_format"]["json_schema"].get("schema") {
+        return Some(json!({"role": "assistant", "content": example(schema).to_string()}));
+    }
+    let tool = body["tools"][0].get("function").filter(|_| fault != Some(Fault::ToolCall))?;
+    let function = json!({"name": tool["name"], "arguments": example(&tool["parameters"]).to_string()});
+    Some(match fault {
+        Some(Fault::UnparsedCall) => {
+            json!({"role": "assistant", "content": format!("<tool_call>[{function}]")})
+        }
+        _ => {
+            json!({"role": "assistant", "content": null, "tool_calls": [{"id": "call_1", "type": "function", "function": function}]})
+        }
+    })
 }
 
 fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, Refusal> {

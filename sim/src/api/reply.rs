@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::job::{Api, Job};
-use crate::Fault;
 use crate::dialect::{Dialect, refuse};
 use crate::engine::{Engine, Slot};
+use crate::{Fault, words};
 
 /// Faults that break a stream do so after this many tokens.
 const TOKENS_BEFORE_FAULT: usize = 2;
@@ -103,6 +103,7 @@ impl Job {
                 let calls = json!([{"id": "call_1", "type": "function", "function": function}]);
                 choice["message"] = json!({"role": "assistant", "content": null, "reasoning": self.token(index, 0), "tool_calls": calls});
             }
+            self.structured.iter().for_each(|message| choice["message"] = message.clone());
             choice
         });
         let mut reply = self.envelope(choices.collect(), 0);
@@ -210,11 +211,18 @@ impl Job {
             return Value::Null;
         }
         let tokens: Vec<String> = text.split_whitespace().map(|word| format!(" {word}")).collect();
+        // A word tells its position, since no two of a reply are likely to be alike.
+        let alternatives = |token: &String| -> Vec<(String, f64)> {
+            let known = self.distributions.iter().find(|next| words::spell(next[0].0) == *token);
+            known.map_or(vec![(token.clone(), -1.5)], |next| {
+                next.iter().map(|&(id, logprob)| (words::spell(id), logprob)).collect()
+            })
+        };
         if self.api != Api::Completions || self.dialect.is_llama() {
-            let entry = |token: &String| json!({"token": token, "logprob": -1.5, "bytes": token.as_bytes()});
+            let entry = |(token, logprob): &(String, f64)| json!({"token": token, "logprob": logprob, "bytes": token.as_bytes()});
             let with_top = |token| {
-                let mut outer = entry(token);
-                outer["top_logprobs"] = json!([entry(token)]);
+                let mut outer = entry(&alternatives(token)[0]);
+                outer["top_logprobs"] = alternatives(token).iter().map(entry).collect();
                 outer
             };
             return json!({"content": tokens.iter().map(with_top).collect::<Vec<_>>()});
@@ -225,8 +233,8 @@ impl Job {
             .scan(0, |offset, token| Some(std::mem::replace(offset, *offset + token.len() as i64)));
         json!({
             "tokens": tokens,
-            "token_logprobs": scored().map(|token| token.map(|_| -1.5)).collect::<Vec<_>>(),
-            "top_logprobs": scored().map(|token| token.map(|token| json!({token: -1.5}))).collect::<Vec<_>>(),
+            "token_logprobs": scored().map(|token| token.map(|token| alternatives(token)[0].1)).collect::<Vec<_>>(),
+            "top_logprobs": scored().map(|token| token.map(|token| Value::from_iter(alternatives(token)))).collect::<Vec<_>>(),
             "text_offset": offsets.map(|offset| if self.dialect == Dialect::Sglang { -1 } else { offset }).collect::<Vec<_>>(),
         })
     }

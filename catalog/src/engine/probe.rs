@@ -173,6 +173,10 @@ async fn try_prompts(
             Err(error) if matches!(error.status, 404 | 405 | 501) => break,
             // Some servers crash on a prompt of the wrong type; failing on text as well is no answer.
             Err(error) if error.status == 500 && form == PromptForm::Tokens => {}
+            // llama.cpp fails like this when it serves only embeddings or a reranker.
+            Err(error) if error.status == 500 && otherwise.is_some() && is_encoder(link, model).await => {
+                return Ok(PromptForm::Tokens);
+            }
             Err(error) if !matches!(error.status, 400 | 422) => return Err(error),
             Err(_) => {
                 if let Some(known) = otherwise {
@@ -182,6 +186,10 @@ async fn try_prompts(
         }
     }
     Ok(otherwise.unwrap_or(PromptForm::Chat))
+}
+
+async fn is_encoder(link: &Link, model: &str) -> bool {
+    link.post("/v1/embeddings", &json!({"model": model, "input": [100, 101]})).await.is_ok()
 }
 
 async fn version(link: &Link, dialect: &Dialect) -> Option<String> {

@@ -1,124 +1,26 @@
-//! Tries each feature on a real engine, bare, and says what the gateway does about the result.
+//! The features that every engine should have, and that the gateway can repair.
 
-use std::sync::Arc;
-
-use paceline_protocol::{ApiError, Endpoint, Engine, PromptForm, Request, RequestLimits};
+use paceline_protocol::{ApiError, Endpoint, PromptForm, Request, RequestLimits};
 use reqwest::Method;
-use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::findings::{Finding, Health};
 use crate::link::PATIENT;
-use crate::{Backend, Served, TemplateOwner};
+use crate::{Served, TemplateOwner};
 
-const TEXT: &str = "The capital of France is";
+pub(super) const TEXT: &str = "The capital of France is";
 /// Digits, runs of spaces and other scripts are where tokenizers part.
-const TOKENIZER_SAMPLE: &str = "Hello, world!  It's 12345.67 €\n\tnaïve 日本語 (x+=1);";
+pub(super) const TOKENIZER_SAMPLE: &str = "Hello, world!  It's 12345.67 €\n\tnaïve 日本語 (x+=1);";
 /// Past this, an engine that cuts a prompt would spend minutes on what is left of it.
 const MAX_CONTEXT_TRIED: u32 = 8192;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Health {
-    Works,
-    /// The engine gets it wrong, and the gateway puts it right.
-    Mended,
-    /// The gateway answers 400.
-    Refused,
-    /// The engine gets it wrong, and with this config the gateway does not step in.
-    Unmended,
-    NotTried,
-}
-
-#[derive(Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
-    pub feature: &'static str,
-    pub status: Health,
-    /// What the engine did.
-    pub seen: String,
-}
-
-#[derive(Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Diagnosis {
-    pub backend: String,
-    pub error: Option<String>,
-    pub engine: Option<Engine>,
-    pub version: Option<String>,
-    pub model: Option<String>,
-    pub context: Option<u32>,
-    pub vocabulary: Option<u32>,
-    pub findings: Vec<Finding>,
-    /// How many tokens the engine makes of a fixed sample.
-    pub sample_tokens: Option<u64>,
-    /// How many it makes of the chat message "Hi".
-    pub chat_tokens: Option<u64>,
-    pub greedy_output: Option<String>,
-}
-
-/// `None` where fewer than two backends gave an answer.
-#[derive(Debug, Serialize)]
-#[non_exhaustive]
-pub struct Agreement {
-    pub tokenizer: Option<bool>,
-    pub template: Option<bool>,
-    pub greedy_output: Option<bool>,
-}
-
-pub async fn diagnose(backends: &[Arc<Backend>]) -> (Vec<Diagnosis>, Agreement) {
-    let mut all = Vec::new();
-    // One at a time: they may share a machine.
-    for backend in backends {
-        let mut diagnosis = Diagnosis { backend: backend.name.clone(), ..Diagnosis::default() };
-        diagnosis.error = examine(backend, &mut diagnosis).await.err().map(|error| error.message);
-        all.push(diagnosis);
-    }
-    let agreement = Agreement {
-        tokenizer: agree(all.iter().filter_map(|it| it.sample_tokens)),
-        template: agree(all.iter().filter_map(|it| it.chat_tokens)),
-        greedy_output: agree(all.iter().filter_map(|it| it.greedy_output.as_ref())),
-    };
-    (all, agreement)
-}
-
-fn agree<T: PartialEq>(values: impl Iterator<Item = T>) -> Option<bool> {
-    let values: Vec<T> = values.collect();
-    (values.len() > 1).then(|| values.iter().all(|value| *value == values[0]))
-}
-
-async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), ApiError> {
-    let identity = backend.identify().await?;
-    let served = &identity.served[0];
-    let details = served.details().await?;
-    (diagnosis.engine, diagnosis.version) = (Some(served.dialect.engine), identity.version.clone());
-    (diagnosis.model, diagnosis.context, diagnosis.vocabulary) =
-        (Some(served.name.clone()), details.context, details.vocabulary);
-
-    let mut exam = Exam { served, findings: Vec::new() };
-    if served.dialect.prompts != PromptForm::Chat {
-        let sample = exam.as_gateway_would(json!({"prompt": TOKENIZER_SAMPLE, "max_tokens": 1})).await?;
-        diagnosis.sample_tokens =
-            sample["usage"]["prompt_tokens"].as_u64().or(sample["prompt_eval_count"].as_u64());
-        let greedy =
-            exam.as_gateway_would(json!({"prompt": TEXT, "max_tokens": 8, "temperature": 0})).await?;
-        diagnosis.greedy_output = text_of(&greedy).or(greedy["response"].as_str()).map(str::to_owned);
-    }
-    exam.prompts(diagnosis.sample_tokens).await;
-    exam.lengths(details.context).await;
-    exam.replies().await;
-    diagnosis.chat_tokens = exam.chat_template().await;
-    exam.stream().await;
-    diagnosis.findings = exam.findings;
-    Ok(())
-}
-
-struct Exam<'a> {
-    served: &'a Served,
-    findings: Vec<Finding>,
+pub(super) struct Exam<'a> {
+    pub(super) served: &'a Served,
+    pub(super) findings: Vec<Finding>,
 }
 
 impl Exam<'_> {
-    async fn prompts(&mut self, sample_tokens: Option<u64>) {
+    pub(super) async fn prompts(&mut self, sample_tokens: Option<u64>) {
         let ids = json!({"prompt": [100, 101, 102], "max_tokens": 1});
         self.check("token-array prompt", ids, |reply| expect_count(reply, "prompt_tokens", 3)).await;
         let batch = json!({"prompt": [TEXT, "Hello"], "max_tokens": 2, "temperature": 0});
@@ -139,10 +41,10 @@ impl Exam<'_> {
             Some(size) => (Health::Refused, format!("ids from {size} up")),
             None => (Health::NotTried, "vocabulary unknown".to_owned()),
         };
-        self.findings.push(Finding { feature: "id outside the vocabulary", status, seen });
+        self.note("id outside the vocabulary", status, seen);
     }
 
-    async fn lengths(&mut self, context: Option<u32>) {
+    pub(super) async fn lengths(&mut self, context: Option<u32>) {
         let at_most = |limit: u64| {
             move |reply: &Value| match reply["usage"]["completion_tokens"].as_u64() {
                 Some(tokens) if tokens > limit => Err(format!("{tokens} tokens")),
@@ -161,11 +63,7 @@ impl Exam<'_> {
         (endless["ignore_eos"], endless["max_tokens"]) = (true.into(), 64.into());
         if self.served.dialect.quirks.ignores.contains(&"ignore_eos") {
             // A model that is talkative anyway would hide this.
-            self.findings.push(Finding {
-                feature: "ignore_eos",
-                status: Health::Refused,
-                seen: "known to be ignored".to_owned(),
-            });
+            self.note("ignore_eos", Health::Refused, "known to be ignored".to_owned());
         } else {
             self.check("ignore_eos", endless, |reply| expect_count(reply, "completion_tokens", 64)).await;
             self.unmend_last();
@@ -174,7 +72,7 @@ impl Exam<'_> {
         let feature = "prompt past the context";
         let Some(context) = context.filter(|&context| context <= MAX_CONTEXT_TRIED) else {
             let seen = if context.is_some() { "context too long to try" } else { "context unknown" };
-            return self.findings.push(Finding { feature, status: Health::NotTried, seen: seen.to_owned() });
+            return self.note(feature, Health::NotTried, seen.to_owned());
         };
         let mut long = user_says(&"hello ".repeat(context as usize + 64));
         long["max_tokens"] = 1.into();
@@ -183,10 +81,10 @@ impl Exam<'_> {
             Err(error) => (self.remedy(&long).await, error.status.to_string()),
             Ok(_) => (self.remedy(&long).await, "cut silently".to_owned()),
         };
-        self.findings.push(Finding { feature, status, seen });
+        self.note(feature, status, seen);
     }
 
-    async fn replies(&mut self) {
+    pub(super) async fn replies(&mut self) {
         let ask = |extra: &[(&str, Value)]| {
             let mut body = json!({"prompt": TEXT, "max_tokens": 1, "temperature": 0});
             extra.iter().for_each(|(key, value)| body[key] = value.clone());
@@ -217,7 +115,7 @@ impl Exam<'_> {
         }
     }
 
-    async fn chat_template(&mut self) -> Option<u64> {
+    pub(super) async fn chat_template(&mut self) -> Option<u64> {
         let mut hi = user_says("Hi");
         hi["max_tokens"] = 1.into();
         let tokens = self.bare(&hi).await.ok().and_then(|reply| reply["usage"]["prompt_tokens"].as_u64());
@@ -236,11 +134,11 @@ impl Exam<'_> {
             (Some(tokens), None) => (Health::NotTried, format!("{tokens} tokens; no template to check by")),
             (None, _) => (Health::NotTried, "no usage".to_owned()),
         };
-        self.findings.push(Finding { feature: "the model's chat template", status, seen });
+        self.note("the model's chat template", status, seen);
         tokens
     }
 
-    async fn stream(&mut self) {
+    pub(super) async fn stream(&mut self) {
         let mut body = user_says("Hi");
         (body["model"], body["max_tokens"], body["stream"]) =
             (self.served.upstream.as_str().into(), 4.into(), true.into());
@@ -264,7 +162,7 @@ impl Exam<'_> {
         let seen: Vec<&str> =
             faults.into_iter().filter_map(|(fault, present)| present.then_some(fault)).collect();
         let status = if seen.is_empty() { Health::Works } else { Health::Mended };
-        self.findings.push(Finding { feature: "chat stream", status, seen: seen.join(", ") });
+        self.note("chat stream", status, seen.join(", "));
     }
 
     async fn check(
@@ -279,6 +177,12 @@ impl Exam<'_> {
             Ok(()) => (Health::Works, String::new()),
             Err(seen) => (self.remedy(&body).await, seen),
         };
+        self.note(feature, status, seen);
+    }
+
+    pub(super) fn note(&mut self, feature: &'static str, status: Health, seen: String) {
+        // A slow engine takes minutes over all of them.
+        tracing::info!(backend = self.served.backend, "tried {feature}");
         self.findings.push(Finding { feature, status, seen });
     }
 
@@ -293,13 +197,13 @@ impl Exam<'_> {
         if self.fit(body).await.is_ok() { Health::Mended } else { Health::Refused }
     }
 
-    async fn bare(&self, body: &Value) -> Result<Value, ApiError> {
+    pub(super) async fn bare(&self, body: &Value) -> Result<Value, ApiError> {
         let mut body = body.clone();
         body["model"] = self.served.upstream.as_str().into();
         self.served.link.post(endpoint_of(&body).path(), &body).await
     }
 
-    async fn as_gateway_would(&self, body: Value) -> Result<Value, ApiError> {
+    pub(super) async fn as_gateway_would(&self, body: Value) -> Result<Value, ApiError> {
         let call = self.fit(&body).await?.plan.call(0);
         self.served.link.post(call.wire.path(), &serde_json::from_slice(&call.body).unwrap_or_default()).await
     }
@@ -317,11 +221,11 @@ fn endpoint_of(body: &Value) -> Endpoint {
     if body["messages"].is_array() { Endpoint::Chat } else { Endpoint::Completions }
 }
 
-fn user_says(text: &str) -> Value {
+pub(super) fn user_says(text: &str) -> Value {
     json!({"messages": [{"role": "user", "content": text}], "temperature": 0})
 }
 
-fn text_of(reply: &Value) -> Option<&str> {
+pub(super) fn text_of(reply: &Value) -> Option<&str> {
     reply["choices"][0]["text"].as_str()
 }
 

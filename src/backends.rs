@@ -1,15 +1,11 @@
-//! The arguments that say which backends there are, and the sockets and signals that commands share.
+//! The arguments that say which backends there are.
 
 use std::path::PathBuf;
 
-use anyhow::Context;
-use paceline_catalog::{BackendConfig, Config, SetupError};
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use anyhow::bail;
+use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
 
-/// A bench opens thousands of connections at once; the kernel caps this at its own limit.
-const BACKLOG: u32 = 16_384;
+use crate::bundled::Bundled;
 
 #[derive(clap::Args)]
 pub(crate) struct Backends {
@@ -53,41 +49,37 @@ impl Backends {
         }
         Ok(config)
     }
-}
 
-pub(crate) async fn listen(address: &str) -> anyhow::Result<TcpListener> {
-    let bad = |cause: &dyn std::fmt::Display| {
-        SetupError::new(format!("`listen` = \"{address}\""), format!("{cause}; write it as 127.0.0.1:8080"))
-    };
-    let resolved = tokio::net::lookup_host(address)
-        .await
-        .map_err(|error| bad(&error))?
-        .min_by_key(|address| address.is_ipv6());
-    let resolved = resolved.ok_or_else(|| bad(&"it has no address"))?;
-    let socket = if resolved.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket
-        .bind(resolved)
-        .and_then(|()| socket.listen(BACKLOG))
-        .with_context(|| format!("cannot listen on {address}"))
-}
-
-/// Listens, and logs where.
-pub(crate) async fn announced(address: &str) -> anyhow::Result<TcpListener> {
-    let listener = listen(address).await?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    Ok(listener)
-}
-
-/// Cancelled by the first of these signals. They no longer end the process by themselves.
-pub(crate) fn on_signals(kinds: &[SignalKind]) -> std::io::Result<CancellationToken> {
-    let token = CancellationToken::new();
-    for &kind in kinds {
-        let (mut arrivals, token) = (signal(kind)?, token.clone());
-        tokio::spawn(async move {
-            arrivals.recv().await;
-            token.cancel();
-        });
+    /// The backends themselves, or those of them that are `named`, with the bundled ones started.
+    pub(crate) async fn direct(&self, mut config: Config, named: &[String]) -> anyhow::Result<Catalog> {
+        // Backends that sit this run out are not loaded; the rules between them no longer apply.
+        config.backends.retain(|name, _| named.is_empty() || named.contains(name));
+        config.forget_routing();
+        Bundled::default().start(&mut config).await?;
+        Ok(Catalog::load(config, self.tokenizer.as_deref()).await?)
     }
-    Ok(token)
+
+    /// A running gateway's backends: those that the config has or that are `named`, or else all.
+    pub(crate) async fn behind_gateway(
+        &self,
+        config: Config,
+        url: &str,
+        named: &[String],
+    ) -> anyhow::Result<Catalog> {
+        let names = Vec::from_iter(config.backends.keys().cloned());
+        let unset = |_| SetupError::new("--api-key-env", "must name an environment variable that is set");
+        let key =
+            self.api_key_env.as_ref().map(|variable| std::env::var(variable).map_err(unset)).transpose()?;
+        let mut catalog = Catalog::behind_gateway(config, self.tokenizer.as_deref(), url, key).await??;
+        if named.is_empty()
+            && let Some(down) =
+                names.iter().find(|name| !catalog.backends.iter().any(|backend| backend.name == **name))
+        {
+            bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
+        }
+        catalog.backends.retain(|backend| {
+            names.is_empty() || names.contains(&backend.name) || named.contains(&backend.name)
+        });
+        Ok(catalog)
+    }
 }

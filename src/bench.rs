@@ -7,13 +7,13 @@ use std::sync::Arc;
 use anyhow::bail;
 use paceline_bench::{Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, new_folder_name};
 use paceline_catalog::{Catalog, SetupError};
-use tokio::signal::unix::SignalKind;
 
-use crate::bundled::{self, Bundled};
+use crate::backends::Backends;
+use crate::bundled;
 use crate::logging::wants_colour;
+use crate::os::on_interruption;
 use crate::print;
 use crate::progress::Display;
-use crate::setup::{Backends, on_signals};
 
 const BUILT_IN: [(&str, &str); 6] = [
     ("smoke", include_str!("../configs/profiles/smoke.toml")),
@@ -59,7 +59,7 @@ pub(crate) struct ReportArgs {
 
 pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
     let profile = load_profile(args.profile.as_deref())?.with(args.overrides, args.backends.model.clone());
-    let mut config = args.backends.load()?;
+    let config = args.backends.load()?;
     if args.gateway.is_none() {
         bundled::check(&config)?;
     }
@@ -71,32 +71,15 @@ pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
     };
     let bench = Bench::new(profile, args.sharding)?;
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
-    let tokenizer = args.backends.tokenizer.as_deref();
     let catalog = if let Some(url) = &args.gateway {
-        let unset = |_| SetupError::new("--api-key-env", "must name an environment variable that is set");
-        let key =
-            args.backends.api_key_env.map(|variable| std::env::var(variable).map_err(unset)).transpose()?;
-        let mut catalog = Catalog::behind_gateway(config, tokenizer, url, key).await??;
-        if named.is_empty()
-            && let Some(down) =
-                names.iter().find(|name| !catalog.backends.iter().any(|backend| backend.name == **name))
-        {
-            bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
-        }
-        catalog.backends.retain(|backend| {
-            names.is_empty() || names.contains(&backend.name) || named.contains(&backend.name)
-        });
+        let catalog = args.backends.behind_gateway(config, url, &named).await?;
         names = catalog.backends.iter().map(|backend| backend.name.clone()).collect();
         Some(catalog)
     } else if args.dry_run {
         None
     } else {
         bench.describe(&names)?;
-        // Backends that sit this run out are not loaded; the rules between them no longer apply.
-        config.backends.retain(|name, _| named.is_empty() || named.contains(name));
-        config.forget_routing();
-        Bundled::default().start(&mut config).await?;
-        Some(Catalog::load(config, tokenizer).await?)
+        Some(args.backends.direct(config, &named).await?)
     };
     match catalog.filter(|_| !args.dry_run) {
         Some(catalog) => measure(bench, &catalog, &out).await,
@@ -109,8 +92,11 @@ pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
 
 /// Runs, then reports on whatever was recorded.
 pub(crate) async fn measure(bench: Bench, catalog: &Catalog, out: &Path) -> anyhow::Result<()> {
-    let stop = on_signals(&[SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()])?;
-    let result = bench.run(catalog, out, Arc::new(Display::default()), &stop).await;
+    conclude(bench.run(catalog, out, Arc::new(Display::default()), &on_interruption()?).await, out)
+}
+
+/// Reports on whatever a job has recorded, however it ended.
+pub(crate) fn conclude(result: Result<(), BenchError>, out: &Path) -> anyhow::Result<()> {
     let report = match (Report::read(&[out.to_owned()]), &result) {
         // The folder may be another run's, or hold nothing yet.
         (_, Err(BenchError::Setup(_))) | (Err(_), Err(_)) => return Ok(result?),

@@ -6,7 +6,7 @@ use std::num::NonZero;
 use paceline_catalog::{Config, SetupError};
 use paceline_local_backend::{DeviceCheck, Engine, Options};
 
-use crate::setup::{announced, listen};
+use crate::os::{announced, listen};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

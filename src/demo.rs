@@ -7,7 +7,7 @@ use paceline_catalog::{Catalog, Config};
 use paceline_gateway::Gateway;
 
 use crate::bundled::Bundled;
-use crate::setup::listen;
+use crate::os::listen;
 use crate::{bench, print};
 
 const NEXT_STEPS: &str = "

@@ -1,16 +1,18 @@
 //! `paceline doctor`.
 
+use std::sync::Arc;
+
 use anyhow::bail;
 use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{ContentArrangement, Table, TableComponent};
-use paceline_catalog::{Agreement, Catalog, Diagnosis, Finding, Health, diagnose};
+use paceline_catalog::{Agreement, Backend, Catalog, Diagnosis, Finding, Health, SetupError, diagnose};
 
+use crate::backends::Backends;
 use crate::bundled::Bundled;
 use crate::print;
-use crate::setup::Backends;
 
 const LEGEND: &str =
-    "mended: the gateway puts it right. refused: the gateway answers 400. UNMENDED: it passes as is.\n";
+    "mended: the gateway puts it right. refused: the client gets an error. UNMENDED: it passes as is.\n";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,11 +20,14 @@ pub(crate) struct Args {
     backends: Backends,
     /// Print JSON instead of a table
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let mut config = args.backends.load()?;
+    for backend in config.backends.values_mut().filter(|backend| backend.model.is_none()) {
+        backend.model = args.backends.model.clone();
+    }
     Bundled::default().start(&mut config).await?;
     let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;
     let (diagnoses, agreement) = diagnose(&catalog.backends).await;
@@ -34,7 +39,11 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         false => print(&describe(&diagnoses, &agreement)),
     }
     let errors: Vec<&str> = diagnoses.iter().filter_map(|diagnosis| diagnosis.error.as_deref()).collect();
-    if !errors.is_empty() {
+    let is_ambiguous =
+        |backend: &Arc<Backend>| backend.known().is_some_and(|identity| identity.served.len() > 1);
+    if catalog.backends.iter().any(is_ambiguous) {
+        bail!(SetupError::new("--model", errors.join("\n       ")));
+    } else if !errors.is_empty() {
         bail!("{}", errors.join("\n       "));
     }
     Ok(())

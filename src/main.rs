@@ -1,5 +1,6 @@
 //! The `paceline` binary: arguments, wiring and terminal output.
 
+mod backends;
 mod bench;
 #[cfg_attr(not(feature = "local"), path = "unbundled.rs")]
 mod bundled;
@@ -7,10 +8,11 @@ mod demo;
 mod doctor;
 mod init;
 mod logging;
+mod os;
 mod progress;
 mod serve;
-mod setup;
 mod sim;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -44,6 +46,8 @@ enum Command {
     Serve(serve::Args),
     /// Send identical work to each backend, and say which won
     Bench(Box<bench::Args>),
+    /// Say whether each backend gives the same answers as the first
+    Verify(Box<verify::Args>),
     /// Report on saved runs or a gateway's request log, or compare runs
     Report(bench::ReportArgs),
     /// Try each backend: what works, what the gateway mends, and what it cannot
@@ -66,7 +70,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     #[cfg(feature = "local")]
     bundled::set_threads(if let Command::Local(args) = &cli.command { args.threads } else { None });
-    logging::start(cli.log_format);
+    logging::start(cli.log_format, !matches!(&cli.command, Command::Doctor(args) if args.json));
     allow_many_connections();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
@@ -96,6 +100,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Bench(args) => bench::run(*args).await,
+            Command::Verify(args) => verify::run(*args).await,
             Command::Report(args) => bench::report(&args),
             Command::Doctor(args) => doctor::run(args).await,
             #[cfg(feature = "local")]

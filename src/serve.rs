@@ -4,8 +4,9 @@ use paceline_catalog::{Catalog, Config, SetupError};
 use paceline_gateway::Gateway;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::backends::Backends;
 use crate::bundled::{self, Bundled};
-use crate::setup::{Backends, listen, on_signals};
+use crate::os::{listen, on_signals};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,6 +1,6 @@
 //! `paceline sim`.
 
-use crate::setup::announced;
+use crate::os::announced;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

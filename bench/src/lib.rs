@@ -9,11 +9,13 @@
 mod analysis;
 mod drive;
 mod error;
+mod fidelity;
 mod metric;
 mod profile;
 mod report;
 mod run;
 mod store;
+mod verify;
 mod workload;
 
 pub use drive::{Progress, Sharding, Throughput, TurnStart};
@@ -22,3 +24,4 @@ pub use profile::{GateFlags, Overrides, Profile};
 pub use report::Report;
 pub use run::Bench;
 pub use store::new_folder_name;
+pub use verify::Verify;

@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::Run;
-use crate::drive::{self, Contender, Rounds, RunPlan, Sharding, Supervisor, constraints};
-use crate::store::{FORMAT, Folder, Hardware, Manifest, Shard};
+use crate::drive::{self, Rounds, RunPlan, Sharding, Supervisor, constraints};
+use crate::store::{Folder, Job, Manifest, Shard};
 use crate::workload::{DataFile, Workload};
 use crate::{BenchError, Profile, Progress, report};
 
@@ -133,17 +132,7 @@ impl Bench {
     ) -> Result<RunPlan, BenchError> {
         let fingerprint = self.fingerprint();
         let Self { mut profile, sharding, file } = self;
-        let mut contenders = Vec::new();
-        // Backwards, so that the one left running is the first to be needed.
-        for backend in backends.iter().rev() {
-            if !backend.config.command.is_empty() {
-                supervisor.switch_to(backend).await?;
-            }
-            contenders.insert(
-                0,
-                Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, &profile).await?),
-            );
-        }
+        let contenders = drive::meet(backends, &profile, supervisor).await?;
         let (constraints, tokenizing) = constraints(&contenders);
         if let Some(tokenizing) = tokenizing
             .map(|position| &backends[position])
@@ -159,20 +148,16 @@ impl Bench {
                 clock_offset_ms = drive::clock_offset_ms(&backend.link).await;
             }
         }
+        let facts = contenders.iter().map(|contender| contender.facts()).collect();
+        let through_gateway = backends.iter().any(|backend| backend.config.url.is_none());
         folder.describe(&Manifest {
-            format: FORMAT,
-            paceline: env!("CARGO_PKG_VERSION").to_owned(),
-            started_at: Timestamp::now(),
             fingerprint,
-            profile: profile.clone(),
-            backends: contenders.iter().map(|contender| contender.facts()).collect(),
-            through_gateway: backends.iter().any(|backend| backend.config.url.is_none()),
-            hardware: Hardware::here(),
             skipped_rows: workload.skipped_rows,
             repeats_prompts: workload.repeats_prompts(&profile),
             cache_use: workload.cache_use,
             shard,
             clock_offset_ms,
+            ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)
         })?;
         Ok(RunPlan {
             profile,

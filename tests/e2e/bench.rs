@@ -17,7 +17,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
     let backends = format!("--backend z={} --backend a={}", fast.url, slow.url);
     let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 {backends}"));
     for (out, target) in [("direct", backends.clone()), ("through", format!("--gateway {}", gateway.url))] {
-        let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --seed 7"));
+        let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
         let results = items(&summary["results"]);
         assert_eq!(
             (column(results, "backend"), column(results, "exact"), &summary["seed"]),

@@ -14,7 +14,7 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
         "c.toml",
         format!("[timeouts]\nfirst_token = '500ms'\n{}{}", backend("a", &sound.url), backend("b", &hung.url)),
     );
-    let printed = unwrapped(&place.run("bench -c c.toml --out out", 1));
+    let printed = unwrapped(&place.run("bench -c c.toml --positions 0 --out out", 1));
     assert!(
         printed.contains("backend `b` was given up on at concurrency 1")
             && printed.contains("no first token"),

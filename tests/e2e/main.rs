@@ -20,3 +20,4 @@ mod routing;
 mod runs;
 mod security;
 mod shards;
+mod verify;

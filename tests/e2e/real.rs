@@ -130,3 +130,18 @@ async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokeniz
         );
     }
 }
+
+#[test]
+#[ignore = "needs real engines"]
+fn three_ggufs_are_graded_same_close_and_far() {
+    let (place, home, address) = (Place::new(), variable("ENGINES_HOME"), unused_address());
+    let backend = |kind: &str| {
+        let server = format!("{home}/llama/bin/llama-server -m {home}/smol-{kind}.gguf -t 2 --port {}", &address[10..]);
+        format!("[backends.{kind}]\nurl = '{address}'\nmodel = 'smol'\ncommand = 'exec {server}'\n")
+    };
+    let bundled = format!("[backends.bundled]\nengine = 'local'\nweights = '{}'", variable("ENGINE_GGUF"));
+    place.write("c.toml", ["f16", "q8_0", "q4_k_m", "q2_k"].map(backend).concat() + &bundled);
+    let printed = place.run("verify -c c.toml --quick --positions 256 --out out", 0);
+    let grades = column(items(&place.json("out/summary.json")["fidelity"]), "grade");
+    assert_eq!(grades, json!(["same", "close", "far", "same"]), "{printed}");
+}

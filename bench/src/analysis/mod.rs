@@ -31,6 +31,7 @@ pub(crate) use source::{Entry, Run};
 pub(crate) use verdict::{Agreement, Comparison, Verdict};
 pub(crate) use warning::Warning;
 
+use crate::fidelity::{Fidelity, Grade, assess};
 use crate::metric::{Metric, Prominence};
 use crate::store::FORMAT;
 use capacity::{Capacity, capacities};
@@ -45,6 +46,7 @@ pub(crate) struct Summary {
     pub(crate) comparisons: Vec<Comparison>,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) agreement: Vec<Agreement>,
+    pub(crate) fidelity: Vec<Fidelity>,
     pub(crate) capacity: Vec<Capacity>,
     pub(crate) gate: Option<GateResult>,
     pub(crate) skipped_rows: u64,
@@ -66,6 +68,7 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
             .flat_map(|&entry| audit::alone(entry))
             .chain(runs.iter().flat_map(audit::whole_run))
             .collect(),
+        fidelity: runs.iter().flat_map(|run| assess(&run.answers, &run.backend_names())).collect(),
         capacity: runs.iter().flat_map(capacities).collect(),
         skipped_rows: manifests().map(|manifest| manifest.skipped_rows).max().unwrap_or(0),
         ..Summary::default()
@@ -93,12 +96,37 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
             summary.add_pair(live, copy, mirror::metrics());
         }
     }
+    summary.state_the_price();
     let mut seen = std::collections::HashSet::new();
     summary.warnings.retain(|warning| seen.insert(warning.message.clone()));
     summary
 }
 
 impl Summary {
+    pub(crate) fn fidelity_of(&self, backend: &str) -> Option<&Fidelity> {
+        self.fidelity.iter().find(|fidelity| fidelity.backend == backend)
+    }
+
+    /// A verdict on speed stands, and says what it costs in answers.
+    fn state_the_price(&mut self) {
+        for fidelity in &self.fidelity {
+            let Some(price) = fidelity.price() else { continue };
+            let is_gain = |it: &&mut Comparison| {
+                (&it.backend, &it.baseline, it.verdict)
+                    == (&fidelity.backend, &fidelity.baseline, Verdict::Better)
+            };
+            self.comparisons
+                .iter_mut()
+                .filter(is_gain)
+                .for_each(|it| it.sentence += &format!(" But {price}."));
+            if fidelity.overall.grade == Grade::Far {
+                let warning =
+                    Warning::of_run(Kind::Fidelity, format!("{}: {price}", fidelity.backend), false);
+                self.warnings.push(Warning { backend: Some(fidelity.backend.clone()), ..warning });
+            }
+        }
+    }
+
     fn add_pair(&mut self, baseline: Entry, other: Entry, metrics: impl Iterator<Item = Metric>) {
         self.warnings.extend(audit::together(baseline, other));
         self.comparisons.extend(metrics.filter_map(|metric| verdict::compare(baseline, other, metric)));

@@ -12,7 +12,8 @@ use super::shards;
 use super::warning::{Kind, Warning};
 use crate::profile::Slo;
 use crate::store::{
-    BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Manifest, StoredRun, Window, each_line,
+    AnswerLine, BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Job, Manifest, StoredRun,
+    Window, each_line,
 };
 
 #[derive(Debug, Default)]
@@ -27,6 +28,7 @@ pub(crate) struct Run {
     /// What is missing from the files, or amiss between shards.
     pub(super) faults: Vec<Warning>,
     pub(crate) incidents: Vec<Incident>,
+    pub(crate) answers: Vec<AnswerLine>,
 }
 
 /// One backend at one load, in one run.
@@ -68,6 +70,7 @@ impl Run {
                     .or(each_line(uncounted, |record| run.add_uncounted(&record, window(&record)))?);
             }
             run.faults.extend(unreadable.map(|message| Warning::of_run(Kind::Incomplete, message, false)));
+            run.answers.extend(part.answers.iter().cloned());
             run.incidents.extend(part.incidents.iter().cloned());
         }
         // Only a gateway's log has mirrors, and it has no shards.
@@ -75,10 +78,10 @@ impl Run {
             each_line(&parts[0].log, |record| pairing.add_live(record))?;
             run.mirrored = pairing.into_cells();
         }
-        if run.cells.is_empty() {
+        if run.cells.is_empty() && run.answers.is_empty() {
             return Err(SetupError::new(parts[0].log.display(), "holds no record of a request"));
         }
-        if run.manifest.is_some() {
+        if run.manifest.as_ref().is_some_and(|manifest| manifest.job == Job::Bench) {
             run.mark_finished_turns(parts);
         }
         run.finish();
@@ -184,7 +187,13 @@ impl Run {
         let listed =
             self.manifest.iter_mut().flat_map(|manifest| &mut manifest.backends).map(|facts| &mut facts.name);
         let involved = self.incidents.iter_mut().map(|incident| &mut incident.backend);
-        cells.chain(listed).chain(involved).filter(|name| *name == from).for_each(|name| to.clone_into(name));
+        let answering = self.answers.iter_mut().map(|line| &mut line.backend);
+        cells
+            .chain(listed)
+            .chain(involved)
+            .chain(answering)
+            .filter(|name| *name == from)
+            .for_each(|name| to.clone_into(name));
     }
 
     pub(crate) fn facts(&self, backend: &str) -> Option<&BackendFacts> {

@@ -25,6 +25,7 @@ pub(crate) enum Kind {
     StillWarming,
     OtherTraffic,
     TokenPacking,
+    Fidelity,
 }
 
 impl Kind {
@@ -42,6 +43,7 @@ impl Kind {
             Self::LoadNotReached => "the load was not reached",
             Self::Overloaded => "a queue grew through the round",
             Self::StillWarming => "an engine was still warming up",
+            Self::Fidelity => "the answers differ",
             Self::OtherTraffic => "an engine had other work",
             Self::TokenPacking => "the engines put different numbers of tokens in an event",
             Self::FewSamples | Self::Incomplete => "there are too few samples",

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use paceline_catalog::{Backend, Details, Identity, Served, Tokenizer};
+use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
 use paceline_protocol::{ApiError, CacheSwitch, Call, Object, PromptForm, Request, RequestLimits};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::process::Supervisor;
+use crate::fidelity::Subject;
 use crate::profile::WorkloadSpec;
 use crate::store::BackendFacts;
 use crate::workload::{CacheScope, Constraints, Turn, raw};
@@ -49,12 +51,7 @@ impl Contender {
                 }
             };
         let quirks = served.dialect.quirks;
-        let mut settings: Map<String, Value> =
-            serde_json::from_str(quirks.neutral_sampling).unwrap_or_default();
-        settings.extend(
-            [("temperature", 0), ("top_p", 1), ("frequency_penalty", 0), ("presence_penalty", 0)]
-                .map(|(key, value)| (key.to_owned(), value.into())),
-        );
+        let mut settings = served.greedy_settings();
         // An engine that would ignore it is not asked; the audit then says what came of that.
         if !quirks.ignores.contains(&"ignore_eos") {
             settings.insert("ignore_eos".to_owned(), true.into());
@@ -135,6 +132,20 @@ impl Contender {
         }
     }
 
+    pub(crate) fn subject(&self, config: &Config) -> Subject {
+        Subject::new(self.served.clone(), config.timeouts)
+    }
+
+    /// For the prompts of this backend's answers: its own, unless another's needs no engine to be up.
+    pub(crate) fn tokenizer<'a>(&'a self, all: &'a [Arc<Self>]) -> Option<&'a Tokenizer> {
+        let is_at_hand = |other: &&Arc<Self>| {
+            other.backend.config.command.is_empty()
+                || matches!(other.details.tokenizer, Some(Tokenizer::Local(_)))
+        };
+        let others = || all.iter().filter(is_at_hand).find_map(|other| other.details.tokenizer.as_ref());
+        self.details.tokenizer.as_ref().or_else(others)
+    }
+
     pub(crate) fn facts(&self) -> BackendFacts {
         let dialect = self.served.dialect;
         BackendFacts {
@@ -152,6 +163,26 @@ impl Contender {
             always_caches: dialect.quirks.cache == CacheSwitch::Missing,
         }
     }
+}
+
+/// Finds out what each backend is, starting those that have a `command` one by one.
+pub(crate) async fn meet(
+    backends: &[Arc<Backend>],
+    profile: &Profile,
+    supervisor: &mut Supervisor,
+) -> Result<Vec<Arc<Contender>>, BenchError> {
+    let mut contenders = Vec::new();
+    // Backwards, so that the one left running is the first to be needed.
+    for backend in backends.iter().rev() {
+        if !backend.config.command.is_empty() {
+            supervisor.switch_to(backend).await?;
+        }
+        contenders.insert(
+            0,
+            Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, profile).await?),
+        );
+    }
+    Ok(contenders)
 }
 
 /// What all can take, and the position of the backend whose engine must be up to tokenize.

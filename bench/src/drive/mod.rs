@@ -17,7 +17,7 @@ mod supply;
 mod trial;
 mod warm_up;
 
-pub(crate) use contender::{Contender, constraints};
+pub(crate) use contender::{constraints, meet};
 pub(crate) use process::Supervisor;
 pub use progress::{Progress, Throughput, TurnStart};
 pub(crate) use rounds::{Rounds, RunPlan};

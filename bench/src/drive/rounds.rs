@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use paceline_catalog::Config;
-use paceline_protocol::Load;
+use paceline_protocol::{Load, PromptForm};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +15,7 @@ use super::search::Search;
 use super::trial::{Halt, Purpose, Trial};
 use super::{Sharding, pace, warm_up};
 use crate::analysis::{Flow, Run, rounds_needed};
+use crate::fidelity::{Exam, Question, Scope};
 use crate::metric::Count;
 use crate::profile::{LoadSpec, users};
 use crate::store::{
@@ -32,6 +33,21 @@ pub(crate) struct RunPlan {
     pub(crate) config: Arc<Config>,
 }
 
+impl RunPlan {
+    /// The short comparison of answers that goes with a bench, which one shard makes for all.
+    fn exam_scope(&self) -> Option<Scope> {
+        let (positions, generates) = (self.profile.fidelity.positions as usize, self.workload.generates());
+        (positions > 0 && self.contenders.len() > 1 && self.sharding.shard().index == 0).then(|| Scope {
+            questions: Question::built_in(),
+            positions: if generates { positions } else { 0 },
+            has_chat: self.contenders.iter().any(|contender| contender.form() == PromptForm::Chat),
+            long_context: None,
+            is_thorough: false,
+            has_embeddings: !generates,
+        })
+    }
+}
+
 /// How a backend has fared so far.
 #[derive(Default)]
 struct Standing {
@@ -41,6 +57,7 @@ struct Standing {
     /// The step at which it was last given up on. It gets one more try, at the next load.
     given_up_at: Option<usize>,
     is_dropped: bool,
+    has_answered: bool,
 }
 
 pub(crate) struct Rounds<'a> {
@@ -49,6 +66,7 @@ pub(crate) struct Rounds<'a> {
     supervisor: &'a mut Supervisor,
     progress: Arc<dyn Progress>,
     stop: &'a CancellationToken,
+    exam: Option<Exam>,
     fresh: Seed,
     standings: Vec<Standing>,
     steps_done: usize,
@@ -67,7 +85,19 @@ impl<'a> Rounds<'a> {
         // Shards must share their caches, and have nothing else in common that is new.
         let fresh =
             Seed(plan.sharding.start_of(0).map_or_else(rand::random, |start| start.as_nanosecond() as u64));
-        Self { plan, folder, supervisor, progress, stop, fresh, standings, steps_done: 0, turns_done: 0 }
+        let exam = plan.exam_scope().map(|scope| Exam::new(scope, folder.clone()));
+        Self {
+            plan,
+            folder,
+            supervisor,
+            progress,
+            stop,
+            exam,
+            fresh,
+            standings,
+            steps_done: 0,
+            turns_done: 0,
+        }
     }
 
     pub(crate) async fn run(mut self) -> Result<(), BenchError> {
@@ -83,6 +113,16 @@ impl<'a> Rounds<'a> {
         }
         for load in spec.steps() {
             self.step(load, &everyone).await?;
+        }
+        // A timetable has room for this only when every shard's last turn is over.
+        if let Some(end) = self.plan.sharding.start_of(self.turns_done).filter(|_| self.exam.is_some()) {
+            let wait = end.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default();
+            self.stop.run_until_cancelled(tokio::time::sleep(wait)).await;
+            for &backend in &everyone {
+                if self.plan.contenders[backend].backend.config.command.is_empty() {
+                    self.compare_answers(backend).await?;
+                }
+            }
         }
         let Some(range) = spec.search else { return Ok(()) };
         let mut search = Search::new(range, everyone.len());
@@ -138,6 +178,9 @@ impl<'a> Rounds<'a> {
             Some(Err(cause)) => return self.give_up(backend, load, &cause.to_string(), true),
             Some(Ok(true)) => self.standings[backend].warm_for = 0,
             Some(Ok(false)) => {}
+        }
+        if self.plan.sharding.start_of(0).is_none() {
+            self.compare_answers(backend).await?;
         }
         self.warm_up(backend, load).await?;
 
@@ -195,6 +238,21 @@ impl<'a> Rounds<'a> {
             }
         };
         self.look_after(backend, load, keeps_failing).await
+    }
+
+    /// Once for each backend. The baseline has the first turn of all, so its answers are there for the others.
+    async fn compare_answers(&mut self, backend: usize) -> Result<(), BenchError> {
+        let has_answered = std::mem::replace(&mut self.standings[backend].has_answered, true);
+        let Some(exam) = self.exam.as_mut().filter(|_| !has_answered) else { return Ok(()) };
+        let contender = &self.plan.contenders[backend];
+        let subject = contender.subject(&self.plan.config);
+        let asking = async {
+            match backend {
+                0 => exam.ask_baseline(&subject, contender.tokenizer(&self.plan.contenders)).await,
+                _ => exam.ask_other(&subject).await,
+            }
+        };
+        self.stop.run_until_cancelled(asking).await.ok_or(BenchError::Interrupted)?
     }
 
     /// After a turn that ended in failures, finds out whether the engine is still there.

@@ -3,7 +3,7 @@
 use paceline_catalog::SetupError;
 use paceline_protocol::Endpoint;
 
-use super::{Arrivals, Profile};
+use super::{Arrivals, MAX_POSITIONS, Profile};
 use crate::metric::Metric;
 
 /// Slower or faster than this is a slip, and would overflow a clock.
@@ -54,6 +54,8 @@ impl Profile {
         let has_file = workload.file.is_some();
         let rules = [
             ("backends", !repeats(&self.backends), "names a backend twice"),
+            ("fidelity.positions", self.fidelity.positions <= MAX_POSITIONS, "must be at most 100,000"),
+            ("fidelity.max_kl", self.fidelity.max_kl.is_none_or(|nats| nats >= 0.0), "must be 0 or more"),
             ("rounds", self.rounds > 0, "must be 1 or more"),
             ("seed", self.seed <= Some(i64::MAX as u64), "must be below 2^63"),
             (

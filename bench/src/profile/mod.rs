@@ -39,6 +39,7 @@ pub struct Profile {
     pub(crate) load: LoadSpec,
     pub(crate) slo: Option<Slo>,
     pub(crate) gate: Option<Gate>,
+    pub(crate) fidelity: FidelitySpec,
     #[serde(skip)]
     pub(crate) origin: String,
 }
@@ -57,6 +58,7 @@ impl Default for Profile {
             load: LoadSpec::default(),
             slo: None,
             gate: None,
+            fidelity: FidelitySpec::default(),
             origin: "the arguments".to_owned(),
         }
     }
@@ -299,6 +301,24 @@ impl Default for Gate {
         Self { against: None, margin: DEFAULT_MARGIN, metrics: Vec::new(), strict: false }
     }
 }
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct FidelitySpec {
+    /// 0 leaves the comparison of answers out.
+    pub(crate) positions: u32,
+    /// A backend past it fails the job.
+    pub(crate) max_kl: Option<f64>,
+}
+
+impl Default for FidelitySpec {
+    fn default() -> Self {
+        Self { positions: 256, max_kl: None }
+    }
+}
+
+/// Each is stored with its alternatives, and more narrow the interval no further than more prompts do.
+pub(crate) const MAX_POSITIONS: u32 = 100_000;
 
 /// A list is a sweep.
 fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {

@@ -52,6 +52,9 @@ pub struct Overrides {
     /// Add rounds until the intervals are this narrow, such as 2%
     #[arg(long, value_parser = parse_share)]
     precision: Option<f64>,
+    /// Token positions at which the backends' answers are compared; 0 for none [default: 256]
+    #[arg(long, value_name = "N")]
+    positions: Option<u32>,
     /// Leave the engines' prefix caches alone, between rounds and runs too
     #[arg(long)]
     cache: bool,
@@ -112,6 +115,7 @@ impl Profile {
             (load.requests, load.duration) = (flags.requests, flags.duration);
         }
         workload.cache = flags.cache.then_some(true).or(workload.cache);
+        self.fidelity.positions = flags.positions.unwrap_or(self.fidelity.positions);
         load.steady = flags.burst.then_some(false).or(load.steady);
         Self {
             model: model.or(self.model),

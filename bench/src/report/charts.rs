@@ -4,7 +4,7 @@ use paceline_protocol::Load;
 
 use super::chart::{Axis, Chart, Mark, Series};
 use super::grid::number;
-use crate::analysis::{Cell, Entry, Figures, Point};
+use crate::analysis::{Cell, Entry, Figures, Point, Summary};
 use crate::metric::{Count, Latency, Metric};
 
 const PERCENTILES: [f64; 13] =
@@ -95,6 +95,31 @@ impl Charts<'_> {
                 ("tokens/s in total", |figures| figures.get(Metric::per_second(Count::OutputTokens))),
             ),
         ]
+    }
+
+    /// At the heaviest load. The baseline is at no distance from itself.
+    pub(super) fn speed_against_distance(&self, summary: &Summary) -> Vec<Chart> {
+        let (Some(first), Some(heaviest)) = (summary.fidelity.first(), self.results.last()) else {
+            return Vec::new();
+        };
+        let point = |backend: &str| {
+            let kl = if backend == first.baseline {
+                0.0
+            } else {
+                summary.fidelity_of(backend)?.overall.distance.kl?
+            };
+            let figures = self.results.iter().find(|it| it.backend == backend && it.load == heaviest.load)?;
+            let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
+            Some(mark((kl, speed), format!("{} tokens/s, KL {kl:.4}", number(speed))))
+        };
+        vec![Chart {
+            name: "speed-against-distance".to_owned(),
+            title: format!("Speed against distance from the baseline, at {}", heaviest.load),
+            x: Axis::Linear("KL divergence, nats"),
+            y_label: "output tokens/s",
+            has_lines: true,
+            series: self.series(|backend| Vec::from_iter(point(backend))),
+        }]
     }
 
     pub(super) fn requests(&self) -> Vec<Chart> {

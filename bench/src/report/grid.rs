@@ -3,6 +3,7 @@
 use paceline_protocol::Load;
 
 use crate::analysis::{Comparison, Figures, GateOutcome, Run, Summary, Verdict};
+use crate::fidelity::{Fidelity, Grade};
 use crate::metric::{Better, Count, Metric, Prominence};
 use crate::store::CacheUse;
 
@@ -60,7 +61,7 @@ fn grid(summary: &Summary, load: Load) -> Grid {
     };
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
     let mut rows: Vec<Row> = Metric::at_least(Prominence::Shown)
-        .filter_map(|metric| metric_row(metric, &columns, &comparisons))
+        .filter_map(|metric| metric_row(metric, &columns, &comparisons, summary))
         .collect();
     let others = [
         plain("prompt tokens/s", &|figures| figures.get(Metric::per_second(Count::PromptTokens)).map(number)),
@@ -101,31 +102,25 @@ fn grid(summary: &Summary, load: Load) -> Grid {
         .collect();
     let headlines = leading
         .chunk_by(|a, b| (&a.backend, &a.baseline) == (&b.backend, &b.baseline))
-        .map(headline)
+        .map(|verdicts| headline(verdicts, summary))
         .collect();
     let sentences = leading
         .iter()
         .filter(|it| it.verdict != Verdict::NotComparable)
         .map(|it| it.sentence.clone())
         .collect();
-    let agreements = summary.agreement.iter().filter(|agreement| agreement.load == load).map(|it| {
-        format!(
-            "Greedy outputs of {} and {}: {} of {} open alike, and {} are identical.",
-            it.backend, it.baseline, it.same_opening, it.compared, it.identical
-        )
-    });
     Grid {
         load: load.to_string(),
         backends: columns.iter().map(|figures| figures.backend.clone()).collect(),
         rows,
         headlines,
         sentences,
-        notes: agreements.collect(),
+        notes: Vec::new(),
     }
 }
 
 /// One backend's verdicts against the baseline, in one sentence.
-fn headline(verdicts: &[&Comparison]) -> String {
+fn headline(verdicts: &[&Comparison], summary: &Summary) -> String {
     let first = verdicts[0];
     if verdicts.iter().all(|it| it.verdict == Verdict::NotComparable) {
         return first.sentence.replacen(&format!(" on {}:", first.metric.label), ":", 1);
@@ -135,6 +130,8 @@ fn headline(verdicts: &[&Comparison]) -> String {
         (Verdict::Worse, "is worse on"),
         (Verdict::NoDifference, "shows no difference on"),
     ];
+    let has_gain = verdicts.iter().any(|it| it.verdict == Verdict::Better);
+    let price = summary.fidelity_of(&first.backend).filter(|_| has_gain).and_then(Fidelity::price);
     let clauses = clauses.into_iter().filter_map(|(verdict, words)| {
         let named = verdicts.iter().filter(|it| it.verdict == verdict).map(|it| match it.ratio {
             Some(ratio) if verdict != Verdict::NoDifference => format!("{} ({ratio:.2}×)", it.metric.label),
@@ -145,22 +142,29 @@ fn headline(verdicts: &[&Comparison]) -> String {
             .map(|list| format!("{words} {list}"))
     });
     format!(
-        "Against {} ({}), {} {}.",
+        "Against {} ({}), {} {}{}.",
         first.baseline,
         first.load,
         first.backend,
-        clauses.collect::<Vec<_>>().join("; ")
+        clauses.collect::<Vec<_>>().join("; "),
+        price.map_or(String::new(), |price| format!("; but {price}"))
     )
 }
 
-fn metric_row(metric: Metric, columns: &[&Figures], comparisons: &[&Comparison]) -> Option<Row> {
+fn metric_row(
+    metric: Metric,
+    columns: &[&Figures],
+    comparisons: &[&Comparison],
+    summary: &Summary,
+) -> Option<Row> {
     columns.iter().find_map(|figures| figures.get(metric))?;
     let judged: Vec<&Comparison> = comparisons
         .iter()
         .copied()
         .filter(|comparison| comparison.metric == metric && comparison.verdict != Verdict::NotComparable)
         .collect();
-    let winner = winner(&judged, metric);
+    let winner = winner(&judged, metric)
+        .filter(|name| summary.fidelity_of(name).is_none_or(|it| it.overall.grade != Grade::Far));
     let cells = columns.iter().map(|figures| Value {
         text: figures.get(metric).map_or("–".to_owned(), number),
         ratio: judged.iter().find(|comparison| comparison.backend == figures.backend).and_then(

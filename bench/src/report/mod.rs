@@ -1,5 +1,6 @@
 //! The forms in which a result is shown and saved.
 
+mod answers;
 mod chart;
 mod charts;
 mod export;
@@ -122,7 +123,7 @@ impl Report {
             failures.extend(
                 run.backend_names()
                     .into_iter()
-                    .filter(is_silent)
+                    .filter(|name| !run.cells.is_empty() && is_silent(name))
                     .map(|name| format!("backend `{name}` answered nothing")),
             );
             let given_up = run.incidents.iter().filter(|incident| incident.kind == IncidentKind::GaveUp);
@@ -134,6 +135,16 @@ impl Report {
 
     pub fn gate_misses(&self) -> Vec<String> {
         let gate = self.summary.gate.iter().filter(|_| self.enforces_gate);
-        gate.flat_map(GateResult::misses).map(|check| format!("gate missed: {}", check.sentence)).collect()
+        let slower =
+            gate.flat_map(GateResult::misses).map(|check| format!("gate missed: {}", check.sentence));
+        let max_kl = self.runs.iter().find_map(|run| run.manifest.as_ref()?.profile.fidelity.max_kl);
+        let differing = self.summary.fidelity.iter().filter_map(|fidelity| {
+            Some(format!(
+                "`{}` is not shown to give the baseline's answers: {}",
+                fidelity.backend,
+                fidelity.excess(max_kl?)?
+            ))
+        });
+        slower.chain(differing).collect()
     }
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::chart::{self, Chart};
 use super::charts::Charts;
-use super::{grid, plan};
+use super::{answers, grid, plan};
 use crate::analysis::{self, Run, Summary};
 
 const HTML: &str = "report.html";
@@ -54,6 +54,9 @@ pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, Stri
         backends,
         colours,
         grids => grid::grids(summary),
+        answers => answers::grid(summary),
+        answers_legend => answers::LEGEND,
+        prices => draw(charts.speed_against_distance(summary)),
         warnings => summary.warnings,
         notes => grid::closing_notes(runs, summary),
         gate => grid::gate_lines(summary),

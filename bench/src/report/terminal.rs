@@ -3,6 +3,7 @@
 use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{Attribute, Cell, CellAlignment, Color, ContentArrangement, Table, TableComponent};
 
+use super::answers;
 use super::grid::{self, Grid, Value};
 use crate::analysis::{Run, Summary};
 
@@ -21,6 +22,21 @@ pub(super) fn render(runs: &[Run], summary: &Summary, colour: bool) -> String {
     if grids.iter().flat_map(|grid| &grid.rows).flat_map(|row| &row.cells).any(|value| value.ratio.is_some())
     {
         out += "★ marks a clear winner. Ratios are to the baseline, with their 95% intervals.\n";
+    }
+    match answers::grid(summary) {
+        // Beside a bench's tables, a sentence for each is enough.
+        Some(grid) if !grids.is_empty() => out.extend(grid.headlines.iter().map(|sentence| wrap(sentence))),
+        Some(grid) => {
+            out += &format!("{}\n", table(&grid, colour));
+            out.extend(grid.headlines.iter().map(|sentence| wrap(sentence)));
+            out += &(wrap(answers::LEGEND)
+                + if grid.notes.is_empty() { "" } else { "\nWhere they part most:\n" });
+            out.extend(grid.notes.iter().map(|sentence| wrap(sentence)));
+        }
+        None if grids.is_empty() => {
+            out += "The baseline's answers are saved. Compare others with `paceline verify --reference`.\n"
+        }
+        None => {}
     }
     out.extend(grid::closing_notes(runs, summary).iter().map(|note| wrap(note)));
     for warning in &summary.warnings {

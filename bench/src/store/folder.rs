@@ -17,6 +17,7 @@ pub(crate) const FORMAT: u32 = 1;
 pub(crate) const REQUESTS: &str = "requests.jsonl";
 pub(crate) const UNCOUNTED: &str = "uncounted.jsonl";
 pub(crate) const INCIDENTS: &str = "incidents.jsonl";
+pub(crate) const ANSWERS: &str = "answers.jsonl";
 pub(crate) const TURNS: &str = "turns.jsonl";
 pub(crate) const MANIFEST: &str = "run.json";
 const PROFILE: &str = "profile.toml";

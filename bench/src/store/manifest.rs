@@ -14,6 +14,8 @@ use crate::Profile;
 pub(crate) struct Manifest {
     pub(crate) format: u32,
     pub(crate) paceline: String,
+    #[serde(default)]
+    pub(crate) job: Job,
     pub(crate) started_at: Timestamp,
     /// Equal for runs of the same workload and schedule, whatever their seeds.
     pub(crate) fingerprint: String,
@@ -29,6 +31,42 @@ pub(crate) struct Manifest {
     pub(crate) shard: Shard,
     /// Of a shard's machine, ahead of the first backend that tells its time.
     pub(crate) clock_offset_ms: Option<f64>,
+}
+
+impl Manifest {
+    /// Of a job that has begun just now on this machine, with no workload yet.
+    pub(crate) fn new(
+        job: Job,
+        profile: Profile,
+        backends: Vec<BackendFacts>,
+        through_gateway: bool,
+    ) -> Self {
+        Self {
+            format: super::FORMAT,
+            paceline: env!("CARGO_PKG_VERSION").to_owned(),
+            job,
+            started_at: Timestamp::now(),
+            fingerprint: String::new(),
+            profile,
+            backends,
+            through_gateway,
+            hardware: Hardware::here(),
+            skipped_rows: 0,
+            repeats_prompts: false,
+            cache_use: None,
+            shard: Shard::WHOLE,
+            clock_offset_ms: None,
+        }
+    }
+}
+
+/// The command that made a folder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Job {
+    #[default]
+    Bench,
+    Verify,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +110,7 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub(crate) fn here() -> Self {
+    fn here() -> Self {
         let system = System::new_with_specifics(
             RefreshKind::nothing()
                 .with_cpu(CpuRefreshKind::nothing())

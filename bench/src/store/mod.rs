@@ -1,16 +1,18 @@
 //! A run's folder, and the facts that it holds. `docs/files.md` describes each file.
 
+mod answer;
 mod folder;
 mod manifest;
 mod read;
 mod shard;
 mod turn;
 
+pub(crate) use answer::{Answer, AnswerLine, Choice, Reference, Suite};
 pub use folder::new_folder_name;
 pub(crate) use folder::{
-    FORMAT, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS, UNCOUNTED,
+    ANSWERS, FORMAT, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS, UNCOUNTED,
 };
-pub(crate) use manifest::{BackendFacts, CacheUse, Hardware, Manifest};
+pub(crate) use manifest::{BackendFacts, CacheUse, Job, Manifest};
 pub(crate) use read::{StoredRun, each_line};
 pub(crate) use shard::Shard;
 pub(crate) use turn::{EngineLoad, FinishedTurn, Incident, IncidentKind, Window};

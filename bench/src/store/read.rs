@@ -8,7 +8,8 @@ use paceline_protocol::Record;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::folder::{FORMAT, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
+use super::answer::AnswerLine;
+use super::folder::{ANSWERS, FORMAT, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
 use super::manifest::Manifest;
 use super::shard::Shard;
 use super::turn::{FinishedTurn, Incident};
@@ -19,6 +20,7 @@ pub(crate) struct StoredRun {
     pub(crate) manifest: Option<Manifest>,
     pub(crate) turns: Vec<FinishedTurn>,
     pub(crate) incidents: Vec<Incident>,
+    pub(crate) answers: Vec<AnswerLine>,
     pub(crate) uncounted: Option<PathBuf>,
 }
 
@@ -34,9 +36,10 @@ impl StoredRun {
         };
         let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
         beside(TURNS).map(|file| each_line(&file, |turn| turns.push(turn))).transpose()?;
-        let mut incidents = Vec::new();
+        let (mut incidents, mut answers) = (Vec::new(), Vec::new());
+        beside(ANSWERS).map(|file| each_line(&file, |answer| answers.push(answer))).transpose()?;
         beside(INCIDENTS).map(|file| each_line(&file, |incident| incidents.push(incident))).transpose()?;
-        Ok(Self { uncounted: beside(UNCOUNTED), log, manifest, turns, incidents })
+        Ok(Self { uncounted: beside(UNCOUNTED), log, manifest, turns, incidents, answers })
     }
 
     pub(crate) fn shard(&self) -> Shard {
@@ -92,7 +95,7 @@ macro_rules! has_format {
         }
     )*};
 }
-has_format!(Record, Manifest, FinishedTurn, Incident);
+has_format!(Record, Manifest, FinishedTurn, Incident, AnswerLine);
 
 /// A line that was cut short, by a kill or a full disk, is passed over and told of.
 pub(crate) fn each_line<T: DeserializeOwned + HasFormat>(

@@ -32,6 +32,13 @@ pub(super) struct Exchange {
     pub(super) reply: Option<String>,
 }
 
+/// The first thing that a row gives a model to read.
+#[derive(Clone)]
+pub(crate) enum Opening {
+    Prompt(Prompt),
+    Messages(Value),
+}
+
 impl Script {
     /// A bare prompt goes to the profile's endpoint.
     pub(super) fn request(mut body: Fields, endpoint: Option<Endpoint>, spec: &WorkloadSpec) -> Self {
@@ -60,7 +67,7 @@ impl Script {
     }
 
     /// What the model reads first, without a template.
-    pub(super) fn opening(&self) -> String {
+    pub(super) fn leading_text(&self) -> String {
         match self {
             Self::Dialogue { system, exchanges } => {
                 system.iter().chain([&exchanges[0].question]).cloned().collect()
@@ -98,6 +105,17 @@ impl Literal {
             Script::Request { .. } => 1,
             Script::Dialogue { exchanges, .. } => exchanges.len(),
         }
+    }
+
+    pub(super) fn opening(&self) -> Option<Opening> {
+        let (endpoint, body) = self.body(0, &WorkloadSpec::default(), None);
+        let request = parse(endpoint, raw(&body).get()).ok()?;
+        request
+            .prompts
+            .into_iter()
+            .next()
+            .map(Opening::Prompt)
+            .or(request.fields.get("messages").map(Opening::Messages))
     }
 
     /// The length of the dataset's own reply, where it has one.

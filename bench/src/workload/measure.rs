@@ -103,7 +103,8 @@ fn settle_cache_use(
         Content::Sizes(_) => None,
     }));
     literals.first()?;
-    let overlaps = sharing::overlaps(literals.iter().map(|literal| literal.script.opening()), is_thorough);
+    let overlaps =
+        sharing::overlaps(literals.iter().map(|literal| literal.script.leading_text()), is_thorough);
     literals.iter_mut().zip(overlaps).for_each(|(literal, overlap)| literal.overlap = overlap);
     let shares = literals.iter().any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);
     // A capture's own engine has seen all of it once already.

@@ -21,6 +21,7 @@ use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use file::DataFile;
+pub(crate) use literal::Opening;
 
 use crate::profile::WorkloadSpec;
 use crate::store::CacheUse;
@@ -29,6 +30,9 @@ use file::{Content, Row};
 use sharing::Overlap;
 use synthetic::Composer;
 use words::Words;
+
+/// Plain prose on many subjects, in paragraphs.
+pub(crate) const CORPUS: &str = include_str!("corpus.txt");
 
 /// A request's members, each kept as it was written.
 pub(crate) type Fields = IndexMap<String, Box<RawValue>>;
@@ -198,6 +202,14 @@ impl Workload {
             _ => return Ok(()),
         };
         Err(profile.error("workload.prompt_tokens", problem).into())
+    }
+
+    /// Whether its first request asks for output tokens.
+    pub(crate) fn generates(&self) -> bool {
+        match self.rows.first().map(|row| &row.content) {
+            Some(Content::Literal(literal)) => literal.body(0, &self.spec, None).0.generates(),
+            _ => self.spec.default_endpoint().generates(),
+        }
     }
 
     /// How many conversations there are before they repeat. `None` if they never do.

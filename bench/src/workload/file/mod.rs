@@ -15,7 +15,7 @@ use serde::de::IgnoredAny;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::fields;
-use super::literal::{Literal, Script};
+use super::literal::{Literal, Opening, Script};
 use crate::profile::WorkloadSpec;
 
 /// A title or a few notes may stand above a header; this many lines are looked at to tell the format.
@@ -103,6 +103,14 @@ impl DataFile {
         // A capture is written as requests end, not as they arrive.
         rows.sort_unstable_by_key(|row| (row.at_micros, row.line));
         Ok(Self { name, format, empty_rows, digest: digest(&rows), rows })
+    }
+
+    /// Of the rows that have text of their own.
+    pub(crate) fn openings(&self) -> impl Iterator<Item = Opening> {
+        self.rows.iter().filter_map(|row| match &row.content {
+            Content::Literal(literal) => literal.opening(),
+            Content::Sizes(_) => None,
+        })
     }
 
     pub(crate) fn row_count(&self) -> usize {

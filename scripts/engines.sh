@@ -5,7 +5,7 @@
 #   scripts/engines.sh llama,llama-old -- sh -c 'echo $ENGINE_URLS'
 #
 # Engines: llama and llama-2 (b9222), llama-old (b5649), ollama, vllm, sglang.
-# GGUF_KIND (f16, q8_0 or q4_k_m) and LLAMA_ARGS change what llama.cpp serves, and how.
+# GGUF_KIND (f16, q8_0, q4_k_m or q2_k) and LLAMA_ARGS change what llama.cpp serves, and how.
 # Needs micromamba, curl and python3. Everything is kept in $ENGINES_HOME for the next run.
 set -euo pipefail
 
@@ -69,13 +69,13 @@ start_ollama() {
 # Ollama converts safetensors to GGUF without PyTorch. The result is the blob with GGUF's magic.
 make_gguf() {
   conda_package llama 'llama.cpp=9222=cpu*'
-  [ -f "$home/smol-q4_k_m.gguf" ] && return
+  [ -f "$home/smol-q2_k.gguf" ] && return
   start_ollama "$(free_port)"
   kill "${pids[-1]}"
   unset 'pids[-1]'
   for blob in "$home"/ollama-models/blobs/*; do
     cmp -s -n 4 "$blob" <(echo GGUF) || continue
-    for kind in f16 q8_0 q4_k_m; do
+    for kind in f16 q8_0 q4_k_m q2_k; do
       "$home/llama/bin/llama-quantize" "$blob" "$home/part.gguf" $kind >"$home/logs/quantize.log" 2>&1
       mv "$home/part.gguf" "$home/smol-$kind.gguf"
     done
@@ -144,4 +144,4 @@ for engine in "${engines[@]}"; do
   urls+=("$engine=http://127.0.0.1:$port")
 done
 
-ENGINE_URLS="${urls[*]}" ENGINE_GGUF=$gguf ENGINE_MODEL=$model "$@"
+ENGINE_URLS="${urls[*]}" ENGINES_HOME=$home ENGINE_GGUF=$gguf ENGINE_MODEL=$model "$@"

@@ -103,14 +103,18 @@ def answers(url: str) -> bool:
         return False
 
 
-def summary_of(command: str, urls: dict[str, str], profile: str = "") -> dict[str, Any]:
+def summary_of(command: str, urls: dict[str, str], profile: str = "", out: Path = Path("run")) -> dict[str, Any]:
     """Runs `paceline COMMAND` on these backends, with `profile` as profile.toml, and returns its summary.json."""
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "profile.toml").write_text(profile)
         targets = [f"--backend={backend}={url}" for backend, url in urls.items()]
         ran = subprocess.run(
-            [BINARY, *command.split(), *targets, "--out", "run"], cwd=name, capture_output=True, text=True, check=False
+            [BINARY, *command.split(), *targets, "--out", str(out)],
+            cwd=name,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         if ran.returncode:
             raise RuntimeError(f"paceline {command} failed: {ran.stdout}{ran.stderr}")
-        return dict(json.loads((Path(name) / "run/summary.json").read_text()))
+        return dict(json.loads((Path(name) / out / "summary.json").read_text()))

@@ -136,7 +136,10 @@ async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokeniz
 fn three_ggufs_are_graded_same_close_and_far() {
     let (place, home, address) = (Place::new(), variable("ENGINES_HOME"), unused_address());
     let backend = |kind: &str| {
-        let server = format!("{home}/llama/bin/llama-server -m {home}/smol-{kind}.gguf -t 2 --port {}", &address[10..]);
+        let server = format!(
+            "{home}/llama/bin/llama-server -m {home}/smol-{kind}.gguf -t 2 --port {}",
+            &address[10..]
+        );
         format!("[backends.{kind}]\nurl = '{address}'\nmodel = 'smol'\ncommand = 'exec {server}'\n")
     };
     let bundled = format!("[backends.bundled]\nengine = 'local'\nweights = '{}'", variable("ENGINE_GGUF"));

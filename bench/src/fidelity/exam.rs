@@ -226,7 +226,9 @@ impl<'a> Sitting<'a> {
     }
 
     fn write(&self, answer: Answer) -> Result<(), BenchError> {
-        self.folder
-            .append(ANSWERS, &AnswerLine { format: FORMAT, backend: self.subject.backend().to_owned(), answer })
+        self.folder.append(
+            ANSWERS,
+            &AnswerLine { format: FORMAT, backend: self.subject.backend().to_owned(), answer },
+        )
     }
 }

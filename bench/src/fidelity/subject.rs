@@ -97,9 +97,14 @@ impl Continuation {
         let message = &choice["message"];
         let said =
             [&choice["text"], &message["reasoning_content"], &message["reasoning"], &message["content"]];
+        let mut choices = Vec::from_iter(of_chat.chain(of_completion));
+        // llama.cpp lists a character of several tokens as one, with the odds of its last byte.
+        if reply["usage"]["completion_tokens"].as_u64() > Some(choices.len() as u64) {
+            choices.truncate(choices.iter().take_while(|choice| choice.token.is_ascii()).count());
+        }
         Self {
             text: said.into_iter().map(text).find(|text| !text.is_empty()).unwrap_or_default(),
-            choices: of_chat.chain(of_completion).collect(),
+            choices,
             prompt_tokens: reply["usage"]["prompt_tokens"].as_u64().map(|tokens| tokens as u32),
         }
     }
@@ -110,4 +115,18 @@ fn scored(token: String, logprob: &Value, top: impl Iterator<Item = (String, Opt
     let mut top = Vec::from_iter(top.filter_map(|(token, logprob)| Some((token, logprob?))));
     top.sort_by(|a, b| b.1.total_cmp(&a.1));
     Choice { token, top, is_nan: !logprob.is_number() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_character_that_was_several_tokens_ends_the_list() {
+        let entries = [" riso", " è"].map(|token| serde_json::json!({"token": token, "logprob": -0.1}));
+        let listed = |tokens: u32| {
+            let choice = serde_json::json!({"logprobs": {"content": entries}});
+            let reply = serde_json::json!({"choices": [choice], "usage": {"completion_tokens": tokens}});
+            super::Continuation::read(&reply).choices.len()
+        };
+        assert_eq!([listed(2), listed(3)], [2, 1]);
+    }
 }

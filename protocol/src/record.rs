@@ -119,6 +119,12 @@ pub struct Record {
     pub cached_tokens_planned: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_digest: Option<String>,
+    /// Whether the output repeats itself.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub loops: bool,
+    /// The texts that it embedded or ranked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<u32>,
 }
 
 impl Record {

@@ -125,6 +125,8 @@ enum Fault {
     BlankTokens,
     /// Give empty text, as a model with a NaN in it does
     EmptyOutput,
+    /// Say the same few words over and over, and report that drafts were accepted
+    Loop,
     /// Leave a tool call in the text
     UnparsedCall,
     /// Reason, then call a tool

@@ -8,6 +8,7 @@ pub enum Endpoint {
     Embeddings,
     Responses,
     Messages,
+    Rerank,
 }
 
 /// What is made of a request's input.
@@ -60,6 +61,7 @@ const ENDPOINTS: &[Row] = {
         row(Embeddings, "/v1/embeddings", "input", Prompts, Whole),
         row(Responses, "/v1/responses", "input", AsGiven, Events),
         row(Messages, "/v1/messages", "messages", AsGiven, Events),
+        row(Rerank, "/v1/rerank", "documents", AsGiven, Whole),
     ]
 };
 

@@ -110,7 +110,7 @@ impl Reader {
                 Some(b'{') if tracker.wire == Wire::OllamaGenerate && tracker.expects_stream => {
                     Framing::JsonLines(Lines::default())
                 }
-                Some(b'{') => Framing::Whole(Vec::new()),
+                Some(b'{' | b'[') => Framing::Whole(Vec::new()),
                 Some(_) => Framing::Events(Lines::default(), Events::default()),
             };
         }

@@ -8,7 +8,7 @@ use super::pace::Output;
 use super::stopwatch::Stopwatch;
 use super::{Chunk, Event, Piece, Stencil, Usage};
 use crate::json::{Object, string_body};
-use crate::{ApiError, Call, Record, Wire};
+use crate::{ApiError, Call, Endpoint, Record, Wire};
 
 /// Text is kept only to count or compare it, and a stream may flow for ever.
 const MAX_KEPT_TEXT_BYTES: usize = 4 << 20;
@@ -99,7 +99,10 @@ impl Tracker {
                 sink(Event(Piece::Chunk(self.chunk(line, None)?)))
             });
         }
-        let body = parse(text)?;
+        // sglang gives its ranking as a bare list.
+        let wrapped = (self.wire == Wire::OpenAi(Endpoint::Rerank) && text.starts_with('['))
+            .then(|| format!(r#"{{"results":{text}}}"#));
+        let body = parse(wrapped.as_deref().unwrap_or(text))?;
         if !self.passes_through() {
             let chunk = self.chunk(body, None)?;
             self.check_complete()

@@ -154,6 +154,7 @@ impl Job {
         } else if let Some(next) = self.distributions.get(position) {
             return words::spell(next[0].0);
         }
+        let position = if self.fault == Some(Fault::Loop) { position % 4 } else { position };
         words::spell((words::hash((self.seeds[choice], position)) % 18_000) as u32)
     }
 

@@ -177,6 +177,9 @@ impl Job {
         }
         for event in events.iter_mut().filter(|event| usage_rides_along || event["choices"][0].is_null()) {
             event["usage"] = self.usage();
+            if self.fault == Some(Fault::Loop) {
+                event["timings"] = json!({"draft_n": self.length, "draft_n_accepted": self.length / 2});
+            }
         }
         events.iter().map(|event| self.frame(event)).collect::<String>() + self.done()
     }

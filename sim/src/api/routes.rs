@@ -91,6 +91,20 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             let data: Vec<Value> = inputs.iter().enumerate().map(vector).collect();
             json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
         }
+        ("/v1/rerank", _) if !dialect.is_text_only() => {
+            let (query, documents) =
+                (job::split(engine, &body["query"])?, job::split(engine, &body["documents"])?);
+            let tokens: usize =
+                documents.iter().map(|document| query[0].ids.len() + document.ids.len()).sum();
+            let results = (0..documents.len())
+                .map(|index| json!({"index": index, "relevance_score": 1.0 / (index + 1) as f64}));
+            match dialect {
+                Sglang => results.collect(),
+                _ => {
+                    json!({"model": options.model, "results": Vec::from_iter(results), "usage": {"total_tokens": tokens}})
+                }
+            }
+        }
         (_, Ollama | AiToolkit) => return refuse(404, "not found"),
         ("/health", _) => json!({"status": "ok"}),
         ("/props", Llama | OldLlama) => json!({"default_generation_settings": {"n_ctx": options.context}}),

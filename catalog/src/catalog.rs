@@ -7,7 +7,7 @@ use reqwest::{Certificate, Client, redirect};
 
 use crate::engine::backends_behind;
 use crate::model::{Models, load_models};
-use crate::{Backend, Config, Link, Model, SetupError};
+use crate::{Backend, Config, Identity, Link, Model, SetupError};
 
 #[derive(Clone, Debug)]
 pub struct Catalog {
@@ -46,6 +46,29 @@ impl Catalog {
         let models = load_models(&config, tokenizer).await?;
         let backends = backends_behind(&link, &models).await;
         Ok(backends.map(|backends| Self { config, configured: backends.clone(), backends, models }))
+    }
+
+    /// The gateway itself as one backend, if it has all these models and some backend behind it lacks one.
+    #[doc(hidden)]
+    pub fn gateway_for(&self, models: &[String]) -> Option<Arc<Backend>> {
+        let identities = Vec::from_iter(self.backends.iter().filter_map(|backend| backend.known()));
+        let first = self.backends.first().filter(|backend| backend.config.url.is_none())?;
+        if identities.iter().all(|identity| models.iter().all(|model| identity.find(model).is_some())) {
+            return None;
+        }
+        let gateway =
+            Backend::new("gateway", first.config.clone(), first.link.unpinned(), self.models.clone());
+        let again = |model: &String| {
+            let found = identities.iter().find_map(|identity| identity.find(model))?;
+            Some(gateway.serve(found.dialect, model.clone(), model.clone(), found.listed.clone()))
+        };
+        let served: Vec<_> = models.iter().map(again).collect::<Option<_>>()?;
+        gateway.identity.store(Some(Arc::new(Identity {
+            dialect: served[0].dialect,
+            version: None,
+            served,
+        })));
+        Some(Arc::new(gateway))
     }
 
     pub fn model(&self, name: &str) -> Arc<Model> {

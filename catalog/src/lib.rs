@@ -27,8 +27,10 @@ pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
 
 // Shared with the other crates, and no part of the API.
 #[doc(hidden)]
+pub use config::decode_text;
+#[doc(hidden)]
 pub use engine::{MetricsPage, Reading, TAIL_PATIENCE, block_in_place_if_large};
 #[doc(hidden)]
 pub use link::network_error;
 #[doc(hidden)]
-pub use model::{GgufFile, GgufTensor};
+pub use model::{GgufFile, GgufTensor, HubFile};

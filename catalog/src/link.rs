@@ -47,6 +47,12 @@ impl Link {
         self
     }
 
+    pub(crate) fn unpinned(&self) -> Self {
+        let mut link = self.clone();
+        link.headers.remove(PIN_HEADER);
+        link
+    }
+
     /// Without `/v1`.
     pub fn base(&self) -> &Url {
         &self.base

@@ -17,9 +17,12 @@ const MAX_TOML_BYTES: u64 = 4 << 20;
 
 /// A text file as UTF-8, whatever byte-order mark its editor gave it.
 pub fn open_text(path: &Path) -> Result<impl BufRead + use<>, SetupError> {
-    let file = File::open(path).map_err(|error| SetupError::new(path.display(), error))?;
-    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-    Ok(BufReader::with_capacity(64 << 10, decoded))
+    File::open(path).map(decode_text).map_err(|error| SetupError::new(path.display(), error))
+}
+
+pub fn decode_text(bytes: impl Read) -> impl BufRead {
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    BufReader::with_capacity(64 << 10, decoded)
 }
 
 /// The text of a file that is known to be valid TOML.

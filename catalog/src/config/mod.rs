@@ -19,7 +19,7 @@ use serde::de::IgnoredAny;
 pub use access::{ApiKey, TlsConfig};
 pub use backend::BackendConfig;
 pub use limits::{HealthConfig, Limits, Timeouts};
-pub use load::{any_case, extract, open_text, read_toml};
+pub use load::{any_case, decode_text, extract, open_text, read_toml};
 pub use model::{ModelConfig, Policy, TemplateOwner};
 
 use crate::SetupError;

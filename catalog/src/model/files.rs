@@ -1,17 +1,11 @@
 //! A model's files, from a folder or the Hugging Face hub.
 
-use std::error::Error;
-use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use hf_hub::Cache;
-use indicatif::{ProgressBar, ProgressStyle};
 use serde::de::DeserializeOwned;
 
-use crate::{SetupError, describe, open_text};
-
-const SILENCE_LIMIT: Duration = Duration::from_secs(120);
+use super::HubFile;
+use crate::{SetupError, open_text};
 
 #[derive(Debug)]
 pub struct ModelFiles {
@@ -37,7 +31,6 @@ impl ModelFiles {
         }
     }
 
-    /// A hub file is taken from the cache that Python's tools share, or else downloaded beside it.
     pub async fn get(&self, name: &str) -> Result<PathBuf, SetupError> {
         let missing = |cause: &str| SetupError::new(&self.source, format!("cannot get {name}: {cause}"));
         // The names of shards come from a file of the model's.
@@ -49,61 +42,12 @@ impl ModelFiles {
                 .filter(|path| path.is_file())
                 .ok_or_else(|| missing("no such file"));
         }
-        let cache = Cache::from_env();
-        let path = cache
-            .model(self.source.clone())
-            .get(name)
-            .unwrap_or_else(|| cache.path().with_file_name("paceline").join(&self.source).join(name));
-        if !path.is_file() {
-            let token = std::env::var("HF_TOKEN").ok().or_else(|| cache.token());
-            let downloaded = self.download(name, token, &path).await;
-            downloaded.map_err(|error| {
-                missing(&format!("there is no such folder here, and from the hub: {}", describe(&*error)))
-            })?;
-        }
-        Ok(path)
+        let fetched = HubFile::of_model(&self.source, name).fetch().await;
+        fetched.map_err(|problem| missing(&format!("there is no such folder here, and {problem}")))
     }
 
     pub async fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T, SetupError> {
         let path = self.get(name).await?;
         serde_json::from_reader(open_text(&path)?).map_err(|error| SetupError::new(path.display(), error))
-    }
-
-    async fn download(
-        &self,
-        name: &str,
-        token: Option<String>,
-        path: &Path,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
-        let client =
-            reqwest::Client::builder().connect_timeout(SILENCE_LIMIT).read_timeout(SILENCE_LIMIT).build()?;
-        let request =
-            client.get(format!("{}/{}/resolve/main/{name}", hub.trim_end_matches('/'), self.source));
-        let mut response = token
-            .into_iter()
-            .fold(request, |request, token| request.bearer_auth(token))
-            .send()
-            .await?
-            .error_for_status()?;
-
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
-        let bar = ProgressBar::new(response.content_length().unwrap_or(0))
-            .with_style(style)
-            .with_prefix(name.to_owned());
-        if !std::io::stderr().is_terminal() {
-            tracing::info!("downloading {name} of {}", self.source);
-        }
-        let folder = path.with_file_name("");
-        std::fs::create_dir_all(&folder)?;
-        // Under another name until it is whole, so that a broken download is never taken for the file.
-        let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-        while let Some(bytes) = response.chunk().await? {
-            partial.write_all(&bytes)?;
-            bar.inc(bytes.len() as u64);
-        }
-        bar.finish();
-        partial.persist(path)?;
-        Ok(())
     }
 }

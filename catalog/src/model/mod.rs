@@ -2,11 +2,13 @@
 
 mod files;
 mod gguf_file;
+mod hub;
 mod settings;
 mod tokenizer;
 
 pub use files::ModelFiles;
 pub use gguf_file::{GgufFile, GgufTensor};
+pub use hub::HubFile;
 pub use settings::Model;
 pub(crate) use settings::{Models, load_models};
 pub(crate) use tokenizer::EngineTokenizer;

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use paceline_catalog::{Served, chat_text};
-use paceline_protocol::{Endpoint, Prompt};
+use paceline_protocol::Prompt;
 use serde_json::json;
 
 use super::exchange::FinishedCall;
@@ -26,8 +26,7 @@ pub(crate) struct Captured {
 
 pub(crate) fn begin(job: &Arc<Job>, body: Vec<u8>) -> Option<Captured> {
     let capture = job.config().capture.as_ref()?;
-    let replayable = matches!(job.request.endpoint, Endpoint::Completions | Endpoint::Chat)
-        || (job.request.endpoint == Endpoint::Embeddings && !capture.lengths_only);
+    let replayable = job.request.endpoint.generates() || !capture.lengths_only;
     replayable.then(|| Captured {
         job: job.clone(),
         body: (!capture.lengths_only).then_some(body),
@@ -76,7 +75,12 @@ async fn write_lengths(
     let Some(output_length) = output_tokens.or(job.request.max_tokens).filter(|&length| length > 0) else {
         return;
     };
-    let messages = job.request.prompts.is_empty().then(|| Prompt::Text(chat_text(&job.request.fields)));
+    let fields = &job.request.fields;
+    let said = || {
+        String::from_iter(["system", "instructions", "input"].into_iter().filter_map(|key| fields.raw(key)))
+            + &chat_text(fields)
+    };
+    let messages = job.request.prompts.is_empty().then(|| Prompt::Text(said()));
     for prompt in job.request.prompts.iter().chain(&messages) {
         let ids = match (prompt, &served.model.tokenizer) {
             (Prompt::Tokens(ids), _) => ids.clone(),

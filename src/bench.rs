@@ -69,6 +69,7 @@ pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
         (Some(own), Some(shared)) => shared.join(own),
         (Some(_), None) => bail!(SetupError::new("--out", "must name a folder for all of the job's shards")),
     };
+    profile.fetch().await?;
     let bench = Bench::new(profile, args.sharding)?;
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
     let catalog = if let Some(url) = &args.gateway {

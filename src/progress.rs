@@ -28,6 +28,7 @@ struct Turn {
     conversations: u64,
     ok: u64,
     failed: u64,
+    generates: bool,
     throughput: Option<Throughput>,
     /// TTFT, or the whole time of a reply that has none.
     first_reply_ms: f64,
@@ -56,6 +57,7 @@ impl Progress for Display {
             conversations: 0,
             ok: 0,
             failed: 0,
+            generates: false,
             throughput: None,
             first_reply_ms: 0.0,
         });
@@ -67,6 +69,7 @@ impl Progress for Display {
         match record.outcome {
             Outcome::Ok => {
                 turn.ok += 1;
+                turn.generates |= record.inputs.is_none();
                 turn.first_reply_ms += record.ttft_ms.or(record.e2e_ms).unwrap_or(0.0);
             }
             Outcome::Cancelled => {}
@@ -110,9 +113,18 @@ impl Turn {
         if self.ok > 0 {
             if let Some(throughput) = self.throughput {
                 parts.extend(throughput.requests_per_s.map(|rate| format!("{rate:.1} req/s")));
-                parts.extend(throughput.output_tokens_per_s.map(|rate| format!("{rate:.0} tok/s")));
+                parts.extend(throughput.inputs_per_s.map(|rate| format!("{rate:.1} inputs/s")));
+                parts.extend(
+                    throughput
+                        .output_tokens_per_s
+                        .filter(|_| self.generates)
+                        .map(|rate| format!("{rate:.0} tok/s")),
+                );
+                let read = if self.generates { "prompt" } else { "input" };
+                parts.extend(throughput.prompt_tokens_per_s.map(|rate| format!("{rate:.0} {read} tokens/s")));
             }
-            parts.push(format!("mean TTFT {:.0} ms", self.first_reply_ms / self.ok as f64));
+            let wait = if self.generates { "TTFT" } else { "time" };
+            parts.push(format!("mean {wait} {:.0} ms", self.first_reply_ms / self.ok as f64));
         }
         parts.join(", ")
     }

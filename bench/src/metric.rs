@@ -16,6 +16,8 @@ pub(crate) enum Count {
     Requests,
     /// Requests that met the SLOs.
     GoodRequests,
+    /// Texts embedded or ranked.
+    Inputs,
     PromptTokens,
     OutputTokens,
 }
@@ -77,7 +79,7 @@ const THROUGHPUT: &[Flaw] = &[Flaw::OutputLengths];
 
 impl Metric {
     pub(crate) const ALL: &[Self] = {
-        use Count::{GoodRequests, OutputTokens, PromptTokens, Requests};
+        use Count::{GoodRequests, Inputs, OutputTokens, PromptTokens, Requests};
         use Latency::{E2e, Itl, Tpot, Ttft};
         use Prominence::{Compared, Headline, Reported, Shown};
         &[
@@ -94,6 +96,7 @@ impl Metric {
             time("e2e_p99", "end-to-end p99", E2e, 99, Shown, WHOLE_REPLY),
             rate("output_tokens_per_s", "output tokens/s", OutputTokens, Headline, THROUGHPUT),
             rate("requests_per_s", "requests/s", Requests, Shown, THROUGHPUT),
+            rate("inputs_per_s", "inputs/s", Inputs, Shown, &[]),
             rate("goodput_per_s", "goodput/s", GoodRequests, Shown, WHOLE_REPLY),
             rate("prompt_tokens_per_s", "prompt tokens/s", PromptTokens, Reported, THROUGHPUT),
         ]

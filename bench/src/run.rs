@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use paceline_catalog::{Backend, Catalog, Config, SetupError};
+use paceline_catalog::{Backend, Catalog, Config, HubFile, SetupError};
 use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::Run;
 use crate::drive::{self, Rounds, RunPlan, Sharding, Supervisor, constraints};
 use crate::store::{Folder, Job, Manifest, Shard};
-use crate::workload::{DataFile, Workload};
+use crate::workload::{DataFile, Workload, read_corpus};
 use crate::{BenchError, Profile, Progress, report};
 
 /// A profile that has been checked, with its file read. No backend has been reached yet.
@@ -17,6 +18,7 @@ pub struct Bench {
     profile: Profile,
     sharding: Sharding,
     file: Option<DataFile>,
+    corpus_digest: Option<u64>,
 }
 
 impl Bench {
@@ -31,16 +33,22 @@ impl Bench {
             saved.manifest.inspect(|saved| profile.measure_like(&saved.profile));
         }
         profile.load.steady.get_or_insert(true);
+        let corpus_digest = read_corpus(&profile.workload)?.map(|text| xxh3_64(text.as_bytes()));
+        // So that the stored profile works from its own folder.
+        if let Some(path) = profile.workload.corpus_file() {
+            profile.workload.corpus = std::path::absolute(path).ok();
+        }
         let Some(path) = profile.workload.file.clone() else {
-            return Ok(Self { profile, sharding, file: None });
+            return Ok(Self { profile, sharding, file: None, corpus_digest });
         };
         if profile.workload.prompt_tokens.take().is_some() {
             tracing::warn!("`prompt_tokens` does not apply to a file, whose rows have their own lengths");
         }
-        let file = DataFile::read(&path, &profile.workload, !profile.load.replay.is_empty())?;
-        // So that the stored profile works from its own folder.
-        profile.workload.file = std::path::absolute(path).ok();
-        Ok(Self { profile, sharding, file: Some(file) })
+        let file = DataFile::read(&path, &profile)?;
+        if !HubFile::names_one(&path) {
+            profile.workload.file = std::path::absolute(path).ok();
+        }
+        Ok(Self { profile, sharding, file: Some(file), corpus_digest })
     }
 
     /// What a run on `backends` would do, in words.
@@ -57,7 +65,12 @@ impl Bench {
         progress: Arc<dyn Progress>,
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
-        let backends = self.choose(&catalog.backends, |backend| &backend.name)?;
+        let mut backends = self.choose(&catalog.backends, |backend| &backend.name)?;
+        self.file.iter().for_each(|file| tracing::info!("{}", file.in_one_line(&self.profile.workload)));
+        if let Some(gateway) = catalog.gateway_for(self.models()).filter(|_| self.profile.backends.is_empty())
+        {
+            backends = vec![gateway];
+        }
         if self.sharding.shard() != Shard::WHOLE
             && let Some(managed) = backends.iter().find(|it| !it.config.command.is_empty())
         {
@@ -77,6 +90,15 @@ impl Bench {
         let result = running.await;
         supervisor.stop().await;
         result
+    }
+
+    /// Those that the rows ask for by name, if they are several and none was chosen for all.
+    fn models(&self) -> &[String] {
+        self.file
+            .as_ref()
+            .map(|file| &file.models[..])
+            .filter(|models| models.len() > 1 && self.profile.model.is_none())
+            .unwrap_or_default()
     }
 
     fn choose<T: Clone>(&self, all: &[T], name: impl Fn(&T) -> &String) -> Result<Vec<T>, SetupError> {
@@ -119,8 +141,15 @@ impl Bench {
             load.cancel,
             load.cancel_after,
         );
-        let text = serde_json::to_vec(&(lengths, file, prefixes, shape, schedule)).unwrap_or_default();
-        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&text))
+        let mut text = serde_json::to_vec(&(lengths, file, prefixes, shape, schedule)).unwrap_or_default();
+        // Only where they are set, so that stored fingerprints still match.
+        if self.corpus_digest.is_some() || workload.images.is_some() || workload.batch_size() > 1 {
+            text.extend(
+                serde_json::to_vec(&(self.corpus_digest, workload.images, workload.batch_size()))
+                    .unwrap_or_default(),
+            );
+        }
+        format!("{:016x}", xxh3_64(&text))
     }
 
     async fn prepare(
@@ -131,8 +160,8 @@ impl Bench {
         folder: &Folder,
     ) -> Result<RunPlan, BenchError> {
         let fingerprint = self.fingerprint();
-        let Self { mut profile, sharding, file } = self;
-        let contenders = drive::meet(backends, &profile, supervisor).await?;
+        let contenders = drive::meet(backends, &self.profile, self.models(), supervisor).await?;
+        let Self { mut profile, sharding, file, .. } = self;
         let (constraints, tokenizing) = constraints(&contenders);
         if let Some(tokenizing) = tokenizing
             .map(|position| &backends[position])
@@ -155,6 +184,7 @@ impl Bench {
             skipped_rows: workload.skipped_rows,
             repeats_prompts: workload.repeats_prompts(&profile),
             cache_use: workload.cache_use,
+            mean_pause: workload.mean_pause(),
             shard,
             clock_offset_ms,
             ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)

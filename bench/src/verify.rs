@@ -24,6 +24,9 @@ pub struct Verify {
     /// Your own prompts, in any form that the bench reads [default: a built-in set]
     #[arg(long, conflicts_with = "reference")]
     file: Option<PathBuf>,
+    /// The file's column that holds the prompt [default: the usual names]
+    #[arg(long, value_name = "NAME", requires = "file")]
+    column: Option<String>,
     /// How many token positions to compare
     #[arg(long, value_name = "N", default_value = "512", conflicts_with = "reference",
         value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_POSITIONS)))]
@@ -63,7 +66,8 @@ impl Verify {
     ) -> Result<(), BenchError> {
         let mut profile = Profile { model, ..Profile::default() };
         (profile.fidelity.positions, profile.fidelity.max_kl) = (self.positions, self.max_kl);
-        profile.workload.file = self.file.clone();
+        (profile.workload.file, profile.workload.column) = (self.file.clone(), self.column.clone());
+        profile.fetch().await?;
         let (questions, saved) = (self.questions(&profile)?, self.saved(catalog)?);
         let (folder, mut supervisor) = (Arc::new(Folder::create(out)?), Supervisor::new(out));
         let asking = self.ask_all(catalog, profile, (questions, saved), folder, &mut supervisor);
@@ -74,9 +78,8 @@ impl Verify {
 
     fn questions(&self, profile: &Profile) -> Result<Vec<Question>, SetupError> {
         let Some(path) = &self.file else { return Ok(Question::built_in()) };
-        let questions = Question::from_file(
-            DataFile::read(path, &profile.workload, false)?.openings().take(self.positions as usize),
-        );
+        let questions =
+            Question::from_file(DataFile::read(path, profile)?.openings().take(self.positions as usize));
         if questions.is_empty() {
             return Err(SetupError::new(path.display(), "holds only lengths, and no prompt to ask"));
         }
@@ -107,7 +110,7 @@ impl Verify {
         folder: Arc<Folder>,
         supervisor: &mut Supervisor,
     ) -> Result<(), BenchError> {
-        let contenders = drive::meet(&catalog.backends, &profile, supervisor).await?;
+        let contenders = drive::meet(&catalog.backends, &profile, &[], supervisor).await?;
         let earlier = saved.iter().map(|(facts, _)| facts.clone());
         let facts = Vec::from_iter(earlier.chain(contenders.iter().map(|contender| contender.facts())));
         let context = facts.iter().map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT)).min().unwrap_or(0);

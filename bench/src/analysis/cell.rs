@@ -37,6 +37,8 @@ pub(crate) struct Cell {
     pub(crate) output_lengths: Mismatches,
     pub(crate) cache_hits: Mismatches,
     pub(crate) uncounted: u64,
+    /// Outputs that repeat themselves.
+    pub(super) looping: u64,
     pub(crate) cached_tokens: Option<u64>,
     pub(crate) lags_ms: Vec<f32>,
     pub(crate) digests: HashMap<(u32, u64, u32), String>,
@@ -92,6 +94,7 @@ impl Cell {
             output_lengths: Mismatches::default(),
             cache_hits: Mismatches::default(),
             uncounted: 0,
+            looping: 0,
             cached_tokens: None,
             lags_ms: Vec::new(),
             digests: HashMap::new(),
@@ -136,6 +139,7 @@ impl Cell {
         self.exact += u64::from(lengths.iter().all(|(asked, reported)| asked.is_none() || asked == reported));
         self.uncounted +=
             u64::from(lengths.iter().any(|(asked, reported)| asked.is_some() && reported.is_none()));
+        self.looping += u64::from(record.loops);
         self.prompt_lengths.note(lengths[0].0, lengths[0].1, |sent, seen| sent != seen);
         self.output_lengths.note(lengths[1].0, lengths[1].1, |asked, seen| asked != seen);
         self.cache_hits.note(record.cached_tokens_planned, record.cached_tokens, |planned, seen| {

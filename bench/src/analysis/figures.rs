@@ -107,7 +107,7 @@ fn only_rates<S: serde::Serializer>(
 }
 
 /// The share of drafted tokens that were accepted, from the replies or else from the engine's metrics.
-fn acceptance(cell: &Cell) -> Option<f64> {
+pub(super) fn acceptance(cell: &Cell) -> Option<f64> {
     let scraped = cell.engine.and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
     let counts = [Some((cell.drafts.0 as f64, cell.drafts.1 as f64)), scraped];
     let counted = counts.into_iter().flatten().find(|&(drafted, _)| drafted > 0.0);

@@ -23,6 +23,7 @@ pub(crate) struct Flow {
     /// `None` if any request's count is unknown.
     prompt_tokens: Option<f64>,
     output_tokens: Option<f64>,
+    inputs: Option<f64>,
     /// The time that requests were in flight, added up.
     pub(super) busy_seconds: f64,
 }
@@ -40,6 +41,7 @@ impl Default for Flow {
             later_turns: 0.0,
             prompt_tokens: Some(0.0),
             output_tokens: Some(0.0),
+            inputs: None,
             busy_seconds: 0.0,
         }
     }
@@ -79,6 +81,7 @@ impl Flow {
         let add = |sum: Option<f64>, count: Option<u32>, share| Some(sum? + f64::from(count?) * share);
         self.prompt_tokens = add(self.prompt_tokens, record.prompt_tokens, prefill);
         self.output_tokens = add(self.output_tokens, record.output_tokens, all);
+        self.inputs = add(self.inputs.or(Some(0.0)), record.inputs, all).or(self.inputs);
     }
 
     pub(crate) fn started_micros(&self) -> i64 {
@@ -97,6 +100,7 @@ impl Flow {
     pub(crate) fn per_second(&self, count: Count) -> Option<f64> {
         self.rate_of(match count {
             Count::Requests | Count::GoodRequests => self.requests,
+            Count::Inputs => self.inputs?,
             Count::PromptTokens => self.prompt_tokens?,
             Count::OutputTokens => self.output_tokens?,
         })
@@ -140,6 +144,7 @@ impl Flow {
         let add = |sum: Option<f64>, more: Option<f64>| Some(sum? + more? * scale);
         self.prompt_tokens = add(self.prompt_tokens, other.prompt_tokens);
         self.output_tokens = add(self.output_tokens, other.output_tokens);
+        self.inputs = add(self.inputs.or(Some(0.0)), other.inputs).or(self.inputs);
     }
 }
 

@@ -26,6 +26,7 @@ pub(crate) enum Kind {
     OtherTraffic,
     TokenPacking,
     Fidelity,
+    LoopingOutput,
 }
 
 impl Kind {
@@ -44,6 +45,7 @@ impl Kind {
             Self::Overloaded => "a queue grew through the round",
             Self::StillWarming => "an engine was still warming up",
             Self::Fidelity => "the answers differ",
+            Self::LoopingOutput => "outputs repeat themselves",
             Self::OtherTraffic => "an engine had other work",
             Self::TokenPacking => "the engines put different numbers of tokens in an event",
             Self::FewSamples | Self::Incomplete => "there are too few samples",

@@ -1,10 +1,12 @@
 //! One backend of a run, and how a turn of the workload becomes calls to it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
-use paceline_protocol::{ApiError, CacheSwitch, Call, Object, PromptForm, Request, RequestLimits};
-use serde_json::{Value, json};
+use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
+use serde::de::IgnoredAny;
+use serde_json::json;
 
 use super::process::Supervisor;
 use crate::fidelity::Subject;
@@ -16,14 +18,18 @@ use crate::{BenchError, Profile};
 pub(crate) struct Contender {
     pub(crate) backend: Arc<Backend>,
     pub(crate) served: Arc<Served>,
+    /// For each model that a capture names, if it has them all.
+    by_name: Vec<Arc<Served>>,
     version: Option<String>,
     details: Details,
-    /// Always sent, because the engines' defaults differ.
-    settings: Object<'static>,
 }
 
 /// A turn, ready to send. One that the backend cannot take is recorded as its failure.
 pub(crate) struct Prepared {
+    pub(crate) served: Arc<Served>,
+    pub(crate) pause: Option<Duration>,
+    /// The texts that it embeds or ranks.
+    pub(crate) inputs: Option<u32>,
     pub(crate) request: Option<Request>,
     pub(crate) calls: Result<Vec<Call>, ApiError>,
     pub(crate) planned_cache: Option<u32>,
@@ -35,34 +41,35 @@ impl Contender {
         backend: Arc<Backend>,
         identity: &Identity,
         profile: &Profile,
+        models: &[String],
     ) -> Result<Self, BenchError> {
-        let served =
-            match (profile.model.as_ref().and_then(|model| identity.find(model)), &identity.served[..]) {
-                (Some(served), _) => served.clone(),
-                (None, [only]) if profile.model.is_none() => only.clone(),
-                (None, all) => {
-                    let names: Vec<&str> = all.iter().map(|served| served.name.as_str()).collect();
-                    let problem = format!(
-                        "backend `{}` serves {}; choose one with `model` or --model",
-                        backend.name,
-                        names.join(", ")
-                    );
-                    return Err(profile.error("model", problem).into());
-                }
-            };
-        let quirks = served.dialect.quirks;
-        let mut settings = served.greedy_settings();
-        // An engine that would ignore it is not asked; the audit then says what came of that.
-        if !quirks.ignores.contains(&"ignore_eos") {
-            settings.insert("ignore_eos".to_owned(), true.into());
-        }
-        let settings = Object::parse(&Value::Object(settings).to_string()).unwrap_or_default().into_owned();
+        let by_name: Vec<_> = models
+            .iter()
+            .map(|model| identity.find(model).cloned())
+            .collect::<Option<_>>()
+            .unwrap_or_default();
+        let served = match (
+            profile.model.as_ref().and_then(|model| identity.find(model)).or(by_name.first()),
+            &identity.served[..],
+        ) {
+            (Some(served), _) => served.clone(),
+            (None, [only]) if profile.model.is_none() => only.clone(),
+            (None, all) => {
+                let names: Vec<&str> = all.iter().map(|served| served.name.as_str()).collect();
+                let problem = format!(
+                    "backend `{}` serves {}; choose one with `model` or --model",
+                    backend.name,
+                    names.join(", ")
+                );
+                return Err(profile.error("model", problem).into());
+            }
+        };
         Ok(Self {
             details: served.details().await?.clone(),
             version: identity.version.clone(),
             backend,
             served,
-            settings,
+            by_name,
         })
     }
 
@@ -80,11 +87,20 @@ impl Contender {
         spec: &WorkloadSpec,
         cache: Option<CacheScope>,
     ) -> Prepared {
-        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache } = turn;
+        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache, model, pause } = turn;
+        let served = model.and_then(|model| self.by_name.get(model)).unwrap_or(&self.served).clone();
         let mut own = json!({});
         if endpoint.generates() {
-            own = json!({"max_tokens": output_tokens, "stream": true});
-            match (self.served.dialect.quirks.cache, cache) {
+            // Always sent, because the engines' defaults differ.
+            let mut settings = served.greedy_settings();
+            // An engine that would ignore it is not asked; the audit then says what came of that.
+            if !served.dialect.quirks.ignores.contains(&"ignore_eos") {
+                settings.insert("ignore_eos".to_owned(), true.into());
+            }
+            settings.into_iter().for_each(|(key, value)| _ = fields.entry(key).or_insert(raw(&value)));
+            let limit = if endpoint == Endpoint::Responses { "max_output_tokens" } else { "max_tokens" };
+            own = json!({limit: output_tokens, "stream": true});
+            match (served.dialect.quirks.cache, cache) {
                 (CacheSwitch::CachePrompt, Some(scope)) if !scope.is_shared => {
                     own["cache_prompt"] = false.into()
                 }
@@ -102,34 +118,51 @@ impl Contender {
                 .chain(&spec.extra)
                 .map(|(key, value)| (key.clone(), raw(value))),
         );
-        let (body, limits) = (raw(&fields), RequestLimits::default());
+        let (body, limits, no_defaults) = (raw(&fields), RequestLimits::default(), Object::default());
         let fitting = async {
             let request = Request::new(
                 endpoint,
                 Request::open(body.get().as_bytes(), &limits)?.0,
-                &self.settings,
+                &no_defaults,
                 &limits,
             )?;
-            Ok((self.served.fit(&request, false).await?.plan, request))
+            Ok((served.fit(&request, false).await?.plan, request))
         };
-        match fitting.await {
-            Ok((plan, request)) => {
-                let with_length = |mut call: Call| {
-                    call.prompt_tokens_sent = prompt_tokens.or(call.prompt_tokens_sent);
-                    call
+        let (plan, request) = match fitting.await {
+            Ok(fitted) => fitted,
+            Err(error) => {
+                return Prepared {
+                    served,
+                    pause,
+                    inputs: None,
+                    request: None,
+                    calls: Err(error),
+                    planned_cache,
+                    is_greedy: false,
                 };
-                let calls = (0..plan.call_count()).map(|number| with_length(plan.call(number))).collect();
-                let is_greedy = request.fields.get("temperature") == Some(0.0) && request.choices() == 1;
-                // Samples of one prompt share it, by design.
-                Prepared {
-                    calls: Ok(calls),
-                    planned_cache: planned_cache.filter(|_| request.n == 1),
-                    is_greedy,
-                    request: Some(request),
-                }
             }
-            Err(error) => Prepared { request: None, calls: Err(error), planned_cache, is_greedy: false },
+        };
+        let with_lengths = |mut call: Call| {
+            call.prompt_tokens_sent = prompt_tokens.or(call.prompt_tokens_sent);
+            call.output_tokens_asked =
+                call.output_tokens_asked.or(endpoint.generates().then_some(output_tokens));
+            call
+        };
+        let documents = || request.fields.get::<Vec<IgnoredAny>>("documents").map_or(0, |all| all.len());
+        Prepared {
+            calls: Ok((0..plan.call_count()).map(|number| with_lengths(plan.call(number))).collect()),
+            inputs: (!endpoint.generates()).then(|| request.prompts.len().max(documents()) as u32),
+            // Samples of one prompt share it, by design.
+            planned_cache: planned_cache.filter(|_| request.n == 1),
+            is_greedy: request.fields.get("temperature") == Some(0.0) && request.choices() == 1,
+            request: Some(request),
+            served,
+            pause,
         }
+    }
+
+    pub(crate) fn has_one_model(&self) -> bool {
+        self.by_name.is_empty()
     }
 
     pub(crate) fn subject(&self, config: &Config) -> Subject {
@@ -169,6 +202,7 @@ impl Contender {
 pub(crate) async fn meet(
     backends: &[Arc<Backend>],
     profile: &Profile,
+    models: &[String],
     supervisor: &mut Supervisor,
 ) -> Result<Vec<Arc<Contender>>, BenchError> {
     let mut contenders = Vec::new();
@@ -179,7 +213,7 @@ pub(crate) async fn meet(
         }
         contenders.insert(
             0,
-            Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, profile).await?),
+            Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, profile, models).await?),
         );
     }
     Ok(contenders)
@@ -191,16 +225,20 @@ pub(crate) fn constraints(contenders: &[Arc<Contender>]) -> (Constraints, Option
     let preference = |contender: &Contender| {
         (contender.served.model.tokenizer.is_none(), contender.served.dialect.quirks.own_template)
     };
-    let with_tokenizer =
-        contenders.iter().enumerate().filter(|(_, contender)| contender.details.tokenizer.is_some());
+    // Several models have no one tokenizer, context or vocabulary.
+    let known = || contenders.iter().filter(|contender| contender.has_one_model());
+    let with_tokenizer = contenders
+        .iter()
+        .enumerate()
+        .filter(|(_, contender)| contender.details.tokenizer.is_some() && contender.has_one_model());
     let preferred = with_tokenizer.min_by_key(|(_, contender)| preference(contender));
     let tokenizer = preferred.and_then(|(_, contender)| contender.details.tokenizer.clone());
     let must_be_up =
         preferred.map(|(position, _)| position).filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
     let constraints = Constraints {
         tokenizer,
-        context: contenders.iter().filter_map(|contender| contender.details.context).min(),
-        vocabulary: contenders.iter().filter_map(|contender| contender.details.vocabulary).min(),
+        context: known().filter_map(|contender| contender.details.context).min(),
+        vocabulary: known().filter_map(|contender| contender.details.vocabulary).min(),
         caches_without_salt: contenders.iter().any(|contender| {
             matches!(contender.served.dialect.quirks.cache, CacheSwitch::CachePrompt | CacheSwitch::Missing)
         }),

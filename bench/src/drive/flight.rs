@@ -64,7 +64,9 @@ impl Flight {
         for (position, prepared) in ready.turns.iter().enumerate() {
             if position > 0
                 && leaves
-                    .run_until_cancelled(tokio::time::sleep(trial.workload.spec.think_time))
+                    .run_until_cancelled(tokio::time::sleep(
+                        prepared.pause.unwrap_or(trial.workload.spec.think_time),
+                    ))
                     .await
                     .is_none()
             {
@@ -112,8 +114,7 @@ impl Flight {
         let stop = trial.stop.child_token();
         let sends = calls.iter().enumerate().map(async |(number, call)| {
             let mut record = blank(number);
-            let sending =
-                Sending { contender: &trial.contender, config: &trial.config, prepared, call, cancel };
+            let sending = Sending { config: &trial.config, prepared, call, cancel };
             sending.run(self.origin + start, &mut record, stop.cancelled()).await;
             record
         });
@@ -154,9 +155,10 @@ impl Flight {
             Place::Uncounted(number) => ("u", number),
         };
         let suffix = if has_turns || call > 0 { format!("-{position}.{call}") } else { String::new() };
-        let (id, served) = (format!("{}-{kind}{seq}{suffix}", trial.label), &trial.contender.served);
+        let (id, served) = (format!("{}-{kind}{seq}{suffix}", trial.label), &ready.turns[position].served);
         let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
         (record.load, record.round, record.seq) = (Some(trial.load), Some(trial.round), Some(seq));
+        record.inputs = ready.turns[position].inputs;
         record.turn = has_turns.then_some(position as u32);
         record.lag_ms = Some(Record::millis(sent.saturating_sub(start)));
         record.cached_tokens_planned = ready.turns[position].planned_cache;

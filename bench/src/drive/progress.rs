@@ -35,6 +35,8 @@ pub struct TurnStart {
 #[non_exhaustive]
 pub struct Throughput {
     pub requests_per_s: Option<f64>,
+    /// Texts embedded or ranked.
+    pub inputs_per_s: Option<f64>,
     pub prompt_tokens_per_s: Option<f64>,
     pub output_tokens_per_s: Option<f64>,
 }

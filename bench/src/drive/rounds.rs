@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use paceline_catalog::Config;
-use paceline_protocol::{Load, PromptForm};
+use paceline_protocol::{Endpoint, Load, PromptForm};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -36,15 +36,20 @@ pub(crate) struct RunPlan {
 impl RunPlan {
     /// The short comparison of answers that goes with a bench, which one shard makes for all.
     fn exam_scope(&self) -> Option<Scope> {
-        let (positions, generates) = (self.profile.fidelity.positions as usize, self.workload.generates());
-        (positions > 0 && self.contenders.len() > 1 && self.sharding.shard().index == 0).then(|| Scope {
-            questions: Question::built_in(),
-            positions: if generates { positions } else { 0 },
-            has_chat: self.contenders.iter().any(|contender| contender.form() == PromptForm::Chat),
-            long_context: None,
-            is_thorough: false,
-            has_embeddings: !generates,
-        })
+        let (positions, generates) =
+            (self.profile.fidelity.positions as usize, self.workload.endpoint().generates());
+        (positions > 0
+            && self.workload.endpoint() != Endpoint::Rerank
+            && self.contenders.len() > 1
+            && self.sharding.shard().index == 0)
+            .then(|| Scope {
+                questions: Question::built_in(),
+                positions: if generates { positions } else { 0 },
+                has_chat: self.contenders.iter().any(|contender| contender.form() == PromptForm::Chat),
+                long_context: None,
+                is_thorough: false,
+                has_embeddings: !generates,
+            })
     }
 }
 
@@ -217,6 +222,7 @@ impl<'a> Rounds<'a> {
             let mut flow = flow.lock();
             finished.window.inspect(|&window| flow.set_window(window));
             self.progress.turn_measured(&Throughput {
+                inputs_per_s: flow.per_second(Count::Inputs),
                 requests_per_s: flow.per_second(Count::Requests),
                 prompt_tokens_per_s: flow.per_second(Count::PromptTokens),
                 output_tokens_per_s: flow.per_second(Count::OutputTokens),

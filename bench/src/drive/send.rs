@@ -1,5 +1,6 @@
 //! Sends one call, reads its reply and makes its record.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use paceline_catalog::Config;
@@ -7,11 +8,14 @@ use paceline_protocol::{ApiError, Call, ErrorKind, Reader, Record};
 use tokio::time::sleep;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::contender::{Contender, Prepared};
+use super::contender::Prepared;
 use crate::store::{INTERRUPTED, PLANNED_CANCEL};
 
 /// Outputs that agree this far chose the same first few tokens.
 const OPENING_BYTES: usize = 16;
+/// About four words, which prose seldom repeats.
+const PHRASE_BYTES: usize = 20;
+const LOOP_BYTES: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub(super) enum Cancel {
@@ -21,7 +25,6 @@ pub(super) enum Cancel {
 }
 
 pub(super) struct Sending<'a> {
-    pub(super) contender: &'a Contender,
     pub(super) config: &'a Config,
     pub(super) prepared: &'a Prepared,
     pub(super) call: &'a Call,
@@ -46,16 +49,18 @@ impl Sending<'_> {
         let leaves_early = matches!(self.cancel, Cancel::AtFirstToken);
         let (result, ended_by_us) = tokio::select! {
             biased;
-            result = self.contender.served.send(self.call, &mut reader, &self.config.timeouts, leaves_early, |_| Ok(())) => (result, PLANNED_CANCEL),
+            result = self.prepared.served.send(self.call, &mut reader, &self.config.timeouts, leaves_early, |_| Ok(())) => (result, PLANNED_CANCEL),
             () = deadline => (Err(ApiError::cancelled()), PLANNED_CANCEL),
             () = interrupted => (Err(ApiError::cancelled()), INTERRUPTED),
         };
         let ended = Instant::now();
         match (result, &self.prepared.request) {
             (Ok(()), Some(request)) => {
-                self.contender.served.count_missing_usage(request, self.call, &mut reader).await;
-                record.output_digest =
-                    self.prepared.is_greedy.then(|| digest(reader.texts()?.first()?)).flatten();
+                self.prepared.served.count_missing_usage(request, self.call, &mut reader).await;
+                if let Some(text) = reader.texts().unwrap_or_default().first() {
+                    record.output_digest = self.prepared.is_greedy.then(|| digest(text));
+                    record.loops = loops(text);
+                }
             }
             (Ok(()), None) => {}
             (Err(error), _) => {
@@ -72,8 +77,15 @@ impl Sending<'_> {
 }
 
 /// Hashes of an output's opening and of all of it: enough to compare, and no text.
-fn digest(text: &str) -> Option<String> {
+fn digest(text: &str) -> String {
     let text = text.trim().as_bytes();
     let [opening, whole] = [&text[..text.len().min(OPENING_BYTES)], text].map(|part| xxh3_64(part) as u32);
-    Some(format!("{opening:08x}-{whole:08x}"))
+    format!("{opening:08x}-{whole:08x}")
+}
+
+/// Whether a third of the output's end repeats what it has said before.
+fn loops(text: &str) -> bool {
+    let (phrases, mut seen) =
+        (text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES), HashSet::new());
+    3 * phrases.clone().filter(|phrase| !seen.insert(*phrase)).count() > phrases.len()
 }

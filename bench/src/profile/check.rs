@@ -10,6 +10,9 @@ use crate::metric::Metric;
 const RATES: std::ops::RangeInclusive<f64> = 1e-4..=1e7;
 const MAX_CONCURRENCY: usize = 1_000_000;
 const MAX_TURNS: u32 = 100;
+const MAX_IMAGES: u32 = 64;
+const MAX_IMAGE_SIDE: u32 = 4096;
+const MAX_BATCH: u32 = 2048;
 /// Each request's prompt and length are the workload's to decide.
 const RESERVED_FIELDS: [&str; 9] = [
     "model",
@@ -95,6 +98,33 @@ impl Profile {
                 workload.prefix_tokens > 0
                     || (workload.prefix_hit_rate.is_none() && workload.prefix_groups.is_none()),
                 "is needed by `prefix_hit_rate` and `prefix_groups`",
+            ),
+            ("workload.column", workload.column.is_none() || has_file, "needs a `file`"),
+            (
+                "workload.images",
+                workload.images.is_none() || !has_file,
+                "does not apply to a `file`, whose rows name their own",
+            ),
+            (
+                "workload.images",
+                workload.images.is_none() || workload.default_endpoint() == Endpoint::Chat,
+                "needs `endpoint = \"chat\"`",
+            ),
+            (
+                "workload.images",
+                workload.images.is_none_or(|it| {
+                    (1..=MAX_IMAGES).contains(&it.count)
+                        && [it.width, it.height].iter().all(|side| (1..=MAX_IMAGE_SIDE).contains(side))
+                }),
+                "needs a `count` from 1 to 64, and sides from 1 to 4096 pixels",
+            ),
+            ("workload.batch_size", workload.batch_size() <= MAX_BATCH, "must be at most 2048"),
+            (
+                "workload.batch_size",
+                workload.batch_size() == 1
+                    || !workload.default_endpoint().generates()
+                    || (has_file && workload.endpoint.is_none()),
+                "needs `endpoint = \"embeddings\"` or `\"rerank\"`",
             ),
             ("load", schedules <= 1, "takes only one of `rate`, `replay` and `search`"),
             (

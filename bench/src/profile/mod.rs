@@ -3,6 +3,7 @@
 mod check;
 mod lengths;
 mod overrides;
+mod workload;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -10,12 +11,13 @@ use std::time::Duration;
 
 use figment::Figment;
 use figment::providers::{Format, Toml};
-use paceline_catalog::{SetupError, any_case, extract, read_toml};
-use paceline_protocol::{Endpoint, Load};
+use paceline_catalog::{HubFile, SetupError, any_case, extract, read_toml};
+use paceline_protocol::Load;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(crate) use lengths::{Lengths, MAX_TOKENS};
 pub use overrides::{GateFlags, Overrides};
+pub(crate) use workload::{Api, ImageSpec, TimeUnit, WorkloadSpec};
 
 /// Per round and backend, for a synthetic workload that states neither a count nor a duration.
 const FEWEST_DEFAULT_REQUESTS: u64 = 20;
@@ -68,7 +70,9 @@ impl Profile {
     pub fn load(path: &Path) -> Result<Self, SetupError> {
         let mut profile = Self::parse(&read_toml(path)?, &path.display().to_string())?;
         let saved_run = profile.gate.iter_mut().flat_map(|gate| &mut gate.against);
-        for relative in saved_run.chain(&mut profile.workload.file) {
+        let (has_corpus_file, workload) = (profile.workload.corpus_file().is_some(), &mut profile.workload);
+        let files = workload.file.iter_mut().chain(workload.corpus.iter_mut().filter(|_| has_corpus_file));
+        for relative in saved_run.chain(files).filter(|path| !HubFile::names_one(path)) {
             *relative = path.with_file_name("").join(&relative);
         }
         Ok(profile)
@@ -78,6 +82,16 @@ impl Profile {
     pub fn parse(toml: &str, origin: &str) -> Result<Self, SetupError> {
         let profile: Self = extract(&Figment::from(Toml::string(toml)), origin)?;
         Ok(Self { origin: origin.to_owned(), ..profile })
+    }
+
+    /// Downloads its file, if that is on the hub and not in the cache.
+    pub async fn fetch(&self) -> Result<(), SetupError> {
+        match self.workload.file.as_deref().map(HubFile::of_dataset).transpose()?.flatten() {
+            Some(file) => {
+                file.fetch().await.map(drop).map_err(|problem| self.error("workload.file", problem))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The backends that it names, the baseline first. Empty means all.
@@ -126,57 +140,6 @@ impl Profile {
     pub(crate) fn predates_steady_state(&self) -> bool {
         self.load.steady.is_none()
     }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct WorkloadSpec {
-    #[serde(deserialize_with = "maybe_any_case")]
-    pub(crate) endpoint: Option<Api>,
-    pub(crate) prompt_tokens: Option<Lengths>,
-    pub(crate) output_tokens: Option<Lengths>,
-    pub(crate) file: Option<PathBuf>,
-    pub(crate) prefix_tokens: u32,
-    pub(crate) prefix_hit_rate: Option<f64>,
-    pub(crate) prefix_groups: Option<NonZero<u64>>,
-    pub(crate) turns: Option<NonZero<u32>>,
-    #[serde(with = "humantime_serde")]
-    pub(crate) think_time: Duration,
-    /// `true` leaves the engines' prefix caches alone, and `false` keeps a file's text out of them.
-    /// `None` lets them keep what the workload shares within a round.
-    pub(crate) cache: Option<bool>,
-    pub(crate) extra: serde_json::Map<String, serde_json::Value>,
-}
-
-impl WorkloadSpec {
-    pub(crate) fn turn_count(&self) -> u32 {
-        self.turns.map_or(1, u32::from)
-    }
-
-    pub(crate) fn default_endpoint(&self) -> Endpoint {
-        match self.endpoint {
-            Some(Api::Embeddings) => Endpoint::Embeddings,
-            Some(Api::Chat) => Endpoint::Chat,
-            None if self.turn_count() > 1 => Endpoint::Chat,
-            Some(Api::Completions) | None => Endpoint::Completions,
-        }
-    }
-
-    pub(crate) fn prompt_lengths(&self) -> &Lengths {
-        self.prompt_tokens.as_ref().unwrap_or(&Lengths::Fixed(128))
-    }
-
-    pub(crate) fn output_lengths(&self) -> &Lengths {
-        self.output_tokens.as_ref().unwrap_or(&Lengths::Fixed(32))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Api {
-    Completions,
-    Chat,
-    Embeddings,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -336,11 +299,4 @@ fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) 
         Values::Many(values) if values.is_empty() => Err(serde::de::Error::custom("the list is empty")),
         Values::Many(values) => Ok(values),
     }
-}
-
-/// `run.json` holds a null where a profile has no key.
-fn maybe_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Api>, D::Error> {
-    #[derive(Deserialize)]
-    struct AnyCase(#[serde(deserialize_with = "any_case")] Api);
-    Ok(Option::<AnyCase>::deserialize(deserializer)?.map(|AnyCase(api)| api))
 }

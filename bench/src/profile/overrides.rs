@@ -8,12 +8,12 @@ use clap::Args;
 use serde::de::IntoDeserializer;
 use serde::de::value::Error;
 
-use super::{Api, Gate, Lengths, Profile};
+use super::{Api, Gate, ImageSpec, Lengths, Profile, TimeUnit};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Workload and load (these override the profile)")]
 pub struct Overrides {
-    /// completions, chat or embeddings
+    /// completions, chat, embeddings or rerank
     #[arg(long, value_parser = parse_endpoint)]
     endpoint: Option<Api>,
     /// Exact prompt length [default: 128]
@@ -22,9 +22,27 @@ pub struct Overrides {
     /// Exact output length [default: 32]
     #[arg(long, value_name = "N")]
     output_tokens: Option<u32>,
-    /// A dataset, trace or capture to send instead of synthetic prompts
+    /// A dataset, trace or capture to send instead of synthetic prompts: a path, or hf://datasets/OWNER/NAME/PATH
     #[arg(long)]
     file: Option<PathBuf>,
+    /// The file's column that holds the prompt [default: the usual names]
+    #[arg(long, value_name = "NAME")]
+    column: Option<String>,
+    /// What a trace's times count: s, ms, us or ns [default: what the file shows]
+    #[arg(long, value_name = "UNIT")]
+    time_unit: Option<TimeUnit>,
+    /// The tokens that each of a trace's hashes stands for [default: what the file shows]
+    #[arg(long, value_name = "N")]
+    block_tokens: Option<NonZero<u32>>,
+    /// Cut prompts from real text in place of random words: `builtin`, or a text file
+    #[arg(long, value_name = "FILE")]
+    corpus: Option<PathBuf>,
+    /// Put this many made-up pictures of 512 by 512 pixels in each request
+    #[arg(long, value_name = "N")]
+    images: Option<u32>,
+    /// Texts to embed, or documents to rank, in each request [default: 1]
+    #[arg(long, value_name = "N", alias = "batch")]
+    batch_size: Option<NonZero<u32>>,
     /// Requests at once; a list is a sweep. With --rate or --replay, a cap [default: 1]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     concurrency: Vec<usize>,
@@ -101,6 +119,15 @@ impl Profile {
         if flags.file.is_some() {
             (workload.file, workload.prompt_tokens, workload.output_tokens) = (flags.file, None, None);
         }
+        workload.column = flags.column.or(workload.column.take());
+        workload.time_unit = flags.time_unit.or(workload.time_unit);
+        workload.block_tokens = flags.block_tokens.or(workload.block_tokens);
+        workload.corpus = flags.corpus.or(workload.corpus.take());
+        workload.images = flags
+            .images
+            .map(|count| ImageSpec { count, ..workload.images.unwrap_or_default() })
+            .or(workload.images);
+        workload.batch_size = flags.batch_size.or(workload.batch_size);
         workload.prompt_tokens = flags.prompt_tokens.map(Lengths::Fixed).or(workload.prompt_tokens.take());
         workload.output_tokens = flags.output_tokens.map(Lengths::Fixed).or(workload.output_tokens.take());
         // These replace the profile's load as a whole: its concurrency must not turn into a cap.

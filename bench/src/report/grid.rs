@@ -63,8 +63,11 @@ fn grid(summary: &Summary, load: Load) -> Grid {
     let mut rows: Vec<Row> = Metric::at_least(Prominence::Shown)
         .filter_map(|metric| metric_row(metric, &columns, &comparisons, summary))
         .collect();
+    let has_inputs = columns.iter().any(|figures| figures.get(Metric::per_second(Count::Inputs)).is_some());
     let others = [
-        plain("prompt tokens/s", &|figures| figures.get(Metric::per_second(Count::PromptTokens)).map(number)),
+        plain(if has_inputs { "input tokens/s" } else { "prompt tokens/s" }, &|figures| {
+            figures.get(Metric::per_second(Count::PromptTokens)).map(number)
+        }),
         plain("tokens/s per user", &|figures| figures.output_tokens_per_s_per_user.map(number)),
         plain("offered, requests/s", &|figures| figures.offered_per_s.map(number)),
         plain("in flight, mean", &|figures| {

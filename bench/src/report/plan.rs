@@ -41,17 +41,8 @@ pub(crate) fn plan(
     let lines = [
         ("backends", Some(format!("{} (the first is the baseline)", backends.join(", ")))),
         ("workload", Some(workload(profile))),
-        (
-            "file",
-            file.map(|file| {
-                format!(
-                    "{}, {} rows, and {} empty or failed ones left out",
-                    file.format,
-                    file.row_count(),
-                    file.empty_rows
-                )
-            }),
-        ),
+    ];
+    let of_load = [
         ("load", Some(loads.join("; "))),
         ("each turn", Some(each.into_iter().flatten().collect::<Vec<_>>().join(", for at most "))),
         ("rounds", Some(format!("{}{more}, after {warm_up}", profile.rounds))),
@@ -67,7 +58,12 @@ pub(crate) fn plan(
         ("seed", profile.seed.map(|seed| seed.to_string())),
         ("fingerprint", Some(fingerprint.to_owned())),
     ];
-    lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<12}{}\n", value?))).collect()
+    lines
+        .into_iter()
+        .chain(file.into_iter().flat_map(|file| file.in_detail(&profile.workload)))
+        .chain(of_load)
+        .filter_map(|(label, value)| Some(format!("{label:<12}{}\n", value?)))
+        .collect()
 }
 
 pub(super) fn workload(profile: &Profile) -> String {
@@ -79,6 +75,11 @@ pub(super) fn workload(profile: &Profile) -> String {
     let parts = [
         Some(format!("{}: {} prompt tokens", endpoint.path(), spec.prompt_lengths())),
         (spec.prefix_tokens > 0).then(|| format!("{} of them shared", spec.prefix_tokens)),
+        spec.corpus.as_ref().map(|corpus| {
+            format!("cut from the corpus {}", corpus.file_name().unwrap_or_default().display())
+        }),
+        spec.images.map(|it| format!("{} image(s) of {}×{}", it.count, it.width, it.height)),
+        (spec.batch_size() > 1).then(|| format!("in batches of {}", spec.batch_size())),
         endpoint.generates().then(|| format!("{} output tokens", spec.output_lengths())),
         (spec.turn_count() > 1).then(|| format!("{} turns", spec.turn_count())),
     ];

@@ -1,6 +1,7 @@
 //! What a run says of itself.
 
 use std::fs;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,9 @@ pub(crate) struct Manifest {
     pub(crate) repeats_prompts: bool,
     /// What became of the prefix caches, where a file's own text was sent.
     pub(crate) cache_use: Option<CacheUse>,
+    /// Between a conversation's turns, where a file has delays of its own.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub(crate) mean_pause: Option<Duration>,
     pub(crate) shard: Shard,
     /// Of a shard's machine, ahead of the first backend that tells its time.
     pub(crate) clock_offset_ms: Option<f64>,
@@ -54,6 +58,7 @@ impl Manifest {
             skipped_rows: 0,
             repeats_prompts: false,
             cache_use: None,
+            mean_pause: None,
             shard: Shard::WHOLE,
             clock_offset_ms: None,
         }

@@ -1,5 +1,7 @@
 //! A file's own prompts, requests and conversations, sent as they are written.
 
+use std::time::Duration;
+
 use paceline_catalog::{Tokenizer, chat_text};
 use paceline_protocol::{Endpoint, Object, Prompt, Request, RequestLimits};
 use serde_json::value::RawValue;
@@ -9,6 +11,8 @@ use super::sharing::Overlap;
 use super::{Fields, Seed, Turn, count_chat, fields, mark, raw};
 use crate::profile::{Api, WorkloadSpec};
 
+/// Of English, where there is no tokenizer to ask.
+pub(super) const BYTES_PER_TOKEN: usize = 4;
 /// Stands in for a reply that a dataset does not have. Each word is one token to most models.
 const FILLER: [&str; 8] = ["Here", "is", "what", "I", "think", "about", "that", "question"];
 
@@ -22,14 +26,33 @@ pub(super) struct Literal {
 
 #[derive(Debug)]
 pub(super) enum Script {
-    Request { endpoint: Endpoint, body: Box<RawValue> },
-    Dialogue { system: Option<String>, exchanges: Vec<Exchange> },
+    /// `model` is a position among those that the file names.
+    Request {
+        endpoint: Endpoint,
+        body: Box<RawValue>,
+        answer: Option<Box<str>>,
+        model: Option<usize>,
+    },
+    Dialogue {
+        system: Option<String>,
+        exchanges: Vec<Exchange>,
+    },
+    /// Each turn sends the messages before one of `ends`, with the same other fields.
+    Transcript {
+        fields: Box<RawValue>,
+        messages: Vec<Box<RawValue>>,
+        ends: Vec<usize>,
+    },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Exchange {
     pub(super) question: String,
+    pub(super) images: Vec<String>,
     pub(super) reply: Option<String>,
+    pub(super) output: Option<u32>,
+    /// Before it is asked.
+    pub(super) delay: Option<Duration>,
 }
 
 /// The first thing that a row gives a model to read.
@@ -54,7 +77,12 @@ impl Script {
             if target == Endpoint::Chat && !prompt.get().starts_with('"') {
                 // Only text can be a message.
                 body.insert("prompt".to_owned(), prompt);
-                return Self::Request { endpoint: Endpoint::Completions, body: raw(&body) };
+                return Self::Request {
+                    endpoint: Endpoint::Completions,
+                    body: raw(&body),
+                    answer: None,
+                    model: None,
+                };
             }
             let input = if target == Endpoint::Chat {
                 raw(&json!([{"role": "user", "content": prompt}]))
@@ -63,40 +91,124 @@ impl Script {
             };
             body.insert(target.input_key().to_owned(), input);
         }
-        Self::Request { endpoint: target, body: raw(&body) }
+        Self::Request { endpoint: target, body: raw(&body), answer: None, model: None }
+    }
+
+    pub(super) fn endpoint(&self, spec: &WorkloadSpec) -> Endpoint {
+        match self {
+            Self::Request { endpoint, .. } => *endpoint,
+            Self::Dialogue { exchanges, .. }
+                if !matches!(spec.endpoint, None | Some(Api::Chat))
+                    && exchanges.iter().all(|it| it.images.is_empty()) =>
+            {
+                spec.default_endpoint()
+            }
+            _ => Endpoint::Chat,
+        }
     }
 
     /// What the model reads first, without a template.
     pub(super) fn leading_text(&self) -> String {
+        let of_chat = |body: &Object| {
+            let before = ["tools", "system"].map(|key| body.raw(key).unwrap_or_default());
+            before.concat() + &chat_text(body)
+        };
         match self {
             Self::Dialogue { system, exchanges } => {
                 system.iter().chain([&exchanges[0].question]).cloned().collect()
             }
-            Self::Request { endpoint, body } => {
-                let body = Object::parse(body.get()).unwrap_or_default();
-                match endpoint {
-                    Endpoint::Chat => body.raw("tools").unwrap_or_default().to_owned() + &chat_text(&body),
-                    // Each id becomes a word.
-                    Endpoint::Completions => body
-                        .get("prompt")
-                        .unwrap_or_else(|| body.raw("prompt").unwrap_or_default().replace(',', " ")),
-                    _ => String::new(),
+            Self::Transcript { fields, messages, ends } => {
+                let mut body = Object::parse(fields.get()).unwrap_or_default();
+                body.set("messages", &messages[..ends[0]]);
+                of_chat(&body)
+            }
+            Self::Request { endpoint, body, .. } => {
+                let (body, key) = (Object::parse(body.get()).unwrap_or_default(), endpoint.input_key());
+                if key == "messages" {
+                    return of_chat(&body);
                 }
+                // Each id becomes a word.
+                let input =
+                    body.get(key).unwrap_or_else(|| body.raw(key).unwrap_or_default().replace(',', " "));
+                body.get::<String>("instructions").unwrap_or_default() + &input
+            }
+        }
+    }
+
+    /// Of a prompt that is token ids.
+    pub(super) fn id_count(&self) -> Option<u32> {
+        let Self::Request { endpoint, body, .. } = self else { return None };
+        Some(Object::parse(body.get()).ok()?.get::<Vec<u32>>(endpoint.input_key())?.len() as u32)
+    }
+
+    /// Everything that it says.
+    pub(super) fn visit_text(&self, mut visit: impl FnMut(&str)) {
+        match self {
+            Self::Request { body, answer, .. } => {
+                [body.get()].into_iter().chain(answer.as_deref()).for_each(visit)
+            }
+            Self::Transcript { fields, messages, .. } => {
+                messages.iter().chain([fields]).for_each(|raw| visit(raw.get()))
+            }
+            Self::Dialogue { system, exchanges } => {
+                for Exchange { question, images, reply, output, delay } in exchanges {
+                    let stated =
+                        (output.is_some() || delay.is_some()).then(|| format!("{output:?}{delay:?}"));
+                    reply.iter().chain([question]).chain(images).chain(&stated).for_each(|text| visit(text));
+                }
+                system.iter().for_each(|text| visit(text));
             }
         }
     }
 
     /// An upper bound on any turn's prompt, but for filler and template.
     pub(super) fn bytes(&self) -> usize {
+        let mut bytes = 0;
+        self.visit_text(|text| bytes += text.len() + 32);
+        bytes
+    }
+
+    /// The dataset's own answer to a turn, with any calls that it makes.
+    pub(super) fn reply(&self, turn: usize) -> Option<String> {
         match self {
-            Self::Request { body, .. } => body.get().len(),
-            Self::Dialogue { system, exchanges } => {
-                let said =
-                    exchanges.iter().flat_map(|exchange| exchange.reply.iter().chain([&exchange.question]));
-                said.chain(system).map(|text| text.len() + 32).sum()
+            Self::Request { answer, .. } => answer.as_deref().map(str::to_owned),
+            Self::Dialogue { exchanges, .. } => exchanges[turn].reply.clone(),
+            Self::Transcript { messages, ends, .. } => {
+                let message: Value = serde_json::from_str(messages.get(ends[turn])?.get()).ok()?;
+                let parts = message["content"].as_array().into_iter().flatten().map(|part| &part["text"]);
+                let said = [&message["reasoning_content"], &message["content"]]
+                    .into_iter()
+                    .chain(parts)
+                    .filter_map(Value::as_str);
+                let calls = message["tool_calls"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(|call| call["function"].to_string());
+                Some(said.map(str::to_owned).chain(calls).collect())
             }
         }
     }
+
+    pub(super) fn stated_output(&self, turn: usize) -> Option<u32> {
+        if let Self::Dialogue { exchanges, .. } = self { exchanges[turn].output } else { None }
+    }
+
+    pub(super) fn delay(&self, turn: usize) -> Option<Duration> {
+        if let Self::Dialogue { exchanges, .. } = self { exchanges[turn].delay } else { None }
+    }
+}
+
+/// What a user says: the images, then the text.
+pub(super) fn content(text: &str, images: &[String]) -> Value {
+    if images.is_empty() {
+        return text.into();
+    }
+    let parts = images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+    // LLaVA's files mark where an image goes.
+    parts
+        .chain([json!({"type": "text", "text": text.replace("<image>\n", "").replace("<image>", "")})])
+        .collect()
 }
 
 impl Literal {
@@ -104,6 +216,7 @@ impl Literal {
         match &self.script {
             Script::Request { .. } => 1,
             Script::Dialogue { exchanges, .. } => exchanges.len(),
+            Script::Transcript { ends, .. } => ends.len(),
         }
     }
 
@@ -120,9 +233,9 @@ impl Literal {
 
     /// The length of the dataset's own reply, where it has one.
     pub(super) async fn reply_length(&self, turn: usize, tokenizer: Option<&Tokenizer>) -> Option<u32> {
-        let Script::Dialogue { exchanges, .. } = &self.script else { return None };
-        let ids = tokenizer?.encode(exchanges[turn].reply.as_ref()?, false).await.ok()?;
-        Some((ids.len() as u32).max(1))
+        let reply = self.script.reply(turn)?;
+        let counted = async { tokenizer?.encode(&reply, false).await.ok() }.await;
+        Some(counted.map_or(reply.len().div_ceil(BYTES_PER_TOKEN), |ids| ids.len()).max(1) as u32)
     }
 
     /// Needs the lengths of the turns before this one. `mark` is the round's, if prompts are marked.
@@ -134,30 +247,34 @@ impl Literal {
 
     fn as_written(&self, turn: usize, spec: &WorkloadSpec) -> (Endpoint, Fields) {
         let (system, exchanges) = match &self.script {
-            Script::Request { endpoint, body } => {
+            Script::Request { endpoint, body, .. } => {
                 return (*endpoint, serde_json::from_str(body.get()).unwrap_or_default());
+            }
+            Script::Transcript { fields, messages, ends } => {
+                let mut body: Fields = serde_json::from_str(fields.get()).unwrap_or_default();
+                body.insert("messages".to_owned(), raw(&messages[..ends[turn]]));
+                return (Endpoint::Chat, body);
             }
             Script::Dialogue { system, exchanges } => (system, exchanges),
         };
-        let mut said: Vec<(&str, String)> = system.iter().map(|text| ("system", text.clone())).collect();
+        let asked = |exchange: &Exchange| ("user", content(&exchange.question, &exchange.images));
+        let mut said: Vec<(&str, Value)> =
+            system.iter().map(|text| ("system", text.as_str().into())).collect();
         for (exchange, &(_, length)) in exchanges[..turn].iter().zip(&self.lengths) {
             let filler =
                 || FILLER.iter().cycle().take(length as usize).copied().collect::<Vec<_>>().join(" ");
             said.extend([
-                ("user", exchange.question.clone()),
-                ("assistant", exchange.reply.clone().unwrap_or_else(filler)),
+                asked(exchange),
+                ("assistant", exchange.reply.clone().unwrap_or_else(filler).into()),
             ]);
         }
-        said.push(("user", exchanges[turn].question.clone()));
-        let (endpoint, input) = match spec.endpoint {
-            None | Some(Api::Chat) => (
-                Endpoint::Chat,
-                said.iter().map(|(role, text)| json!({"role": role, "content": text})).collect(),
-            ),
-            Some(_) => (
-                spec.default_endpoint(),
-                Value::from(said.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n\n")),
-            ),
+        said.push(asked(&exchanges[turn]));
+        let endpoint = self.script.endpoint(spec);
+        let input = match endpoint {
+            Endpoint::Chat => {
+                said.iter().map(|(role, text)| json!({"role": role, "content": text})).collect()
+            }
+            _ => Value::from(Vec::from_iter(said.iter().filter_map(|(_, text)| text.as_str())).join("\n\n")),
         };
         (endpoint, fields([(endpoint.input_key(), input)]))
     }
@@ -178,7 +295,16 @@ impl Literal {
                     self.lengths[earlier].0.map(|prompt| prompt + self.lengths[earlier].1)
                 }
             };
-            Turn { endpoint, fields, prompt_tokens, output_tokens, planned_cache }
+            let model = if let Script::Request { model, .. } = self.script { model } else { None };
+            Turn {
+                endpoint,
+                fields,
+                prompt_tokens,
+                output_tokens,
+                planned_cache,
+                model,
+                pause: self.script.delay(turn),
+            }
         };
         self.lengths.iter().enumerate().map(turn).collect()
     }
@@ -187,11 +313,14 @@ impl Literal {
 /// The longest of a request's prompts, in tokens, and whether that is the exact length of all of it.
 pub(super) async fn count(prompts: &[Prompt], body: &Fields, tokenizer: Option<&Tokenizer>) -> (u32, bool) {
     if let Some(messages) = body.get("messages").filter(|_| prompts.is_empty()) {
-        // Tools lengthen a prompt in ways that only the engine knows.
-        let is_plain =
-            !["tools", "functions", "chat_template_kwargs"].iter().any(|key| body.contains_key(*key));
+        // Tools and images lengthen a prompt in ways that only the engine knows.
+        let is_plain = !["tools", "functions", "chat_template_kwargs", "system"]
+            .iter()
+            .any(|key| body.contains_key(*key))
+            && !["\"tool_calls\"", "\"type\""].iter().any(|key| messages.get().contains(key));
         let at_least = || (messages.get().split_whitespace().count() as u32, false);
-        return count_chat(tokenizer, messages).await.map_or_else(at_least, |tokens| (tokens, is_plain));
+        let counted = count_chat(tokenizer.filter(|_| !messages.get().contains("\"image")), messages).await;
+        return counted.map_or_else(at_least, |tokens| (tokens, is_plain));
     }
     let (mut longest, mut is_exact) = (0, prompts.len() == 1);
     for prompt in prompts {

@@ -1,10 +1,10 @@
 //! Settles each row's lengths, and leaves out the rows that some backend has no room for.
 
 use paceline_catalog::SetupError;
-use paceline_protocol::check_vocabulary;
+use paceline_protocol::{Endpoint, check_vocabulary};
 
 use super::file::{Content, DataFile, Row};
-use super::literal::{self, Literal};
+use super::literal::{self, Literal, Script};
 use super::sharing::{self, Overlap};
 use super::{Constraints, Seed, raw};
 use crate::Profile;
@@ -26,6 +26,13 @@ pub(super) struct UsableRows {
 /// How many rows the counted requests of a run take, if they never start over.
 pub(super) fn counted_rows(profile: &Profile) -> u64 {
     profile.base_requests().map_or(u64::MAX, |requests| requests.saturating_mul(profile.most_rounds().into()))
+}
+
+/// Twice those that a run of a stated length takes, in case some are too long.
+pub(super) fn wanted_rows(profile: &Profile) -> u64 {
+    profile
+        .base_requests()
+        .map_or(0, |_| counted_rows(profile).saturating_add(super::spare_rows(profile)).saturating_mul(2))
 }
 
 pub(super) async fn usable_rows(
@@ -57,13 +64,20 @@ pub(super) async fn usable_rows(
             Content::Literal(literal) => {
                 let mut outputs = Vec::new();
                 for turn in 0..literal.turn_count() {
-                    let reply = literal
-                        .reply_length(
-                            turn,
-                            limits.tokenizer.as_ref().filter(|_| spec.output_tokens.is_none()),
-                        )
-                        .await;
-                    outputs.push(own_output.or(reply).unwrap_or_else(|| spec.output_lengths().draw(rng)));
+                    let tokenizer = limits.tokenizer.as_ref().filter(|_| counts_all);
+                    let stated = literal.script.stated_output(turn).or(own_output);
+                    let own = match stated {
+                        _ if spec.output_tokens.is_some() => None,
+                        // A limit on the last turn says nothing of the earlier ones.
+                        Some(_)
+                            if turn + 1 == literal.turn_count()
+                                || !matches!(literal.script, Script::Transcript { .. }) =>
+                        {
+                            stated
+                        }
+                        _ => literal.reply_length(turn, tokenizer).await.or(stated),
+                    };
+                    outputs.push(own.unwrap_or_else(|| spec.output_lengths().draw(rng)));
                 }
                 let longest = measure(literal, outputs, mark, counts_all, profile, limits).await;
                 longest.map_err(|problem| SetupError::new(format!("{}:{}", file.name, row.line), problem))?
@@ -103,6 +117,8 @@ fn settle_cache_use(
         Content::Sizes(_) => None,
     }));
     literals.first()?;
+    // An encoder has no cache.
+    literals.retain(|literal| literal.script.endpoint(&profile.workload).generates());
     let overlaps =
         sharing::overlaps(literals.iter().map(|literal| literal.script.leading_text()), is_thorough);
     literals.iter_mut().zip(overlaps).for_each(|(literal, overlap)| literal.overlap = overlap);
@@ -141,7 +157,8 @@ async fn measure(
         check_vocabulary(endpoint.input_key(), &prompts, limits.vocabulary.unwrap_or(u32::MAX))
             .map_err(|error| error.message)?;
         let (tokens, is_exact) = literal::count(&prompts, &body, tokenizer).await;
-        literal.lengths.push((is_exact.then_some(tokens), output));
+        // Another API renders its messages in its own way.
+        literal.lengths.push((Some(tokens).filter(|_| is_exact && endpoint != Endpoint::Messages), output));
         longest = longest.max(u64::from(tokens) + if !endpoint.generates() { 0 } else { output.into() });
     }
     Ok(longest)

@@ -1,6 +1,7 @@
 //! What is sent: a function of the seed, the round and a request's number, and of nothing else.
 
 mod file;
+mod images;
 mod literal;
 mod mark;
 mod measure;
@@ -8,10 +9,12 @@ mod sharing;
 mod synthetic;
 mod words;
 
+use std::io::Read;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use paceline_catalog::Tokenizer;
+use paceline_catalog::{SetupError, Tokenizer, open_text};
 use paceline_protocol::{Endpoint, Object, PromptForm};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -33,6 +36,8 @@ use words::Words;
 
 /// Plain prose on many subjects, in paragraphs.
 pub(crate) const CORPUS: &str = include_str!("corpus.txt");
+
+const MAX_CORPUS_BYTES: u64 = 4 << 20;
 
 /// A request's members, each kept as it was written.
 pub(crate) type Fields = IndexMap<String, Box<RawValue>>;
@@ -60,6 +65,24 @@ pub(crate) struct Turn {
     pub(crate) output_tokens: u32,
     /// How much of the prompt an engine may fairly have cached. `None` is any amount.
     pub(crate) planned_cache: Option<u32>,
+    /// Its position among the models that a capture names.
+    pub(crate) model: Option<usize>,
+    /// Before it is sent, in place of the think time.
+    pub(crate) pause: Option<Duration>,
+}
+
+impl Turn {
+    fn new(endpoint: Endpoint, fields: Fields) -> Self {
+        Self {
+            endpoint,
+            fields,
+            prompt_tokens: None,
+            output_tokens: 0,
+            planned_cache: None,
+            model: None,
+            pause: None,
+        }
+    }
 }
 
 pub(crate) struct Conversation {
@@ -117,6 +140,7 @@ pub(crate) struct Workload {
     /// Empty for a synthetic workload.
     rows: Vec<Row>,
     composer: Composer,
+    image_folder: Option<PathBuf>,
     /// What any two chat prompts share.
     template_tokens: u32,
     /// The rows of a round, where that is fixed.
@@ -142,23 +166,35 @@ impl Workload {
             Some(tokenizer) => Words::find(tokenizer, limits.vocabulary).await?,
             None => None,
         };
-        let words = words.unwrap_or_else(|| Words::ids_only(limits.vocabulary));
-        let is_chat = spec.default_endpoint() == Endpoint::Chat;
-        if invents && !words.has_text() && (is_chat || limits.text_only.is_some()) {
-            let cause = limits.text_only.as_ref().map_or("chat messages are text".to_owned(), |name| {
-                format!("backend `{name}` takes only text")
-            });
+        let mut words = words.unwrap_or_else(|| Words::ids_only(limits.vocabulary));
+        let needs_text = match spec.default_endpoint() {
+            Endpoint::Chat => Some("chat messages are text".to_owned()),
+            Endpoint::Rerank => Some("documents are text".to_owned()),
+            _ => spec.corpus.as_ref().map(|_| "a corpus is text".to_owned()),
+        };
+        let needs_text =
+            limits.text_only.as_ref().map(|name| format!("backend `{name}` takes only text")).or(needs_text);
+        if let Some(cause) = needs_text.filter(|_| invents && !words.has_text()) {
             let problem = format!(
                 "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, \
                  or set `models.NAME.tokenizer`"
             );
             return Err(profile.error("workload", problem).into());
         }
+        if let Some((corpus, tokenizer)) = read_corpus(&spec)?.zip(tokenizer).filter(|_| invents) {
+            let tokens = words.adopt(&corpus, tokenizer).await?;
+            if spec.prompt_lengths().longest().saturating_mul(spec.turn_count()) > tokens {
+                tracing::warn!(
+                    "the corpus has only {tokens} tokens, so a longer prompt repeats it, which flatters speculation"
+                );
+            }
+        }
         let composer = Composer::new(words, &spec, tokenizer.filter(|_| invents)).await;
         let mut workload = Self {
             spec,
             rows: Vec::new(),
             composer,
+            image_folder: file.as_ref().and_then(|file| file.image_folder.clone()),
             template_tokens: 0,
             rows_per_round: 0,
             uncounted_rows: 0,
@@ -204,12 +240,24 @@ impl Workload {
         Err(profile.error("workload.prompt_tokens", problem).into())
     }
 
-    /// Whether its first request asks for output tokens.
-    pub(crate) fn generates(&self) -> bool {
+    /// That of its first request.
+    pub(crate) fn endpoint(&self) -> Endpoint {
         match self.rows.first().map(|row| &row.content) {
-            Some(Content::Literal(literal)) => literal.body(0, &self.spec, None).0.generates(),
-            _ => self.spec.default_endpoint().generates(),
+            Some(Content::Literal(literal)) => literal.script.endpoint(&self.spec),
+            _ => self.spec.default_endpoint(),
         }
+    }
+
+    /// Between a conversation's turns, where a file has delays of its own.
+    pub(crate) fn mean_pause(&self) -> Option<Duration> {
+        let literals = self.rows.iter().filter_map(|row| match &row.content {
+            Content::Literal(literal) => Some(literal),
+            Content::Sizes(_) => None,
+        });
+        let delays =
+            Vec::from_iter(literals.flat_map(|it| (1..it.turn_count()).map(|turn| it.script.delay(turn))));
+        let all: Duration = delays.iter().map(|delay| delay.unwrap_or(self.spec.think_time)).sum();
+        delays.iter().any(Option::is_some).then(|| all / delays.len() as u32)
     }
 
     /// How many conversations there are before they repeat. `None` if they never do.
@@ -254,7 +302,7 @@ impl Workload {
             }
         };
         let (row, shared) = (row.map(|row| &self.rows[row as usize]), round.fresh.with("pass", pass));
-        let (turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
+        let (mut turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
             None => self.composer.invent(spec, round.prompts, seq, form)?,
             Some((Content::Literal(literal), _)) => (
                 literal.turns(spec, self.mark(shared), self.template_tokens),
@@ -266,6 +314,9 @@ impl Workload {
                 (vec![turn], !sizes.blocks.is_empty())
             }
         };
+        if let Some(folder) = &self.image_folder {
+            turns.iter_mut().try_for_each(|turn| images::inline(&mut turn.fields, folder))?;
+        }
         let own = shared.with("conversation", seq);
         let scope = |turn: usize| match (spec.cache, self.cache_use) {
             (Some(true), _) => None,
@@ -281,6 +332,21 @@ impl Workload {
     fn mark(&self, round: Seed) -> Option<Seed> {
         (self.cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(round)
     }
+}
+
+/// The start of the text that prompts are cut from.
+pub(crate) fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupError> {
+    let Some(path) = spec.corpus_file() else { return Ok(spec.corpus.as_ref().map(|_| CORPUS.to_owned())) };
+    let mut bytes = Vec::new();
+    open_text(path)?
+        .take(MAX_CORPUS_BYTES)
+        .read_to_end(&mut bytes)
+        .map_err(|error| SetupError::new(path.display(), error))?;
+    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    if text.trim().is_empty() || text.contains('\0') {
+        return Err(SetupError::new(path.display(), "is empty, or is not text"));
+    }
+    Ok(Some(text))
 }
 
 /// The rows that a run would like for its warm-up and its uncounted requests.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-const BLOCK_BYTES: usize = 32;
+pub(super) const BLOCK_BYTES: usize = 32;
 /// Less than this is a common turn of phrase, and under one block of an engine's cache.
 const FEWEST_SHARED_BLOCKS: usize = 2;
 

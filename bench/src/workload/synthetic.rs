@@ -8,12 +8,13 @@ use rand::Rng;
 use serde_json::{Value, json};
 
 use super::words::{Word, Words};
-use super::{Seed, Turn, count_chat, fields};
+use super::{Seed, Turn, count_chat, fields, images, literal};
 use crate::BenchError;
 use crate::profile::WorkloadSpec;
 
 /// Opens each chat message. Templates trim a leading space, which would change the first word's token.
 const LEAD_IN: &str = "Words:";
+const QUERY_TOKENS: u32 = 16;
 
 pub(super) struct Composer {
     words: Words,
@@ -66,6 +67,9 @@ impl Composer {
         form: PromptForm,
     ) -> Result<(Vec<Turn>, bool), BenchError> {
         let rng = &mut round.with("request", seq).rng();
+        if self.endpoint == Endpoint::Rerank || spec.batch_size() > 1 {
+            return Ok((vec![self.batch(spec, rng, form)?], false));
+        }
         let own_words = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
         // At least the last word is the request's own.
         let shared = if rng.random_bool(spec.prefix_hit_rate.unwrap_or(1.0)) {
@@ -74,23 +78,57 @@ impl Composer {
             0
         };
         let group = round.with("prefix", rng.random_range(0..spec.prefix_groups.map_or(1, u64::from)));
-        let mut first: Vec<Word> = self.words.draw(shared, &mut group.rng()).collect();
+        let mut first: Vec<Word> = self.words.draw(shared, &mut group.rng());
         first.extend(self.words.draw(own_words - shared, rng));
 
         let (mut history, mut turns) = (vec![first], Vec::<Turn>::new());
         let mut cached = Some(self.overhead() + shared)
             .filter(|_| self.endpoint != Endpoint::Chat || !self.template_tokens.is_empty());
+        let pictures = spec.images.into_iter().flat_map(|images| (0..images.count).map(move |_| images));
+        let pictures = Vec::from_iter(pictures.map(|images| images::invent(images, rng)));
         loop {
             let output = spec.output_lengths().draw(rng);
-            turns.push(self.turn(&history, output, cached, form)?);
+            let mut turn = self.turn(&history, output, cached, form)?;
+            if !pictures.is_empty() {
+                let mut messages = self.messages(&history);
+                let mut content =
+                    literal::content(messages[0]["content"].as_str().unwrap_or_default(), &pictures);
+                // A shared prefix must come first to be one.
+                content
+                    .as_array_mut()
+                    .into_iter()
+                    .for_each(|parts| parts.rotate_right(usize::from(shared > 0)));
+                messages[0]["content"] = content;
+                // Only an engine knows how many tokens it makes of a picture.
+                (turn.fields, turn.prompt_tokens) = (fields([("messages", messages)]), None);
+            }
+            turns.push(turn);
             if turns.len() == spec.turn_count() as usize {
                 return Ok((turns, shared > 0));
             }
             cached = turns.last().and_then(|turn| turn.prompt_tokens);
             // The reply in the history is made up too, so that it is the same on every backend.
             let question = spec.prompt_lengths().draw(rng);
-            history.extend([output, question].map(|length| self.words.draw(length, rng).collect()));
+            history.extend([output, question].map(|length| self.words.draw(length, rng)));
         }
+    }
+
+    /// Texts to embed, or documents to rank against a query.
+    fn batch(&self, spec: &WorkloadSpec, rng: &mut impl Rng, form: PromptForm) -> Result<Turn, BenchError> {
+        let ranks = self.endpoint == Endpoint::Rerank;
+        let form = if ranks { PromptForm::Text } else { form };
+        let (mut inputs, mut tokens) = (Vec::new(), 0);
+        for _ in 0..spec.batch_size() {
+            let length = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
+            inputs.push(self.prompt(&self.words.draw(length, rng), form)?);
+            tokens += length + self.overhead();
+        }
+        let mut body = fields([(self.endpoint.input_key(), inputs.into())]);
+        if ranks {
+            body.extend(fields([("query", self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?)]));
+        }
+        // How a query is joined to each document is the engine's affair.
+        Ok(Turn { prompt_tokens: Some(tokens).filter(|_| !ranks), ..Turn::new(self.endpoint, body) })
     }
 
     /// Rows that share block ids get the same words there, within one round.
@@ -103,12 +141,13 @@ impl Composer {
         form: PromptForm,
     ) -> Result<Turn, BenchError> {
         let length = row.prompt.saturating_sub(self.overhead()).max(1);
-        let mut words: Vec<Word> = Vec::with_capacity(length as usize);
+        let (mut words, mut left) = (Vec::with_capacity(length as usize), length);
         for &block in &row.blocks {
-            let wanted = row.block_tokens.min(length - words.len() as u32);
+            let wanted = row.block_tokens.min(left);
             words.extend(self.words.draw(wanted, &mut round.with("block", block.into()).rng()));
+            left -= wanted;
         }
-        words.extend(self.words.draw(length - words.len() as u32, &mut round.with("request", seq).rng()));
+        words.extend(self.words.draw(left, &mut round.with("request", seq).rng()));
         self.turn(&[words], output, row.blocks.is_empty().then(|| self.overhead()), form)
     }
 
@@ -119,7 +158,7 @@ impl Composer {
         planned_cache: Option<u32>,
         form: PromptForm,
     ) -> Result<Turn, BenchError> {
-        let word_count = history.iter().map(Vec::len).sum::<usize>() as u32;
+        let word_count = history.iter().map(|words| self.words.length(words)).sum::<u32>();
         let (input, prompt_tokens) = match self.endpoint {
             Endpoint::Chat => (
                 self.messages(history),
@@ -127,13 +166,8 @@ impl Composer {
             ),
             _ => (self.prompt(&history[0], form)?, Some(word_count + self.words.frame_length())),
         };
-        Ok(Turn {
-            endpoint: self.endpoint,
-            fields: fields([(self.endpoint.input_key(), input)]),
-            prompt_tokens,
-            output_tokens: output,
-            planned_cache,
-        })
+        let bare = Turn::new(self.endpoint, fields([(self.endpoint.input_key(), input)]));
+        Ok(Turn { prompt_tokens, output_tokens: output, planned_cache, ..bare })
     }
 
     fn prompt(&self, words: &[Word], form: PromptForm) -> Result<Value, BenchError> {

@@ -57,7 +57,9 @@ pub(in crate::analysis) fn shortfall(Entry { run, cell }: Entry) -> Option<Strin
         return (most < users)
             .then(|| format!("a round had only {most} requests, so no more ran at once; raise `requests`"));
     }
-    let thinking = run.manifest.as_ref()?.profile.workload.think_time.as_secs_f64() * flow.later_turns;
+    let manifest = run.manifest.as_ref()?;
+    let thinking =
+        manifest.mean_pause.unwrap_or(manifest.profile.workload.think_time).as_secs_f64() * flow.later_turns;
     let busy = flow.rate_of(flow.busy_seconds + thinking)?;
     let idle_ms = (users - busy) * flow.seconds() / flow.requests * 1e3;
     (busy < REACHED * users && idle_ms > IDLE_FLOOR_MS).then(|| {

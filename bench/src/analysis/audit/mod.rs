@@ -16,6 +16,8 @@ use crate::store::IncidentKind;
 
 /// Any fault is warned of. From one request in this many, the verdict is withheld too.
 const WITHHOLD_ONE_IN: u64 = 100;
+/// From this share of looping outputs, speculation gains noticeably by them.
+const LOOPING_ONE_IN: u64 = 10;
 /// A p99 needs this many samples to have one beyond it.
 const SAMPLES_FOR_P99: u64 = 100;
 
@@ -110,6 +112,14 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
              nor seen; set `requests` so that rounds × requests fits the file"
         );
         warnings.push(Warning::new(Kind::CacheHits, cell, message, true).at_any_load());
+    }
+    if super::figures::acceptance(cell).is_some() && cell.looping > 0 && cell.looping * LOOPING_ONE_IN >= ok {
+        let message = format!(
+            "{name} ({load}) speculates, and {} of its {ok} outputs repeat themselves, which makes drafts easy \
+             and flatters it; try `corpus`, or a file of real prompts",
+            cell.looping
+        );
+        warnings.push(Warning::new(Kind::LoopingOutput, cell, message, false));
     }
     warnings.extend(load::warnings(entry));
     if (1..SAMPLES_FOR_P99).contains(&ok) {

@@ -5,10 +5,7 @@ use std::io::{BufRead, Cursor, SeekFrom};
 use csv::{ByteRecord, Position, ReaderBuilder};
 
 use super::{Content, Fault, Rows, Sizes, each_line, time};
-use crate::profile::MAX_TOKENS;
-
-pub(super) const EXPECTED_HEADER: &str = "has no header that names the prompt and output lengths, such as \
-    `TIMESTAMP,ContextTokens,GeneratedTokens` or `Timestamp,Request tokens,Response tokens`";
+use crate::profile::{MAX_TOKENS, TimeUnit};
 
 const PROMPT_COLUMNS: [&str; 5] =
     ["contexttokens", "requesttokens", "inputlength", "inputtokens", "prompttokens"];
@@ -17,6 +14,7 @@ const OUTPUT_COLUMNS: [&str; 4] = ["generatedtokens", "responsetokens", "outputl
 pub(super) struct Layout {
     delimiter: u8,
     time: Option<usize>,
+    unit: Option<TimeUnit>,
     prompt: usize,
     output: usize,
     width: usize,
@@ -41,9 +39,15 @@ impl Layout {
         let names: Vec<String> = cells.map(letters).collect();
         let find = |known: &[&str]| names.iter().position(|name| known.contains(&name.as_str()));
         let (prompt, output) = (find(&PROMPT_COLUMNS)?, find(&OUTPUT_COLUMNS)?);
+        let after_time =
+            |name: &'_ str| name.strip_prefix("timestamp").or(name.strip_prefix("time")).map(str::to_owned);
+        let time = names.iter().position(|name| {
+            after_time(name).is_some_and(|rest| rest.is_empty() || rest.parse::<TimeUnit>().is_ok())
+        });
         Some(Self {
             delimiter,
-            time: find(&["timestamp", "time"]),
+            time,
+            unit: time.and_then(|column| after_time(&names[column])?.parse().ok()),
             prompt,
             output,
             width: names.len(),
@@ -59,6 +63,7 @@ pub(super) fn read(reader: impl BufRead, layout: &Layout, rows: &mut Rows) -> Re
         .has_headers(false)
         .flexible(true)
         .from_reader(Cursor::new(Vec::new()));
+    rows.note_layout(|| "lengths, for made-up prompts".to_owned());
     let (mut record, mut is_past_header) = (ByteRecord::new(), false);
     each_line(reader, |number, line| {
         line.as_bytes().clone_into(cells.get_mut().get_mut());
@@ -83,12 +88,10 @@ fn read_row(record: &ByteRecord, line: u32, layout: &Layout, rows: &mut Rows) ->
     }
     let cell = |column: usize| String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii());
     let (prompt, output) = (count(&cell(layout.prompt), "prompt")?, count(&cell(layout.output), "output")?);
-    let at = || {
-        layout
-            .time
-            .map(|column| time::from_cell(&cell(column), layout.expects_dates, layout.delimiter))
-            .transpose()
-    };
+    let unit = rows.spec.time_unit.or(layout.unit);
+    let at = layout
+        .time
+        .map(|column| time::from_cell(&cell(column), unit, layout.expects_dates, layout.delimiter));
     if layout.time.is_some_and(|column| !cell(column).contains(|character: char| character.is_ascii_digit()))
     {
         return Err("has no time; if it is a row of totals, remove it".to_owned());

@@ -1,13 +1,15 @@
 //! Small files in each format, and as users' tools really save them.
 
 use super::{Content, DataFile};
+use crate::Profile;
 use crate::profile::WorkloadSpec;
 
 fn read(name: &str, bytes: impl AsRef<[u8]>, replay: bool) -> Result<DataFile, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
-    DataFile::read(&folder.path().join(name), &WorkloadSpec::default(), replay)
-        .map_err(|error| error.to_string())
+    let mut profile = Profile::default();
+    profile.load.replay.extend(replay.then_some(1.0));
+    DataFile::read(&folder.path().join(name), &profile).map_err(|error| error.to_string())
 }
 
 /// Each row's time in ms after the first, its prompt length and its output length.
@@ -114,15 +116,75 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         ("a.csv", "when,in,out\n1,2,3".to_owned(), "a.csv:1: has no header"),
         ("a", "{\"prompt\": \"a\", \"at\": 1}\n{\"prompt\": \"b".to_owned(), "a:2: is not valid JSON"),
         ("a", "{\"prompt\": [1, -2]}".to_owned(), "a:1: token id -2 at `prompt[1]` is negative"),
-        ("a", "{\"Question\": \"a\"}".to_owned(), "its keys are: Question"),
+        ("a", r#"{"Frage": "a", "id": 1}"#.to_owned(), "--column. Its columns are: Frage, id"),
+        ("a", r#"{"question": "a", "text": "b"}"#.to_owned(), "both `question` and `text` could be"),
+        ("a", r#"{"text": "a", "audio": "a.wav"}"#.to_owned(), "`audio` would change the work"),
+        ("a", r#"{"text": "a", "delay": 50}"#.to_owned(), "`delay` is kept only between"),
+        ("a", r#"{"text": "a", "image": "a"}"#.to_owned(), "is not a PNG"),
+        ("a.csv", "prompt\none, two".to_owned(), "a.csv:2: has 2 cells"),
+        (
+            "a",
+            r#"{"input_length": 9, "timestamp": 0.5}"#.to_owned()
+                + "\n"
+                + r#"{"input_length": 9, "timestamp": 2}"#,
+            "set `time_unit`",
+        ),
+        ("a", r#"{"input_length": 4000, "timestamp": 0, "hash_ids": [1]}"#.to_owned(), "set `block_tokens`"),
         (
             "a",
             "[\n{\"turns\": [\"a\"], \"at\": 1},\n{\"turns\": 3}]".to_owned(),
-            "a:3: entry 2: `turns` must be",
+            "a:3: entry 2: has no column",
         ),
         ("a", "just text".to_owned(), "a:1: has no time"),
     ] {
         let error = read(name, &text, true).err().unwrap_or_default();
         assert!(error.contains(expected), "{text}: {error}");
     }
+}
+
+#[test]
+fn a_dataset_gives_its_prompt_its_request_fields_and_nothing_else() {
+    let prompt = |text: &str| format!(r#"Completions {{"prompt":"{text}"}}"#);
+    for (name, text, expected) in [
+        (
+            "a",
+            r#"{"Question": "q", "choices": ["x", "y"], "answer": 1, "subject": "s"}"#,
+            prompt(r"q\n\nA. x\nB. y"),
+        ),
+        ("a", r#"{"instruction": "i", "input": "x", "output": "o", "text": "all"}"#, prompt(r"i\n\nx")),
+        ("a", r#"{"input": "q", "context": "c", "answers": ["a"]}"#, prompt(r"c\n\nq")),
+        ("a.json", "{\n\"version\": 1, \"data\": [{\"problem\": \"p\"}]}", prompt("p")),
+        ("a.csv", "My prompts;\r\n;\r\nID;Prompt\r\n1;\"one;\r\ntwo\"\r\n;\r\n", prompt(r"one;\ntwo")),
+        ("a", r#"{"id": 3, "top_k": 4, "text": "t"}"#, r#"Completions {"top_k":4,"prompt":"t"}"#.to_owned()),
+        ("a", r#"{"query": "q", "passages": ["d"]}"#, r#"Rerank {"query":"q","documents":["d"]}"#.to_owned()),
+        (
+            "a",
+            r#"{"url": "/v1/responses", "body": {"input": "x", "mine": 1}}"#,
+            r#"Responses {"input":"x","mine":1}"#.to_owned(),
+        ),
+    ] {
+        assert_eq!(bodies(&mut read(name, text, false).unwrap()), [expected]);
+    }
+}
+
+#[test]
+fn a_sessions_rows_are_one_conversation_with_their_own_delays_and_lengths() {
+    let row = |session, more| format!("{{\"session_id\": \"{session}\", \"text\": \"t\", {more}}}\n");
+    let text = row("a", r#""output_length": 5"#) + &row("b", r#""delay": 0"#) + &row("a", r#""delay": 20"#);
+    let file = read("a", text, false).unwrap();
+    let Content::Literal(first) = &file.rows[0].content else { panic!("not text") };
+    assert_eq!((file.rows.len(), first.turn_count()), (2, 2));
+    assert_eq!(
+        (first.script.stated_output(0), first.script.delay(1).map(|it| it.as_millis())),
+        (Some(5), Some(20))
+    );
+}
+
+#[test]
+fn an_archive_that_unpacks_past_the_limit_is_refused() {
+    use std::io::Write;
+    let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+    member.write_all(&b"a\n".repeat(1 << 19)).unwrap();
+    let error = read("a.gz", member.finish().unwrap().repeat(2000), false).err().unwrap_or_default();
+    assert!(error.contains("more than the limit of 512 MiB"), "{error}");
 }

@@ -4,20 +4,59 @@ use jiff::Timestamp;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::TimeZone;
 
+use super::columns::Cell;
+use crate::profile::TimeUnit;
+
 /// Three centuries, which is beyond any trace and inside what an `i64` of microseconds holds.
 const MAX_MICROS: f64 = 1e16;
 
-/// A number is milliseconds, as in Mooncake's traces; a string is a date.
-pub(super) fn from_json(raw: Option<&str>) -> Result<Option<i64>, String> {
-    let read = |raw: &str| {
-        let text = raw.trim_matches('"');
-        text.parse().map_or_else(|_| from_date(text), |millis| scaled(millis, 1e3))
-    };
-    raw.map(read).transpose()
+/// As milliseconds, gaps this short would be over a hundred requests a second.
+const SHORT_GAP_MICROS: i64 = 10_000;
+/// The years 2001 to 2096, in seconds.
+const EPOCH: std::ops::Range<f64> = 1e9..4e9;
+
+/// Settles what a JSON number of time counts, at the first that it reads.
+#[derive(Default)]
+pub(super) struct Clock {
+    unit: Option<TimeUnit>,
+    /// Nothing showed the unit, so it is Mooncake's millisecond.
+    is_assumed: bool,
+    has_fractions: bool,
 }
 
-/// A number is seconds, as in BurstGPT's traces. Semicolons between cells mean that a point may mark thousands.
-pub(super) fn from_cell(cell: &str, expects_dates: bool, delimiter: u8) -> Result<i64, String> {
+impl Clock {
+    pub(super) fn new(unit: Option<TimeUnit>) -> Self {
+        Self { unit, ..Self::default() }
+    }
+
+    /// A string is a date. The Qwen-Bailian traces, known by their columns, count seconds.
+    pub(super) fn read_json(&mut self, cell: Cell, is_bailian: bool) -> Result<i64, String> {
+        let text = cell.value.get().trim_matches('"');
+        let Ok(number) = text.parse::<f64>() else { return from_date(text) };
+        let unit = *self.unit.get_or_insert_with(|| {
+            let named = cell.name.rsplit_once('_').and_then(|(_, unit)| unit.parse().ok());
+            let of_epoch = unit_since_epoch(number);
+            let shown = named.or(of_epoch).or(is_bailian.then_some(TimeUnit::S));
+            self.is_assumed = shown.is_none();
+            shown.unwrap_or(TimeUnit::Ms)
+        });
+        self.has_fractions |= number.fract() != 0.0;
+        scaled(number, unit.micros())
+    }
+
+    /// Whether the times could just as well be seconds.
+    pub(super) fn is_ambiguous(&self, span_micros: i64, rows: usize) -> bool {
+        self.is_assumed && self.has_fractions && span_micros < SHORT_GAP_MICROS * (rows as i64 - 1)
+    }
+}
+
+/// A number is seconds by default, as in BurstGPT's traces. Semicolons between cells mean that a point may mark thousands.
+pub(super) fn from_cell(
+    cell: &str,
+    unit: Option<TimeUnit>,
+    expects_dates: bool,
+    delimiter: u8,
+) -> Result<i64, String> {
     if cell.contains(':') {
         return from_date(cell);
     }
@@ -33,9 +72,16 @@ pub(super) fn from_cell(cell: &str, expects_dates: bool, delimiter: u8) -> Resul
             "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD \
              hh:mm:ss.000"
         )),
-        Ok(seconds) => scaled(seconds, 1e6),
+        Ok(number) => {
+            let of_epoch = unit_since_epoch(number);
+            scaled(number, unit.or(of_epoch).unwrap_or(TimeUnit::S).micros())
+        }
         Err(_) => Err(unknown(cell)),
     }
+}
+
+fn unit_since_epoch(number: f64) -> Option<TimeUnit> {
+    TimeUnit::ALL.into_iter().find(|unit| EPOCH.contains(&(number * unit.micros() / 1e6)))
 }
 
 fn scaled(number: f64, to_micros: f64) -> Result<i64, String> {

@@ -1,0 +1,123 @@
+//! Tables of prompts, whose cells may hold line breaks.
+
+use std::io::BufRead;
+
+use csv::{ReaderBuilder, StringRecord};
+use serde_json::Value;
+
+use super::columns::{Role, role_of};
+use super::{Fault, Rows};
+
+const DELIMITERS: &[u8] = b",;\t|";
+
+#[derive(Clone, Copy)]
+pub(super) struct Header<'a> {
+    line: &'a str,
+    delimiter: u8,
+}
+
+impl<'a> Header<'a> {
+    /// The line that names the most known columns, one of them a prompt's. A title may stand above it.
+    pub(super) fn find(lines: impl Iterator<Item = &'a str>, chosen: Option<&str>) -> Option<Self> {
+        let known = |header: &Self| {
+            let roles = Vec::from_iter(header.names().iter().map(|name| role_of(name, chosen).0));
+            let is_main = |role: &Role| match chosen {
+                Some(_) => *role == Role::Chosen,
+                None => matches!(
+                    role,
+                    Role::Messages
+                        | Role::Conversation
+                        | Role::Turns
+                        | Role::Prompt
+                        | Role::Question
+                        | Role::Text
+                        | Role::Input
+                        | Role::Hashes
+                ),
+            };
+            roles.iter().any(is_main).then(|| roles.iter().filter(|role| **role != Role::Other).count())
+        };
+        let scored = Self::candidates(lines).filter_map(|header| Some((known(&header)?, header)));
+        scored.min_by_key(|(known, _)| std::cmp::Reverse(*known)).map(|(_, header)| header)
+    }
+
+    /// The likeliest names of a table's columns, for a message.
+    pub(super) fn guess(lines: impl Iterator<Item = &'a str>) -> String {
+        let filled = |header: Self| {
+            Vec::from_iter(
+                header.names().iter().filter(|name| !name.is_empty()).map(|name| format!("{name:.40}")),
+            )
+        };
+        let all = Vec::from_iter(Self::candidates(lines).map(filled));
+        all.iter()
+            .find(|names| names.len() > 1)
+            .or(all.first())
+            .map_or(String::new(), |names| names.join(", "))
+    }
+
+    fn candidates(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = Self> {
+        lines.flat_map(|line| DELIMITERS.iter().map(move |&delimiter| Self { line, delimiter }))
+    }
+
+    fn names(self) -> StringRecord {
+        let mut table = ReaderBuilder::new()
+            .delimiter(self.delimiter)
+            .trim(csv::Trim::All)
+            .from_reader(self.line.as_bytes());
+        table.headers().cloned().unwrap_or_default()
+    }
+}
+
+pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Result<(), Fault> {
+    let names = header.names();
+    let roles = Vec::from_iter(names.iter().map(|name| role_of(name, rows.spec.column.as_deref()).0));
+    let table = ReaderBuilder::new()
+        .delimiter(header.delimiter)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(reader);
+    let mut is_past_header = false;
+    for record in table.into_records() {
+        let line = |position: Option<&csv::Position>| position.map_or(1, |position| position.line() as u32);
+        let record = record.map_err(|error| match error.kind() {
+            csv::ErrorKind::Utf8 { .. } => (line(error.position()), super::NOT_UTF8.to_owned()),
+            _ => (line(error.position()), error.to_string()),
+        })?;
+        let (line, filled) = (line(record.position()), |cell: &&str| !cell.trim().is_empty());
+        // Files joined end to end repeat their header.
+        if record.iter().map(str::trim).filter(filled).eq(names.iter().filter(filled)) {
+            is_past_header = true;
+        } else if record.iter().skip(names.len()).any(|cell| filled(&cell)) && is_past_header {
+            let counts = format!("has {} cells, and the header has {}", record.len(), names.len());
+            return Err((line, format!("{counts}; put a prompt that holds the separator in double quotes")));
+        } else if is_past_header && record.iter().any(|cell| filled(&cell)) {
+            let cells = names.iter().zip(&roles).zip(record.iter().chain(std::iter::repeat("")));
+            let row: Value = cells.map(|((name, &role), cell)| (name, typed(cell, role))).collect();
+            rows.read_json(line, &row.to_string()).map_err(|problem| (line, problem))?;
+        }
+    }
+    Ok(())
+}
+
+/// A cell is text, unless its column holds numbers or lists.
+fn typed(cell: &str, role: Role) -> Value {
+    let text = || cell.replace("\r\n", "\n").trim_matches(' ').into();
+    let parsed = serde_json::from_str::<Value>(cell).ok();
+    match role {
+        Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => {
+            parsed.filter(|list| list[0].is_object() || list[0].is_u64()).unwrap_or_else(text)
+        }
+        _ if cell.trim().is_empty() => Value::Null,
+        Role::Answer | Role::Context | Role::System | Role::Other => text(),
+        _ => parsed
+            .or_else(|| {
+                cell.trim()
+                    .replacen(',', ".", 1)
+                    .parse::<f64>()
+                    .ok()
+                    .filter(|_| role == Role::Field)
+                    .map(Value::from)
+            })
+            .unwrap_or_else(text),
+    }
+}

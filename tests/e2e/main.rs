@@ -21,3 +21,4 @@ mod runs;
 mod security;
 mod shards;
 mod verify;
+mod workloads;

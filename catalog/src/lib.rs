@@ -15,8 +15,8 @@ mod model;
 
 pub use catalog::Catalog;
 pub use config::{
-    ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, TemplateOwner,
-    Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
+    ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, Price,
+    TemplateOwner, Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
 };
 pub use engine::{
     Agreement, Backend, Details, Diagnosis, Finding, Fitted, Health, Identity, Served, diagnose,
@@ -27,7 +27,7 @@ pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
 
 // Shared with the other crates, and no part of the API.
 #[doc(hidden)]
-pub use config::decode_text;
+pub use config::{Written, decode_text};
 #[doc(hidden)]
 pub use engine::{MetricsPage, Reading, TAIL_PATIENCE, block_in_place_if_large};
 #[doc(hidden)]

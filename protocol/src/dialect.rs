@@ -101,6 +101,8 @@ pub struct Quirks {
     pub version: Option<(&'static str, &'static str)>,
     /// A route, and a JSON pointer to the context length, where `/v1/models` may lack it.
     pub context: Option<(&'static str, &'static str)>,
+    /// What it tells of how it is set up: a name, a route, and a JSON pointer or a metric's label.
+    pub settings: &'static [(&'static str, &'static str, &'static str)],
     pub metrics: MetricNames,
     /// A token id outside the vocabulary brings it down.
     pub trusts_ids: bool,
@@ -134,6 +136,7 @@ const OPENAI: Quirks = Quirks {
     owner: None,
     version: None,
     context: None,
+    settings: &[],
     metrics: NO_METRICS,
     trusts_ids: false,
     samples: false,
@@ -157,6 +160,8 @@ const LLAMA_CPP: Quirks = Quirks {
     owner: Some("llamacpp"),
     version: Some(("/props", "build_info")),
     context: Some(("/props", "/default_generation_settings/n_ctx")),
+    // Its `speculative.types` says "none" even when it speculates.
+    settings: &[("quantization", "/props", "/model_ftype"), ("slots", "/props", "/total_slots")],
     metrics: MetricNames {
         running: &["llamacpp:requests_processing"],
         waiting: &["llamacpp:requests_deferred"],
@@ -183,6 +188,10 @@ const LLAMA_CPP_BEFORE_IDS: Quirks =
 const VLLM: Quirks = Quirks {
     owner: Some("vllm"),
     version: Some(("/version", "version")),
+    settings: &[
+        ("KV type", "/metrics", "cache_dtype"),
+        ("prefix cache", "/metrics", "enable_prefix_caching"),
+    ],
     metrics: MetricNames {
         running: &["vllm:num_requests_running"],
         waiting: &["vllm:num_requests_waiting"],
@@ -206,6 +215,15 @@ const VLLM: Quirks = Quirks {
 const SGLANG: Quirks = Quirks {
     owner: Some("sglang"),
     version: Some(("/server_info", "version")),
+    settings: &[
+        ("dtype", "/server_info", "/dtype"),
+        ("quantization", "/server_info", "/quantization"),
+        ("slots", "/server_info", "/max_running_requests"),
+        ("KV type", "/server_info", "/kv_cache_dtype"),
+        ("tensor parallel", "/server_info", "/tp_size"),
+        ("data parallel", "/server_info", "/dp_size"),
+        ("speculation", "/server_info", "/speculative_algorithm"),
+    ],
     metrics: MetricNames {
         running: &["sglang:num_running_reqs"],
         waiting: &["sglang:num_queue_reqs"],
@@ -224,6 +242,7 @@ const SGLANG: Quirks = Quirks {
 const OLLAMA: Quirks = Quirks {
     owner: Some("library"),
     version: Some(("/api/version", "version")),
+    settings: &[("quantization", "/api/show", "/details/quantization_level")],
     scores_prompts: false,
     raw_generate: true,
     own_template: true,
@@ -243,6 +262,7 @@ const AI_TOOLKIT: Quirks = Quirks {
 
 const LOCAL: Quirks = Quirks {
     owner: Some("paceline-local"),
+    settings: LLAMA_CPP.settings,
     metrics: MetricNames {
         running: &["paceline_local_sequences_running"],
         waiting: &["paceline_local_sequences_waiting"],
@@ -299,6 +319,7 @@ impl Dialect {
             neutral_sampling: self.quirks.neutral_sampling,
             cache: self.quirks.cache,
             own_template: self.quirks.own_template,
+            settings: &[],
             ..VLLM
         };
         Self { prompts, quirks, ..self }

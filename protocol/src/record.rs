@@ -109,6 +109,9 @@ pub struct Record {
     pub load: Option<Load>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round: Option<u32>,
+    /// The prompt's and the output's lengths, where those are swept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<[u32; 2]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

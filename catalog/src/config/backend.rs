@@ -3,9 +3,10 @@
 use std::num::NonZero;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use paceline_protocol::{Engine, PromptForm};
 use serde::de::IntoDeserializer;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::any_case;
 
@@ -38,6 +39,37 @@ pub struct BackendConfig {
     pub command: Vec<String>,
     #[serde(with = "humantime_serde")]
     pub start_timeout: Option<Duration>,
+    pub cost_per_hour: Option<f64>,
+    pub price: Option<Price>,
+    /// `nvml`, `nvml:0,1`, `rapl`, a powercap folder, a DCGM exporter's URL, or `none`.
+    pub power: Option<String>,
+    /// Where it has `vary`: every combination, the first of which it is itself.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub variants: Vec<(String, BackendConfig)>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub written: Written,
+}
+
+/// Per million tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Price {
+    pub input: f64,
+    pub output: f64,
+}
+
+/// What a backend's table said.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Written {
+    /// The table's own name.
+    pub name: String,
+    /// This combination's values of `vary`.
+    pub settings: IndexMap<String, toml::Value>,
+    /// With those filled in.
+    pub table: toml::Table,
 }
 
 fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Engine>, D::Error> {

@@ -152,6 +152,11 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         (None, None) => return Err((".url", "is missing".to_owned())),
         (None, Some(_)) => {}
     }
+    let amounts = backend.price.iter().flat_map(|price| [(".price", price.input), (".price", price.output)]);
+    let mut amounts = amounts.chain(backend.cost_per_hour.map(|cost| (".cost_per_hour", cost)));
+    if let Some((key, _)) = amounts.find(|(_, amount)| !(amount.is_finite() && *amount >= 0.0)) {
+        return Err((key, "must be 0 or more".to_owned()));
+    }
     match &backend.api_key_env {
         // The name is left out, since a common slip is to put the key itself here.
         Some(variable) if std::env::var(variable).unwrap_or_default().is_empty() => {

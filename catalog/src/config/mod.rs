@@ -6,6 +6,7 @@ mod check;
 mod limits;
 mod load;
 mod model;
+mod vary;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub use access::{ApiKey, TlsConfig};
-pub use backend::BackendConfig;
+pub use backend::{BackendConfig, Price, Written};
 pub use limits::{HealthConfig, Limits, Timeouts};
 pub use load::{any_case, decode_text, extract, open_text, read_toml};
 pub use model::{ModelConfig, Policy, TemplateOwner};
@@ -67,6 +68,13 @@ pub struct Config {
     /// Where this came from, for messages.
     #[serde(skip)]
     pub origin: String,
+    /// The arguments that said which backends there are, for a run to be repeated or resumed with.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub arguments: Vec<String>,
+    /// The file's other tables that a bench reads.
+    #[serde(skip)]
+    shared_tables: toml::Table,
 }
 
 impl Default for Config {
@@ -89,6 +97,8 @@ impl Default for Config {
             models: IndexMap::new(),
             backends: IndexMap::new(),
             origin: "the arguments".to_owned(),
+            arguments: Vec::new(),
+            shared_tables: toml::Table::new(),
         }
     }
 }
@@ -123,17 +133,92 @@ impl Config {
         self.models.values_mut().for_each(|model| model.mirror.clear());
     }
 
+    /// Puts every combination in place of each backend that has `vary`.
+    pub fn expand(&mut self) {
+        let each = |(name, mut backend): (String, BackendConfig)| match std::mem::take(&mut backend.variants)
+        {
+            variants if variants.is_empty() => vec![(name, backend)],
+            variants => variants,
+        };
+        self.backends = std::mem::take(&mut self.backends).into_iter().flat_map(each).collect();
+    }
+
+    /// A config with this backend alone, which works from any folder.
+    #[doc(hidden)]
+    pub fn with_only(&self, backend: &BackendConfig) -> String {
+        let absolute = |source: &String| {
+            toml::Value::from(
+                std::fs::canonicalize(source).map_or(source.clone(), |path| path.display().to_string()),
+            )
+        };
+        let (mut file, mut table) = (self.shared_tables.clone(), backend.written.table.clone());
+        table.extend(backend.weights.as_ref().map(|weights| ("weights".to_owned(), absolute(weights))));
+        table.extend(
+            backend
+                .url
+                .clone()
+                .filter(|_| backend.weights.is_none())
+                .map(|url| ("url".to_owned(), url.into())),
+        );
+        let tokenizers =
+            self.models.iter().filter(|(name, _)| backend.model.as_ref().is_none_or(|own| own == *name));
+        let models: toml::Table = tokenizers
+            .filter_map(|(name, model)| {
+                Some((
+                    name.clone(),
+                    toml::Table::from_iter([("tokenizer".to_owned(), absolute(model.tokenizer.as_ref()?))])
+                        .into(),
+                ))
+            })
+            .collect();
+        file.extend((!models.is_empty()).then(|| ("models".to_owned(), models.into())));
+        file.insert(
+            "backends".to_owned(),
+            toml::Table::from_iter([(backend.written.name.clone(), table.into())]).into(),
+        );
+        file.to_string()
+    }
+
     fn overlaid(text: &str, environment: Option<Env>, origin: String) -> Result<Self, SetupError> {
         #[derive(Default, Deserialize)]
+        #[serde(default)]
         struct Order {
-            backends: IndexMap<String, IgnoredAny>,
+            backends: IndexMap<String, Order>,
+            vary: IndexMap<String, IgnoredAny>,
         }
 
-        let figment = environment.into_iter().fold(Figment::from(Toml::string(text)), Figment::merge);
-        let mut config: Self = extract(&figment, &origin)?;
-        config.origin = origin;
+        let read = |text: &str| {
+            let figment = environment.iter().cloned().fold(Figment::from(Toml::string(text)), Figment::merge);
+            extract::<Self>(&figment, &origin)
+        };
         // figment sorts tables, but the first backend is the baseline and the first to fail over from.
         let order = toml::from_str::<Order>(text).unwrap_or_default().backends;
+        let (mut file, mut all) = (text.parse::<toml::Table>().unwrap_or_default(), Vec::new());
+        for (name, table) in
+            file.get_mut("backends").and_then(toml::Value::as_table_mut).into_iter().flatten()
+        {
+            let Some(table) = table.as_table_mut() else { continue };
+            let names = Vec::from_iter(order.get(name).into_iter().flat_map(|own| own.vary.keys()));
+            let combinations = vary::combinations(name, table.clone(), &names)
+                .map_err(|problem| SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem))?;
+            table.clone_from(&combinations[0].1.table);
+            all.push(combinations);
+        }
+        let mut config = if all.is_empty() { read(text) } else { read(&file.to_string()) }?;
+        for combinations in all {
+            let (name, first) = (combinations[0].1.name.clone(), combinations[0].1.clone());
+            for (own, written) in combinations.into_iter().filter(|_| !first.settings.is_empty()) {
+                let alone = toml::Table::from_iter([(name.clone(), written.table.clone().into())]);
+                let mut variant =
+                    read(&toml::Table::from_iter([("backends".to_owned(), alone.into())]).to_string())?;
+                let variant = variant.backends.swap_remove(&name).unwrap_or_default();
+                config.backends[&name].variants.push((own, BackendConfig { written, ..variant }));
+            }
+            config.backends[&name].written = first;
+        }
+        config.shared_tables =
+            file.into_iter().filter(|(key, _)| ["timeouts", "limits"].contains(&key.as_str())).collect();
+        config.origin = origin;
         config.backends.sort_by_cached_key(|name, _| order.get_index_of(name).unwrap_or(usize::MAX));
         Ok(config)
     }
@@ -146,7 +231,10 @@ impl Config {
         }
         // These may be hub ids instead.
         let tokenizers = self.models.values_mut().flat_map(|model| &mut model.tokenizer);
-        for source in tokenizers.chain(self.backends.values_mut().flat_map(|backend| &mut backend.weights)) {
+        let weights = self.backends.values_mut().flat_map(|BackendConfig { weights, variants, .. }| {
+            variants.iter_mut().flat_map(|(_, variant)| &mut variant.weights).chain(weights)
+        });
+        for source in tokenizers.chain(weights) {
             if folder.join(&source).exists() {
                 *source = folder.join(&source).display().to_string();
             }

@@ -12,7 +12,7 @@ type Names = fn(&MetricNames) -> &'static [&'static str];
 
 /// A page in Prometheus' text format. It tells whose it is, so every dialect's names are tried.
 #[derive(Debug, Default)]
-pub struct MetricsPage(String);
+pub struct MetricsPage(pub String);
 
 impl MetricsPage {
     pub async fn fetch(link: &Link) -> Option<Self> {
@@ -28,6 +28,16 @@ impl MetricsPage {
     /// A share, at its largest over its labels.
     pub fn max(&self, names: Names) -> Option<f64> {
         self.first_known(names, f64::max)
+    }
+
+    /// Of any exporter's gauge, added up over its labels.
+    pub fn total(&self, name: &str) -> Option<f64> {
+        self.values(name).into_iter().reduce(|a, b| a + b)
+    }
+
+    pub(super) fn label(&self, name: &str) -> Option<&str> {
+        let value = |opener| self.0.split_once(&format!("{opener}{name}=\""))?.1.split('"').next();
+        value(',').or_else(|| value('{'))
     }
 
     fn first_known(&self, names: Names, join: fn(f64, f64) -> f64) -> Option<f64> {

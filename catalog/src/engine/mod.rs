@@ -9,6 +9,7 @@ mod doctor;
 mod metrics_page;
 mod probe;
 mod reading;
+mod settings;
 
 pub use adapt::Fitted;
 pub use backend::{Backend, Details, Identity, Served};

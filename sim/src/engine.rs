@@ -1,6 +1,7 @@
 //! What the simulator shares between requests: its slots, its clock, its cache and its counts.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -43,7 +44,11 @@ pub(crate) struct Slot {
 impl Engine {
     pub(crate) fn new(options: Options) -> Self {
         let slots = options.slots.map_or(Semaphore::MAX_PERMITS, |slots| slots.get() as usize);
-        let Options { step, per_stream, prefill, .. } = options;
+        // A sum of twelve uniform numbers is close to normal.
+        let uniform = |_| (RandomState::new().hash_one(0) >> 11) as f64 / (1u64 << 53) as f64;
+        let pace = (options.noise.clamp(0.0, 1.0) * ((0..12).map(uniform).sum::<f64>() - 6.0)).exp();
+        let [per_stream, prefill] = [options.per_stream, options.prefill].map(|cost| cost.mul_f64(pace));
+        let step = options.step.map(|step| step.mul_f64(pace));
         Self {
             options,
             batch: step.map(|step| Batch::start(Costs { step, per_stream, prefill })),
@@ -66,6 +71,7 @@ impl Engine {
         uncached: usize,
         length: usize,
     ) -> Slot {
+        crash_if_due(&self.options, number);
         self.first_request.get_or_init(|| arrived);
         let slot = self.slots.clone().acquire_owned().await.ok();
         self.running.fetch_add(1, Relaxed);
@@ -125,5 +131,12 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.engine.running.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(crate) fn crash_if_due(options: &Options, requests: u64) {
+    if options.crash_after.is_some_and(|last| requests >= last) {
+        eprintln!("simulated crash: out of memory");
+        std::process::exit(1);
     }
 }

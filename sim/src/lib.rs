@@ -41,6 +41,12 @@ pub struct Options {
     /// What admitting a request adds to a step. A step admits one
     #[arg(long, default_value = "0s", value_parser = parse_duration, requires = "step")]
     prefill: Duration,
+    /// Make each start faster or slower at random, by about this share
+    #[arg(long, default_value = "0", value_name = "SHARE", requires = "step")]
+    noise: f64,
+    /// Exit at this request, as an engine that runs out of memory does; 0 is before the first
+    #[arg(long, value_name = "N")]
+    crash_after: Option<u64>,
     /// Take ten times as long over the first N requests
     #[arg(long, default_value = "0", value_name = "N", conflicts_with = "step")]
     slow_start: u64,
@@ -134,6 +140,7 @@ enum Fault {
 }
 
 pub async fn serve(listener: TcpListener, options: Options) -> std::io::Result<()> {
+    engine::crash_if_due(&options, 0);
     // Nagle's algorithm would hold tokens back, and the timing is the point.
     let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
     axum::serve(listener, api::router(options)).await

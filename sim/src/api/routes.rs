@@ -107,7 +107,9 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
         }
         (_, Ollama | AiToolkit) => return refuse(404, "not found"),
         ("/health", _) => json!({"status": "ok"}),
-        ("/props", Llama | OldLlama) => json!({"default_generation_settings": {"n_ctx": options.context}}),
+        ("/props", Llama | OldLlama) => {
+            json!({"default_generation_settings": {"n_ctx": options.context}, "total_slots": options.slots})
+        }
         ("/apply-template", Llama | OldLlama) => json!({"prompt": render()}),
         ("/tokenize", Llama | OldLlama) => {
             json!({"tokens": words::encode(body["content"].as_str().unwrap_or_default())})

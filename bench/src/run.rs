@@ -3,22 +3,24 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use paceline_catalog::{Backend, Catalog, Config, HubFile, SetupError};
+use paceline_catalog::{Catalog, Config, HubFile, SetupError};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::Run;
-use crate::drive::{self, Rounds, RunPlan, Sharding, Supervisor, constraints};
-use crate::store::{Folder, Job, Manifest, Shard};
+use crate::drive::{self, Contender, Rounds, RunPlan, Sharding, Supervisor, constraints};
+use crate::store::{BackendFacts, Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
 use crate::workload::{DataFile, Workload, read_corpus};
 use crate::{BenchError, Profile, Progress, report};
 
 /// A profile that has been checked, with its file read. No backend has been reached yet.
 pub struct Bench {
-    profile: Profile,
+    pub(crate) profile: Profile,
     sharding: Sharding,
     file: Option<DataFile>,
     corpus_digest: Option<u64>,
+    /// What the folder said, if this finishes an earlier run.
+    pub(crate) resumed: Option<Manifest>,
 }
 
 impl Bench {
@@ -39,7 +41,7 @@ impl Bench {
             profile.workload.corpus = std::path::absolute(path).ok();
         }
         let Some(path) = profile.workload.file.clone() else {
-            return Ok(Self { profile, sharding, file: None, corpus_digest });
+            return Ok(Self { profile, sharding, file: None, corpus_digest, resumed: None });
         };
         if profile.workload.prompt_tokens.take().is_some() {
             tracing::warn!("`prompt_tokens` does not apply to a file, whose rows have their own lengths");
@@ -48,7 +50,37 @@ impl Bench {
         if !HubFile::names_one(&path) {
             profile.workload.file = std::path::absolute(path).ok();
         }
-        Ok(Self { profile, sharding, file: Some(file), corpus_digest })
+        Ok(Self { profile, sharding, file: Some(file), corpus_digest, resumed: None })
+    }
+
+    /// The bench or tune that was begun in this folder, to be finished there.
+    pub fn resume(folder: &Path) -> Result<Self, SetupError> {
+        let refuse = |why| SetupError::new(folder.display(), format!("cannot be resumed: {why}"));
+        let manifest = StoredRun::open(folder)?.manifest.filter(|manifest| manifest.job != Job::Verify);
+        let manifest = manifest.ok_or_else(|| refuse("it holds no bench or tune that had begun"))?;
+        if manifest.shard != Shard::WHOLE || manifest.profile.predates_steady_state() {
+            return Err(refuse("it is a shard, or was measured by an earlier method"));
+        }
+        let origin = folder.join(MANIFEST).display().to_string();
+        let bench = Self::new(Profile { origin, ..manifest.profile.clone() }, Sharding::default())?;
+        if bench.fingerprint() != manifest.fingerprint {
+            return Err(refuse("its file or corpus has changed"));
+        }
+        Ok(Self { resumed: Some(manifest), ..bench })
+    }
+
+    /// Of a resumed run: the arguments that said which backends there are.
+    pub fn backend_arguments(&self) -> &[String] {
+        self.resumed.as_ref().map_or(&[], |manifest| &manifest.arguments)
+    }
+
+    pub fn resumes_a_tune(&self) -> bool {
+        self.resumed.as_ref().is_some_and(|manifest| manifest.job == Job::Tune)
+    }
+
+    /// The backends that its profile names. Empty means all.
+    pub fn backends(&self) -> &[String] {
+        self.profile.backends()
     }
 
     /// What a run on `backends` would do, in words.
@@ -80,12 +112,19 @@ impl Bench {
                 .error(&key, "would be run by every shard; start the engine yourself")
                 .into());
         }
-        let folder = Arc::new(Folder::create(out)?);
+        let (folder, earlier) = self.open(out)?;
         let mut supervisor = Supervisor::new(out);
         let running = async {
-            let preparing = self.prepare(&backends, &catalog.config, &mut supervisor, &folder);
-            let plan = stop.run_until_cancelled(preparing).await.ok_or(BenchError::Interrupted)??;
-            Rounds::new(plan, folder, &mut supervisor, progress, stop).run().await
+            let preparing = async {
+                let contenders =
+                    drive::meet(&backends, &self.profile, self.models(), &mut supervisor).await?;
+                self.prepare(contenders, &catalog.config, &mut supervisor).await
+            };
+            let (plan, manifest) =
+                stop.run_until_cancelled(preparing).await.ok_or(BenchError::Interrupted)??;
+            folder.describe(&manifest)?;
+            let exam = plan.exam(&folder, &earlier.answers).filter(|_| backends.len() > 1);
+            Rounds::new(plan, folder, &mut supervisor, progress, stop).after(earlier.turns, exam).run().await
         };
         let result = running.await;
         supervisor.stop().await;
@@ -101,7 +140,20 @@ impl Bench {
             .unwrap_or_default()
     }
 
-    fn choose<T: Clone>(&self, all: &[T], name: impl Fn(&T) -> &String) -> Result<Vec<T>, SetupError> {
+    /// The run's folder, and what has been finished there.
+    pub(crate) fn open(&self, out: &Path) -> Result<(Arc<Folder>, StoredRun), SetupError> {
+        let (folder, earlier) = match self.resumed {
+            Some(_) => Folder::resume(out)?,
+            None => (Folder::create(out)?, StoredRun::default()),
+        };
+        Ok((Arc::new(folder), earlier))
+    }
+
+    pub(crate) fn choose<T: Clone>(
+        &self,
+        all: &[T],
+        name: impl Fn(&T) -> &String,
+    ) -> Result<Vec<T>, SetupError> {
         if self.profile.backends.is_empty() {
             return Ok(all.to_vec());
         }
@@ -152,35 +204,38 @@ impl Bench {
         format!("{:016x}", xxh3_64(&text))
     }
 
-    async fn prepare(
+    /// Settles the workload that all of these can take.
+    pub(crate) async fn prepare(
         self,
-        backends: &[Arc<Backend>],
+        contenders: Vec<Arc<Contender>>,
         config: &Config,
         supervisor: &mut Supervisor,
-        folder: &Folder,
-    ) -> Result<RunPlan, BenchError> {
-        let fingerprint = self.fingerprint();
-        let contenders = drive::meet(backends, &self.profile, self.models(), supervisor).await?;
-        let Self { mut profile, sharding, file, .. } = self;
+    ) -> Result<(RunPlan, Manifest), BenchError> {
+        let (fingerprint, backends) =
+            (self.fingerprint(), Vec::from_iter(contenders.iter().map(|it| &it.backend)));
+        let Self { mut profile, sharding, file, resumed, .. } = self;
         let (constraints, tokenizing) = constraints(&contenders);
-        if let Some(tokenizing) = tokenizing
-            .map(|position| &backends[position])
-            .filter(|backend| !backend.config.command.is_empty())
+        if let Some(tokenizing) =
+            tokenizing.map(|position| backends[position]).filter(|backend| !backend.config.command.is_empty())
         {
             supervisor.switch_to(tokenizing).await?;
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
-        profile.backends = backends.iter().map(|backend| backend.name.clone()).collect();
+        // A gateway that is measured as a whole is none of its own backends.
+        if contenders.iter().all(|contender| contender.has_one_model()) {
+            profile.backends = backends.iter().map(|backend| backend.name.clone()).collect();
+        }
         let (shard, mut clock_offset_ms) = (sharding.shard(), None);
-        for backend in backends {
+        for backend in &backends {
             if shard != Shard::WHOLE && clock_offset_ms.is_none() {
                 clock_offset_ms = drive::clock_offset_ms(&backend.link).await;
             }
         }
         let facts = contenders.iter().map(|contender| contender.facts()).collect();
         let through_gateway = backends.iter().any(|backend| backend.config.url.is_none());
-        folder.describe(&Manifest {
+        let mut manifest = Manifest {
             fingerprint,
+            arguments: config.arguments.clone(),
             skipped_rows: workload.skipped_rows,
             repeats_prompts: workload.repeats_prompts(&profile),
             cache_use: workload.cache_use,
@@ -188,13 +243,26 @@ impl Bench {
             shard,
             clock_offset_ms,
             ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)
-        })?;
-        Ok(RunPlan {
-            profile,
-            sharding,
-            contenders,
-            workload: Arc::new(workload),
-            config: Arc::new(config.clone()),
-        })
+        };
+        if let Some(earlier) = resumed {
+            let engine = |facts: &BackendFacts| {
+                (
+                    facts.engine.clone(),
+                    facts.version.clone(),
+                    facts.upstream_model.clone(),
+                    facts.reported.clone(),
+                )
+            };
+            let has_changed = |now: &&BackendFacts| {
+                earlier.backends.iter().any(|then| then.name == now.name && engine(then) != engine(now))
+            };
+            if let Some(changed) = manifest.backends.iter().find(has_changed) {
+                let problem = format!("`{}` is not the engine that the run began with", changed.name);
+                return Err(profile.error("backends", problem).into());
+            }
+            manifest.started_at = earlier.started_at;
+        }
+        let (workload, config) = (Arc::new(workload), Arc::new(config.clone()));
+        Ok((RunPlan { profile, sharding, contenders, workload, config }, manifest))
     }
 }

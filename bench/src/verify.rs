@@ -45,7 +45,7 @@ pub struct Verify {
     max_kl: Option<f64>,
 }
 
-fn parse_nats(text: &str) -> Result<f64, &'static str> {
+pub(crate) fn parse_nats(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|nats: &f64| nats.is_finite() && *nats >= 0.0)
@@ -116,7 +116,11 @@ impl Verify {
         let context = facts.iter().map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT)).min().unwrap_or(0);
         profile.backends = facts.iter().map(|facts| facts.name.clone()).collect();
         let through_gateway = catalog.backends.iter().any(|backend| backend.config.url.is_none());
-        folder.describe(&Manifest::new(Job::Verify, profile, facts, through_gateway))?;
+        let arguments = catalog.config.arguments.clone();
+        folder.describe(&Manifest {
+            arguments,
+            ..Manifest::new(Job::Verify, profile, facts, through_gateway)
+        })?;
         let scope = Scope {
             questions,
             positions: self.positions as usize,

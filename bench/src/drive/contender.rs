@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
 use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
 use serde::de::IgnoredAny;
@@ -22,6 +23,7 @@ pub(crate) struct Contender {
     by_name: Vec<Arc<Served>>,
     version: Option<String>,
     details: Details,
+    reported: IndexMap<String, serde_json::Value>,
 }
 
 /// A turn, ready to send. One that the backend cannot take is recorded as its failure.
@@ -66,6 +68,7 @@ impl Contender {
         };
         Ok(Self {
             details: served.details().await?.clone(),
+            reported: served.settings().await,
             version: identity.version.clone(),
             backend,
             served,
@@ -180,7 +183,7 @@ impl Contender {
     }
 
     pub(crate) fn facts(&self) -> BackendFacts {
-        let dialect = self.served.dialect;
+        let (dialect, config) = (self.served.dialect, &self.backend.config);
         BackendFacts {
             name: self.name().to_owned(),
             url: self.backend.link.base().to_string(),
@@ -194,6 +197,11 @@ impl Contender {
             parameters: self.details.parameters,
             ignores_eos_setting: dialect.quirks.ignores.contains(&"ignore_eos"),
             always_caches: dialect.quirks.cache == CacheSwitch::Missing,
+            variant_of: (!config.written.settings.is_empty()).then(|| config.written.name.clone()),
+            settings: config.written.settings.clone(),
+            reported: self.reported.clone(),
+            cost_per_hour: config.cost_per_hour,
+            price: config.price,
         }
     }
 }

@@ -157,7 +157,8 @@ impl Flight {
         let suffix = if has_turns || call > 0 { format!("-{position}.{call}") } else { String::new() };
         let (id, served) = (format!("{}-{kind}{seq}{suffix}", trial.label), &ready.turns[position].served);
         let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
-        (record.load, record.round, record.seq) = (Some(trial.load), Some(trial.round), Some(seq));
+        trial.load.stamp(&mut record);
+        (record.round, record.seq) = (Some(trial.round), Some(seq));
         record.inputs = ready.turns[position].inputs;
         record.turn = has_turns.then_some(position as u32);
         record.lag_ms = Some(Record::millis(sent.saturating_sub(start)));

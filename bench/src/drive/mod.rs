@@ -4,7 +4,9 @@ mod contender;
 mod failures;
 mod flight;
 mod lead_in;
+mod meter;
 mod pace;
+mod power;
 mod process;
 mod progress;
 mod rounds;
@@ -17,7 +19,7 @@ mod supply;
 mod trial;
 mod warm_up;
 
-pub(crate) use contender::{constraints, meet};
+pub(crate) use contender::{Contender, constraints, meet};
 pub(crate) use process::Supervisor;
 pub use progress::{Progress, Throughput, TurnStart};
 pub(crate) use rounds::{Rounds, RunPlan};

@@ -19,6 +19,7 @@ use tokio_util::task::TaskTracker;
 
 use super::flight::Flight;
 use super::lead_in::{FIRST_REQUESTS, LeadIn};
+use super::meter;
 use super::schedule::{self, seconds};
 use super::scrape::Scraper;
 use super::supply::{Ready, Supply};
@@ -62,11 +63,26 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     // An engine takes a while to notice a client that has left.
     let is_alone = trial.shard == Shard::WHOLE && trial.spec.cancel == 0.0;
     let our_peak = || is_alone.then(|| flight.peak_sequences.load(Relaxed));
-    let (engine, ()) = tokio::join!(async { Some(scraper?.watch(&over, our_peak).await) }, sending);
+    let (group, ready) = trial.process.unzip();
+    let metering = async {
+        if is_watched {
+            meter::watch(&trial.contender.backend, group, &over).await
+        } else {
+            Default::default()
+        }
+    };
+    let (engine, readings, ()) =
+        tokio::join!(async { Some(scraper?.watch(&over, our_peak).await) }, metering, sending);
+    let window = *flight.window.lock();
     match flight.halt.lock().take() {
         Some(halt) => Err(halt),
         None if trial.stop.is_cancelled() => Err(BenchError::Interrupted.into()),
-        None => Ok(Finished { started_at: flight.started_at, engine, window: *flight.window.lock() }),
+        None => Ok(Finished {
+            started_at: flight.started_at,
+            engine,
+            window,
+            resources: readings.within(window, ready),
+        }),
     }
 }
 
@@ -245,8 +261,16 @@ impl Pacer {
         waves.lock()[wave as usize].out += 1;
         self.tasks.spawn(async move {
             flight.converse(&ready, due).await;
-            let (now, tally) = (flight.origin.elapsed(), &mut waves.lock()[wave as usize]);
-            *tally = Tally { out: tally.out - 1, longest: tally.longest.max(now - sent), last_end: now };
+            let end = || {
+                let (now, tally) = (flight.origin.elapsed(), &mut waves.lock()[wave as usize]);
+                *tally = Tally { out: tally.out - 1, longest: tally.longest.max(now - sent), last_end: now };
+            };
+            // The first wave is over when its users have been spread over their pauses too.
+            (wave != Wave::First).then(end);
+            if !ready.rest.is_zero() {
+                flight.is_draining.run_until_cancelled(tokio::time::sleep(ready.rest)).await;
+            }
+            (wave == Wave::First).then(end);
             // Last, so that whoever gets the slot sees this one as ended.
             drop(slot);
         });

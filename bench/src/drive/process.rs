@@ -1,6 +1,7 @@
 //! Starts and stops the backends that have a `command`, so that only one holds the GPU at a time.
 
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -16,6 +17,9 @@ use crate::BenchError;
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long an engine gets to exit by itself before it is killed.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
+const MAX_FILE_NAME_BYTES: usize = 200;
+const LOG_END_BYTES: u64 = 600;
+const ORPHAN_PATIENCE: Duration = Duration::from_millis(2500);
 const POLL: Duration = Duration::from_millis(50);
 
 /// Reads a process group's id, and ends that group when its input closes: which it does however we die.
@@ -33,6 +37,8 @@ struct Process {
     child: Child,
     group: Option<Pid>,
     log_path: PathBuf,
+    /// From its start.
+    ready_in: Option<Duration>,
     _watchdog: Child,
 }
 
@@ -52,18 +58,19 @@ impl Supervisor {
         self.stop().await;
         let Some((program, arguments)) = backend.config.command.split_first() else { return Ok(false) };
         let failed = |problem: String| BenchError::Failed(format!("backend `{}`: {problem}", backend.name));
-        if backend.check_health().await.is_ok() {
+        // One that was killed with the run before takes a moment to go.
+        let falls_silent = async {
+            while backend.check_health().await.is_ok() {
+                sleep(POLL).await;
+            }
+        };
+        if timeout(ORPHAN_PATIENCE, falls_silent).await.is_err() && backend.check_health().await.is_ok() {
             return Err(failed(format!(
                 "something already answers at {}, and would be measured instead of its `command`",
                 backend.link.base()
             )));
         }
-        let file_name: String = backend
-            .name
-            .chars()
-            .map(|character| if character.is_alphanumeric() { character } else { '-' })
-            .collect();
-        let log_path = self.log_folder.join(format!("{file_name}.log"));
+        let log_path = self.log_path(&backend.name);
         let spawn = || {
             let log = File::options().create(true).append(true).open(&log_path)?;
             Command::new(program)
@@ -82,24 +89,58 @@ impl Supervisor {
             let _ = input.write_all(format!("{id}\n").as_bytes()).await;
         }
         let name = backend.name.clone();
-        let process =
-            self.running.insert(Process { backend: name, child, group, log_path, _watchdog: watchdog });
+        let process = self.running.insert(Process {
+            backend: name,
+            child,
+            group,
+            log_path,
+            ready_in: None,
+            _watchdog: watchdog,
+        });
 
+        let started = std::time::Instant::now();
         let patience = backend.config.start_timeout.unwrap_or(DEFAULT_START_TIMEOUT);
         let ready = async {
             while backend.check_health().await.is_err() || backend.identify().await.is_err() {
                 sleep(POLL).await;
             }
         };
-        let see_log = format!("its output is in {}", process.log_path.display());
-        let late = |_| failed(format!("not ready within {patience:?} (`start_timeout`); {see_log}"));
-        tokio::select! {
-            ready = timeout(patience, ready) => ready.map(|()| true).map_err(late),
+        let problem = tokio::select! {
+            ready = timeout(patience, ready) => ready.err().map(|_| format!("not ready within {patience:?} (`start_timeout`)")),
             status = process.child.wait() => {
                 let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-                Err(failed(format!("its `command` ended before it was ready ({status}); {see_log}")))
+                Some(format!("its `command` ended before it was ready ({status})"))
             }
+        };
+        if let Some(problem) = problem {
+            let error = failed(format!("{problem}; its output is in {}", process.log_path.display()));
+            self.stop().await;
+            return Err(error);
         }
+        process.ready_in = Some(started.elapsed());
+        Ok(true)
+    }
+
+    /// The running engine's process group, and how long it took to be ready.
+    pub(super) fn current(&self) -> Option<(Pid, Duration)> {
+        self.running.as_ref().and_then(|process| process.group.zip(process.ready_in))
+    }
+
+    /// The last lines that a backend's command wrote.
+    pub(crate) fn end_of_log(&self, backend: &str) -> Option<String> {
+        let (mut log, mut end) = (File::open(self.log_path(backend)).ok()?, Vec::new());
+        let skipped = log.metadata().ok()?.len().saturating_sub(LOG_END_BYTES);
+        log.seek(SeekFrom::Start(skipped)).and_then(|_| log.read_to_end(&mut end)).ok()?;
+        let text = String::from_utf8_lossy(&end);
+        let lines = Vec::from_iter(text.lines().filter(|line| !line.trim().is_empty()));
+        (!lines.is_empty()).then(|| lines[lines.len().saturating_sub(3)..].join(" | "))
+    }
+
+    fn log_path(&self, backend: &str) -> PathBuf {
+        let name = backend.replace(|character: char| !character.is_alphanumeric(), "-");
+        // The end of a long name is what tells it from the others.
+        let name = &name[name.ceil_char_boundary(name.len().saturating_sub(MAX_FILE_NAME_BYTES))..];
+        self.log_folder.join(format!("{name}.log"))
     }
 
     /// How the engine that should be running has ended, if it has.

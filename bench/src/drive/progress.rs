@@ -19,6 +19,8 @@ pub trait Progress: Send + Sync {
 pub struct TurnStart {
     pub backend: String,
     pub load: Load,
+    /// The load in words, with the lengths where those are swept.
+    pub step: String,
     /// Counted from 1.
     pub round: u32,
     pub rounds: u32,

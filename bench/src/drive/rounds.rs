@@ -1,9 +1,10 @@
 //! For each load, rounds in which every backend has a turn, in an order that rotates.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_catalog::Config;
-use paceline_protocol::{Endpoint, Load, PromptForm};
+use paceline_protocol::{Endpoint, PromptForm};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -12,19 +13,21 @@ use super::failures::FailureStreak;
 use super::process::Supervisor;
 use super::progress::{Progress, Throughput, TurnStart};
 use super::search::Search;
-use super::trial::{Halt, Purpose, Trial};
+use super::trial::{Finished, Halt, Purpose, Trial};
 use super::{Sharding, pace, warm_up};
 use crate::analysis::{Flow, Run, rounds_needed};
 use crate::fidelity::{Exam, Question, Scope};
 use crate::metric::Count;
-use crate::profile::{LoadSpec, users};
+use crate::profile::{LoadSpec, Step, users};
 use crate::store::{
-    FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard, TURNS, UNCOUNTED,
+    AnswerLine, FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard, TURNS,
+    UNCOUNTED,
 };
 use crate::workload::{RoundSeeds, Seed, Workload};
 use crate::{BenchError, Profile};
 
 /// All that is settled before the first request.
+#[derive(Clone)]
 pub(crate) struct RunPlan {
     pub(crate) profile: Profile,
     pub(crate) sharding: Sharding,
@@ -35,21 +38,20 @@ pub(crate) struct RunPlan {
 
 impl RunPlan {
     /// The short comparison of answers that goes with a bench, which one shard makes for all.
-    fn exam_scope(&self) -> Option<Scope> {
-        let (positions, generates) =
-            (self.profile.fidelity.positions as usize, self.workload.endpoint().generates());
-        (positions > 0
-            && self.workload.endpoint() != Endpoint::Rerank
-            && self.contenders.len() > 1
-            && self.sharding.shard().index == 0)
-            .then(|| Scope {
+    pub(crate) fn exam(&self, folder: &Arc<Folder>, earlier: &[AnswerLine]) -> Option<Exam> {
+        let (positions, endpoint) = (self.profile.fidelity.positions as usize, self.workload.endpoint());
+        (positions > 0 && endpoint != Endpoint::Rerank && self.sharding.shard().index == 0).then(|| {
+            let scope = Scope {
                 questions: Question::built_in(),
-                positions: if generates { positions } else { 0 },
+                positions: if endpoint.generates() { positions } else { 0 },
                 has_chat: self.contenders.iter().any(|contender| contender.form() == PromptForm::Chat),
                 long_context: None,
                 is_thorough: false,
-                has_embeddings: !generates,
-            })
+                has_embeddings: !endpoint.generates(),
+            };
+            Exam::new(scope, folder.clone())
+                .remembering(earlier, self.contenders[0].served.known_details().vocabulary)
+        })
     }
 }
 
@@ -72,6 +74,8 @@ pub(crate) struct Rounds<'a> {
     progress: Arc<dyn Progress>,
     stop: &'a CancellationToken,
     exam: Option<Exam>,
+    /// Before the run was resumed.
+    finished: Vec<FinishedTurn>,
     fresh: Seed,
     standings: Vec<Standing>,
     steps_done: usize,
@@ -90,19 +94,27 @@ impl<'a> Rounds<'a> {
         // Shards must share their caches, and have nothing else in common that is new.
         let fresh =
             Seed(plan.sharding.start_of(0).map_or_else(rand::random, |start| start.as_nanosecond() as u64));
-        let exam = plan.exam_scope().map(|scope| Exam::new(scope, folder.clone()));
         Self {
             plan,
             folder,
             supervisor,
             progress,
             stop,
-            exam,
+            exam: None,
+            finished: Vec::new(),
             fresh,
             standings,
             steps_done: 0,
             turns_done: 0,
         }
+    }
+
+    /// Passes over these turns, and compares the answers of the backends that have had none.
+    pub(crate) fn after(mut self, finished: Vec<FinishedTurn>, exam: Option<Exam>) -> Self {
+        for (standing, contender) in self.standings.iter_mut().zip(&self.plan.contenders) {
+            standing.has_answered = finished.iter().any(|turn| turn.backend == contender.name());
+        }
+        Self { finished, exam, ..self }
     }
 
     pub(crate) async fn run(mut self) -> Result<(), BenchError> {
@@ -130,19 +142,21 @@ impl<'a> Rounds<'a> {
             }
         }
         let Some(range) = spec.search else { return Ok(()) };
-        let mut search = Search::new(range, everyone.len());
-        while let Some((rate, backends)) = search.next() {
-            let load = spec.at_rate(rate);
-            self.step(load, &backends).await?;
-            let run = Run::read(&self.folder.path)?;
-            for backend in backends {
-                search.note(backend, rate, run.meets_slo(self.plan.contenders[backend].name(), load));
+        for shape in spec.each_shape() {
+            let mut search = Search::new(range, everyone.len());
+            while let Some((value, backends)) = search.next() {
+                let load = spec.searched(value, shape);
+                self.step(load, &backends).await?;
+                let run = Run::read(&self.folder.path)?;
+                for backend in backends {
+                    search.note(backend, value, run.meets_slo(self.plan.contenders[backend].name(), load));
+                }
             }
         }
         Ok(())
     }
 
-    async fn step(&mut self, load: Load, backends: &[usize]) -> Result<(), BenchError> {
+    async fn step(&mut self, load: Step, backends: &[usize]) -> Result<(), BenchError> {
         let Profile { rounds: planned, precision, max_rounds, .. } = self.plan.profile;
         let later_steps = self.plan.profile.load.steps().len().saturating_sub(self.steps_done + 1);
         let (mut round, mut rounds) = (0, planned);
@@ -151,7 +165,10 @@ impl<'a> Rounds<'a> {
             for place in 0..backends.len() {
                 let backend = backends[(place + round as usize) % backends.len()];
                 let turns_left = backends.len() - place - 1 + later_rounds * backends.len();
-                if self.takes_part(backend) {
+                let this = (self.plan.contenders[backend].name(), load, round);
+                let is_done =
+                    self.finished.iter().any(|turn| (&*turn.backend, turn.load, turn.round) == this);
+                if self.takes_part(backend) && !is_done {
                     self.turn(backend, load, (round, rounds), turns_left).await?;
                 }
                 self.turns_done += 1;
@@ -173,7 +190,7 @@ impl<'a> Rounds<'a> {
     async fn turn(
         &mut self,
         backend: usize,
-        load: Load,
+        load: Step,
         (round, rounds): (u32, u32),
         turns_left: usize,
     ) -> Result<(), BenchError> {
@@ -209,7 +226,8 @@ impl<'a> Rounds<'a> {
         };
         self.progress.turn_started(&TurnStart {
             backend: contender.name().to_owned(),
-            load,
+            load: load.load(),
+            step: load.to_string(),
             round: round + 1,
             rounds,
             conversations: trial.conversations,
@@ -235,10 +253,19 @@ impl<'a> Rounds<'a> {
             Err(Halt::BackendFailing) => true,
             Ok(finished) => {
                 let (backend, started_at) = (contender.name().to_owned(), finished.started_at);
-                let (engine, window) = (finished.engine, finished.window);
+                let Finished { engine, window, resources, .. } = finished;
                 self.folder.append(
                     TURNS,
-                    &FinishedTurn { format: FORMAT, backend, load, round, started_at, engine, window },
+                    &FinishedTurn {
+                        format: FORMAT,
+                        backend,
+                        load,
+                        round,
+                        started_at,
+                        engine,
+                        window,
+                        resources,
+                    },
                 )?;
                 false
             }
@@ -265,7 +292,7 @@ impl<'a> Rounds<'a> {
     async fn look_after(
         &mut self,
         backend: usize,
-        load: Load,
+        load: Step,
         keeps_failing: bool,
     ) -> Result<(), BenchError> {
         let (standing, engine) = (&mut self.standings[backend], &self.plan.contenders[backend].backend);
@@ -285,7 +312,7 @@ impl<'a> Rounds<'a> {
     fn give_up(
         &mut self,
         backend: usize,
-        load: Load,
+        load: Step,
         cause: &str,
         is_for_good: bool,
     ) -> Result<(), BenchError> {
@@ -301,7 +328,7 @@ impl<'a> Rounds<'a> {
         )
     }
 
-    fn note(&self, kind: IncidentKind, backend: usize, load: Load, what: &str) -> Result<(), BenchError> {
+    fn note(&self, kind: IncidentKind, backend: usize, load: Step, what: &str) -> Result<(), BenchError> {
         let backend = self.plan.contenders[backend].name().to_owned();
         let message = format!("`{backend}` {what}");
         tracing::warn!("{message}");
@@ -309,7 +336,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Does nothing for a backend that is warm enough for this load.
-    async fn warm_up(&mut self, backend: usize, load: Load) -> Result<(), BenchError> {
+    async fn warm_up(&mut self, backend: usize, load: Step) -> Result<(), BenchError> {
         let (requests, shard) = (self.plan.profile.warmup, self.plan.sharding.shard());
         let wanted = users(&load).map_or(1, |all| shard.streams(all));
         let standing = &mut self.standings[backend];
@@ -320,14 +347,15 @@ impl<'a> Rounds<'a> {
         }
         standing.warm_for = wanted;
         let batch = |number| {
-            let mut trial = self.trial(backend, Load { concurrency: Some(wanted), ..Load::default() });
+            let mut trial =
+                self.trial(backend, Step { concurrency: Some(wanted), shape: load.shape, ..Step::default() });
             let own = |seed: Seed| seed.with("warm-up", self.turns_done).with("shard", shard.index.into());
             trial.seeds = RoundSeeds {
                 prompts: own(trial.seeds.prompts),
                 fresh: own(self.fresh).with("batch", number),
                 stretch: 0,
             };
-            Trial { shard: Shard::WHOLE, spec: LoadSpec::default(), ..trial }
+            Trial { shard: Shard::WHOLE, spec: LoadSpec::default(), rest: Duration::ZERO, ..trial }
         };
         match warm_up::run(requests, batch).await? {
             Some(unsettled) => self.note(IncidentKind::StillWarming, backend, load, &unsettled),
@@ -335,7 +363,7 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    fn trial(&self, backend: usize, load: Load) -> Trial {
+    fn trial(&self, backend: usize, load: Step) -> Trial {
         let RunPlan { profile, sharding, contenders, workload, config } = &self.plan;
         let whole_file = workload.row_count().filter(|_| profile.load.duration.is_none());
         Trial {
@@ -350,6 +378,8 @@ impl<'a> Rounds<'a> {
             seeds: RoundSeeds { prompts: Seed(profile.seed.unwrap_or(0)), fresh: self.fresh, stretch: 0 },
             conversations: profile.requests(load).or(whole_file),
             purpose: Purpose::Measure,
+            rest: if profile.rests(load) { profile.workload.think_time } else { Duration::ZERO },
+            process: self.supervisor.current(),
             label: format!("t{}", self.turns_done),
             sink: Arc::new(|_, _, _| Ok(())),
             streak: self.standings[backend].streak.clone(),

@@ -1,6 +1,6 @@
-//! Bisects for the highest rate at which each backend meets the SLOs.
+//! Bisects for the highest rate, or the most users, at which each backend meets the SLOs.
 
-use crate::profile::SearchRange;
+use crate::profile::{Over, SearchRange};
 
 /// The search ends when a rate that passes and one that fails are this close.
 const RESOLUTION: f64 = 1.1;
@@ -40,7 +40,12 @@ impl Search {
     fn wanted(&self, bracket: &Bracket) -> Option<f64> {
         let Some(low) = bracket.passed else { return bracket.failed.is_none().then_some(self.range.min) };
         let high = bracket.failed.unwrap_or(self.range.max);
-        if high / low > RESOLUTION {
+        if self.range.over == Over::Users {
+            let middle = (low * high).sqrt().round().max(low + 1.0);
+            if middle < high && high / low > RESOLUTION.sqrt() {
+                return Some(middle);
+            }
+        } else if high / low > RESOLUTION {
             // Three digits make a rate that reads well.
             return format!("{:.2e}", (low * high).sqrt()).parse().ok();
         }
@@ -56,7 +61,8 @@ mod tests {
     #[test]
     fn each_backends_capacity_is_found_in_few_steps() {
         let capacities = [7.0, 40.0, 0.5, 500.0];
-        let (mut search, mut steps) = (Search::new(SearchRange { min: 1.0, max: 100.0 }, 4), 0);
+        let (mut search, mut steps) =
+            (Search::new(SearchRange { min: 1.0, max: 100.0, over: Over::Rate }, 4), 0);
         while let Some((rate, backends)) = search.next() {
             backends.into_iter().for_each(|backend| search.note(backend, rate, rate <= capacities[backend]));
             steps += 1;

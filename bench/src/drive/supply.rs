@@ -19,6 +19,8 @@ pub(super) struct Ready {
     pub(super) place: Place,
     pub(super) turns: Vec<Prepared>,
     pub(super) cancel: Cancel,
+    /// Its user's pause afterwards.
+    pub(super) rest: std::time::Duration,
 }
 
 pub(super) struct Supply(mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>);
@@ -82,7 +84,8 @@ impl Supply {
 
 async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
     let Conversation { mut turns, cache_scopes } =
-        trial.workload.conversation(trial.seeds, place, trial.contender.form())?;
+        trial.workload.conversation(trial.seeds, place, trial.contender.form(), trial.load.shape)?;
+    let mut rest = trial.rest;
     match (trial.purpose, place, crate::profile::users(&trial.load)) {
         (Purpose::WarmUp { longest_output: Some(longest) }, ..) => {
             turns.truncate(1);
@@ -90,7 +93,9 @@ async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
         }
         // Users who began together would stay in step, so each one's first conversation is cut elsewhere.
         (Purpose::Measure, Place::Uncounted(user), Some(users)) if user < users as u64 => {
-            cut_short(&mut turns, (user + 1) as f64 / users as f64);
+            let share = (user + 1) as f64 / users as f64;
+            cut_short(&mut turns, share);
+            rest = rest.mul_f64(share);
         }
         _ => {}
     }
@@ -106,7 +111,7 @@ async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
         true => trial.spec.cancel_after.map_or(Cancel::AtFirstToken, Cancel::After),
         false => Cancel::Never,
     };
-    Ok(Ready { place, turns: prepared, cancel })
+    Ok(Ready { place, turns: prepared, cancel, rest })
 }
 
 /// Keeps the first `share` of a conversation.

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use paceline_catalog::Config;
-use paceline_protocol::{Load, Record};
+use paceline_protocol::Record;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::contender::Contender;
 use super::failures::FailureStreak;
 use crate::BenchError;
-use crate::profile::{LoadSpec, users};
-use crate::store::{EngineLoad, Shard, Window};
+use crate::profile::{LoadSpec, Step, users};
+use crate::store::{EngineLoad, Resources, Shard, Window};
 use crate::workload::{RoundSeeds, Workload};
 
 /// Takes each record, whether it is counted, and the window as far as that is known.
@@ -24,13 +24,17 @@ pub(super) struct Trial {
     pub(super) workload: Arc<Workload>,
     pub(super) config: Arc<Config>,
     pub(super) spec: LoadSpec,
-    pub(super) load: Load,
+    pub(super) load: Step,
     pub(super) round: u32,
     pub(super) shard: Shard,
     pub(super) starts_at: Option<Timestamp>,
     pub(super) seeds: RoundSeeds,
     pub(super) conversations: Option<u64>,
     pub(super) purpose: Purpose,
+    /// A user's pause after a conversation.
+    pub(super) rest: Duration,
+    /// The engine's process group and its time to be ready, if we started it.
+    pub(super) process: Option<(rustix::process::Pid, Duration)>,
     /// Opens the id of each record.
     pub(super) label: String,
     pub(super) sink: Arc<Sink>,
@@ -53,6 +57,7 @@ pub(super) struct Finished {
     pub(super) started_at: Timestamp,
     pub(super) engine: Option<EngineLoad>,
     pub(super) window: Option<Window>,
+    pub(super) resources: Resources,
 }
 
 /// Why a trial ended early.

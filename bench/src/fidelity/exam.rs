@@ -41,6 +41,7 @@ pub(crate) struct Exam {
     folder: Arc<Folder>,
     references: Vec<Reference>,
     vocabulary: Option<u32>,
+    has_baseline: bool,
 }
 
 /// One backend's sitting.
@@ -54,7 +55,20 @@ struct Sitting<'a> {
 
 impl Exam {
     pub(crate) fn new(scope: Scope, folder: Arc<Folder>) -> Self {
-        Self { scope, folder, references: Vec::new(), vocabulary: None }
+        Self { scope, folder, references: Vec::new(), vocabulary: None, has_baseline: false }
+    }
+
+    /// For a job that is resumed, whose folder has these lines already.
+    pub(crate) fn remembering(mut self, lines: &[AnswerLine], vocabulary: Option<u32>) -> Self {
+        self.references.extend(lines.iter().filter_map(|line| match &line.answer {
+            Answer::Reference(reference) => Some(reference.clone()),
+            _ => None,
+        }));
+        Self { vocabulary, has_baseline: lines.iter().any(AnswerLine::is_baseline), ..self }
+    }
+
+    pub(crate) fn has_baseline(&self) -> bool {
+        self.has_baseline
     }
 
     /// Takes a saved baseline's answers in place of asking it.
@@ -99,6 +113,7 @@ impl Exam {
                 .await?;
         }
         self.scope.has_embeddings = self.ask_the_rest(&mut sitting).await?;
+        self.has_baseline = self.scope.has_embeddings || !self.references.is_empty();
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use paceline_catalog::SetupError;
 use paceline_protocol::Endpoint;
 
-use super::{Arrivals, MAX_POSITIONS, Profile};
+use super::{Arrivals, MAX_POSITIONS, Over, Profile};
 use crate::metric::Metric;
 
 /// Slower or faster than this is a slip, and would overflow a clock.
@@ -156,7 +156,30 @@ impl Profile {
                 }),
                 "needs 0 < min < max",
             ),
-            ("load.search", load.search.is_none() || self.slo.is_some(), "needs an [slo] table to search by"),
+            (
+                "load.search",
+                load.search.is_none() || self.slo.is_some(),
+                "needs an [slo] table to search by, or --slo-ttft or the like",
+            ),
+            (
+                "load.search",
+                load.search.is_none_or(|range| {
+                    range.over == Over::Rate
+                        || (range.min.fract() + range.max.fract() == 0.0
+                            && range.max <= MAX_CONCURRENCY as f64)
+                }),
+                "needs whole numbers of users, up to 1,000,000",
+            ),
+            (
+                "load.shapes",
+                load.shapes.is_empty() || !has_file,
+                "does not apply to a `file`, whose rows have their own lengths",
+            ),
+            (
+                "load.shapes",
+                load.shapes.iter().all(|shape| workload.prefix_tokens < shape.prompt),
+                "has a prompt no longer than `prefix_tokens`",
+            ),
             (
                 "load.arrivals",
                 load.arrivals == Arrivals::Constant || !load.rate.is_empty() || load.search.is_some(),

@@ -2,7 +2,9 @@
 
 mod check;
 mod lengths;
+mod load;
 mod overrides;
+mod step;
 mod workload;
 
 use std::num::NonZero;
@@ -11,12 +13,13 @@ use std::time::Duration;
 
 use figment::Figment;
 use figment::providers::{Format, Toml};
-use paceline_catalog::{HubFile, SetupError, any_case, extract, read_toml};
-use paceline_protocol::Load;
-use serde::{Deserialize, Deserializer, Serialize};
+use paceline_catalog::{Config, HubFile, SetupError, extract, read_toml};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use lengths::{Lengths, MAX_TOKENS};
+pub(crate) use load::{Arrivals, LoadSpec, Over, SearchRange, users};
 pub use overrides::{GateFlags, Overrides};
+pub(crate) use step::{Shape, Step};
 pub(crate) use workload::{Api, ImageSpec, TimeUnit, WorkloadSpec};
 
 /// Per round and backend, for a synthetic workload that states neither a count nor a duration.
@@ -37,6 +40,9 @@ pub struct Profile {
     /// Go on until the interval reaches this far to either side of the ratio, as a share of it.
     pub(crate) precision: Option<f64>,
     pub(crate) max_rounds: u32,
+    /// How long a tune may take.
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub(crate) budget: Option<Duration>,
     pub(crate) workload: WorkloadSpec,
     pub(crate) load: LoadSpec,
     pub(crate) slo: Option<Slo>,
@@ -56,6 +62,7 @@ impl Default for Profile {
             seed: None,
             precision: None,
             max_rounds: 50,
+            budget: None,
             workload: WorkloadSpec::default(),
             load: LoadSpec::default(),
             slo: None,
@@ -94,6 +101,17 @@ impl Profile {
         }
     }
 
+    /// Gives each backend that has `vary` as all its combinations, in the config and among those named here.
+    pub fn expand(&mut self, config: &mut Config) {
+        let each =
+            |name: String| match config.backends.get(&name).filter(|backend| !backend.variants.is_empty()) {
+                Some(backend) => backend.variants.iter().map(|(own, _)| own.clone()).collect(),
+                None => vec![name],
+            };
+        self.backends = std::mem::take(&mut self.backends).into_iter().flat_map(each).collect();
+        config.expand();
+    }
+
     /// The backends that it names, the baseline first. Empty means all.
     pub fn backends(&self) -> &[String] {
         &self.backends
@@ -104,7 +122,7 @@ impl Profile {
     }
 
     /// The counted requests of a round. `None` runs for the duration, or through the whole file.
-    pub(crate) fn requests(&self, load: Load) -> Option<u64> {
+    pub(crate) fn requests(&self, load: Step) -> Option<u64> {
         let is_open_ended = self.load.duration.is_some() || self.workload.file.is_some();
         let for_the_load = match load.rate {
             Some(rate) => (rate * DEFAULT_SECONDS_OF_A_RATE).ceil() as u64,
@@ -114,9 +132,16 @@ impl Profile {
         self.load.requests.map(u64::from).or(by_default)
     }
 
+    /// Whether a user also thinks after a conversation's last turn.
+    pub(crate) fn rests(&self, load: Step) -> bool {
+        let seeks_users = self.load.search.is_some_and(|range| range.over == Over::Users);
+        users(&load).is_some()
+            && (seeks_users || (self.workload.turn_count() == 1 && self.workload.file.is_none()))
+    }
+
     /// As stated, or the default under no load.
     pub(crate) fn base_requests(&self) -> Option<u64> {
-        self.requests(Load::default())
+        self.requests(Step::default())
     }
 
     pub(crate) fn most_rounds(&self) -> u32 {
@@ -140,92 +165,6 @@ impl Profile {
     pub(crate) fn predates_steady_state(&self) -> bool {
         self.load.steady.is_none()
     }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct LoadSpec {
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
-    pub(crate) concurrency: Vec<usize>,
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
-    pub(crate) rate: Vec<f64>,
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
-    pub(crate) replay: Vec<f64>,
-    pub(crate) search: Option<SearchRange>,
-    #[serde(deserialize_with = "any_case")]
-    pub(crate) arrivals: Arrivals,
-    pub(crate) burstiness: Option<f64>,
-    /// Whether random arrivals are scaled so that each round has just the rate asked for.
-    pub(crate) exact_rate: Option<bool>,
-    pub(crate) steady: Option<bool>,
-    pub(crate) requests: Option<NonZero<u64>>,
-    #[serde(with = "humantime_serde")]
-    pub(crate) duration: Option<Duration>,
-    pub(crate) cancel: f64,
-    #[serde(with = "humantime_serde")]
-    pub(crate) cancel_after: Option<Duration>,
-}
-
-impl LoadSpec {
-    /// The loads of the sweep. A search finds its own.
-    pub(crate) fn steps(&self) -> Vec<Load> {
-        let rates = self.rate.iter().map(|&rate| self.at_rate(rate));
-        let speeds =
-            self.replay.iter().map(|&speed| Load { replay: Some(speed), rate: None, ..self.at_rate(0.0) });
-        let scheduled: Vec<Load> = rates.chain(speeds).collect();
-        if !scheduled.is_empty() || self.search.is_some() {
-            return scheduled;
-        }
-        let streams = if self.concurrency.is_empty() { &[1] } else { &self.concurrency[..] };
-        streams.iter().map(|&streams| Load { concurrency: Some(streams), ..Load::default() }).collect()
-    }
-
-    /// Whether uncounted requests bring this load up and keep it there. One user and a trace need none.
-    pub(crate) fn is_steady(&self, load: Load) -> bool {
-        self.steady == Some(true)
-            && load.replay.is_none()
-            && (load.rate.is_some() || load.concurrency > Some(1))
-    }
-
-    /// The most users of any step. A rate has one, as far as can be known.
-    pub(crate) fn most_users(&self) -> usize {
-        self.steps().iter().filter_map(users).max().unwrap_or(1)
-    }
-
-    /// The standard deviation of the gaps between arrivals, over their mean.
-    pub(crate) fn gap_spread(&self) -> f64 {
-        match self.arrivals {
-            Arrivals::Constant => 0.0,
-            Arrivals::Poisson => 1.0,
-            Arrivals::Bursty => self.burstiness.unwrap_or(3.0),
-        }
-    }
-
-    pub(crate) fn at_rate(&self, rate: f64) -> Load {
-        Load { concurrency: self.concurrency.first().copied(), rate: Some(rate), replay: None }
-    }
-}
-
-/// How many send one request after another. `None` for a load that keeps a schedule.
-pub(crate) fn users(load: &Load) -> Option<usize> {
-    load.concurrency.filter(|_| load.rate.is_none() && load.replay.is_none())
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Arrivals {
-    #[default]
-    Constant,
-    Poisson,
-    Bursty,
-}
-
-/// In requests per second.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SearchRange {
-    pub(crate) min: f64,
-    pub(crate) max: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -282,21 +221,3 @@ impl Default for FidelitySpec {
 
 /// Each is stored with its alternatives, and more narrow the interval no further than more prompts do.
 pub(crate) const MAX_POSITIONS: u32 = 100_000;
-
-/// A list is a sweep.
-fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(
-        untagged,
-        expecting = "must be a number above 0 (for concurrency, a whole one), or a list of them"
-    )]
-    enum Values<T> {
-        One(T),
-        Many(Vec<T>),
-    }
-    match Values::deserialize(deserializer)? {
-        Values::One(value) => Ok(vec![value]),
-        Values::Many(values) if values.is_empty() => Err(serde::de::Error::custom("the list is empty")),
-        Values::Many(values) => Ok(values),
-    }
-}

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use humantime_serde::re::humantime::parse_duration;
 use serde::de::IntoDeserializer;
 use serde::de::value::Error;
 
-use super::{Api, Gate, ImageSpec, Lengths, Profile, TimeUnit};
+use super::{Api, Gate, ImageSpec, Lengths, Over, Profile, SearchRange, Shape, Slo, TimeUnit};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Workload and load (these override the profile)")]
@@ -52,11 +53,35 @@ pub struct Overrides {
     /// Keep the file's own times, sped up by this
     #[arg(long, value_name = "SPEED,...", value_delimiter = ',', conflicts_with = "rate")]
     replay: Vec<f64>,
+    /// Sweep these prompt and output lengths
+    #[arg(long, value_name = "PROMPT:OUTPUT,...", value_delimiter = ',', conflicts_with_all = ["prompt_tokens", "output_tokens"])]
+    shapes: Vec<Shape>,
+    /// Find the most users that each backend carries within the SLO
+    #[arg(long, value_name = "MIN:MAX", value_parser = parse_range, conflicts_with_all = ["concurrency", "rate", "replay"])]
+    search_users: Option<(f64, f64)>,
+    /// Find the highest rate that each backend carries within the SLO
+    #[arg(long, value_name = "MIN:MAX", value_parser = parse_range, conflicts_with_all = ["search_users", "rate", "replay"])]
+    search_rate: Option<(f64, f64)>,
+    /// A user's pause between a reply and the next request, such as 5s
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    think_time: Option<Duration>,
+    /// The SLO's longest time to the first token, such as 500ms
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slo_ttft: Option<Duration>,
+    /// The SLO's longest time per output token
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slo_tpot: Option<Duration>,
+    /// The SLO's longest time for a whole request
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slo_e2e: Option<Duration>,
+    /// The share of requests that must meet the SLO [default: 95%]
+    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    slo_attainment: Option<f64>,
     /// Requests per round and backend [default: two per user, 4 s of a rate, at least 20; or the whole file]
     #[arg(long, value_name = "N")]
     requests: Option<NonZero<u64>>,
     /// Time per round and backend, such as 30s
-    #[arg(long, value_parser = humantime_serde::re::humantime::parse_duration)]
+    #[arg(long, value_parser = parse_duration)]
     duration: Option<Duration>,
     /// [default: 5]
     #[arg(long, value_name = "N")]
@@ -130,6 +155,7 @@ impl Profile {
         workload.batch_size = flags.batch_size.or(workload.batch_size);
         workload.prompt_tokens = flags.prompt_tokens.map(Lengths::Fixed).or(workload.prompt_tokens.take());
         workload.output_tokens = flags.output_tokens.map(Lengths::Fixed).or(workload.output_tokens.take());
+        let has_cap = !flags.concurrency.is_empty();
         // These replace the profile's load as a whole: its concurrency must not turn into a cap.
         if !(flags.concurrency.is_empty() && flags.rate.is_empty() && flags.replay.is_empty()) {
             if flags.rate.is_empty() {
@@ -137,6 +163,28 @@ impl Profile {
             }
             (load.concurrency, load.rate, load.replay, load.search) =
                 (flags.concurrency, flags.rate, flags.replay, None);
+        }
+        let sought = flags
+            .search_users
+            .map(|range| (range, Over::Users))
+            .or(flags.search_rate.map(|range| (range, Over::Rate)));
+        if let Some(((min, max), over)) = sought {
+            (load.rate, load.replay, load.search) =
+                (Vec::new(), Vec::new(), Some(SearchRange { min, max, over }));
+            load.concurrency.retain(|_| has_cap);
+        }
+        if !flags.shapes.is_empty() {
+            load.shapes = flags.shapes;
+        }
+        workload.think_time = flags.think_time.unwrap_or(workload.think_time);
+        if flags.slo_ttft.or(flags.slo_tpot).or(flags.slo_e2e).is_some() || flags.slo_attainment.is_some() {
+            let own = self.slo.unwrap_or_default();
+            self.slo = Some(Slo {
+                ttft: flags.slo_ttft.or(own.ttft),
+                tpot: flags.slo_tpot.or(own.tpot),
+                e2e: flags.slo_e2e.or(own.e2e),
+                attainment: flags.slo_attainment.unwrap_or(own.attainment),
+            });
         }
         if flags.requests.is_some() || flags.duration.is_some() {
             (load.requests, load.duration) = (flags.requests, flags.duration);
@@ -162,4 +210,10 @@ fn parse_endpoint(name: &str) -> Result<Api, Error> {
 
 fn parse_share(text: &str) -> Result<f64, std::num::ParseFloatError> {
     text.strip_suffix('%').map_or_else(|| text.parse(), |percent| Ok(percent.trim().parse::<f64>()? / 100.0))
+}
+
+fn parse_range(text: &str) -> Result<(f64, f64), &'static str> {
+    let ends = text.split_once("..").or(text.split_once([':', '-', ',']));
+    ends.and_then(|(min, max)| min.trim().parse().ok().zip(max.trim().parse().ok()))
+        .ok_or("write it as MIN:MAX, such as 1:64")
 }

@@ -1,5 +1,6 @@
 //! The `[workload]` table.
 
+use std::borrow::Cow;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -10,7 +11,7 @@ use paceline_protocol::Endpoint;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Lengths;
+use super::{Lengths, Shape};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -48,6 +49,15 @@ pub(crate) struct WorkloadSpec {
 impl WorkloadSpec {
     pub(crate) fn turn_count(&self) -> u32 {
         self.turns.map_or(1, u32::from)
+    }
+
+    pub(crate) fn shaped(&self, shape: Option<Shape>) -> Cow<'_, Self> {
+        let Some(Shape { prompt, output }) = shape else { return Cow::Borrowed(self) };
+        Cow::Owned(Self {
+            prompt_tokens: Some(Lengths::Fixed(prompt)),
+            output_tokens: Some(Lengths::Fixed(output)),
+            ..self.clone()
+        })
     }
 
     pub(crate) fn batch_size(&self) -> u32 {

@@ -90,3 +90,10 @@ impl Choice {
             || token.starts_with("bytes:"))
     }
 }
+
+impl AnswerLine {
+    /// Whether the first line of which this holds is the baseline's.
+    pub(crate) fn is_baseline(&self) -> bool {
+        matches!(self.answer, Answer::Reference(_) | Answer::Embeddings { .. })
+    }
+}

@@ -18,6 +18,7 @@ pub(crate) const REQUESTS: &str = "requests.jsonl";
 pub(crate) const UNCOUNTED: &str = "uncounted.jsonl";
 pub(crate) const INCIDENTS: &str = "incidents.jsonl";
 pub(crate) const ANSWERS: &str = "answers.jsonl";
+pub(crate) const CANDIDATES: &str = "candidates.jsonl";
 pub(crate) const TURNS: &str = "turns.jsonl";
 pub(crate) const MANIFEST: &str = "run.json";
 const PROFILE: &str = "profile.toml";
@@ -31,6 +32,8 @@ pub(crate) struct Folder {
     /// The files of lines that have been opened, by name.
     logs: Mutex<HashMap<&'static str, File>>,
     was_created: bool,
+    /// Held while a job writes here. The system frees it however the job ends.
+    _lock: File,
 }
 
 /// A path under `runs/` that is not taken.
@@ -53,13 +56,21 @@ impl Folder {
             ));
         }
         let requests = fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
-        let requests = requests.map_err(|error| SetupError::new(path.display(), error))?;
-        Ok(Self { path: path.to_owned(), logs: Mutex::new([(REQUESTS, requests)].into()), was_created })
+        requests.map_err(|error| SetupError::new(path.display(), error))?;
+        Self::take(path, was_created)
+    }
+
+    pub(super) fn take(path: &Path, was_created: bool) -> Result<Self, SetupError> {
+        let lock = File::open(path).map_err(|error| SetupError::new(path.display(), error))?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(SetupError::new(path.display(), "is being written by a run that is still going"));
+        }
+        Ok(Self { path: path.to_owned(), logs: Mutex::default(), was_created, _lock: lock })
     }
 
     pub(crate) fn describe(&self, manifest: &Manifest) -> Result<(), BenchError> {
         let write = || {
-            fs::write(self.path.join(MANIFEST), serde_json::to_string_pretty(manifest)? + "\n")?;
+            replace(&self.path.join(MANIFEST), (serde_json::to_string_pretty(manifest)? + "\n").as_bytes())?;
             let profile = toml::to_string(&manifest.profile).map_err(io::Error::other)?;
             // The user's own profile may be here under this name; `run.json` has the resolved one too.
             match File::create_new(self.path.join(PROFILE)) {
@@ -106,4 +117,10 @@ fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
     Ok(line)
+}
+
+/// Whole or not at all, even if we are killed.
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path))
 }

@@ -3,11 +3,13 @@
 use std::fs;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use jiff::Timestamp;
+use paceline_catalog::Price;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use super::Shard;
+use super::{Candidate, Shard};
 use crate::Profile;
 
 /// `run.json`: all that is needed to judge and repeat a run. No keys, and no commands, which may hold keys.
@@ -22,6 +24,12 @@ pub(crate) struct Manifest {
     pub(crate) fingerprint: String,
     pub(crate) profile: Profile,
     pub(crate) backends: Vec<BackendFacts>,
+    /// All that a tune chose among. `backends` has its finalists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) candidates: Vec<Candidate>,
+    /// The arguments that said which backends there are.
+    #[serde(default)]
+    pub(crate) arguments: Vec<String>,
     pub(crate) through_gateway: bool,
     pub(crate) hardware: Hardware,
     pub(crate) skipped_rows: u64,
@@ -53,6 +61,8 @@ impl Manifest {
             fingerprint: String::new(),
             profile,
             backends,
+            candidates: Vec::new(),
+            arguments: Vec::new(),
             through_gateway,
             hardware: Hardware::here(),
             skipped_rows: 0,
@@ -72,6 +82,7 @@ pub(crate) enum Job {
     #[default]
     Bench,
     Verify,
+    Tune,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +113,17 @@ pub(crate) struct BackendFacts {
     pub(crate) parameters: Option<u64>,
     pub(crate) ignores_eos_setting: bool,
     pub(crate) always_caches: bool,
+    /// The name of its table in the config, where that has `vary`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) variant_of: Option<String>,
+    /// Its values of `vary`.
+    #[serde(default)]
+    pub(crate) settings: IndexMap<String, toml::Value>,
+    /// What the engine told of itself.
+    #[serde(default)]
+    pub(crate) reported: IndexMap<String, serde_json::Value>,
+    pub(crate) cost_per_hour: Option<f64>,
+    pub(crate) price: Option<Price>,
 }
 
 /// Of the machine that ran the bench, which need not be the engines'.

@@ -1,18 +1,22 @@
 //! A run's folder, and the facts that it holds. `docs/files.md` describes each file.
 
 mod answer;
+mod candidate;
 mod folder;
 mod manifest;
 mod read;
+mod resume;
 mod shard;
 mod turn;
 
 pub(crate) use answer::{Answer, AnswerLine, Choice, Reference, Suite};
+pub(crate) use candidate::{Attempt, Candidate, Showing};
 pub use folder::new_folder_name;
 pub(crate) use folder::{
-    ANSWERS, FORMAT, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS, UNCOUNTED,
+    ANSWERS, CANDIDATES, FORMAT, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS,
+    UNCOUNTED,
 };
 pub(crate) use manifest::{BackendFacts, CacheUse, Job, Manifest};
 pub(crate) use read::{StoredRun, each_line};
 pub(crate) use shard::Shard;
-pub(crate) use turn::{EngineLoad, FinishedTurn, Incident, IncidentKind, Window};
+pub(crate) use turn::{EngineLoad, FinishedTurn, Incident, IncidentKind, Resources, Window};

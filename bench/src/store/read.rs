@@ -9,18 +9,21 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::answer::AnswerLine;
-use super::folder::{ANSWERS, FORMAT, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
+use super::candidate::Attempt;
+use super::folder::{ANSWERS, CANDIDATES, FORMAT, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
 use super::manifest::Manifest;
 use super::shard::Shard;
 use super::turn::{FinishedTurn, Incident};
 
 /// One folder or log: a whole run, or one shard of it.
+#[derive(Default)]
 pub(crate) struct StoredRun {
     pub(crate) log: PathBuf,
     pub(crate) manifest: Option<Manifest>,
     pub(crate) turns: Vec<FinishedTurn>,
     pub(crate) incidents: Vec<Incident>,
     pub(crate) answers: Vec<AnswerLine>,
+    pub(crate) attempts: Vec<Attempt>,
     pub(crate) uncounted: Option<PathBuf>,
 }
 
@@ -36,10 +39,11 @@ impl StoredRun {
         };
         let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
         beside(TURNS).map(|file| each_line(&file, |turn| turns.push(turn))).transpose()?;
-        let (mut incidents, mut answers) = (Vec::new(), Vec::new());
+        let (mut incidents, mut answers, mut attempts) = (Vec::new(), Vec::new(), Vec::new());
+        beside(CANDIDATES).map(|file| each_line(&file, |attempt| attempts.push(attempt))).transpose()?;
         beside(ANSWERS).map(|file| each_line(&file, |answer| answers.push(answer))).transpose()?;
         beside(INCIDENTS).map(|file| each_line(&file, |incident| incidents.push(incident))).transpose()?;
-        Ok(Self { uncounted: beside(UNCOUNTED), log, manifest, turns, incidents, answers })
+        Ok(Self { uncounted: beside(UNCOUNTED), log, manifest, turns, incidents, answers, attempts })
     }
 
     pub(crate) fn shard(&self) -> Shard {
@@ -95,7 +99,7 @@ macro_rules! has_format {
         }
     )*};
 }
-has_format!(Record, Manifest, FinishedTurn, Incident, AnswerLine);
+has_format!(Record, Manifest, FinishedTurn, Incident, AnswerLine, Attempt);
 
 /// A line that was cut short, by a kill or a full disk, is passed over and told of.
 pub(crate) fn each_line<T: DeserializeOwned + HasFormat>(

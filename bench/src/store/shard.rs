@@ -3,8 +3,9 @@
 use std::num::NonZero;
 use std::str::FromStr;
 
-use paceline_protocol::Load;
 use serde::{Deserialize, Serialize};
+
+use crate::profile::Step;
 
 const MAX_SHARDS: u32 = 10_000;
 
@@ -31,7 +32,7 @@ impl Shard {
     pub(crate) const WHOLE: Self = Self { index: 0, count: NonZero::<u32>::MIN };
 
     /// Requests are dealt to the streams and the streams to the shards, so all finish together.
-    pub(crate) fn sends(self, seq: u64, load: Load) -> bool {
+    pub(crate) fn sends(self, seq: u64, load: Step) -> bool {
         let stream = load.concurrency.map_or(seq, |streams| seq % streams as u64);
         stream % u64::from(self.count.get()) == u64::from(self.index)
     }
@@ -50,7 +51,7 @@ mod tests {
         let shards = ["0/3", "1/3", "2/3"].map(|text| text.parse::<Shard>().unwrap());
         assert_eq!(shards.map(|shard| shard.streams(4)), [2, 1, 1]);
         for (concurrency, expected) in [(None, [4, 4, 4]), (Some(4), [6, 3, 3])] {
-            let load = Load { concurrency, ..Load::default() };
+            let load = Step { concurrency, ..Step::default() };
             assert!((0..12).all(|seq| shards.iter().filter(|shard| shard.sends(seq, load)).count() == 1));
             assert_eq!(shards.map(|shard| (0..12).filter(|&seq| shard.sends(seq, load)).count()), expected);
         }

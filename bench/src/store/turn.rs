@@ -3,21 +3,33 @@
 use std::ops::Add;
 
 use jiff::Timestamp;
-use paceline_protocol::Load;
 use serde::{Deserialize, Serialize};
+
+use crate::profile::Step;
 
 /// A line of `turns.jsonl`: one backend got through one round.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct FinishedTurn {
     pub(crate) format: u32,
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     pub(crate) round: u32,
     pub(crate) started_at: Timestamp,
     pub(crate) engine: Option<EngineLoad>,
     /// Where uncounted requests kept the load steady.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) window: Option<Window>,
+    #[serde(default)]
+    pub(crate) resources: Resources,
+}
+
+/// What an engine used in a turn. All but the power are known only of one that we started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Resources {
+    pub(crate) ready_s: Option<f64>,
+    pub(crate) peak_memory_mib: Option<f64>,
+    pub(crate) cpu_cores: Option<f64>,
+    pub(crate) power_watts: Option<f64>,
 }
 
 /// The time over which throughput is counted.
@@ -33,7 +45,7 @@ pub(crate) struct Incident {
     pub(crate) format: u32,
     pub(crate) kind: IncidentKind,
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     pub(crate) message: String,
 }
 

@@ -26,7 +26,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub(crate) use file::DataFile;
 pub(crate) use literal::Opening;
 
-use crate::profile::WorkloadSpec;
+use crate::profile::{Shape, WorkloadSpec};
 use crate::store::CacheUse;
 use crate::{BenchError, Profile};
 use file::{Content, Row};
@@ -220,15 +220,22 @@ impl Workload {
                 let spare = count.saturating_sub(measure::counted_rows(profile));
                 workload.uncounted_rows = if spare > 0 { spare } else { count };
             }
-            None => workload.check_lengths(profile, limits)?,
+            None => profile.load.each_shape().try_for_each(|shape| {
+                workload.check_lengths(&workload.spec.shaped(shape), profile, limits)
+            })?,
         }
         Ok(workload)
     }
 
-    fn check_lengths(&self, profile: &Profile, limits: &Constraints) -> Result<(), BenchError> {
-        let (overhead, longest) = (self.composer.overhead(), self.composer.longest(&self.spec));
+    fn check_lengths(
+        &self,
+        spec: &WorkloadSpec,
+        profile: &Profile,
+        limits: &Constraints,
+    ) -> Result<(), BenchError> {
+        let (overhead, longest) = (self.composer.overhead(), self.composer.longest(spec));
         let problem = match limits.context {
-            _ if self.spec.prompt_lengths().longest() <= overhead => {
+            _ if spec.prompt_lengths().longest() <= overhead => {
                 format!("must be more than the {overhead} tokens that the template or BOS alone takes")
             }
             Some(context) if longest > context.into() => format!(
@@ -283,8 +290,9 @@ impl Workload {
         round: RoundSeeds,
         place: Place,
         form: PromptForm,
+        shape: Option<Shape>,
     ) -> Result<Conversation, BenchError> {
-        let (count, spec) = (self.rows.len() as u64, &self.spec);
+        let (count, spec) = (self.rows.len() as u64, &*self.spec.shaped(shape));
         let seq = match place {
             Place::Counted(seq) => seq,
             Place::Uncounted(number) => FIRST_UNCOUNTED + number,

@@ -1,6 +1,6 @@
 //! The arguments that say which backends there are.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::bail;
 use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
@@ -47,7 +47,29 @@ impl Backends {
             backend.model = self.model.clone().or(backend.model.take());
             backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
         }
+        let absolute =
+            |path: &PathBuf| std::path::absolute(path).unwrap_or(path.clone()).display().to_string();
+        let tokenizer = self
+            .tokenizer
+            .as_ref()
+            .map(|source| if Path::new(source).exists() { absolute(&source.into()) } else { source.clone() });
+        let flags = [
+            ("--config", self.config.as_ref().map(absolute)),
+            ("--model", self.model.clone()),
+            ("--tokenizer", tokenizer),
+            ("--api-key-env", self.api_key_env.clone()),
+        ];
+        let backends = self.backends.iter().map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
+        config.arguments = backends
+            .chain(flags)
+            .filter_map(|(flag, value)| Some([flag.to_owned(), value?]))
+            .flatten()
+            .collect();
         Ok(config)
+    }
+
+    pub(crate) fn names_any(&self) -> bool {
+        self.config.is_some() || !self.backends.is_empty()
     }
 
     /// The backends themselves, or those of them that are `named`, with the bundled ones started.
@@ -55,6 +77,7 @@ impl Backends {
         // Backends that sit this run out are not loaded; the rules between them no longer apply.
         config.backends.retain(|name, _| named.is_empty() || named.contains(name));
         config.forget_routing();
+        crate::bundled::as_commands(&mut config)?;
         Bundled::default().start(&mut config).await?;
         Ok(Catalog::load(config, self.tokenizer.as_deref()).await?)
     }
@@ -62,11 +85,12 @@ impl Backends {
     /// A running gateway's backends: those that the config has or that are `named`, or else all.
     pub(crate) async fn behind_gateway(
         &self,
-        config: Config,
+        mut config: Config,
         url: &str,
         named: &[String],
     ) -> anyhow::Result<Catalog> {
         let names = Vec::from_iter(config.backends.keys().cloned());
+        config.arguments.extend(["--gateway".to_owned(), url.to_owned()]);
         let unset = |_| SetupError::new("--api-key-env", "must name an environment variable that is set");
         let key =
             self.api_key_env.as_ref().map(|variable| std::env::var(variable).map_err(unset)).transpose()?;

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
-use paceline_bench::{Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, new_folder_name};
+use paceline_bench::{
+    Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune, new_folder_name,
+};
 use paceline_catalog::{Catalog, SetupError};
 
 use crate::backends::Backends;
@@ -29,25 +31,32 @@ pub(crate) struct Args {
     /// A profile file, or one of: smoke, chat, long-prompt, long-output, shared-prefix, sweep
     profile: Option<PathBuf>,
     #[command(flatten)]
-    backends: Backends,
-    /// Send through this running gateway, to each of its backends
-    #[arg(long, value_name = "URL")]
-    gateway: Option<String>,
+    targets: Targets,
     /// The run's folder [default: a new one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Check the profile and its file, show the plan, and send nothing
     #[arg(long)]
     dry_run: bool,
+    /// Finish the interrupted run in this folder, with its own profile
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "out", "rounds", "requests", "duration", "concurrency", "rate", "file", "seed"])]
+    resume: Option<PathBuf>,
     #[command(flatten)]
     overrides: Overrides,
+}
+
+#[derive(clap::Parser)]
+struct Targets {
     #[command(flatten)]
-    sharding: Sharding,
+    backends: Backends,
+    /// Send through this running gateway, to each of its backends
+    #[arg(long, value_name = "URL")]
+    gateway: Option<String>,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct ReportArgs {
-    /// Run folders or request logs. The first is the baseline; shards of one run are merged
+    /// Run folders or request logs. The first is the baseline; shards of one run are merged. A folder of runs gives their trend
     #[arg(required = true, value_name = "RUN_DIR_OR_LOG")]
     sources: Vec<PathBuf>,
     /// Where the report's files go [default: a single run's own folder, or a new one under runs/]
@@ -57,35 +66,54 @@ pub(crate) struct ReportArgs {
     gate: GateFlags,
 }
 
-pub(crate) async fn run(mut args: Args) -> anyhow::Result<()> {
-    let profile = load_profile(args.profile.as_deref())?.with(args.overrides, args.backends.model.clone());
-    let config = args.backends.load()?;
-    if args.gateway.is_none() {
+/// A bench, or with `tune` a tune.
+pub(crate) async fn run(args: Args, mut sharding: Sharding, mut tune: Option<Tune>) -> anyhow::Result<()> {
+    let (mut targets, resumed) = (args.targets, args.resume.as_deref().map(Bench::resume).transpose()?);
+    if let Some(bench) = &resumed {
+        tune = bench.resumes_a_tune().then(|| tune.unwrap_or_default());
+        if !targets.backends.names_any() && targets.gateway.is_none() {
+            targets = clap::Parser::try_parse_from([String::new()].iter().chain(bench.backend_arguments()))?;
+        }
+    }
+    let Targets { backends, gateway } = targets;
+    let mut profile = load_profile(args.profile.as_deref())?.with(args.overrides, backends.model.clone());
+    let mut config = backends.load()?;
+    if gateway.is_none() {
+        profile.expand(&mut config);
         bundled::check(&config)?;
     }
-    let named = profile.backends().to_vec();
-    let out = match (args.sharding.ask_scheduler()?, args.out) {
+    let shard_folder = if tune.is_none() && resumed.is_none() { sharding.ask_scheduler()? } else { None };
+    let out = match (shard_folder, args.resume.or(args.out)) {
         (None, out) => out.unwrap_or_else(new_folder_name),
         (Some(own), Some(shared)) => shared.join(own),
         (Some(_), None) => bail!(SetupError::new("--out", "must name a folder for all of the job's shards")),
     };
     profile.fetch().await?;
-    let bench = Bench::new(profile, args.sharding)?;
+    let bench = resumed.map_or_else(|| Bench::new(profile, sharding), Ok)?;
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
-    let catalog = if let Some(url) = &args.gateway {
-        let catalog = args.backends.behind_gateway(config, url, &named).await?;
+    let catalog = if let Some(url) = &gateway {
+        let catalog = backends.behind_gateway(config, url, bench.backends()).await?;
         names = catalog.backends.iter().map(|backend| backend.name.clone()).collect();
         Some(catalog)
     } else if args.dry_run {
         None
     } else {
         bench.describe(&names)?;
-        Some(args.backends.direct(config, &named).await?)
+        Some(backends.direct(config, bench.backends()).await?)
     };
-    match catalog.filter(|_| !args.dry_run) {
-        Some(catalog) => measure(bench, &catalog, &out).await,
-        None => {
-            print(&bench.describe(&names)?);
+    match (catalog.filter(|_| !args.dry_run), tune) {
+        (Some(catalog), None) => measure(bench, &catalog, &out).await,
+        (Some(catalog), Some(tune)) => {
+            let result =
+                tune.run(bench, &catalog, &out, Arc::new(Display::default()), &on_interruption()?).await;
+            let command = result.as_ref().ok().cloned().flatten();
+            conclude(result.map(drop), &out)?;
+            let start = command.map_or(String::new(), |command| format!(" Start it with:\n  {command}"));
+            print(&format!("The config to use is {}.{start}\n", out.join("best.toml").display()));
+            Ok(())
+        }
+        (None, tune) => {
+            print(&tune.map_or_else(|| bench.describe(&names), |tune| tune.describe(&bench, &names))?);
             Ok(())
         }
     }
@@ -116,6 +144,18 @@ fn fail_on(failures: &[String]) -> anyhow::Result<()> {
 }
 
 pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
+    if let [only] = &args.sources[..]
+        && let Some(trend) = Trend::read(only)?
+    {
+        let out = args.out.clone().unwrap_or(only.join("trend"));
+        trend.write(&out)?;
+        print(&format!(
+            "{}Saved in {}, where report.html has the charts.\n",
+            trend.to_terminal(),
+            out.display()
+        ));
+        return Ok(());
+    }
     let own_folder = match &args.sources[..] {
         [only] if only.is_dir() => Some(only.clone()),
         _ => None,

@@ -94,3 +94,33 @@ fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
     options.no_prefix_cache = backend.prefix_cache == Some(false);
     Ok(options)
 }
+
+/// The combinations of a bundled backend's `vary` are started one at a time, as any engine with a command is.
+pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
+    let mut names = check(config)?;
+    names.retain(|name| !config.backends[name].written.settings.is_empty());
+    if names.is_empty() {
+        return Ok(());
+    }
+    let (program, address) =
+        (std::env::current_exe()?, std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    for name in names {
+        let backend = &mut config.backends[&name];
+        let flags = [
+            ("--weights", backend.weights.clone()),
+            ("--model", backend.model.clone()),
+            ("--dtype", backend.dtype.clone()),
+            ("--device", backend.device.clone()),
+            ("--kv-cache-mib", backend.kv_cache_mib.map(|size| size.to_string())),
+            ("--max-sequences", backend.max_sequences.map(|count| count.to_string())),
+            ("--listen", Some(address.to_string())),
+        ];
+        backend.command = vec![program.display().to_string(), "local".to_owned()];
+        backend
+            .command
+            .extend(flags.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten());
+        backend.command.extend((backend.prefix_cache == Some(false)).then(|| "--no-prefix-cache".to_owned()));
+        backend.url = Some(format!("http://{address}"));
+    }
+    Ok(())
+}

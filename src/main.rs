@@ -18,7 +18,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use paceline_bench::BenchError;
+use paceline_bench::{BenchError, Sharding, Tune};
 use paceline_catalog::SetupError;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -45,7 +45,19 @@ enum Command {
     /// Run the gateway
     Serve(serve::Args),
     /// Send identical work to each backend, and say which won
-    Bench(Box<bench::Args>),
+    Bench {
+        #[command(flatten)]
+        args: Box<bench::Args>,
+        #[command(flatten)]
+        sharding: Sharding,
+    },
+    /// Find the backend and settings that serve a workload cheapest, with the same answers
+    Tune {
+        #[command(flatten)]
+        tune: Tune,
+        #[command(flatten)]
+        args: Box<bench::Args>,
+    },
     /// Say whether each backend gives the same answers as the first
     Verify(Box<verify::Args>),
     /// Report on saved runs or a gateway's request log, or compare runs
@@ -99,7 +111,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(args).await,
-            Command::Bench(args) => bench::run(*args).await,
+            Command::Bench { args, sharding } => bench::run(*args, sharding, None).await,
+            Command::Tune { args, tune } => bench::run(*args, Sharding::default(), Some(tune)).await,
             Command::Verify(args) => verify::run(*args).await,
             Command::Report(args) => bench::report(&args),
             Command::Doctor(args) => doctor::run(args).await,

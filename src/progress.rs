@@ -95,7 +95,7 @@ impl Progress for Display {
         turn.bar.finish_and_clear();
         state.turns_done += 1;
         state.time_in_turns += turn.started.elapsed();
-        let TurnStart { backend, load, round, rounds, .. } = &turn.plan;
+        let TurnStart { backend, step: load, round, rounds, .. } = &turn.plan;
         let _ = writeln!(stderr(), "round {round}/{rounds}, {load}, {backend}: {}", turn.figures());
     }
 }

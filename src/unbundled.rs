@@ -21,3 +21,7 @@ pub(crate) fn check(config: &Config) -> Result<Vec<String>, SetupError> {
         None => Ok(Vec::new()),
     }
 }
+
+pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
+    Ok(check(config).map(drop)?)
+}

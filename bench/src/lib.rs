@@ -15,13 +15,15 @@ mod profile;
 mod report;
 mod run;
 mod store;
+mod tune;
 mod verify;
 mod workload;
 
 pub use drive::{Progress, Sharding, Throughput, TurnStart};
 pub use error::BenchError;
 pub use profile::{GateFlags, Overrides, Profile};
-pub use report::Report;
+pub use report::{Report, Trend};
 pub use run::Bench;
 pub use store::new_folder_name;
+pub use tune::Tune;
 pub use verify::Verify;

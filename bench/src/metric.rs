@@ -122,6 +122,11 @@ impl Metric {
         *Self::ALL.iter().find(|metric| metric.source == source).expect("every median and rate has a row")
     }
 
+    /// The label, with the unit where that does not say it.
+    pub(crate) fn heading(self) -> String {
+        format!("{}{}", self.label, if self.unit == "ms" { ", ms" } else { "" })
+    }
+
     pub(crate) fn is_voided_by(self, flaw: Flaw) -> bool {
         flaw == Flaw::UnequalWork || self.voided_by.contains(&flaw)
     }

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use paceline_protocol::{ErrorKind, Load, Outcome, Record};
+use paceline_protocol::{ErrorKind, Outcome, Record};
 
 use super::flow::Flow;
 use super::round::Round;
 use crate::metric::Latency;
-use crate::profile::{LoadSpec, Slo};
-use crate::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL, Window};
+use crate::profile::{LoadSpec, Slo, Step};
+use crate::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL, Resources, Window};
 
 /// Random prompts can share their first word or two by chance.
 pub(super) const CACHE_SLACK_TOKENS: u32 = 4;
@@ -22,7 +22,7 @@ const MIN_POINTS: usize = 400;
 #[derive(Debug)]
 pub(crate) struct Cell {
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     /// A gateway's log is all round 0.
     pub(crate) rounds: BTreeMap<u32, Round>,
     pub(crate) requests: u64,
@@ -43,6 +43,8 @@ pub(crate) struct Cell {
     pub(crate) lags_ms: Vec<f32>,
     pub(crate) digests: HashMap<(u32, u64, u32), String>,
     pub(crate) engine: Option<EngineLoad>,
+    /// Of each finished turn.
+    pub(super) resources: Vec<Resources>,
     pub(crate) points: Vec<Point>,
     /// The tokens that speculation drafted, and those of them that were accepted.
     pub(super) drafts: (u64, u64),
@@ -80,7 +82,7 @@ impl Mismatches {
 }
 
 impl Cell {
-    pub(crate) fn new(backend: &str, load: Load) -> Self {
+    pub(crate) fn new(backend: &str, load: Step) -> Self {
         Self {
             backend: backend.to_owned(),
             load,
@@ -99,6 +101,7 @@ impl Cell {
             lags_ms: Vec::new(),
             digests: HashMap::new(),
             engine: None,
+            resources: Vec::new(),
             points: Vec::new(),
             drafts: (0, 0),
             streamed: (0, 0),
@@ -230,6 +233,14 @@ impl Cell {
 
     pub(super) fn tokens_per_event(&self) -> Option<f64> {
         (self.streamed.1 > 0).then(|| self.streamed.0 as f64 / self.streamed.1 as f64)
+    }
+
+    /// The share of drafted tokens that were accepted, from the replies or else from the engine's metrics.
+    pub(super) fn acceptance(&self) -> Option<f64> {
+        let scraped = self.engine.and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
+        let counts = [Some((self.drafts.0 as f64, self.drafts.1 as f64)), scraped];
+        let counted = counts.into_iter().flatten().find(|&(drafted, _)| drafted > 0.0);
+        counted.map(|(drafted, accepted)| accepted / drafted).or_else(|| self.engine?.acceptance)
     }
 
     /// Whether the queue grew through most rounds.

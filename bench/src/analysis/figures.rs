@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
-use paceline_protocol::Load;
 use serde::Serialize;
+use statrs::statistics::Statistics;
 
 use super::cell::Cell;
+use super::flow::Flow;
 use super::sample::Sample;
+use super::source::Entry;
 use crate::metric::{Count, Latency, Metric, Source};
-use crate::store::EngineLoad;
+use crate::profile::Step;
+use crate::store::{EngineLoad, Resources};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Figures {
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     pub(crate) rounds: usize,
     pub(crate) requests: u64,
     pub(crate) failed: u64,
@@ -32,6 +35,14 @@ pub(crate) struct Figures {
     pub(crate) tokens_per_event: Option<f64>,
     pub(crate) speculative_acceptance: Option<f64>,
     pub(crate) slo_attainment: Option<f64>,
+    pub(crate) cost_per_million_output_tokens: Option<f64>,
+    pub(crate) cost_per_million_prompt_tokens: Option<f64>,
+    pub(crate) joules_per_output_token: Option<f64>,
+    #[serde(flatten)]
+    pub(crate) resources: Resources,
+    /// Whether it did the work that was asked, within any SLO.
+    #[serde(skip)]
+    pub(crate) is_sound: bool,
     pub(crate) ttft_ms: Spread,
     pub(crate) itl_ms: Spread,
     pub(crate) tpot_ms: Spread,
@@ -57,8 +68,15 @@ impl Spread {
 }
 
 impl Figures {
-    pub(super) fn of(cell: &Cell, has_slo: bool) -> Self {
-        let all = cell.pooled();
+    pub(super) fn of(entry: Entry) -> Self {
+        let (cell, has_slo) = (entry.cell, entry.run.slo().is_some());
+        let (all, resources) = (cell.pooled(), resources(cell));
+        let per_token = |per_second: Option<f64>, count| {
+            Some(per_second? / all.flow.per_second(count).filter(|&rate| rate > 0.0)?)
+        };
+        let per_million = |count| {
+            per_token(entry.cost_per_second(&all.flow), count).map(|cost| (cost * 1e12).round() / 1e6)
+        };
         let [ttft_ms, itl_ms, tpot_ms, e2e_ms] = Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
         let value = |&metric: &Metric| {
             let applies = has_slo || metric.source != Source::PerSecond(Count::GoodRequests);
@@ -81,8 +99,19 @@ impl Figures {
             in_flight_mean: all.flow.rate_of(all.flow.busy_seconds).map(tidy),
             offered_per_s: cell.offered_per_s().map(tidy),
             tokens_per_event: cell.tokens_per_event().map(tidy),
-            speculative_acceptance: acceptance(cell).map(tidy),
+            speculative_acceptance: cell.acceptance().map(tidy),
             slo_attainment: cell.attainment().filter(|_| has_slo).map(tidy),
+            cost_per_million_output_tokens: per_million(Count::OutputTokens),
+            // All of an encoder's cost is for its input.
+            cost_per_million_prompt_tokens: all
+                .flow
+                .per_second(Count::Inputs)
+                .and(per_million(Count::PromptTokens)),
+            joules_per_output_token: per_token(resources.power_watts, Count::OutputTokens)
+                .map(|joules| (joules * 1e6).round() / 1e6),
+            resources,
+            is_sound: super::audit::own_objection(entry, Metric::per_second(Count::OutputTokens)).is_none()
+                && (!has_slo || entry.meets_slo()),
             ttft_ms,
             itl_ms,
             tpot_ms,
@@ -97,6 +126,33 @@ impl Figures {
     }
 }
 
+impl Entry<'_> {
+    /// Of the machine and of the tokens, as far as each has a price.
+    pub(super) fn cost_per_second(self, flow: &Flow) -> Option<f64> {
+        let facts = self
+            .run
+            .facts(&self.cell.backend)
+            .filter(|facts| facts.cost_per_hour.is_some() || facts.price.is_some())?;
+        let of_tokens = facts.price.map_or(Some(0.0), |price| {
+            let output = flow.per_second(Count::OutputTokens).or(flow.per_second(Count::Inputs).map(|_| 0.0));
+            Some((price.input * flow.per_second(Count::PromptTokens)? + price.output * output?) / 1e6)
+        });
+        Some(facts.cost_per_hour.unwrap_or(0.0) / 3600.0 + of_tokens?)
+    }
+}
+
+/// The peak of the memory, and the means of the rest.
+fn resources(cell: &Cell) -> Resources {
+    let each = |pick: fn(&Resources) -> Option<f64>| cell.resources.iter().filter_map(pick);
+    let mean = |pick| Some(tidy(each(pick).mean())).filter(|mean| !mean.is_nan());
+    Resources {
+        ready_s: mean(|turn| turn.ready_s),
+        peak_memory_mib: each(|turn| turn.peak_memory_mib).reduce(f64::max).map(tidy),
+        cpu_cores: mean(|turn| turn.cpu_cores),
+        power_watts: mean(|turn| turn.power_watts),
+    }
+}
+
 /// The latencies are written whole, each as a [`Spread`].
 fn only_rates<S: serde::Serializer>(
     metrics: &[(Metric, Option<f64>)],
@@ -104,14 +160,6 @@ fn only_rates<S: serde::Serializer>(
 ) -> Result<S::Ok, S::Error> {
     let rates = metrics.iter().filter(|(metric, _)| matches!(metric.source, Source::PerSecond(_)));
     rates.map(|(metric, value)| (metric.name, value)).collect::<IndexMap<_, _>>().serialize(serializer)
-}
-
-/// The share of drafted tokens that were accepted, from the replies or else from the engine's metrics.
-pub(super) fn acceptance(cell: &Cell) -> Option<f64> {
-    let scraped = cell.engine.and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
-    let counts = [Some((cell.drafts.0 as f64, cell.drafts.1 as f64)), scraped];
-    let counted = counts.into_iter().flatten().find(|&(drafted, _)| drafted > 0.0);
-    counted.map(|(drafted, accepted)| accepted / drafted).or(cell.engine?.acceptance)
 }
 
 /// Drops the digits that are only floating-point noise.

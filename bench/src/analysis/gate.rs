@@ -1,7 +1,6 @@
 //! Whether a run is shown to be worse than a saved one, or misses its SLOs.
 
 use paceline_catalog::SetupError;
-use paceline_protocol::Load;
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
@@ -10,7 +9,7 @@ use super::source::{Entry, Run};
 use super::warning::Kind;
 use super::{audit, interval, verdict};
 use crate::metric::{Better, Metric, Prominence};
-use crate::profile::Gate;
+use crate::profile::{Gate, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,7 +32,7 @@ pub(crate) struct GateResult {
 pub(crate) struct GateCheck {
     pub(crate) outcome: GateOutcome,
     pub(crate) backend: Option<String>,
-    pub(crate) load: Option<Load>,
+    pub(crate) load: Option<Step>,
     pub(crate) metric: Option<Metric>,
     /// This run's figure over the saved run's.
     pub(crate) ratio: Option<f64>,

@@ -41,3 +41,10 @@ fn one_sided_reach(rounds: usize, deviation: f64) -> Option<f64> {
     let students = StudentsT::new(0.0, 1.0, rounds.checked_sub(1)? as f64).ok()?;
     Some(students.inverse_cdf(0.95) * deviation / (rounds as f64).sqrt())
 }
+
+/// The mean, and how far to either side it is known, such that all of `claims` like it hold with 95% confidence.
+pub(super) fn among(values: &[f64], claims: usize) -> Option<(f64, f64)> {
+    let students = StudentsT::new(0.0, 1.0, values.len().checked_sub(1)? as f64).ok()?;
+    let quantile = students.inverse_cdf(1.0 - 0.025 / claims.max(1) as f64);
+    Some((values.mean(), quantile * values.std_dev() / (values.len() as f64).sqrt()))
+}

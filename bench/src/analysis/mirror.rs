@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use paceline_protocol::{Load, Record};
+use paceline_protocol::Record;
 
 use super::cell::Cell;
 use crate::metric::{Latency, Metric};
+use crate::profile::Step;
 
 /// Throughput is the clients' doing here, not the engines'.
 pub(super) fn metrics() -> impl Iterator<Item = Metric> {
@@ -67,7 +68,7 @@ impl Pairing {
 fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
     pairs.sort_by_key(|[live, _]| live.started_at);
     let (count, mut cells) =
-        (pairs.len(), pairs[0].each_ref().map(|record| Cell::new(&record.backend, Load::default())));
+        (pairs.len(), pairs[0].each_ref().map(|record| Cell::new(&record.backend, Step::default())));
     for (position, mut pair) in pairs.into_iter().enumerate() {
         let live_prompt = pair[0].prompt_tokens;
         for (cell, record) in cells.iter_mut().zip(&mut pair) {

@@ -8,33 +8,38 @@ mod flow;
 mod gate;
 mod interval;
 mod mirror;
+mod ranking;
 mod round;
 mod sample;
 mod shards;
 mod source;
 mod trend;
+mod tuning;
 mod verdict;
 mod warning;
 
 #[cfg(test)]
 mod tests;
 
-use paceline_protocol::Load;
 use serde::Serialize;
 
+pub(crate) use capacity::Capacity;
 pub(crate) use cell::{Cell, Point};
 pub(crate) use figures::Figures;
 pub(crate) use flow::Flow;
 pub(crate) use gate::{GateOutcome, GateResult};
+pub(crate) use ranking::Ranking;
 pub(crate) use sample::Sample;
 pub(crate) use source::{Entry, Run};
+pub(crate) use tuning::{Outcome, Tuning, best_load, tuning};
 pub(crate) use verdict::{Agreement, Comparison, Verdict};
 pub(crate) use warning::Warning;
 
 use crate::fidelity::{Fidelity, Grade, assess};
 use crate::metric::{Metric, Prominence};
+use crate::profile::Step;
 use crate::store::FORMAT;
-use capacity::{Capacity, capacities};
+use capacity::capacities;
 use warning::Kind;
 
 /// `summary.json`.
@@ -44,10 +49,12 @@ pub(crate) struct Summary {
     pub(crate) seed: Option<u64>,
     pub(crate) results: Vec<Figures>,
     pub(crate) comparisons: Vec<Comparison>,
+    pub(crate) rankings: Vec<Ranking>,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) agreement: Vec<Agreement>,
     pub(crate) fidelity: Vec<Fidelity>,
     pub(crate) capacity: Vec<Capacity>,
+    pub(crate) tune: Option<Tuning>,
     pub(crate) gate: Option<GateResult>,
     pub(crate) skipped_rows: u64,
 }
@@ -62,13 +69,14 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
     let mut summary = Summary {
         format: FORMAT,
         seed: manifests().find_map(|manifest| manifest.profile.seed),
-        results: entries.iter().map(|entry| Figures::of(entry.cell, entry.run.slo().is_some())).collect(),
+        results: entries.iter().map(|&entry| Figures::of(entry)).collect(),
         warnings: entries
             .iter()
             .flat_map(|&entry| audit::alone(entry))
             .chain(runs.iter().flat_map(audit::whole_run))
             .collect(),
-        fidelity: runs.iter().flat_map(|run| assess(&run.answers, &run.backend_names())).collect(),
+        fidelity: runs.iter().flat_map(|run| assess(&run.answers, &run.examined())).collect(),
+        tune: runs.iter().find_map(tuning),
         capacity: runs.iter().flat_map(capacities).collect(),
         skipped_rows: manifests().map(|manifest| manifest.skipped_rows).max().unwrap_or(0),
         ..Summary::default()
@@ -79,6 +87,16 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
             entries.iter().find(is_baseline).filter(|first| !std::ptr::eq(first.cell, entry.cell))
         {
             summary.add_pair(baseline, entry, Metric::at_least(Prominence::Compared));
+            // A baseline that failed must not keep the others from being compared.
+            let is_sound = |it: &&Entry| {
+                audit::alone(**it).iter().all(|it| it.kind != Kind::Failures || !it.withholds_verdict)
+            };
+            let stand_in = entries.iter().filter(is_baseline).find(is_sound).filter(|_| is_sound(&&entry));
+            if let Some(&stand_in) =
+                stand_in.filter(|it| ![baseline, entry].iter().any(|other| std::ptr::eq(it.cell, other.cell)))
+            {
+                summary.add_pair(stand_in, entry, Metric::at_least(Prominence::Compared));
+            }
         } else if !std::ptr::eq(entry.run, &runs[0]) {
             let message = format!(
                 "the first run has nothing at {} to compare `{}` with",
@@ -96,6 +114,13 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
             summary.add_pair(live, copy, mirror::metrics());
         }
     }
+    for load in summary.loads() {
+        let rivals = Vec::from_iter(
+            entries.iter().copied().filter(|entry| entry.run.has_rounds && entry.cell.load == load),
+        );
+        let metrics = Metric::at_least(Prominence::Compared).filter(|_| rivals.len() > 1);
+        summary.rankings.extend(metrics.filter_map(|metric| ranking::rank(&rivals, metric)));
+    }
     summary.state_the_price();
     let mut seen = std::collections::HashSet::new();
     summary.warnings.retain(|warning| seen.insert(warning.message.clone()));
@@ -103,6 +128,20 @@ pub(crate) fn summarize(runs: &[Run]) -> Summary {
 }
 
 impl Summary {
+    pub(crate) fn loads(&self) -> Vec<Step> {
+        let mut loads: Vec<Step> = Vec::new();
+        for figures in &self.results {
+            if !loads.contains(&figures.load) {
+                loads.push(figures.load);
+            }
+        }
+        loads
+    }
+
+    pub(crate) fn is_far(&self, backend: &str) -> bool {
+        self.fidelity_of(backend).is_some_and(|fidelity| fidelity.overall.grade == Grade::Far)
+    }
+
     pub(crate) fn fidelity_of(&self, backend: &str) -> Option<&Fidelity> {
         self.fidelity.iter().find(|fidelity| fidelity.backend == backend)
     }
@@ -119,7 +158,8 @@ impl Summary {
                 .iter_mut()
                 .filter(is_gain)
                 .for_each(|it| it.sentence += &format!(" But {price}."));
-            if fidelity.overall.grade == Grade::Far {
+            // A tune lists what became of each candidate itself.
+            if fidelity.overall.grade == Grade::Far && self.tune.is_none() {
                 let warning =
                     Warning::of_run(Kind::Fidelity, format!("{}: {price}", fidelity.backend), false);
                 self.warnings.push(Warning { backend: Some(fidelity.backend.clone()), ..warning });
@@ -137,7 +177,7 @@ impl Summary {
 }
 
 /// How many rounds in all bring the headline intervals at `load` within `precision`.
-pub(crate) fn rounds_needed(run: &Run, load: Load, precision: f64) -> u32 {
+pub(crate) fn rounds_needed(run: &Run, load: Step, precision: f64) -> u32 {
     let cells: Vec<&Cell> = run.cells.iter().filter(|cell| cell.load == load).collect();
     let pairs = cells.iter().skip(1).flat_map(|other| {
         Metric::at_least(Prominence::Headline).map(|metric| verdict::log_ratios(cells[0], other, metric))

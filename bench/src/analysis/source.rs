@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use paceline_catalog::SetupError;
-use paceline_protocol::{Load, Record};
+use paceline_protocol::Record;
 
 use super::cell::Cell;
 use super::mirror::Pairing;
 use super::shards;
 use super::warning::{Kind, Warning};
-use crate::profile::Slo;
+use crate::profile::{Slo, Step};
 use crate::store::{
-    AnswerLine, BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Job, Manifest, StoredRun,
-    Window, each_line,
+    AnswerLine, Attempt, BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Job, Manifest,
+    StoredRun, Window, each_line,
 };
 
 #[derive(Debug, Default)]
@@ -29,6 +29,7 @@ pub(crate) struct Run {
     pub(super) faults: Vec<Warning>,
     pub(crate) incidents: Vec<Incident>,
     pub(crate) answers: Vec<AnswerLine>,
+    pub(super) attempts: Vec<Attempt>,
 }
 
 /// One backend at one load, in one run.
@@ -58,7 +59,7 @@ impl Run {
             let window = |record: &Record| {
                 let mut turns = windows.get(&record.round?)?.iter();
                 let turn =
-                    turns.find(|turn| turn.backend == record.backend && Some(turn.load) == record.load)?;
+                    turns.find(|turn| turn.backend == record.backend && turn.load == Step::of(record))?;
                 Some((part.shard().index, turn.window?))
             };
             let mut unreadable = each_line(&part.log, |record: Record| {
@@ -71,6 +72,7 @@ impl Run {
             }
             run.faults.extend(unreadable.map(|message| Warning::of_run(Kind::Incomplete, message, false)));
             run.answers.extend(part.answers.iter().cloned());
+            run.attempts.extend(part.attempts.iter().cloned());
             run.incidents.extend(part.incidents.iter().cloned());
         }
         // Only a gateway's log has mirrors, and it has no shards.
@@ -78,10 +80,10 @@ impl Run {
             each_line(&parts[0].log, |record| pairing.add_live(record))?;
             run.mirrored = pairing.into_cells();
         }
-        if run.cells.is_empty() && run.answers.is_empty() {
+        if run.cells.is_empty() && run.answers.is_empty() && run.attempts.is_empty() {
             return Err(SetupError::new(parts[0].log.display(), "holds no record of a request"));
         }
-        if run.manifest.as_ref().is_some_and(|manifest| manifest.job == Job::Bench) {
+        if run.manifest.as_ref().is_some_and(|manifest| manifest.job != Job::Verify) {
             run.mark_finished_turns(parts);
         }
         run.finish();
@@ -92,7 +94,7 @@ impl Run {
         let cell = self
             .cells
             .iter_mut()
-            .rfind(|cell| cell.backend == record.backend && Some(cell.load) == record.load);
+            .rfind(|cell| cell.backend == record.backend && cell.load == Step::of(record));
         if let Some(round) = cell
             .zip(record.round)
             .and_then(|(cell, round)| cell.rounds.get_mut(&round))
@@ -103,7 +105,7 @@ impl Run {
     }
 
     pub(super) fn add(&mut self, record: &Record, window: Option<(u32, Window)>) {
-        let (load, slo) = (record.load.unwrap_or_default(), self.slo());
+        let (load, slo) = (Step::of(record), self.slo());
         self.has_rounds |= record.round.is_some();
         let position = self
             .cells
@@ -120,32 +122,39 @@ impl Run {
         let spec = self.manifest.as_ref().map(|manifest| &manifest.profile.load);
         self.cells.iter_mut().for_each(|cell| cell.finish(spec));
         let names = self.backend_names();
-        let size = |load: Load| {
-            load.rate.or(load.replay).or(load.concurrency.map(|streams| streams as f64)).unwrap_or(0.0)
-        };
         let place = |cell: &Cell| names.iter().position(|name| *name == cell.backend);
-        self.cells.sort_by(|a, b| size(a.load).total_cmp(&size(b.load)).then(place(a).cmp(&place(b))));
+        self.cells.sort_by(|a, b| {
+            a.load
+                .shape
+                .cmp(&b.load.shape)
+                .then(a.load.size().total_cmp(&b.load.size()))
+                .then(place(a).cmp(&place(b)))
+        });
     }
 
     /// A turn is finished when every shard has finished it.
     fn mark_finished_turns(&mut self, parts: &[StoredRun]) {
         for cell in &mut self.cells {
-            let mut by_round: HashMap<u32, Vec<Option<EngineLoad>>> = HashMap::new();
+            let mut by_round: HashMap<u32, Vec<&FinishedTurn>> = HashMap::new();
             let turns = parts.iter().flat_map(|part| &part.turns);
             for turn in turns.filter(|turn| turn.backend == cell.backend && turn.load == cell.load) {
-                by_round.entry(turn.round).or_default().push(turn.engine);
+                by_round.entry(turn.round).or_default().push(turn);
             }
             for (number, round) in &mut cell.rounds {
                 let seen = by_round.remove(number).filter(|shards| shards.len() == parts.len());
                 round.is_complete = seen.is_some();
+                let seen = seen.unwrap_or_default();
                 cell.engine = cell
                     .engine
                     .into_iter()
-                    .chain(seen.into_iter().flatten().flatten())
+                    .chain(seen.iter().filter_map(|turn| turn.engine))
                     .reduce(EngineLoad::merge);
+                cell.resources.extend(seen.iter().map(|turn| turn.resources));
             }
         }
-        let Some(Manifest { profile, backends, .. }) = &self.manifest else { return };
+        let Some(Manifest { profile, backends, job, .. }) = &self.manifest else { return };
+        // A tune's final rounds are at the loads that suited its finalists.
+        let steps = if *job == Job::Tune { 1 } else { profile.load.steps().len() };
         let stayed =
             Vec::from_iter(backends.iter().map(|facts| &facts.name).filter(|name| !self.gave_up_on(name)));
         let rounds = self
@@ -154,8 +163,7 @@ impl Run {
             .filter(|cell| stayed.contains(&&cell.backend))
             .flat_map(|cell| cell.rounds.values());
         let finished = rounds.clone().filter(|round| round.is_complete).count();
-        if finished < rounds.count().max(stayed.len() * profile.rounds as usize * profile.load.steps().len())
-        {
+        if finished < rounds.count().max(stayed.len() * profile.rounds as usize * steps) {
             let message =
                 format!("the run stopped early, after {finished} turns; only finished rounds are compared");
             self.faults.push(Warning::of_run(Kind::Incomplete, message, false));
@@ -178,6 +186,15 @@ impl Run {
         let names: indexmap::IndexSet<&String> =
             listed.chain(self.cells.iter().map(|cell| &cell.backend)).collect();
         names.into_iter().cloned().collect()
+    }
+
+    /// Those whose answers are compared, the baseline first. A tune's are all the candidates that gave any.
+    pub(super) fn examined(&self) -> Vec<String> {
+        if self.attempts.is_empty() {
+            return self.backend_names();
+        }
+        let lines = self.answers.iter().skip_while(|line| !line.is_baseline());
+        lines.map(|line| line.backend.clone()).collect::<indexmap::IndexSet<_>>().into_iter().collect()
     }
 
     /// Tells this run's backend apart from another run's of the same name.

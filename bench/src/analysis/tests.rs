@@ -1,7 +1,7 @@
 //! Verdicts on simulated timings with noise and drift, through the same code as a real run's.
 
 use jiff::Timestamp;
-use paceline_protocol::{Load, Record};
+use paceline_protocol::Record;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
@@ -13,17 +13,21 @@ const TRIALS: u64 = 1000;
 
 /// Each turn is off by 3% at random, each request by 5%, and the machine slows by 1% a turn.
 fn simulate(seed: u64, slowdown: f64, rounds: u32) -> Run {
+    simulate_all(seed, &[("a", 1.0), ("b", slowdown)], rounds)
+}
+
+fn simulate_all(seed: u64, engines: &[(&str, f64)], rounds: u32) -> Run {
     let (mut rng, mut run, mut drift) = (ChaCha8Rng::seed_from_u64(seed), Run::default(), 1.0);
     let mut noise = |size: f64| (size * rng.sample::<f64, _>(StandardNormal)).exp();
     for round in 0..rounds {
-        for place in 0..2 {
-            let (name, speed) = [("a", 1.0), ("b", slowdown)][(place + round as usize) % 2];
+        for place in 0..engines.len() {
+            let (name, speed) = engines[(place + round as usize) % engines.len()];
             drift *= 1.01;
             let level = 100.0 * speed * drift * noise(0.03);
             for _ in 0..20 {
                 let mut record = Record::new(String::new(), name, "m", Timestamp::UNIX_EPOCH);
                 (record.round, record.load, record.ttft_ms) =
-                    (Some(round), Some(Load::default()), Some(level * noise(0.05)));
+                    (Some(round), Some(Default::default()), Some(level * noise(0.05)));
                 run.add(&record, None);
             }
         }
@@ -49,6 +53,20 @@ const FALSE_VERDICT_LIMIT: f64 = 0.064;
 #[test]
 fn equal_engines_seldom_get_a_verdict() {
     assert!(share_of(&[Verdict::Better, Verdict::Worse, Verdict::NotComparable], 1.0) <= FALSE_VERDICT_LIMIT);
+}
+
+#[test]
+fn four_equal_engines_seldom_have_a_winner_and_a_faster_one_is_found() {
+    let share = |speed| {
+        let winners = (0..TRIALS).filter_map(|seed| {
+            let run = simulate_all(seed, &[("a", 1.0), ("b", 1.0), ("c", speed), ("d", 1.0)], 5);
+            super::ranking::rank(&Vec::from_iter(run.entries()), Metric::median(Latency::Ttft))?.winner
+        });
+        let share = winners.filter(|winner| speed == 1.0 || winner == "c").count() as f64 / TRIALS as f64;
+        println!("a winner among four, one at {speed}×: {share}");
+        share
+    };
+    assert!(share(1.0) <= 0.05 && share(0.85) >= 0.9);
 }
 
 #[test]

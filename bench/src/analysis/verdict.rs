@@ -1,6 +1,5 @@
 //! One backend against the baseline, round by round.
 
-use paceline_protocol::Load;
 use serde::Serialize;
 
 use super::cell::Cell;
@@ -8,9 +7,10 @@ use super::figures::tidy;
 use super::source::Entry;
 use super::{audit, interval};
 use crate::metric::{Count, Latency, Metric, Prominence};
+use crate::profile::Step;
 
 /// Timers and schedulers leave steady differences smaller than this between identical engines.
-const SMALLEST_DIFFERENCE: f64 = 0.01;
+pub(super) const SMALLEST_DIFFERENCE: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -25,7 +25,7 @@ pub(crate) enum Verdict {
 pub(crate) struct Comparison {
     pub(crate) baseline: String,
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     pub(crate) metric: Metric,
     pub(crate) rounds: usize,
     pub(crate) ratio: Option<f64>,
@@ -39,7 +39,7 @@ pub(crate) struct Comparison {
 pub(crate) struct Agreement {
     pub(crate) baseline: String,
     pub(crate) backend: String,
-    pub(crate) load: Load,
+    pub(crate) load: Step,
     pub(crate) compared: usize,
     pub(crate) same_opening: usize,
     pub(crate) identical: usize,
@@ -60,9 +60,7 @@ pub(super) fn log_ratios(baseline: &Cell, other: &Cell, metric: Metric) -> Vec<f
 
 /// `None` for a metric that this workload does not have.
 pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<Comparison> {
-    if metric == Metric::per_second(Count::GoodRequests)
-        && (baseline.run.slo().is_none() || baseline.run.slo() != other.run.slo())
-    {
+    if !applies(metric, baseline, other) {
         return None;
     }
     let logs = log_ratios(baseline.cell, other.cell, metric);
@@ -116,6 +114,12 @@ pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<C
     Some(comparison)
 }
 
+/// Goodput needs SLOs, and the same ones.
+pub(super) fn applies(metric: Metric, baseline: Entry, other: Entry) -> bool {
+    metric != Metric::per_second(Count::GoodRequests)
+        || (baseline.run.slo().is_some() && baseline.run.slo() == other.run.slo())
+}
+
 fn outputs_match(baseline: &Cell, other: &Cell) -> bool {
     let tokens = |cell: &Cell| cell.rounds.values().map(|round| round.output_tokens).sum::<Option<u64>>();
     tokens(baseline).zip(tokens(other)).is_some_and(|(a, b)| a.abs_diff(b) * 100 <= a)
@@ -125,7 +129,7 @@ impl Comparison {
     fn in_words(&self, objection: Option<&str>) -> String {
         let Self { baseline, backend, load, rounds, .. } = self;
         let (metric, setting) =
-            (self.metric.label, if *load == Load::default() { "On".to_owned() } else { "At".to_owned() });
+            (self.metric.label, if *load == Step::default() { "On".to_owned() } else { "At".to_owned() });
         let (Some(ratio), Some([low, high]), None) = (self.ratio, self.interval, objection) else {
             return format!(
                 "{setting} {load}, {backend} cannot be compared with {baseline} on {metric}: {}.",

@@ -1,12 +1,12 @@
 //! What the audit has to say, and which verdicts that costs.
 
-use paceline_protocol::Load;
 use serde::Serialize;
 
 use super::cell::Cell;
 use crate::metric::{Flaw, Metric, Prominence};
+use crate::profile::Step;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
     PromptLength,
@@ -57,7 +57,7 @@ impl Kind {
 pub(crate) struct Warning {
     pub(crate) kind: Kind,
     pub(crate) backend: Option<String>,
-    pub(crate) load: Option<Load>,
+    pub(crate) load: Option<Step>,
     pub(crate) message: String,
     /// On any headline metric.
     pub(crate) withholds_verdict: bool,

@@ -36,7 +36,7 @@ pub(super) fn warnings(entry: Entry) -> impl Iterator<Item = Warning> {
     .flatten()
 }
 
-pub(in crate::analysis) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
+fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
     // Either explains a shortfall by itself.
     if cell.failed() > 0 || run.faults.iter().any(|fault| fault.withholds_verdict) {
         return None;
@@ -58,9 +58,10 @@ pub(in crate::analysis) fn shortfall(Entry { run, cell }: Entry) -> Option<Strin
             .then(|| format!("a round had only {most} requests, so no more ran at once; raise `requests`"));
     }
     let manifest = run.manifest.as_ref()?;
-    let thinking =
-        manifest.mean_pause.unwrap_or(manifest.profile.workload.think_time).as_secs_f64() * flow.later_turns;
-    let busy = flow.rate_of(flow.busy_seconds + thinking)?;
+    let pauses = if manifest.profile.rests(cell.load) { flow.requests } else { flow.later_turns };
+    let thinking = manifest.mean_pause.unwrap_or(manifest.profile.workload.think_time).as_secs_f64() * pauses;
+    // In a short window, how many pauses fall inside is chance.
+    let busy = flow.rate_of(flow.busy_seconds + thinking).filter(|_| thinking < flow.busy_seconds)?;
     let idle_ms = (users - busy) * flow.seconds() / flow.requests * 1e3;
     (busy < REACHED * users && idle_ms > IDLE_FLOOR_MS).then(|| {
         format!("only {busy:.1} users were busy on average: the bench could not keep up, so share the load with --shard")
@@ -133,4 +134,16 @@ fn client_lag(cell: &Cell) -> Option<Warning> {
         cell.backend, cell.load
     );
     (tail > limit).then(|| Warning::new(Kind::ClientLag, cell, message, median > limit && !is_capped))
+}
+
+impl Entry<'_> {
+    /// A queue that grows would miss them in a longer round, and a load that was not reached shows nothing.
+    pub(in crate::analysis) fn meets_slo(self) -> bool {
+        self.cell
+            .attainment()
+            .zip(self.run.slo())
+            .is_some_and(|(attainment, slo)| attainment >= slo.attainment)
+            && !self.cell.is_overloaded()
+            && shortfall(self).is_none()
+    }
 }

@@ -4,7 +4,6 @@ mod load;
 mod models;
 mod pair;
 
-pub(super) use load::shortfall;
 pub(super) use pair::{have_same_prompts, together};
 
 use super::cell::Mismatches;
@@ -29,6 +28,11 @@ pub(super) fn objection(baseline: Entry, other: Entry, metric: Metric) -> Option
         .chain(alone(baseline))
         .chain([baseline, other].into_iter().flat_map(|entry| whole_run(entry.run)))
         .find(|warning| warning.withholds.contains(&metric))
+}
+
+/// Likewise, of one backend by itself.
+pub(super) fn own_objection(entry: Entry, metric: Metric) -> Option<Warning> {
+    alone(entry).into_iter().chain(whole_run(entry.run)).find(|warning| warning.withholds.contains(&metric))
 }
 
 pub(super) fn whole_run(run: &Run) -> Vec<Warning> {
@@ -113,7 +117,7 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
         );
         warnings.push(Warning::new(Kind::CacheHits, cell, message, true).at_any_load());
     }
-    if super::figures::acceptance(cell).is_some() && cell.looping > 0 && cell.looping * LOOPING_ONE_IN >= ok {
+    if cell.acceptance().is_some() && cell.looping > 0 && cell.looping * LOOPING_ONE_IN >= ok {
         let message = format!(
             "{name} ({load}) speculates, and {} of its {ok} outputs repeat themselves, which makes drafts easy \
              and flatters it; try `corpus`, or a file of real prompts",
@@ -123,8 +127,7 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
     }
     warnings.extend(load::warnings(entry));
     if (1..SAMPLES_FOR_P99).contains(&ok) {
-        let message =
-            format!("{name} has {ok} samples per load: too few for a p99, which needs {SAMPLES_FOR_P99}");
+        let message = format!("{name}: too few samples for a p99, which needs {SAMPLES_FOR_P99} at a load");
         warnings.push(Warning::new(Kind::FewSamples, cell, message, false).at_any_load());
     }
     warnings

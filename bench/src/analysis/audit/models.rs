@@ -14,7 +14,9 @@ pub(super) fn difference(a: &BackendFacts, b: &BackendFacts) -> Option<String> {
     if let Some((x, y)) = sizes.filter(|(x, y)| x.max(*y) > SAME_SIZE * x.min(*y)) {
         return Some(format!("they have {x:.0}M and {y:.0}M parameters"));
     }
-    (family(&a.model) != family(&b.model)).then(|| {
+    // Files that one `vary` lists are meant as forms of one model, whatever they are called.
+    let are_variants = a.variant_of.is_some() && a.variant_of == b.variant_of;
+    (family(&a.model) != family(&b.model) && !are_variants).then(|| {
         format!(
             "`{}` and `{}`. If these are one model, give it one name with --model or `model`",
             a.model, b.model

@@ -45,15 +45,13 @@ fn brief(distance: &Distance) -> Option<String> {
 
 /// A column per backend, the baseline's with only what it did by itself.
 pub(super) fn grid(summary: &Summary) -> Option<Grid> {
-    let (all, first) = (&summary.fidelity, summary.fidelity.first()?);
+    // A tune's many candidates have a table of their own.
+    let (all, first) = (&summary.fidelity, summary.fidelity.first().filter(|_| summary.tune.is_none())?);
     let mut rows = Vec::new();
     let mut row = |label: &str, baseline: Option<String>, text: &dyn Fn(&Fidelity) -> Option<String>| {
         let texts = Vec::from_iter(all.iter().map(text));
         if texts.iter().any(Option::is_some) {
-            let cells = [baseline]
-                .into_iter()
-                .chain(texts)
-                .map(|text| Value { text: text.unwrap_or("–".to_owned()), ..Value::default() });
+            let cells = [baseline].into_iter().chain(texts).map(Value::plain);
             rows.push(Row { label: label.to_owned(), cells: cells.collect() });
         }
     };
@@ -110,8 +108,8 @@ pub(super) fn grid(summary: &Summary) -> Option<Grid> {
         it.embeddings.as_ref().map(|it| format!("{:.4}, at least {:.4}", it.cosine_mean, it.cosine_min))
     });
     Some(Grid {
-        load: "answers".to_owned(),
-        backends: [&first.baseline].into_iter().chain(all.iter().map(|it| &it.backend)).cloned().collect(),
+        title: "answers".to_owned(),
+        columns: [&first.baseline].into_iter().chain(all.iter().map(|it| &it.backend)).cloned().collect(),
         rows,
         headlines: all.iter().map(sentence).collect(),
         sentences: Vec::new(),

@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use minijinja::HtmlEscape;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::grid::number;
 
-const SIZE: (u32, u32) = (520, 320);
+/// Narrow, so that its text is still legible on a phone. The legend adds to the height.
+const SIZE: (u32, u32) = (400, 270);
 /// Okabe and Ito's palette, which readers who are colour-blind can tell apart, on light or dark.
 const PALETTE: [RGBColor; 7] = [
     RGBColor(0x1B, 0x84, 0xC6),
@@ -21,14 +23,15 @@ const PALETTE: [RGBColor; 7] = [
 ];
 /// Reads on a white page and on a black one.
 const INK: RGBColor = RGBColor(0x77, 0x7F, 0x8A);
-const LEGEND_COLUMNS: usize = 3;
+const LEGEND_CHARACTERS: usize = 46;
+const LINE_HEIGHT: i32 = 19;
 
 pub(super) struct Chart {
     /// Unique, and safe as a file name.
     pub(super) name: String,
     pub(super) title: String,
     pub(super) x: Axis,
-    pub(super) y_label: &'static str,
+    pub(super) y_label: String,
     pub(super) has_lines: bool,
     pub(super) series: Vec<Series>,
 }
@@ -50,7 +53,16 @@ pub(super) struct Series {
 pub(super) struct Mark {
     pub(super) at: (f64, f64),
     pub(super) tooltip: String,
+    /// Drawn as a cross, and no line goes through it.
     pub(super) failed: bool,
+    /// Written beside it.
+    pub(super) label: Option<String>,
+}
+
+impl Mark {
+    pub(super) fn new(at: (f64, f64), tooltip: String) -> Self {
+        Self { at, tooltip, failed: false, label: None }
+    }
 }
 
 pub(super) fn colour(position: usize) -> String {
@@ -83,6 +95,28 @@ impl Chart {
         Some(0.0..largest.max(1e-3) * 1.06)
     }
 
+    /// Where each series' name goes, whole, in lines that fit.
+    fn legend(&self) -> Vec<(&Series, (i32, i32), Vec<String>)> {
+        let (mut used, mut top) = (0, 6);
+        let place = |series: &'_ Series| {
+            let lines = Vec::from_iter(
+                textwrap::wrap(&series.backend, LEGEND_CHARACTERS).into_iter().map(String::from),
+            );
+            let width = series.backend.chars().count() + 3;
+            if used > 0 && used + width > LEGEND_CHARACTERS {
+                (used, top) = (0, top + LINE_HEIGHT);
+            }
+            let corner = (8 + 8 * used as i32, top);
+            (used, top) = (used + width, top + LINE_HEIGHT * (lines.len() as i32 - 1));
+            (corner, lines)
+        };
+        self.series
+            .iter()
+            .zip(self.series.iter().map(place))
+            .map(|(series, (corner, lines))| (series, corner, lines))
+            .collect()
+    }
+
     fn draw(
         &self,
         drawing: &mut String,
@@ -90,31 +124,27 @@ impl Chart {
         x: Range<f64>,
         y: Range<f64>,
     ) -> Result<(), Box<dyn std::error::Error>> {
-        let root = SVGBackend::with_string(drawing, SIZE).into_drawing_area();
-        let font = ("sans-serif", 16).into_font().color(&INK);
-        let legend_height = 20 * self.series.len().div_ceil(LEGEND_COLUMNS) as u32 + 10;
-        let nines = x.end;
+        let legend = self.legend();
+        let legend_height =
+            legend.last().map_or(0, |(_, (_, y), lines)| y + LINE_HEIGHT * lines.len() as i32) as u32 + 4;
+        let root = SVGBackend::with_string(drawing, (SIZE.0, SIZE.1 + legend_height)).into_drawing_area();
+        let (font, reach) = (("sans-serif", 17).into_font().color(&INK), x.end);
         let mut chart = ChartBuilder::on(&root)
             .margin_top(legend_height)
             .margin_right(24)
             .x_label_area_size(46)
-            .y_label_area_size(68)
+            .y_label_area_size(66)
             .build_cartesian_2d(x, y)?;
-        let x_text = |&value: &f64| match self.x {
-            Axis::Linear(_) => tick(&value),
-            Axis::Percentile if value.fract() == 0.0 => format!("p{}", percentile(value)),
-            Axis::Percentile => String::new(),
-        };
         let (x_label, x_ticks) = match self.x {
-            Axis::Linear(label) => (label, 6),
-            Axis::Percentile => ("percentile", nines as usize + 2),
+            Axis::Linear(label) => (label, 5),
+            Axis::Percentile => ("percentile", 0),
         };
         let mut mesh = chart.configure_mesh();
         mesh.x_desc(x_label)
-            .y_desc(self.y_label)
+            .y_desc(&self.y_label)
             .x_labels(x_ticks)
             .y_labels(6)
-            .x_label_formatter(&x_text)
+            .x_label_formatter(&tick)
             .y_label_formatter(&tick);
         mesh.label_style(font.clone())
             .axis_style(INK.mix(0.6))
@@ -122,19 +152,35 @@ impl Chart {
             .max_light_lines(0)
             .draw()?;
 
-        for (place, series) in self.series.iter().enumerate() {
+        let mut last_label = i32::MIN;
+        for percentile in
+            [0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99, 99.999].into_iter().filter(|_| x_ticks == 0)
+        {
+            let (x, y) = chart.backend_coord(&(nines(percentile), 0.0));
+            let is_round = percentile != 75.0 && percentile != 95.0;
+            if nines(percentile) <= reach
+                && (x - 34 >= last_label || percentile == 50.0)
+                && (is_round || reach < 2.0)
+                && (percentile > 0.0 || reach < 3.0)
+            {
+                root.draw(&PathElement::new([(x, y), (x, y + 5)], INK))?;
+                root.draw(&Text::new(
+                    format!("p{percentile}"),
+                    (x, y + 9),
+                    font.pos(Pos::new(HPos::Center, VPos::Top)),
+                ))?;
+                last_label = x;
+            }
+        }
+        for (series, (x, y), lines) in legend {
             let paint = PALETTE[series.position % PALETTE.len()];
-            let corner =
-                (74 + (place % LEGEND_COLUMNS) as i32 * 145, 10 + (place / LEGEND_COLUMNS) as i32 * 20);
-            root.draw(&Circle::new(corner, 5, paint.filled()))?;
-            root.draw(&Text::new(
-                format!("{:.18}", series.backend),
-                (corner.0 + 10, corner.1 - 5),
-                font.clone(),
-            ))?;
-            if self.has_lines {
+            root.draw(&Circle::new((x, y + 5), 5, paint.filled()))?;
+            for (line, below) in lines.into_iter().zip((0..).step_by(LINE_HEIGHT as usize)) {
+                root.draw(&Text::new(line, (x + 10, y + below), font.clone()))?;
+            }
+            for stretch in series.marks.split(|mark| mark.failed).filter(|_| self.has_lines) {
                 chart.draw_series(LineSeries::new(
-                    series.marks.iter().map(|mark| mark.at),
+                    stretch.iter().map(|mark| mark.at),
                     paint.stroke_width(2),
                 ))?;
             }
@@ -146,6 +192,9 @@ impl Chart {
             for mark in &series.marks {
                 let ((x, y), text) =
                     (chart.backend_coord(&mark.at), format!("{}: {}", series.backend, mark.tooltip));
+                if let Some(label) = &mark.label {
+                    root.draw(&Text::new(label.as_str(), (x + 5, y - 15), font.clone()))?;
+                }
                 write!(
                     tooltips,
                     r#"<circle class="hit" cx="{x}" cy="{y}" r="7" fill-opacity="0"><title>{}</title></circle>"#,
@@ -157,9 +206,9 @@ impl Chart {
     }
 }
 
-/// The percentile that has this many nines.
-fn percentile(nines: f64) -> f64 {
-    ((1.0 - 10f64.powf(-nines)) * 1e6).round() / 1e4
+/// A percentile's place on its axis.
+pub(super) fn nines(percentile: f64) -> f64 {
+    -(1.0 - percentile / 100.0).log10()
 }
 
 fn tick(&value: &f64) -> String {

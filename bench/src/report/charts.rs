@@ -1,11 +1,10 @@
 //! Which charts a report has, and what is on them.
 
-use paceline_protocol::Load;
-
-use super::chart::{Axis, Chart, Mark, Series};
+use super::chart::{Axis, Chart, Mark, Series, nines};
 use super::grid::number;
 use crate::analysis::{Cell, Entry, Figures, Point, Summary};
 use crate::metric::{Count, Latency, Metric};
+use crate::profile::Step;
 
 const PERCENTILES: [f64; 13] =
     [0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999];
@@ -21,15 +20,15 @@ pub(super) struct Charts<'a> {
 
 impl Charts<'_> {
     /// For each load, each latency as far into the tail as its samples reach.
-    pub(super) fn by_percentile(&self, loads: &[Load]) -> Vec<(Load, Vec<Chart>)> {
-        let at_load = |(step, &load): (usize, &Load)| {
+    pub(super) fn by_percentile(&self, loads: &[Step]) -> Vec<(Step, Vec<Chart>)> {
+        let at_load = |(step, &load): (usize, &Step)| {
             let cells = self.entries.iter().map(|entry| entry.cell).filter(|cell| cell.load == load);
             let pooled: Vec<_> = cells.map(|cell| (&cell.backend, cell.pooled())).collect();
             let chart = |latency: Latency| Chart {
                 name: format!("{}-by-percentile-{}", latency.name(), step + 1),
                 title: format!("{} by percentile", latency.label()),
                 x: Axis::Percentile,
-                y_label: "milliseconds",
+                y_label: "milliseconds".to_owned(),
                 has_lines: true,
                 series: self.series(|backend| {
                     let Some((_, all)) = pooled.iter().find(|(name, _)| *name == backend) else {
@@ -41,12 +40,16 @@ impl Charts<'_> {
                         .filter(|percentile| sample.len() as f64 * (100.0 - percentile) > 99.9);
                     let mark = |percentile: f64| {
                         let millis = sample.quantile(percentile / 100.0)?;
-                        Some(mark(
-                            (-(1.0 - percentile / 100.0).log10(), millis),
+                        Some(Mark::new(
+                            (nines(percentile), millis),
                             format!("p{percentile} is {} ms", number(millis)),
                         ))
                     };
-                    reached.filter_map(mark).collect()
+                    let failed = self
+                        .results
+                        .iter()
+                        .any(|it| it.backend == backend && it.load == load && it.failed > 0);
+                    reached.filter_map(mark).map(|mark| Mark { failed, ..mark }).collect()
                 }),
             };
             (load, Latency::ALL.map(chart).into())
@@ -54,47 +57,59 @@ impl Charts<'_> {
         loads.iter().enumerate().step_by(loads.len().div_ceil(MAX_LOADS).max(1)).map(at_load).collect()
     }
 
-    pub(super) fn sweeps(&self) -> Vec<Chart> {
-        let chart = |name: &str,
-                     title: &str,
-                     (x_label, x): (&'static str, fn(&Figures) -> Option<f64>),
-                     (y_label, y): (&'static str, fn(&Figures) -> Option<f64>)| Chart {
-            name: name.to_owned(),
-            title: title.to_owned(),
-            x: Axis::Linear(x_label),
-            y_label,
-            has_lines: true,
-            series: self.series(|backend| {
-                let marks =
-                    self.results.iter().filter(|figures| figures.backend == backend).filter_map(|figures| {
-                        let at = (x(figures)?, y(figures)?);
-                        Some(mark(
-                            at,
-                            format!(
-                                "{}: {} {x_label}, {} {y_label}",
-                                figures.load,
-                                number(at.0),
-                                number(at.1)
-                            ),
-                        ))
-                    });
-                marks.collect()
-            }),
+    /// A set for each shape.
+    pub(super) fn sweeps(&self, loads: &[Step]) -> Vec<Chart> {
+        let unit = match loads.first() {
+            Some(Step { rate: Some(_), .. }) => "requests/s asked for",
+            Some(Step { replay: Some(_), .. }) => "speed of replay",
+            _ => "users at once",
         };
-        vec![
-            chart(
-                "throughput-against-latency",
-                "Throughput against latency",
-                ("requests/s", |figures| figures.get(Metric::per_second(Count::Requests))),
-                ("end-to-end p50, ms", |figures| figures.get(Metric::median(Latency::E2e))),
-            ),
-            chart(
-                "total-against-per-user",
-                "Total against per-user speed",
-                ("tokens/s per user", |figures| figures.output_tokens_per_s_per_user),
-                ("tokens/s in total", |figures| figures.get(Metric::per_second(Count::OutputTokens))),
-            ),
-        ]
+        let load: Reading = (unit, |figures| Some(figures.load.size()));
+        let tokens: Reading =
+            ("output tokens/s", |figures| figures.get(Metric::per_second(Count::OutputTokens)));
+        let per_user: Reading = ("tokens/s per user", |figures| figures.output_tokens_per_s_per_user);
+        let ttft: Reading = ("TTFT p50, ms", |figures| figures.get(Metric::median(Latency::Ttft)));
+        let requests: Reading = ("requests/s", |figures| figures.get(Metric::per_second(Count::Requests)));
+        let e2e: Reading = ("end-to-end p50, ms", |figures| figures.get(Metric::median(Latency::E2e)));
+        let cost: Reading = ("$ per million tokens", |figures| figures.cost_per_million_output_tokens);
+        let kinds = [
+            ("throughput-against-load", "Throughput at each load", load, tokens),
+            ("ttft-against-load", "TTFT at each load", load, ttft),
+            ("total-against-per-user", "The frontier: total against per-user speed", per_user, tokens),
+            ("cost-against-per-user", "The frontier: cost against per-user speed", per_user, cost),
+            ("throughput-against-latency", "Throughput against latency", requests, e2e),
+        ];
+        let mut charts = Vec::new();
+        for steps in loads.chunk_by(|a, b| a.shape == b.shape) {
+            let shape = steps[0].shape.map(String::from);
+            for (name, title, x, y) in
+                kinds.into_iter().filter(|(name, ..)| steps.len() > 1 || name.ends_with("per-user"))
+            {
+                let is_by_load = x.0 == unit;
+                let marks = |backend: &str| {
+                    let own =
+                        self.results.iter().filter(|it| it.backend == backend && steps.contains(&it.load));
+                    let marks =
+                        Vec::from_iter(own.filter_map(|figures| sweep_mark(figures, x, y, is_by_load)));
+                    if self.results.iter().any(|figures| y.1(figures).is_some()) { marks } else { Vec::new() }
+                };
+                let labels = if is_by_load { String::new() } else { format!(", by {unit}") };
+                charts.push(Chart {
+                    name: shape
+                        .as_ref()
+                        .map_or(name.to_owned(), |shape| format!("{name}-{}", shape.replace(':', "x"))),
+                    title: format!(
+                        "{title}{labels}{}",
+                        shape.as_ref().map_or(String::new(), |shape| format!(", {shape} tokens"))
+                    ),
+                    x: Axis::Linear(x.0),
+                    y_label: y.0.to_owned(),
+                    has_lines: true,
+                    series: self.series(marks),
+                });
+            }
+        }
+        charts
     }
 
     /// At the heaviest load. The baseline is at no distance from itself.
@@ -110,13 +125,13 @@ impl Charts<'_> {
             };
             let figures = self.results.iter().find(|it| it.backend == backend && it.load == heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
-            Some(mark((kl, speed), format!("{} tokens/s, KL {kl:.4}", number(speed))))
+            Some(Mark::new((kl, speed), format!("{} tokens/s, KL {kl:.4}", number(speed))))
         };
         vec![Chart {
             name: "speed-against-distance".to_owned(),
             title: format!("Speed against distance from the baseline, at {}", heaviest.load),
             x: Axis::Linear("KL divergence, nats"),
-            y_label: "output tokens/s",
+            y_label: "output tokens/s".to_owned(),
             has_lines: true,
             series: self.series(|backend| Vec::from_iter(point(backend))),
         }]
@@ -155,7 +170,10 @@ impl Charts<'_> {
         };
         let by_length = scatter(&|cell, point, _| {
             let (tokens, ttft) = (point.prompt_tokens?, point.ttft_ms.filter(|_| !point.failed)?);
-            Some(mark((tokens.into(), ttft), format!("{tokens} tokens, {} ms ({})", number(ttft), cell.load)))
+            Some(Mark::new(
+                (tokens.into(), ttft),
+                format!("{tokens} tokens, {} ms ({})", number(ttft), cell.load),
+            ))
         });
         let timeline = scatter(&|_, point, start| {
             let at = ((point.started_micros - start) as f64 / 1e6, point.e2e_ms.unwrap_or(0.0));
@@ -165,13 +183,13 @@ impl Charts<'_> {
                 if point.failed { "failed after" } else { "took" },
                 number(at.1)
             );
-            Some(Mark { at, tooltip, failed: point.failed })
+            Some(Mark { failed: point.failed, ..Mark::new(at, tooltip) })
         });
-        let chart = |name: &str, title: &str, x, y_label, series| Chart {
+        let chart = |name: &str, title: &str, x, y_label: &str, series| Chart {
             name: name.to_owned(),
             title: title.to_owned(),
             x: Axis::Linear(x),
-            y_label,
+            y_label: y_label.to_owned(),
             has_lines: false,
             series,
         };
@@ -203,6 +221,21 @@ impl Charts<'_> {
     }
 }
 
-fn mark(at: (f64, f64), tooltip: String) -> Mark {
-    Mark { at, tooltip, failed: false }
+/// An axis: its label, and how a result gives its value.
+type Reading = (&'static str, fn(&Figures) -> Option<f64>);
+
+/// A load at which everything failed has no figures, and is a cross at zero.
+fn sweep_mark(
+    figures: &Figures,
+    (x_label, x): Reading,
+    (y_label, y): Reading,
+    is_by_load: bool,
+) -> Option<Mark> {
+    let (failed, load) = (figures.failed > 0, figures.load);
+    let at = (x(figures).or(failed.then_some(0.0))?, y(figures).or(failed.then_some(0.0))?);
+    let tooltip = match figures.failed {
+        0 => format!("{load}: {} {x_label}, {} {y_label}", number(at.0), number(at.1)),
+        count => format!("{load}: {count} of {} requests failed", figures.requests),
+    };
+    Some(Mark { at, tooltip, failed, label: (!is_by_load).then(|| load.size().to_string()) })
 }

@@ -29,6 +29,7 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "low",
         "high",
         "verdict",
+        "shape",
     ])?;
     for figures in &summary.results {
         for (metric, value) in Metric::ALL.iter().filter_map(|&metric| Some((metric, figures.get(metric)?))) {
@@ -46,6 +47,7 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
                     low,
                     high,
                     versus.map(|it| it.verdict),
+                    figures.load.shape,
                 ),
             ))?;
         }

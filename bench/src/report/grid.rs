@@ -1,17 +1,16 @@
 //! The side-by-side table and the sentences under it, as plain text that any form can lay out.
 
-use paceline_protocol::Load;
-
 use crate::analysis::{Comparison, Figures, GateOutcome, Run, Summary, Verdict};
-use crate::fidelity::{Fidelity, Grade};
-use crate::metric::{Better, Count, Metric, Prominence};
+use crate::fidelity::Fidelity;
+use crate::metric::{Count, Metric, Prominence};
+use crate::profile::Step;
 use crate::store::CacheUse;
 
-/// One load's table: a column per backend.
+/// A table, most often one load's with a column per backend.
 #[derive(serde::Serialize)]
 pub(super) struct Grid {
-    pub(super) load: String,
-    pub(super) backends: Vec<String>,
+    pub(super) title: String,
+    pub(super) columns: Vec<String>,
     pub(super) rows: Vec<Row>,
     /// One per backend but the baseline.
     pub(super) headlines: Vec<String>,
@@ -32,31 +31,47 @@ pub(super) struct Value {
     /// The ratio to the baseline and its interval, unless the verdict is withheld.
     pub(super) ratio: Option<String>,
     pub(super) is_winner: bool,
+    /// Not to be taken at face value.
+    pub(super) is_failure: bool,
+}
+
+pub(super) const MARKS: &str =
+    "★ marks a clear winner, and ✗ a figure that the audit left out of the ranking.";
+pub(super) const TERMS: &str = "TTFT is the time to the first token, ITL the gap between tokens, and TPOT a request's mean time \
+    per later token. p50 is the median.";
+pub(super) const RATIOS: &str = "Ratios in the tables are to the first sound backend, with their 95% intervals. A request is \
+    exact if its prompt and output had just the lengths asked for.";
+
+impl Grid {
+    pub(super) fn new(title: &str, columns: Vec<String>, rows: Vec<Row>) -> Self {
+        Self {
+            title: title.to_owned(),
+            columns,
+            rows,
+            headlines: Vec::new(),
+            sentences: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl Value {
+    pub(super) fn plain(text: Option<String>) -> Self {
+        Self { text: text.unwrap_or("–".to_owned()), ..Self::default() }
+    }
 }
 
 pub(super) fn grids(summary: &Summary) -> Vec<Grid> {
-    loads(summary).into_iter().map(|load| grid(summary, load)).collect()
+    summary.loads().into_iter().map(|load| grid(summary, load)).collect()
 }
 
-pub(super) fn loads(summary: &Summary) -> Vec<Load> {
-    let mut loads: Vec<Load> = Vec::new();
-    for figures in &summary.results {
-        if !loads.contains(&figures.load) {
-            loads.push(figures.load);
-        }
-    }
-    loads
-}
-
-fn grid(summary: &Summary, load: Load) -> Grid {
+fn grid(summary: &Summary, load: Step) -> Grid {
     let columns: Vec<&Figures> = summary.results.iter().filter(|figures| figures.load == load).collect();
     let comparisons: Vec<&Comparison> =
         summary.comparisons.iter().filter(|comparison| comparison.load == load).collect();
     let plain = |label: &str, text: &dyn Fn(&Figures) -> Option<String>| {
         let texts: Vec<Option<String>> = columns.iter().map(|figures| text(figures)).collect();
-        let cells = texts
-            .iter()
-            .map(|text| Value { text: text.clone().unwrap_or("–".to_owned()), ..Value::default() });
+        let cells = texts.iter().cloned().map(Value::plain);
         texts.iter().any(Option::is_some).then(|| Row { label: label.to_owned(), cells: cells.collect() })
     };
     let percent = |share: f64| format!("{:.1}%", share * 100.0);
@@ -84,19 +99,31 @@ fn grid(summary: &Summary, load: Load) -> Grid {
                 })
             })
         }),
+        plain("per million output tokens", &|figures| figures.cost_per_million_output_tokens.map(money)),
+        plain("per million input tokens", &|figures| figures.cost_per_million_prompt_tokens.map(money)),
+        plain("joules per output token", &|figures| figures.joules_per_output_token.map(number)),
+        plain("power, W", &|figures| figures.resources.power_watts.map(number)),
+        plain("CPU, cores", &|figures| figures.resources.cpu_cores.map(number)),
+        plain("peak memory, MiB", &|figures| figures.resources.peak_memory_mib.map(number)),
+        plain("time to ready, s", &|figures| figures.resources.ready_s.map(number)),
         plain("engine queue, peak", &|figures| figures.engine?.waiting_max.map(|peak| format!("{peak:.0}"))),
         plain("engine KV use, peak", &|figures| figures.engine?.kv_use_max.map(percent)),
-        plain(if load == Load::default() { "requests" } else { "exact / requests" }, &|figures| {
-            Some(if load == Load::default() {
+        plain(if load == Step::default() { "requests" } else { "exact / requests" }, &|figures| {
+            Some(if load == Step::default() {
                 figures.requests.to_string()
             } else {
                 format!("{} / {}", figures.exact, figures.requests)
             })
         }),
-        plain("failed", &|figures| Some(figures.failed.to_string())),
         plain("cancelled", &|figures| (figures.cancelled > 0).then(|| figures.cancelled.to_string())),
     ];
     rows.extend(others.into_iter().flatten());
+    let failed = |figures: &&Figures| match figures.failed {
+        0 => Value::plain(Some("0".to_owned())),
+        count => Value { is_failure: true, ..Value::plain(Some(format!("{count} of {}", figures.requests))) },
+    };
+    let place = if columns.iter().any(|figures| figures.failed > 0) { 0 } else { rows.len() };
+    rows.insert(place, Row { label: "failed".to_owned(), cells: columns.iter().map(failed).collect() });
 
     let leading: Vec<&Comparison> = comparisons
         .iter()
@@ -105,6 +132,8 @@ fn grid(summary: &Summary, load: Load) -> Grid {
         .collect();
     let headlines = leading
         .chunk_by(|a, b| (&a.backend, &a.baseline) == (&b.backend, &b.baseline))
+        // With more, the table of winners says it in fewer words.
+        .filter(|_| columns.len() <= 2 || summary.rankings.is_empty())
         .map(|verdicts| headline(verdicts, summary))
         .collect();
     let sentences = leading
@@ -112,14 +141,8 @@ fn grid(summary: &Summary, load: Load) -> Grid {
         .filter(|it| it.verdict != Verdict::NotComparable)
         .map(|it| it.sentence.clone())
         .collect();
-    Grid {
-        load: load.to_string(),
-        backends: columns.iter().map(|figures| figures.backend.clone()).collect(),
-        rows,
-        headlines,
-        sentences,
-        notes: Vec::new(),
-    }
+    let names = columns.iter().map(|figures| figures.backend.clone()).collect();
+    Grid { headlines, sentences, ..Grid::new(&load.to_string(), names, rows) }
 }
 
 /// One backend's verdicts against the baseline, in one sentence.
@@ -166,8 +189,10 @@ fn metric_row(
         .copied()
         .filter(|comparison| comparison.metric == metric && comparison.verdict != Verdict::NotComparable)
         .collect();
-    let winner = winner(&judged, metric)
-        .filter(|name| summary.fidelity_of(name).is_none_or(|it| it.overall.grade != Grade::Far));
+    let ranking = summary.rankings.iter().find(|it| it.metric == metric && it.load == columns[0].load);
+    let winner = ranking
+        .map_or_else(|| of_mirror(&judged), |ranking| ranking.winner.as_ref())
+        .filter(|name| !summary.is_far(name));
     let cells = columns.iter().map(|figures| Value {
         text: figures.get(metric).map_or("–".to_owned(), number),
         ratio: judged.iter().find(|comparison| comparison.backend == figures.backend).and_then(
@@ -177,44 +202,23 @@ fn metric_row(
             },
         ),
         is_winner: winner == Some(&figures.backend),
+        is_failure: ranking
+            .is_some_and(|ranking| ranking.left_out.iter().any(|it| it.backend == figures.backend)),
     });
-    let unit = if metric.unit == "ms" { ", ms" } else { "" };
-    Some(Row { label: format!("{}{unit}", metric.label), cells: cells.collect() })
+    Some(Row { label: metric.heading(), cells: cells.collect() })
 }
 
-/// The baseline if it beats all the others; or one that beats it, with an interval clear of the rest.
-fn winner<'a>(judged: &[&'a Comparison], metric: Metric) -> Option<&'a String> {
-    if judged.iter().all(|comparison| comparison.verdict == Verdict::Worse) {
-        return judged.first().map(|comparison| &comparison.baseline);
+/// Live traffic has no ranking, only a verdict on its mirror.
+fn of_mirror<'a>(judged: &[&'a Comparison]) -> Option<&'a String> {
+    match judged {
+        [only] if only.verdict == Verdict::Better => Some(&only.backend),
+        [only] if only.verdict == Verdict::Worse => Some(&only.baseline),
+        _ => None,
     }
-    let beats = |a: &Comparison, b: &Comparison| {
-        a.interval
-            .zip(b.interval)
-            .is_some_and(|(a, b)| if metric.better == Better::Higher { a[0] > b[1] } else { a[1] < b[0] })
-    };
-    let is_best = |candidate: &&&Comparison| {
-        candidate.verdict == Verdict::Better
-            && judged.iter().all(|other| other.backend == candidate.backend || beats(candidate, other))
-    };
-    judged.iter().find(is_best).map(|comparison| &comparison.backend)
 }
 
 /// What holds for the report as a whole, beside its warnings.
 pub(super) fn closing_notes(runs: &[Run], summary: &Summary) -> Vec<String> {
-    let capacities = summary.capacity.iter().map(|capacity| match (capacity.rate, capacity.failed_at) {
-        (Some(rate), Some(failed)) => format!(
-            "{} meets the SLOs up to {rate} requests/s, and misses them at {failed}.",
-            capacity.backend
-        ),
-        (Some(rate), None) => {
-            format!("{} meets the SLOs at {rate} requests/s, the highest rate tried.", capacity.backend)
-        }
-        (None, failed) => format!(
-            "{} misses the SLOs at {} requests/s, the lowest rate tried.",
-            capacity.backend,
-            failed.unwrap_or_default()
-        ),
-    });
     let skipped = (summary.skipped_rows > 0).then(|| {
         format!(
             "{} rows were too long for the model, and were skipped for every backend.",
@@ -223,7 +227,7 @@ pub(super) fn closing_notes(runs: &[Run], summary: &Summary) -> Vec<String> {
     });
     let caches =
         runs.iter().filter_map(|run| cache_note(run.manifest.as_ref()?.cache_use?)).map(str::to_owned);
-    capacities.chain(skipped).chain(caches.collect::<indexmap::IndexSet<_>>()).collect()
+    skipped.into_iter().chain(caches.collect::<indexmap::IndexSet<_>>()).collect()
 }
 
 fn cache_note(cache_use: CacheUse) -> Option<&'static str> {
@@ -263,4 +267,10 @@ pub(super) fn gate_lines(summary: &Summary) -> Vec<String> {
 pub(super) fn number(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().take_while(|&&bound| value < bound).count();
     format!("{value:.decimals$}")
+}
+
+/// To the cent, or to two digits where that is finer.
+pub(super) fn money(amount: f64) -> String {
+    let decimals = if amount > 0.0 { (1.0 - amount.log10().floor()).max(2.0) as usize } else { 2 };
+    format!("${amount:.decimals$}")
 }

@@ -4,10 +4,13 @@ mod answers;
 mod chart;
 mod charts;
 mod export;
+mod glance;
 mod grid;
 mod page;
 mod plan;
+mod setup;
 mod terminal;
+mod trend;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,6 +18,7 @@ use std::path::{Path, PathBuf};
 use paceline_catalog::SetupError;
 
 pub(crate) use plan::plan;
+pub use trend::Trend;
 
 use crate::analysis::{self, GateResult, Run, Summary};
 use crate::profile::GateFlags;
@@ -102,6 +106,10 @@ impl Report {
     /// Why the job counts as failed: a backend that answered nothing or was given up on, or a gate that was missed.
     /// If every backend refused every request, the workload is at fault, and that is the error.
     pub fn failures(&self) -> Result<Vec<String>, SetupError> {
+        // A candidate that fails is a result, not a failure of the tune.
+        if self.summary.tune.is_some() {
+            return Ok(Vec::new());
+        }
         let mut cells = self.runs.iter().flat_map(|run| &run.cells);
         if cells.clone().all(|cell| cell.ok() == 0 && cell.refused > 0 && cell.refused == cell.failed())
             && let Some((backend, (_, why))) =
@@ -137,7 +145,11 @@ impl Report {
         let gate = self.summary.gate.iter().filter(|_| self.enforces_gate);
         let slower =
             gate.flat_map(GateResult::misses).map(|check| format!("gate missed: {}", check.sentence));
-        let max_kl = self.runs.iter().find_map(|run| run.manifest.as_ref()?.profile.fidelity.max_kl);
+        let max_kl = self
+            .runs
+            .iter()
+            .find_map(|run| run.manifest.as_ref()?.profile.fidelity.max_kl)
+            .filter(|_| self.summary.tune.is_none());
         let differing = self.summary.fidelity.iter().filter_map(|fidelity| {
             Some(format!(
                 "`{}` is not shown to give the baseline's answers: {}",

@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::chart::{self, Chart};
 use super::charts::Charts;
-use super::{answers, grid, plan};
+use super::grid::Grid;
+use super::{answers, glance, grid, plan, setup};
 use crate::analysis::{self, Run, Summary};
+use crate::store::Job;
 
 const HTML: &str = "report.html";
 const MARKDOWN: &str = "report.md";
@@ -25,16 +27,9 @@ pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, Stri
     let backends: Vec<String> =
         runs.iter().flat_map(Run::backend_names).collect::<IndexSet<_>>().into_iter().collect();
     let (charts, loads) =
-        (Charts { backends: &backends, entries: &entries, results: &summary.results }, grid::loads(summary));
+        (Charts { backends: &backends, entries: &entries, results: &summary.results }, summary.loads());
     let mut files = Vec::new();
-    let mut draw = |charts: Vec<Chart>| -> Vec<Figure> {
-        let drawn = charts.into_iter().filter_map(|chart| Some((chart.to_svg()?, chart)));
-        let figures = drawn.map(|(svg, chart)| {
-            files.push((format!("charts/{}.svg", chart.name), svg.clone()));
-            Figure { title: chart.title, svg: Value::from_safe_string(svg) }
-        });
-        figures.collect()
-    };
+    let mut draw = |charts| draw(charts, &mut files);
     let tails: Vec<Value> = charts
         .by_percentile(&loads)
         .into_iter()
@@ -57,16 +52,48 @@ pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, Stri
         answers => answers::grid(summary),
         answers_legend => answers::LEGEND,
         prices => draw(charts.speed_against_distance(summary)),
-        warnings => summary.warnings,
+        glance => glance::glance(runs, summary),
+        candidates => summary.tune.as_ref().map(setup::candidates),
+        settings => setup::settings(runs),
+        legends => context!(marks => grid::MARKS, terms => grid::TERMS, ratios => grid::RATIOS),
+        warnings => glance::cautions(&summary.warnings),
         notes => grid::closing_notes(runs, summary),
         gate => grid::gate_lines(summary),
         tails,
-        sweeps => if loads.len() > 1 { draw(charts.sweeps()) } else { Vec::new() },
+        sweeps => if entries.len() > 1 { draw(charts.sweeps(&loads)) } else { Vec::new() },
         requests => draw(charts.requests()),
         failures => failures.collect::<Vec<_>>(),
         runs => runs.iter().map(describe).collect::<Vec<_>>(),
     };
 
+    render(&facts, files)
+}
+
+/// Of a folder of runs: for each workload and load, its title, table and charts.
+pub(super) fn trend_files(
+    sections: Vec<(String, Grid, Vec<Chart>)>,
+    notes: Vec<String>,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
+    let mut files = Vec::new();
+    let section = |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
+    let trend = Vec::from_iter(sections.into_iter().map(section));
+    render(&context!(trend, notes, colours => context!()), files)
+}
+
+/// Each is also a file by itself.
+fn draw(charts: Vec<Chart>, files: &mut Vec<(String, String)>) -> Vec<Figure> {
+    let drawn = charts.into_iter().filter_map(|chart| Some((chart.to_svg()?, chart)));
+    let figures = drawn.map(|(svg, chart)| {
+        files.push((format!("charts/{}.svg", chart.name), svg.clone()));
+        Figure { title: chart.title, svg: Value::from_safe_string(svg) }
+    });
+    figures.collect()
+}
+
+fn render(
+    facts: &Value,
+    mut files: Vec<(String, String)>,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
     let mut templates = Environment::new();
     templates.set_trim_blocks(true);
     templates.set_auto_escape_callback(|name| if name == HTML { AutoEscape::Html } else { AutoEscape::None });
@@ -74,7 +101,7 @@ pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, Stri
     for (name, source) in
         [(HTML, include_str!("report.html.jinja")), (MARKDOWN, include_str!("report.md.jinja"))]
     {
-        files.push((name.to_owned(), templates.render_named_str(name, source, &facts)? + "\n"));
+        files.push((name.to_owned(), templates.render_named_str(name, source, facts)? + "\n"));
     }
     Ok(files)
 }
@@ -88,13 +115,27 @@ fn describe(run: &Run) -> Value {
             false => ["--backend".to_owned(), format!("{name}={}", backend.url)],
         }
     });
-    let targets: Vec<String> = targets.collect::<IndexSet<_>>().into_iter().flatten().collect();
-    let words = ["paceline", "bench", "profile.toml"].into_iter().chain(targets.iter().map(String::as_str));
+    let model = manifest.profile.model.iter().map(|model| ["--model".to_owned(), model.clone()]);
+    let targets = match manifest.arguments.clone() {
+        stored if stored.is_empty() => {
+            targets.chain(model).collect::<IndexSet<_>>().into_iter().flatten().collect()
+        }
+        stored => stored,
+    };
+    let profile =
+        std::path::absolute(&run.label).unwrap_or_default().join("profile.toml").display().to_string();
+    let positions = manifest.profile.fidelity.positions.to_string();
+    let job = match manifest.job {
+        Job::Bench => vec!["bench", &profile],
+        Job::Tune => vec!["tune", &profile],
+        Job::Verify => vec!["verify", "--positions", &positions],
+    };
+    let words = ["paceline"].into_iter().chain(job).chain(targets.iter().map(String::as_str));
     context! {
         label => run.label,
         manifest,
         date => manifest.started_at.strftime("%Y-%m-%d %H:%M UTC").to_string(),
-        workload => plan::workload(&manifest.profile),
+        workload => if manifest.job == Job::Verify { "A comparison of answers".to_owned() } else { plan::workload(&manifest.profile) },
         profile => toml::to_string(&manifest.profile).unwrap_or_default(),
         command => shlex::try_join(words).unwrap_or_default(),
     }

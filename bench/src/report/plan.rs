@@ -3,7 +3,7 @@
 use humantime_serde::re::humantime::format_duration;
 
 use crate::Profile;
-use crate::profile::Arrivals;
+use crate::profile::{Arrivals, Over};
 use crate::workload::DataFile;
 
 pub(crate) fn plan(
@@ -14,10 +14,17 @@ pub(crate) fn plan(
 ) -> String {
     let load = &profile.load;
     let mut loads: Vec<String> = load.steps().iter().map(ToString::to_string).collect();
-    loads.extend(load.search.map(|range| format!("a search from {} to {} requests/s", range.min, range.max)));
+    loads.extend(load.search.map(|range| {
+        format!(
+            "a search from {} to {} {}",
+            range.min,
+            range.max,
+            if range.over == Over::Users { "users" } else { "requests/s" }
+        )
+    }));
     loads.extend((load.arrivals != Arrivals::Constant).then(|| format!("{:?} arrivals", load.arrivals)));
     let whole_file = file.filter(|_| load.duration.is_none()).map(|file| file.row_count() as u64);
-    let steps = load.steps().into_iter().chain(load.search.map(|range| load.at_rate(range.min)));
+    let steps = load.steps().into_iter().chain(load.search.map(|range| load.searched(range.min, None)));
     let counts: Option<Vec<u64>> = steps.map(|step| profile.requests(step).or(whole_file)).collect();
     let range = |counts: &Vec<u64>| match (counts.iter().min()?, counts.iter().max()?) {
         (fewest, most) if fewest == most => Some(format!("{most} requests")),
@@ -73,14 +80,22 @@ pub(super) fn workload(profile: &Profile) -> String {
     }
     let endpoint = spec.default_endpoint();
     let parts = [
-        Some(format!("{}: {} prompt tokens", endpoint.path(), spec.prompt_lengths())),
+        Some(match &profile.load.shapes[..] {
+            [] => format!("{}: {} prompt tokens", endpoint.path(), spec.prompt_lengths()),
+            shapes => format!(
+                "{}: {} prompt:output tokens",
+                endpoint.path(),
+                Vec::from_iter(shapes.iter().map(|&shape| String::from(shape))).join(", ")
+            ),
+        }),
         (spec.prefix_tokens > 0).then(|| format!("{} of them shared", spec.prefix_tokens)),
         spec.corpus.as_ref().map(|corpus| {
             format!("cut from the corpus {}", corpus.file_name().unwrap_or_default().display())
         }),
         spec.images.map(|it| format!("{} image(s) of {}×{}", it.count, it.width, it.height)),
         (spec.batch_size() > 1).then(|| format!("in batches of {}", spec.batch_size())),
-        endpoint.generates().then(|| format!("{} output tokens", spec.output_lengths())),
+        (endpoint.generates() && profile.load.shapes.is_empty())
+            .then(|| format!("{} output tokens", spec.output_lengths())),
         (spec.turn_count() > 1).then(|| format!("{} turns", spec.turn_count())),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

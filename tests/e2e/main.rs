@@ -20,5 +20,6 @@ mod routing;
 mod runs;
 mod security;
 mod shards;
+mod tune;
 mod verify;
 mod workloads;

@@ -46,6 +46,16 @@ impl ModelFiles {
         fetched.map_err(|problem| missing(&format!("there is no such folder here, and {problem}")))
     }
 
+    /// Whether it can be had without a download.
+    pub(crate) fn is_here(&self, name: &str) -> bool {
+        if self.is_hub_id {
+            HubFile::of_model(&self.source, name).path()
+        } else {
+            Path::new(&self.source).join(name)
+        }
+        .is_file()
+    }
+
     pub async fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T, SetupError> {
         let path = self.get(name).await?;
         serde_json::from_reader(open_text(&path)?).map_err(|error| SetupError::new(path.display(), error))

@@ -43,7 +43,10 @@ impl EngineTokenizer {
     }
 
     pub(super) async fn encode_chat(&self, fields: &Object<'_>) -> Result<Vec<u32>, ApiError> {
-        let body = json!({"model": self.model, "messages": fields.get::<Value>("messages")});
+        let given = ["messages", "tools", "chat_template_kwargs", "add_generation_prompt"]
+            .map(|key| Some((key, fields.get::<Value>(key)?)));
+        let body: Value =
+            given.into_iter().flatten().chain([("model", self.model.as_str().into())]).collect();
         if self.api == TokenizeApi::Prompt {
             return self.tokenize(body).await;
         }

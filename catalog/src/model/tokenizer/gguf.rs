@@ -12,6 +12,8 @@ const USER_DEFINED: u64 = 4;
 
 const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
 
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+
 /// GGUF stores only the name of the rule that splits text before merging.
 fn split_patterns(name: &str) -> Option<Vec<String>> {
     let with_digits = |digits: &str| {
@@ -20,11 +22,32 @@ fn split_patterns(name: &str) -> Option<Vec<String>> {
         )
     };
     let owned = |patterns: &[&str]| patterns.iter().map(|&pattern| pattern.to_owned()).collect();
+    // Words are cut where lower case turns to upper.
+    let by_case = |ending: &str, digits: &str| {
+        let (lead, upper, lower) =
+            (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+        format!(
+            r"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+        )
+    };
     Some(match name {
+        "gpt-4o" | "llama4" => vec![by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")],
+        "tekken" | "pixtral" => vec![by_case("", r"\p{N}")],
+        "qwen35" => vec![
+            with_digits(r"\p{N}")
+                .replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+                .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
+        ],
+        "deepseek-v3" => {
+            let words = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
+            owned(&[r"\p{N}{1,3}", "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+", &format!("{words}|{SPACES}")])
+        }
         "default" => owned(&[r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]"]),
         "gpt-2" | "mpt" | "olmo" | "phi-2" => owned(&[GPT2_WORDS]),
         "smollm" | "starcoder" | "refact" | "command-r" => owned(&[r"\p{N}", GPT2_WORDS]),
-        "llama-bpe" | "llama3" | "llama-v3" | "dbrx" | "smaug-bpe" => vec![with_digits(r"\p{N}{1,3}")],
+        "llama-bpe" | "llama3" | "llama-v3" | "dbrx" | "smaug-bpe" | "glm4" => {
+            vec![with_digits(r"\p{N}{1,3}")]
+        }
         "qwen2" | "deepseek-r1-qwen" | "stablelm2" => vec![with_digits(r"\p{N}")],
         _ => return None,
     })
@@ -66,10 +89,16 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
             let name = metadata.get("pre").as_str().unwrap_or("default");
             let patterns =
                 split_patterns(name).ok_or_else(|| unsupported(format!("the pre-tokenizer `{name}`")))?;
-            let is_llama3 = name.starts_with("llama");
-            (byte_level(&metadata, patterns, is_llama3), is_llama3)
+            let adds_bos = ["llama-bpe", "llama3", "llama-v3", "tekken", "pixtral"].contains(&name);
+            (byte_level(&metadata, patterns, adds_bos || name == "glm4"), adds_bos)
         }
-        "llama" => (sentencepiece(&metadata, &tokens, &ids), true),
+        "llama" => (sentencepiece(&metadata, &tokens, &ids, true), true),
+        // SentencePiece's spaces and bytes, with merges of its own.
+        "gemma4" => {
+            let mut tokenizer = sentencepiece(&metadata, &[], &ids, false);
+            tokenizer["model"]["merges"] = byte_level(&metadata, Vec::new(), false)["model"]["merges"].take();
+            (tokenizer, true)
+        }
         other => return Err(unsupported(format!("a `{other}` tokenizer"))),
     };
     let kinds = metadata.get("token_type");
@@ -107,7 +136,12 @@ fn byte_level(metadata: &Metadata, patterns: Vec<String>, whole_words_first: boo
 }
 
 /// SentencePiece's BPE joins the pair whose result scores best, so the scores order the merges.
-fn sentencepiece(metadata: &Metadata, tokens: &[&str], ids: &HashMap<&str, usize>) -> Value {
+fn sentencepiece(
+    metadata: &Metadata,
+    tokens: &[&str],
+    ids: &HashMap<&str, usize>,
+    adds_space: bool,
+) -> Value {
     let scores = metadata.get("scores");
     let mut merges = Vec::new();
     for (id, token) in tokens.iter().enumerate() {
@@ -120,7 +154,7 @@ fn sentencepiece(metadata: &Metadata, tokens: &[&str], ids: &HashMap<&str, usize
         |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let mut normalizers = vec![replace(" ", "▁")];
     let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    if metadata.get("add_space_prefix").as_bool().unwrap_or(true) {
+    if metadata.get("add_space_prefix").as_bool().unwrap_or(adds_space) {
         normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }

@@ -14,9 +14,11 @@ use crate::{GgufFile, ModelFiles, SetupError, open_text};
 /// The library needs a hundred times a text's size while it works, so long text goes in pieces.
 const PIECE_BYTES: usize = 32 << 10;
 /// Text with no space for this long is cut anyway, which may change a token at the cut.
-const MAX_PIECE_BYTES: usize = 1 << 20;
+const MAX_PIECE_BYTES: usize = 96 << 10;
 /// Goes in front of later pieces, so that they are not taken for the start of a text.
 const ANCHOR: &str = "a";
+const CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
 
 pub struct LocalTokenizer {
     inner: tokenizers::Tokenizer,
@@ -44,18 +46,18 @@ impl LocalTokenizer {
             let main_file = files.get("tokenizer.json").await?;
             (files, main_file)
         };
-        let mut config = Value::Null;
-        if files.get("tokenizer_config.json").await.is_ok() {
-            config = files.json("tokenizer_config.json").await?;
+        let (mut config, was_here) = (Value::Null, files.is_here(CONFIG));
+        if files.get(CONFIG).await.is_ok() {
+            config = Value::Object(files.json(CONFIG).await?);
         }
-        let template = match ChatTemplate::source_in(&config) {
-            Some(template) => Some(template),
-            None => match files.get("chat_template.jinja").await {
-                Ok(path) => read_to_string(open_text(&path)?).ok(),
-                Err(_) => None,
-            },
-        };
-        let template = template.map(|source| ChatTemplate::new(source, &config));
+        // The file wins, as in transformers. The hub is not asked at every start for one that it lacks.
+        let may_have_file = !was_here || config["chat_template"].is_null() || files.is_here(TEMPLATE);
+        if may_have_file && let Ok(path) = files.get(TEMPLATE).await {
+            config["chat_template"] =
+                read_to_string(open_text(&path)?).map_err(|error| broken(error.to_string()))?.into();
+        }
+        let template =
+            ChatTemplate::source_in(&config, "default").map(|source| ChatTemplate::new(source, &config));
         let json = read_to_string(open_text(&main_file)?).map_err(|error| broken(error.to_string()))?;
         unblocked(move || Self::from_json(&json, template)).await.map_err(broken)
     }
@@ -91,11 +93,20 @@ impl LocalTokenizer {
     }
 
     /// `framed` adds the special tokens that an engine would.
-    pub fn encode(&self, mut text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
+    pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
+        self.encode_past(text, framed, usize::MAX)
+    }
+
+    pub(super) fn encode_past(
+        &self,
+        mut text: &str,
+        framed: bool,
+        enough: usize,
+    ) -> Result<Vec<u32>, ApiError> {
         let encode = |text: &str| self.inner.encode_fast(text, false).map_err(failed);
         let mut ids = if framed { self.frame.before.clone() } else { Vec::new() };
         ids.extend(encode(next_piece(&mut text))?.get_ids());
-        while !text.is_empty() {
+        while !text.is_empty() && ids.len() <= enough {
             let (anchor, piece) = (encode(ANCHOR)?, next_piece(&mut text));
             let anchored = encode(&[ANCHOR, piece].concat())?;
             match anchored.get_ids().strip_prefix(anchor.get_ids()) {
@@ -116,11 +127,15 @@ impl LocalTokenizer {
 
     /// The template writes its own BOS, so none is added.
     pub fn encode_chat(&self, fields: &Object) -> Result<Vec<u32>, ApiError> {
+        self.encode(&self.render(fields)?, false)
+    }
+
+    pub(super) fn render(&self, fields: &Object) -> Result<String, ApiError> {
         let template = self
             .template
             .as_ref()
             .ok_or_else(|| ApiError::invalid("messages", "the model's tokenizer has no chat template"))?;
-        self.encode(&template.render(fields)?, false)
+        template.render(fields)
     }
 }
 
@@ -137,7 +152,17 @@ fn next_piece<'a>(text: &mut &'a str) -> &'a str {
         window[0].is_ascii_alphanumeric() && window[1] == b' ' && window[2].is_ascii_alphanumeric()
     };
     let tail = text.as_bytes().get(PIECE_BYTES..limit).unwrap_or_default();
-    let end = tail.windows(3).position(between_words).map_or(limit, |position| PIECE_BYTES + position + 1);
+    // In a script without spaces, a line's start is the next best.
+    let after_line = || {
+        tail.windows(2)
+            .position(|pair| pair[0] == b'\n' && !pair[1].is_ascii())
+            .filter(|_| limit < text.len())
+    };
+    let end = tail
+        .windows(3)
+        .position(between_words)
+        .or_else(after_line)
+        .map_or(limit, |position| PIECE_BYTES + position + 1);
     let (piece, rest) = text.split_at(end);
     *text = rest;
     piece

@@ -3,6 +3,7 @@
 mod engine;
 mod gguf;
 mod local;
+mod python;
 mod routes;
 mod template;
 
@@ -53,10 +54,16 @@ impl Frame {
 impl Tokenizer {
     /// `framed` adds the special tokens that an engine would.
     pub async fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
+        self.encode_past(text, framed, usize::MAX).await
+    }
+
+    /// May stop once it has more than `enough` ids.
+    #[doc(hidden)]
+    pub async fn encode_past(&self, text: &str, framed: bool, enough: usize) -> Result<Vec<u32>, ApiError> {
         match self {
             Self::Local(local) => {
                 let text = text.to_owned();
-                run(local, text.len(), move |local| local.encode(&text, framed)).await
+                run(local, text.len(), move |local| local.encode_past(&text, framed, enough)).await
             }
             Self::Engine(engine) => engine.encode(text, framed).await,
         }
@@ -75,11 +82,17 @@ impl Tokenizer {
 
     /// The ids of a chat request's `messages`, after the template.
     pub async fn encode_chat(&self, fields: &Object<'_>) -> Result<Vec<u32>, ApiError> {
+        self.encode_chat_past(fields, usize::MAX).await
+    }
+
+    /// May stop once it has more than `enough` ids.
+    #[doc(hidden)]
+    pub async fn encode_chat_past(&self, fields: &Object<'_>, enough: usize) -> Result<Vec<u32>, ApiError> {
         match self {
             Self::Local(local) => {
                 let (size, fields) =
                     (fields.raw("messages").map_or(0, str::len), fields.clone().into_owned());
-                run(local, size, move |local| local.encode_chat(&fields)).await
+                run(local, size, move |local| local.encode_past(&local.render(&fields)?, false, enough)).await
             }
             Self::Engine(engine) => engine.encode_chat(fields).await,
         }

@@ -4,20 +4,25 @@ use minijinja::{Environment, Error, ErrorKind};
 use paceline_protocol::{ApiError, Object};
 use serde_json::{Map, Value};
 
-const NAME: &str = "chat";
+use super::python;
+
+const DEFAULT: &str = "default";
+/// Some models have a template apart for requests with tools.
+const WITH_TOOLS: &str = "tool_use";
 
 pub(super) struct ChatTemplate {
     /// A template that does not compile spoils chat, but not the tokenizer that came with it.
     environment: Result<Environment<'static>, String>,
     special_tokens: Map<String, Value>,
+    knows_developer: bool,
 }
 
 impl ChatTemplate {
     /// The template in a `tokenizer_config.json`: one, or a list of named ones.
-    pub(super) fn source_in(config: &Value) -> Option<String> {
+    pub(super) fn source_in(config: &Value, name: &str) -> Option<String> {
         let template = match &config["chat_template"] {
-            Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-            template => template,
+            Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+            template => Some(template).filter(|_| name == DEFAULT)?,
         };
         template.as_str().map(str::to_owned)
     }
@@ -34,13 +39,27 @@ impl ChatTemplate {
             jiff::fmt::strtime::format(format, jiff::Timestamp::now())
                 .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
         });
-        let compiled = environment.add_template_owned(NAME, source).map_err(|error| error.to_string());
+        environment.add_filter("tojson", python::tojson);
+        environment.add_filter("string", python::string);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
+        let knows_developer = source.contains("developer");
+        let mut sources = [(DEFAULT, source)]
+            .into_iter()
+            .chain(Self::source_in(config, WITH_TOOLS).map(|it| (WITH_TOOLS, it)));
+        let compiled = sources.try_for_each(|(name, source)| {
+            environment.add_template_owned(name, without_generation_tags(&source))
+        });
+        let compiled = compiled.map_err(|error| error.to_string());
         let special_tokens =
             ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|name| {
                 let token = config[name].as_str().or(config[name]["content"].as_str())?;
                 Some((name.to_owned(), token.into()))
             });
-        Self { environment: compiled.map(|()| environment), special_tokens: special_tokens.collect() }
+        Self {
+            environment: compiled.map(|()| environment),
+            special_tokens: special_tokens.collect(),
+            knows_developer,
+        }
     }
 
     pub(super) fn render(&self, fields: &Object) -> Result<String, ApiError> {
@@ -57,24 +76,68 @@ impl ChatTemplate {
                     "`messages[{position}]` holds more than text, such as an image"
                 )));
             }
-            *content = text.into();
+            if !content.is_null() {
+                *content = text.into();
+            }
+            self.normalize(message);
             if !message.get("role").is_some_and(Value::is_string) {
                 return Err(refused(&format_args!("`messages[{position}]` has no `role`")));
             }
         }
         let mut context: Map<String, Value> = fields.get("chat_template_kwargs").unwrap_or_default();
         context.extend(self.special_tokens.clone());
-        context.insert("messages".into(), messages.into());
+        for key in ["tools", "documents"] {
+            context.insert(key.into(), fields.get(key).or(context.get(key).cloned()).unwrap_or(Value::Null));
+        }
         context.insert(
             "add_generation_prompt".into(),
             fields.get("add_generation_prompt").unwrap_or(true).into(),
         );
+        context.insert("messages".into(), messages.into());
         let environment = self.environment.as_ref().map_err(|error| refused(error))?;
-        environment
-            .get_template(NAME)
-            .and_then(|template| template.render(context))
-            .map_err(|error| refused(&error))
+        let for_tools = environment.get_template(WITH_TOOLS).ok().filter(|_| fields.is_set("tools"));
+        let template = for_tools
+            .map_or_else(|| environment.get_template(DEFAULT), Ok)
+            .map_err(|error| refused(&error))?;
+        let rendered = template.render(&context).or_else(|_| {
+            // Clients send no content with a tool call, which many templates cannot take.
+            let messages = context["messages"].as_array_mut().into_iter().flatten();
+            messages
+                .filter(|message| message["content"].is_null())
+                .for_each(|message| message["content"] = "".into());
+            template.render(&context)
+        });
+        rendered.map_err(|error| refused(&error))
     }
+
+    /// From the API's form of a message to the one that templates are written for.
+    fn normalize(&self, message: &mut Map<String, Value>) {
+        message.retain(|key, value| key == "content" || !value.is_null());
+        if let Some(role) =
+            message.get_mut("role").filter(|role| *role == "developer" && !self.knows_developer)
+        {
+            *role = "system".into();
+        }
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+                *arguments = Value::Object(parsed);
+            }
+        }
+    }
+}
+
+/// They mark what a model is trained on, and render their contents as a block that is always taken does.
+fn without_generation_tags(source: &str) -> String {
+    let piece = |piece: &str| {
+        let name = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match name {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    Vec::from_iter(source.split("{%").map(piece)).join("{%")
 }
 
 /// Everything that a request's messages say, without a template.

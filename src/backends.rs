@@ -24,6 +24,9 @@ pub(crate) struct Backends {
     /// The environment variable that holds the key for --backend or --gateway
     #[arg(long, value_name = "VARIABLE")]
     pub(crate) api_key_env: Option<String>,
+    /// A private CA's certificate, to trust for https backends in place of the system's
+    #[arg(long, value_name = "PEM", alias = "ca")]
+    upstream_ca: Option<PathBuf>,
 }
 
 fn parse_backend(text: &str) -> Result<(String, String), &'static str> {
@@ -47,6 +50,7 @@ impl Backends {
             backend.model = self.model.clone().or(backend.model.take());
             backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
         }
+        config.upstream_ca = self.upstream_ca.clone().or(config.upstream_ca);
         let absolute =
             |path: &PathBuf| std::path::absolute(path).unwrap_or(path.clone()).display().to_string();
         let tokenizer = self
@@ -58,6 +62,7 @@ impl Backends {
             ("--model", self.model.clone()),
             ("--tokenizer", tokenizer),
             ("--api-key-env", self.api_key_env.clone()),
+            ("--upstream-ca", self.upstream_ca.as_ref().map(absolute)),
         ];
         let backends = self.backends.iter().map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
         config.arguments = backends

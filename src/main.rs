@@ -20,7 +20,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use paceline_bench::{BenchError, Sharding, Tune};
 use paceline_catalog::SetupError;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tokio::signal::unix::SignalKind;
 
 /// A request is a hundred small allocations, and glibc keeps what loading a model has freed.
 #[global_allocator]
@@ -108,6 +109,8 @@ fn run(command: Command) -> anyhow::Result<()> {
     }
     let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(async {
+        // Past a limit on a file's size, a write then fails, where the signal would end the process.
+        os::on_signals(&[SignalKind::from_raw(Signal::XFSZ.as_raw())])?;
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(args).await,

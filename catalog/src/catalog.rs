@@ -7,7 +7,7 @@ use reqwest::{Certificate, Client, redirect};
 
 use crate::engine::backends_behind;
 use crate::model::{Models, load_models};
-use crate::{Backend, Config, Identity, Link, Model, SetupError};
+use crate::{Backend, BackendConfig, Config, Identity, Link, Model, SetupError};
 
 #[derive(Clone, Debug)]
 pub struct Catalog {
@@ -26,7 +26,7 @@ impl Catalog {
         let mut backends = Vec::new();
         for (name, backend) in &config.backends {
             let key = backend.api_key_env.as_ref().and_then(|variable| std::env::var(variable).ok());
-            let link = Link::new(client.clone(), backend.url.as_deref().unwrap_or_default(), key.as_deref());
+            let link = Link::new(client.clone(), backend, key.as_deref());
             let link = link.map_err(|problem| config.error(&format!("backends.{name}"), problem))?;
             backends.push(Arc::new(Backend::new(name, backend.clone(), link, models.clone())));
         }
@@ -41,8 +41,12 @@ impl Catalog {
         key: Option<String>,
     ) -> Result<Result<Self, ApiError>, SetupError> {
         let key = key.or(config.api_keys.first().map(|key| key.secret()));
-        let link = Link::new(client(&config)?, url, key.as_deref())
-            .map_err(|problem| SetupError::new("--gateway", problem))?;
+        let link = Link::new(
+            client(&config)?,
+            &BackendConfig { url: Some(url.to_owned()), ..BackendConfig::default() },
+            key.as_deref(),
+        )
+        .map_err(|problem| SetupError::new("--gateway", problem))?;
         let models = load_models(&config, tokenizer).await?;
         let backends = backends_behind(&link, &models).await;
         Ok(backends.map(|backends| Self { config, configured: backends.clone(), backends, models }))

@@ -15,7 +15,7 @@ mod model;
 
 pub use catalog::Catalog;
 pub use config::{
-    ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, Price,
+    ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, Price, Secret,
     TemplateOwner, Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
 };
 pub use engine::{
@@ -27,7 +27,7 @@ pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
 
 // Shared with the other crates, and no part of the API.
 #[doc(hidden)]
-pub use config::{Written, decode_text};
+pub use config::{Written, decode_text, toml_key};
 #[doc(hidden)]
 pub use engine::{MetricsPage, Reading, TAIL_PATIENCE, block_in_place_if_large};
 #[doc(hidden)]

@@ -10,6 +10,8 @@ use rustix::io::Errno;
 use serde_json::Value;
 use url::Url;
 
+use crate::config::{Address, BackendConfig, header_map};
+
 /// Pins a request to a backend, and names the backend on a reply.
 pub const PIN_HEADER: &str = "x-paceline-backend";
 
@@ -25,19 +27,39 @@ pub(crate) const PATIENT: Duration = Duration::from_secs(300);
 pub struct Link {
     client: Client,
     base: Url,
+    is_api_base: bool,
+    /// Kept out of `base`, which is shown and stored.
+    query: Option<String>,
     headers: HeaderMap,
 }
 
 impl Link {
-    pub(crate) fn new(client: Client, url: &str, key: Option<&str>) -> Result<Self, String> {
-        let mut headers = HeaderMap::new();
+    pub(crate) fn new(client: Client, config: &BackendConfig, key: Option<&str>) -> Result<Self, String> {
+        let mut headers = header_map(&config.headers)?;
         if let Some(key) = key {
             let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
             let mut value = value.map_err(|_| "its API key has characters that a header cannot hold")?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        Ok(Self { client, base: base_url(url)?, headers })
+        let url = config.url.as_deref().unwrap_or_default();
+        let Address { base, is_api_base, query } =
+            Address::parse(url, config.api_base.as_deref() == Some(url))?;
+        Ok(Self { client, base, is_api_base, query, headers })
+    }
+
+    /// llama.cpp's router takes the model of a GET from the query.
+    pub(crate) fn for_model(&self, model: &str) -> Self {
+        let query = url::form_urlencoded::Serializer::new(self.query.clone().unwrap_or_default())
+            .append_pair("model", model)
+            .finish();
+        Self { query: Some(query), ..self.clone() }
+    }
+
+    /// The key, and whatever else the config has every request carry.
+    #[doc(hidden)]
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
     }
 
     pub(crate) fn pinned_to(mut self, backend: &str) -> Self {
@@ -80,14 +102,22 @@ impl Link {
         self.headers.get(AUTHORIZATION)
     }
 
-    /// `path` below whatever prefix the base has.
+    /// `path` below whatever prefix the base has, and with its query.
     pub fn path(&self, path: &str) -> String {
-        [self.base.path().trim_end_matches('/'), path].concat()
+        let path = path.strip_prefix("/v1").filter(|_| self.is_api_base).unwrap_or(path);
+        let joint = if self.query.is_none() {
+            ""
+        } else if path.contains('?') {
+            "&"
+        } else {
+            "?"
+        };
+        [self.base.path().trim_end_matches('/'), path, joint, self.query.as_deref().unwrap_or_default()]
+            .concat()
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let mut url = self.base.clone();
-        url.set_path(&self.path(path));
+        let url = [&self.base[..url::Position::BeforePath], &self.path(path)].concat();
         self.client.request(method, url).headers(self.headers.clone())
     }
 
@@ -117,7 +147,8 @@ pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiE
     match answer {
         Err(error)
             if matches!(error.kind, ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy)
-                || error.status == 503 =>
+                || error.status == 503
+                || error.message.contains("model is not loaded") =>
         {
             Err(error)
         }
@@ -142,18 +173,28 @@ pub fn network_error(error: &(dyn std::error::Error + 'static)) -> ApiError {
     }
 }
 
-pub(crate) fn base_url(written: &str) -> Result<Url, String> {
-    let written = written.trim();
-    let full = if written.contains("://") { written.to_owned() } else { format!("http://{written}") };
-    let mut url = Url::parse(&full).map_err(|error| format!("is not a URL: {error}"))?;
-    if !matches!(url.scheme(), "http" | "https") {
-        return Err("must start with http:// or https://".to_owned());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chat_is_found_from_a_root_an_api_base_or_a_pasted_endpoint() {
+        for (url, is_api_base, expected) in [
+            ("h:1/proxy/v1/", false, "/proxy/v1/chat/completions"),
+            ("h:1/v1/models", false, "/v1/chat/completions"),
+            ("h:1/models", false, "/models/v1/chat/completions"),
+            ("h:1/v3/chat/completions?api-version=1", false, "/v3/chat/completions?api-version=1"),
+            ("https://h/v1beta/openai/?a=b", true, "/v1beta/openai/chat/completions?a=b"),
+        ] {
+            let config = BackendConfig {
+                url: Some(url.to_owned()),
+                api_base: is_api_base.then(|| url.to_owned()),
+                ..Default::default()
+            };
+            assert_eq!(
+                Link::new(Client::new(), &config, None).unwrap().path("/v1/chat/completions"),
+                expected
+            );
+        }
     }
-    if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
-        return Err("must hold no credentials or query; give a key with `api_key_env`".to_owned());
-    }
-    let path = url.path().trim_end_matches('/');
-    let path = path.strip_suffix("/v1").unwrap_or(path).to_owned();
-    url.set_path(&path);
-    Ok(url)
 }

@@ -176,6 +176,7 @@ const LLAMA_CPP: Quirks = Quirks {
     guards_context: true,
     neutral_sampling: r#"{"top_k": 0, "min_p": 0, "repeat_penalty": 1}"#,
     hangs_up: true,
+    ignores: &["min_tokens"],
     tokenize: Some(TokenizeApi::Content),
     cache: CacheSwitch::CachePrompt,
     health_path: "/health",
@@ -246,7 +247,7 @@ const OLLAMA: Quirks = Quirks {
     scores_prompts: false,
     raw_generate: true,
     own_template: true,
-    ignores: &["ignore_eos", "min_tokens", "logit_bias", "suffix"],
+    ignores: &["ignore_eos", "min_tokens", "logit_bias", "suffix", "tool_choice"],
     neutral_sampling: LLAMA_CPP.neutral_sampling,
     cache: CacheSwitch::Missing,
     ..OPENAI

@@ -6,6 +6,23 @@ use serde_json::{Value, json};
 /// Engines answer with whole HTML pages and tracebacks; the start says enough.
 const MAX_ENGINE_MESSAGE_CHARS: usize = 2000;
 
+/// llama.cpp answers these with a 500, though the request is at fault.
+const CLIENTS_MISTAKES: [&str; 8] = [
+    "Failed to parse messages",
+    "Failed to parse tools",
+    "Missing 'role'",
+    "Unsupported tool type",
+    "[json.exception.",
+    "Jinja Exception",
+    "Unable to generate parser",
+    "Invalid url",
+];
+/// Likewise, where another backend may have what it takes.
+const MISSING_FEATURES: [&str; 3] = ["input is not supported", "logits computation", "too large to process"];
+/// How the engines say that a prompt does not fit.
+const TOO_LONG: [&str; 4] =
+    ["context length", "context size", "maximum model length", "exceeds the maximum allowed length"];
+
 /// Whose failure it was, set where it arose. Retries, health and failure rates read this, and never
 /// a code, which an engine can choose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +78,8 @@ pub struct ApiError {
     pub param: Option<String>,
     /// The message is an engine's own words, which may quote the prompt.
     pub from_engine: bool,
+    /// The engine's `Retry-After`.
+    pub retry_after: Option<Box<str>>,
 }
 
 impl ApiError {
@@ -71,7 +90,15 @@ impl ApiError {
             "cancelled" => ErrorKind::Cancelled,
             _ => ErrorKind::of_status(status),
         };
-        Self { kind, status, message: message.into(), code: code.to_owned(), param: None, from_engine: false }
+        Self {
+            kind,
+            status,
+            message: message.into(),
+            code: code.to_owned(),
+            param: None,
+            from_engine: false,
+            retry_after: None,
+        }
     }
 
     pub fn with_kind(self, kind: ErrorKind) -> Self {
@@ -140,12 +167,26 @@ impl ApiError {
             _ if text.trim().is_empty() => "the engine failed and gave no reason",
             _ => text.trim(),
         };
-        let is_too_long = error["code"] == "context_length_exceeded";
+        let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
+        let kind = match status {
+            _ if error["code"] == "context_length_exceeded" => ErrorKind::Unsupported,
+            400 if says(&TOO_LONG) => ErrorKind::Unsupported,
+            500 if says(&CLIENTS_MISTAKES) => ErrorKind::Client,
+            500 if says(&MISSING_FEATURES) => ErrorKind::Unsupported,
+            501 | 508 => ErrorKind::Unsupported,
+            _ => ErrorKind::of_status(status),
+        };
+        // A code goes into logs, so it must be a word and no quotation.
+        let is_word = |code: &&str| code.len() <= 64 && !code.contains(char::is_whitespace);
         Self {
-            kind: if is_too_long { ErrorKind::Unsupported } else { ErrorKind::of_status(status) },
+            kind,
+            retry_after: None,
             status,
             message: message.chars().take(MAX_ENGINE_MESSAGE_CHARS).collect(),
-            code: error["code"].as_str().map_or_else(|| format!("engine_{status}"), str::to_owned),
+            code: error["code"]
+                .as_str()
+                .filter(is_word)
+                .map_or_else(|| format!("engine_{status}"), str::to_owned),
             param: error["param"].as_str().map(str::to_owned),
             from_engine: true,
         }
@@ -153,6 +194,22 @@ impl ApiError {
 
     pub fn to_json(&self) -> String {
         json!({"error": self.body()}).to_string()
+    }
+
+    /// As the Messages API has its errors.
+    pub fn to_anthropic_json(&self) -> String {
+        json!({"type": "error", "error": self.anthropic_body()}).to_string()
+    }
+
+    pub(crate) fn anthropic_body(&self) -> Value {
+        let mut body = self.body();
+        match self.status {
+            404 => body["type"] = "not_found_error".into(),
+            413 => body["type"] = "request_too_large".into(),
+            500.. => body["type"] = "api_error".into(),
+            _ => {}
+        }
+        body
     }
 
     pub(crate) fn body(&self) -> Value {

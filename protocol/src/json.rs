@@ -77,6 +77,14 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// With no new name, the member is removed.
+    #[doc(hidden)]
+    pub fn rename(&mut self, key: &str, new: Option<&'static str>) {
+        if let Some((value, new)) = self.take(key).zip(new) {
+            self.set_raw(new, value);
+        }
+    }
+
     pub(crate) fn remove(&mut self, key: &str) {
         self.0.retain(|(name, _)| name != key);
     }

@@ -97,6 +97,11 @@ pub struct Record {
     // From the gateway.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
+    /// The name of the client's key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<std::borrow::Cow<'static, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]

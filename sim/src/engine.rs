@@ -26,6 +26,8 @@ pub(crate) struct Engine {
     pub(crate) crashed: AtomicBool,
     /// The headers and body of the latest generation request, for tests to look at.
     pub(crate) latest: Mutex<(Value, axum::body::Bytes)>,
+    /// Models added by `/api/pull`.
+    pub(crate) pulled: Mutex<Vec<String>>,
     slots: Arc<Semaphore>,
     batch: Option<Batch>,
     first_request: OnceLock<Instant>,
@@ -58,6 +60,7 @@ impl Engine {
             running: AtomicU64::new(0),
             crashed: AtomicBool::new(false),
             latest: Mutex::default(),
+            pulled: Mutex::default(),
             slots: Arc::new(Semaphore::new(slots)),
             first_request: OnceLock::new(),
             cache: Mutex::default(),

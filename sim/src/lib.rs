@@ -69,6 +69,12 @@ pub struct Options {
     /// The model's size, which llama.cpp's dialects tell
     #[arg(long, value_name = "N")]
     parameters: Option<u64>,
+    /// Take images, which llama.cpp's dialect otherwise answers with a 500
+    #[arg(long)]
+    vision: bool,
+    /// Refuse these fields, as a hosted API does those that it does not know
+    #[arg(long, value_name = "FIELD,...", value_delimiter = ',')]
+    refuses: Vec<String>,
     /// Context length in tokens [default: no limit]
     #[arg(long)]
     context: Option<usize>,
@@ -113,6 +119,8 @@ enum Fault {
     Hang,
     /// Go silent after two tokens
     Stall,
+    /// Send only comments after two tokens
+    Ping,
     /// Stream, even when asked for a whole reply
     AlwaysStream,
     /// Reply whole, even when asked for a stream

@@ -12,6 +12,8 @@ pub struct ApiKey {
     secret: Option<String>,
     env: Option<String>,
     pub requests_per_minute: Option<NonZero<u32>>,
+    /// Stands for it in the request log and the metrics.
+    pub name: Option<String>,
 }
 
 impl ApiKey {
@@ -31,17 +33,48 @@ impl fmt::Debug for ApiKey {
 #[serde(untagged, deny_unknown_fields)]
 enum ApiKeyForm {
     Plain(String),
-    Table { key: Option<String>, env: Option<String>, requests_per_minute: Option<NonZero<u32>> },
+    Table {
+        key: Option<String>,
+        env: Option<String>,
+        requests_per_minute: Option<NonZero<u32>>,
+        name: Option<String>,
+    },
 }
 
 impl From<ApiKeyForm> for ApiKey {
     fn from(form: ApiKeyForm) -> Self {
         match form {
-            ApiKeyForm::Plain(key) => Self { secret: Some(key), env: None, requests_per_minute: None },
-            ApiKeyForm::Table { key, env, requests_per_minute } => {
-                Self { secret: key, env, requests_per_minute }
+            ApiKeyForm::Plain(key) => {
+                Self { secret: Some(key), env: None, requests_per_minute: None, name: None }
+            }
+            ApiKeyForm::Table { key, env, requests_per_minute, name } => {
+                Self { secret: key, env, requests_per_minute, name }
             }
         }
+    }
+}
+
+/// A header's value, or the variable that holds it.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(untagged, expecting = "must be a string, or { env = \"VARIABLE\" }")]
+#[non_exhaustive]
+pub enum Secret {
+    Plain(String),
+    Variable { env: String },
+}
+
+impl Secret {
+    pub(crate) fn reveal(&self) -> Option<String> {
+        match self {
+            Self::Plain(value) => Some(value.clone()),
+            Self::Variable { env } => std::env::var(env).ok().filter(|value| !value.is_empty()),
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Secret(..)")
     }
 }
 

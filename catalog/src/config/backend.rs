@@ -8,7 +8,7 @@ use paceline_protocol::{Engine, PromptForm};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::any_case;
+use super::{Secret, any_case};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +18,9 @@ pub struct BackendConfig {
     #[serde(deserialize_with = "engine_or_auto")]
     pub engine: Option<Engine>,
     pub url: Option<String>,
+    /// In place of `url`, for an API that is not below `/v1`.
+    pub api_base: Option<String>,
+    pub headers: IndexMap<String, Secret>,
     /// Each address that the URL's host resolves to is an engine.
     pub discover: bool,
     pub model: Option<String>,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use paceline_protocol::Engine;
 
+use super::address::{Address, header_map};
 use super::{BackendConfig, Config, ModelConfig, TemplateOwner, Timeouts};
 use crate::SetupError;
-use crate::link::base_url;
 
 /// Far longer would overflow the clock.
 const LONGEST_WAIT: Duration = Duration::from_hours(366 * 24);
@@ -31,7 +31,7 @@ impl Config {
         {
             return Err(self.error("listen", "must be a host and a port, such as 127.0.0.1:8080"));
         }
-        let Timeouts { connect, first_token, idle, queue, headers, body, client_read, drain: _ } =
+        let Timeouts { connect, first_token, idle, queue, headers, body, client_read, drain: _, keep_alive } =
             self.timeouts;
         let waits = [
             ("timeouts.connect", connect),
@@ -41,6 +41,7 @@ impl Config {
             ("timeouts.headers", headers),
             ("timeouts.body", body),
             ("timeouts.client_read", client_read),
+            ("timeouts.keep_alive", keep_alive.unwrap_or(idle)),
             ("health.interval", self.health.interval),
         ];
         if let Some((key, _)) = waits.iter().find(|(_, wait)| wait.is_zero() || *wait > LONGEST_WAIT) {
@@ -138,7 +139,10 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
     }
     match (&backend.url, &backend.weights) {
         (Some(url), _) => {
-            let url = base_url(url).map_err(|problem| (".url", problem))?;
+            let is_api_base = backend.api_base.as_ref() == Some(url);
+            let url = Address::parse(url, is_api_base)
+                .map_err(|problem| (if is_api_base { ".api_base" } else { ".url" }, problem))?
+                .base;
             if backend.discover && url.scheme() != "http" {
                 return Err((
                     ".discover",
@@ -152,6 +156,7 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         (None, None) => return Err((".url", "is missing".to_owned())),
         (None, Some(_)) => {}
     }
+    header_map(&backend.headers).map_err(|problem| (".headers", problem))?;
     let amounts = backend.price.iter().flat_map(|price| [(".price", price.input), (".price", price.output)]);
     let mut amounts = amounts.chain(backend.cost_per_hour.map(|cost| (".cost_per_hour", cost)));
     if let Some((key, _)) = amounts.find(|(_, amount)| !(amount.is_finite() && *amount >= 0.0)) {

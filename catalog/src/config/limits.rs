@@ -28,6 +28,9 @@ pub struct Timeouts {
     pub client_read: Duration,
     #[serde(with = "humantime_serde")]
     pub drain: Duration,
+    /// How often a waiting stream is sent a comment.
+    #[serde(with = "humantime_serde")]
+    pub keep_alive: Option<Duration>,
 }
 
 impl Timeouts {
@@ -42,6 +45,16 @@ impl Timeouts {
             // Putting a timer off takes no lock, unlike making a new one.
             deadline.as_mut().reset(Instant::now() + self.idle);
         }
+        self.until(has_token, deadline, read).await
+    }
+
+    /// Leaves the deadline where it is.
+    pub(crate) async fn until<T>(
+        &self,
+        has_token: bool,
+        deadline: Pin<&mut Sleep>,
+        read: impl Future<Output = T>,
+    ) -> Result<T, ApiError> {
         tokio::select! {
             biased;
             value = read => Ok(value),
@@ -69,6 +82,7 @@ impl Default for Timeouts {
             body: seconds(60),
             client_read: seconds(120),
             drain: seconds(600),
+            keep_alive: None,
         }
     }
 }

@@ -54,7 +54,7 @@ pub fn extract<T: DeserializeOwned>(figment: &Figment, origin: &str) -> Result<T
         let problem = match &error.kind {
             _ if key.starts_with("api_keys") => {
                 "must be a list of strings, or of tables with `key` or `env` \
-                 and optionally `requests_per_minute`"
+                 and optionally `name` and `requests_per_minute`"
                     .to_owned()
             }
             Kind::UnknownField(_, known) => format!("unknown key; the keys here are {}", known.join(", ")),
@@ -67,4 +67,10 @@ pub fn extract<T: DeserializeOwned>(figment: &Figment, origin: &str) -> Result<T
 /// Reads a name from a fixed list, as in `engine = "vLLM"`.
 pub fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
     T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
+}
+
+/// A name as a key in TOML, for a hint that can be pasted.
+pub fn toml_key(name: &str) -> String {
+    let is_bare = !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
+    if is_bare { name.to_owned() } else { serde_json::Value::from(name).to_string() }
 }

@@ -1,6 +1,7 @@
 //! The config file. `docs/config.md` describes every key.
 
 mod access;
+mod address;
 mod backend;
 mod check;
 mod limits;
@@ -17,10 +18,11 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-pub use access::{ApiKey, TlsConfig};
+pub use access::{ApiKey, Secret, TlsConfig};
+pub(crate) use address::{Address, header_map};
 pub use backend::{BackendConfig, Price, Written};
 pub use limits::{HealthConfig, Limits, Timeouts};
-pub use load::{any_case, decode_text, extract, open_text, read_toml};
+pub use load::{any_case, decode_text, extract, open_text, read_toml, toml_key};
 pub use model::{ModelConfig, Policy, TemplateOwner};
 
 use crate::SetupError;
@@ -157,7 +159,7 @@ impl Config {
             backend
                 .url
                 .clone()
-                .filter(|_| backend.weights.is_none())
+                .filter(|_| backend.weights.is_none() && backend.api_base.is_none())
                 .map(|url| ("url".to_owned(), url.into())),
         );
         let tokenizers =
@@ -189,7 +191,18 @@ impl Config {
 
         let read = |text: &str| {
             let figment = environment.iter().cloned().fold(Figment::from(Toml::string(text)), Figment::merge);
-            extract::<Self>(&figment, &origin)
+            let mut config = extract::<Self>(&figment, &origin)?;
+            for (name, backend) in
+                config.backends.iter_mut().filter(|(_, backend)| backend.api_base.is_some())
+            {
+                if std::mem::replace(&mut backend.url, backend.api_base.clone()).is_some() {
+                    return Err(SetupError::new(
+                        format!("{origin}: `backends.{name}.api_base`"),
+                        "stands in place of `url`; give only one",
+                    ));
+                }
+            }
+            Ok(config)
         };
         // figment sorts tables, but the first backend is the baseline and the first to fail over from.
         let order = toml::from_str::<Order>(text).unwrap_or_default().backends;

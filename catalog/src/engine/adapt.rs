@@ -1,14 +1,29 @@
 //! Fits a request to one backend: checks ids and lengths, renders chat, and detokenizes.
 
+use std::collections::HashMap;
+
 use paceline_protocol::{
-    ApiError, Call, Endpoint, ErrorKind, Input, Plan, Prompt, PromptForm, Reader, Request, RequestLimits,
-    Target, Wire, check_vocabulary,
+    ApiError, Call, Endpoint, ErrorKind, Input, Object, Plan, Prompt, PromptForm, Reader, Request,
+    RequestLimits, Target, Wire, check_vocabulary,
 };
+use serde::de::IgnoredAny;
 
 use crate::{Details, Served, TemplateOwner, Tokenizer};
 
 /// Room for what a template adds to a conversation, when deciding whether to count it at all.
 const TEMPLATE_ALLOWANCE: usize = 512;
+
+/// The least that any template adds to a message.
+const TOKENS_PER_MESSAGE: usize = 3;
+/// sglang's other ways to take token ids, none of which it checks.
+const ID_FIELDS: [&str; 6] = [
+    "input_ids",
+    "stop_token_ids",
+    "token_ids_logprob",
+    "label_token_ids",
+    "allowed_token_ids",
+    "logit_bias",
+];
 
 #[derive(Debug)]
 #[non_exhaustive]
@@ -42,11 +57,9 @@ impl Served {
         let key = request.endpoint.input_key();
         if let Some(size) = details.vocabulary {
             check_vocabulary(key, &request.prompts, size)?;
-            // sglang's own way to pass ids to chat.
-            if let Some(ids) = request.fields.get("input_ids") {
-                check_vocabulary("input_ids", &[Prompt::Tokens(ids)], size)?;
-            }
         }
+        let others = if self.dialect.quirks.trusts_ids { &ID_FIELDS[..] } else { &ID_FIELDS[..1] };
+        others.iter().try_for_each(|key| check_id_field(&request.fields, key, details.vocabulary))?;
 
         let renders = request.endpoint == Endpoint::Chat && !wire.is_chat();
         let rendered = match &self.model.tokenizer {
@@ -127,7 +140,7 @@ impl Served {
         details.tokenizer.as_ref().ok_or_else(|| {
             let feature = format!(
                 "turning token ids into text or back: it has no tokenizer. Set `models.{}.tokenizer`",
-                self.name
+                crate::toml_key(&self.name)
             );
             ApiError::unsupported(&self.backend, "prompt", &feature)
         })
@@ -142,6 +155,23 @@ impl Served {
             always_stream,
         }
     }
+}
+
+/// A list of ids, lists of them, or an object with ids for keys.
+fn check_id_field(fields: &Object, key: &str, vocabulary: Option<u32>) -> Result<(), ApiError> {
+    let Some(raw) = fields.raw(key) else { return Ok(()) };
+    let is_id = |text: &str| text.trim().parse().is_ok_and(|id: u32| id < vocabulary.unwrap_or(u32::MAX));
+    let bad = match fields.get::<HashMap<String, IgnoredAny>>(key) {
+        Some(members) => members.into_keys().find(|id| !is_id(id)),
+        None => raw.split(['[', ']', ',']).find(|id| !id.trim().is_empty() && !is_id(id)).map(str::to_owned),
+    };
+    let size = vocabulary.map_or(String::new(), |size| format!(" of {size} tokens"));
+    bad.map_or(Ok(()), |id| {
+        Err(ApiError::invalid(
+            key,
+            format!("token id {:.24} in `{key}` is outside the vocabulary{size}", id.trim()),
+        ))
+    })
 }
 
 struct Fitting<'a> {
@@ -173,10 +203,11 @@ impl Fitting<'_> {
             false => None,
         };
         let prompt = match dialect.prompts {
-            PromptForm::Tokens => prompt.clone(),
-            _ => Prompt::Text(self.detokenize(ids).await?),
+            PromptForm::Tokens if self.request.has_written_ids() => None,
+            PromptForm::Tokens => Some(prompt.clone()),
+            _ => Some(Prompt::Text(self.detokenize(ids).await?)),
         };
-        Ok(Input { prompt: Some(prompt), tokens: Some(ids.len() as u32), echo })
+        Ok(Input { prompt, tokens: Some(ids.len() as u32), echo })
     }
 
     async fn detokenize(&mut self, ids: &[u32]) -> Result<String, ApiError> {
@@ -214,7 +245,7 @@ impl Fitting<'_> {
         let words = text.split_whitespace().count();
         match &self.details.tokenizer {
             Some(tokenizer) if words <= context => {
-                self.check_length(tokenizer.encode(text, true).await?.len())
+                self.check_length(tokenizer.encode_past(text, true, context).await?.len())
             }
             _ => self.check_length(words),
         }
@@ -230,10 +261,16 @@ impl Fitting<'_> {
         let text = crate::chat_text(fields);
         self.check_text_length(&text).await?;
         match &self.details.tokenizer {
-            // What the template cannot render, such as an image, is left to the engine.
-            Some(tokenizer) => {
-                tokenizer.encode_chat(fields).await.map_or(Ok(()), |ids| self.check_length(ids.len()))
-            }
+            // Without a template that can render them, the messages are counted at their least.
+            Some(tokenizer) => match tokenizer.encode_chat(fields).await {
+                Ok(ids) => self.check_length(ids.len()),
+                Err(_) => {
+                    let messages = fields.get::<Vec<IgnoredAny>>("messages").map_or(0, |all| all.len());
+                    self.check_length(
+                        tokenizer.encode(&text, false).await?.len() + TOKENS_PER_MESSAGE * messages,
+                    )
+                }
+            },
             None => Ok(()),
         }
     }

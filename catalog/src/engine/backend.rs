@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use paceline_protocol::{ApiError, Dialect};
 use tokio::sync::{Mutex, OnceCell};
 
@@ -17,6 +17,8 @@ pub struct Backend {
     pub link: Link,
     models: Arc<Models>,
     pub(crate) identity: ArcSwapOption<Identity>,
+    /// When its list of models was last read again.
+    pub(super) listed_at: Mutex<Option<Instant>>,
     /// Held while probing. Keeps the last failure, which answers all who waited for it.
     pub(super) probing: Mutex<Option<(Instant, ApiError)>>,
 }
@@ -44,6 +46,8 @@ pub struct Served {
     /// What the config and the engine's list of models said.
     pub(crate) listed: Details,
     pub(crate) details: OnceCell<Details>,
+    /// Fields that a bench added and this server refused.
+    pub(crate) omitted: ArcSwap<Vec<&'static str>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -54,6 +58,10 @@ pub struct Details {
     /// The model's size, where the engine tells it.
     pub parameters: Option<u64>,
     pub tokenizer: Option<Tokenizer>,
+    pub takes_images: Option<bool>,
+    pub takes_tools: Option<bool>,
+    /// One of the models of llama.cpp's router, which loads it when it is first used.
+    pub(crate) is_routed: bool,
 }
 
 impl Backend {
@@ -64,6 +72,7 @@ impl Backend {
             link,
             models,
             identity: ArcSwapOption::empty(),
+            listed_at: Mutex::new(None),
             probing: Mutex::new(None),
         }
     }
@@ -77,7 +86,30 @@ impl Backend {
     pub fn inherit(&self, earlier: &Self) {
         if let Some(old) = earlier.known().filter(|_| self.config == earlier.config) {
             let again = |served: &Arc<Served>| {
-                self.serve(old.dialect, served.name.clone(), served.upstream.clone(), served.listed.clone())
+                let new = self.serve(
+                    old.dialect,
+                    served.name.clone(),
+                    served.upstream.clone(),
+                    served.listed.clone(),
+                );
+                // A tokenizer from the config may have changed, and the vocabulary with it.
+                if let Some(learned) = served
+                    .details
+                    .get()
+                    .filter(|_| served.model.tokenizer.is_some() == new.model.tokenizer.is_some())
+                {
+                    let local = new.model.tokenizer.clone();
+                    let vocabulary = local
+                        .as_ref()
+                        .map(|local| local.vocabulary().min(served.listed.vocabulary.unwrap_or(u32::MAX)));
+                    let tokenizer = local.map(Tokenizer::Local).or(learned.tokenizer.clone());
+                    let _ = new.details.set(Details {
+                        tokenizer,
+                        vocabulary: vocabulary.or(learned.vocabulary),
+                        ..learned.clone()
+                    });
+                }
+                new
             };
             let served = old.served.iter().map(again).collect();
             self.identity.store(Some(Arc::new(Identity {
@@ -95,8 +127,19 @@ impl Backend {
         upstream: String,
         listed: Details,
     ) -> Arc<Served> {
-        let (backend, model, link) = (self.name.clone(), self.models.get(&name), self.link.clone());
-        Arc::new(Served { backend, name, upstream, dialect, model, link, listed, details: OnceCell::new() })
+        let link = if listed.is_routed { self.link.for_model(&upstream) } else { self.link.clone() };
+        let (backend, model) = (self.name.clone(), self.models.get(&name));
+        Arc::new(Served {
+            backend,
+            name,
+            upstream,
+            dialect,
+            model,
+            link,
+            listed,
+            details: OnceCell::new(),
+            omitted: ArcSwap::default(),
+        })
     }
 }
 

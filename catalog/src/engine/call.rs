@@ -1,10 +1,11 @@
 //! Sends a call straight to an engine, as the bench does. The gateway has connections of its own.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_protocol::{
-    ApiError, Call, Endpoint, ErrorKind, Event, Object, Part, Reader, Reply, ReplyLimits, Request,
+    ApiError, Call, Endpoint, Engine, ErrorKind, Event, Object, Part, Reader, Reply, ReplyLimits, Request,
     RequestLimits,
 };
 use reqwest::Method;
@@ -15,6 +16,17 @@ use tokio::time::{sleep, timeout};
 use super::backend::Served;
 use super::reading::{Reading, TAIL_PATIENCE};
 use crate::{Timeouts, network_error};
+
+/// What a bench puts in a request unasked, for a server of unknown kind.
+const ADDED_FIELDS: [&str; 7] = [
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "stream_options",
+    "max_tokens",
+];
 
 impl Served {
     /// The whole reply that a client of the gateway would get.
@@ -31,12 +43,20 @@ impl Served {
         let (plan, reply) = (self.fit(&request, false).await?.plan, Reply::new(&request, "", &self.name, 0));
         let mut parts = Vec::new();
         for call in (0..plan.call_count()).map(|number| plan.call(number)) {
-            let (mut reader, mut part) =
-                (Reader::new(&call, Instant::now(), ReplyLimits::default()), Part::new(&call));
-            self.send(&call, &mut reader, timeouts, false, |event| {
-                part.push(&reply, event, &mut String::new())
-            })
-            .await?;
+            let (reader, mut part) = loop {
+                let (mut reader, mut part) =
+                    (Reader::new(&call, Instant::now(), ReplyLimits::default()), Part::new(&call));
+                let omitted = self.omitted_fields().len();
+                match self
+                    .send(&call, &mut reader, timeouts, false, |event| {
+                        part.push(&reply, event, &mut String::new())
+                    })
+                    .await
+                {
+                    Err(error) if self.omits_after(&error, omitted, |_| true) => {}
+                    result => break result.map(|()| (reader, part))?,
+                }
+            };
             part.set_usage(reader.usage().cloned());
             parts.push(part);
         }
@@ -56,6 +76,48 @@ impl Served {
         settings
     }
 
+    /// Takes note of a refusal that names a field which we add, and `may_omit`. Returns whether to send again,
+    /// a call that went out when `omitted` fields were known.
+    #[doc(hidden)]
+    pub fn omits_after(&self, error: &ApiError, omitted: usize, may_omit: impl Fn(&str) -> bool) -> bool {
+        if !error.from_engine || !matches!(error.status, 400 | 422) || self.dialect.engine != Engine::Openai {
+            return false;
+        }
+        let words = || {
+            error.message.split(|it: char| !it.is_alphanumeric() && it != '_').chain(error.param.as_deref())
+        };
+        // One that only finds the length too large has no newer name to offer.
+        let is_named = |field: &str| {
+            words().any(|word| word == field) && (field != "max_tokens" || error.message.contains("support"))
+        };
+        for field in ADDED_FIELDS.into_iter().filter(|field| is_named(field) && may_omit(field)) {
+            let before = self
+                .omitted
+                .rcu(|all| Vec::from_iter(all.iter().copied().filter(|it| *it != field).chain([field])));
+            if !before.contains(&field) {
+                tracing::warn!(backend = self.backend, "it refuses `{field}`, which is left out from now on");
+            }
+        }
+        self.omitted_fields().len() > omitted
+    }
+
+    #[doc(hidden)]
+    pub fn omitted_fields(&self) -> Arc<Vec<&'static str>> {
+        self.omitted.load_full()
+    }
+
+    fn without_omitted(&self, call: &Call) -> reqwest::Body {
+        let omitted = self.omitted.load();
+        let parse = || Object::parse(str::from_utf8(&call.body).ok()?).ok();
+        let Some(mut body) = (!omitted.is_empty()).then(parse).flatten() else {
+            return call.body.clone().into();
+        };
+        omitted.iter().for_each(|&field| {
+            body.rename(field, (field == "max_tokens").then_some("max_completion_tokens"))
+        });
+        body.to_json().into()
+    }
+
     /// With `leaves_early`, it hangs up at the first token.
     #[doc(hidden)]
     pub async fn send(
@@ -73,7 +135,8 @@ impl Served {
         if self.dialect.quirks.hangs_up {
             request = request.header(CONNECTION, "close");
         }
-        let sending = request.header(CONTENT_TYPE, "application/json").body(call.body.clone()).send();
+        let sending =
+            request.header(CONTENT_TYPE, "application/json").body(self.without_omitted(call)).send();
         let mut response =
             reading.head(async { sending.await.map_err(|error| network_error(&error)) }).await?;
         reading.reader.status(response.status().as_u16());

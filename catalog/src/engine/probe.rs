@@ -1,7 +1,7 @@
 //! Finds out which engine is at an address, what it serves and what it takes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 use paceline_protocol::{ApiError, Dialect, Engine, ErrorKind, PromptForm, TokenizeApi};
@@ -14,6 +14,8 @@ use crate::model::{EngineTokenizer, Models};
 use crate::{BackendConfig, Link, LocalTokenizer, Tokenizer, network_error};
 
 const AI_TOOLKIT_PORT: u16 = 5272;
+/// However many requests name an unknown model, an engine is asked no more often than this.
+const RELIST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Backend {
     /// Probes the engine, unless that has been done.
@@ -38,6 +40,33 @@ impl Backend {
         let identity = Arc::new(identify(self).await.map_err(|error| self.failure(error))?);
         self.identity.store(Some(identity.clone()));
         Ok(identity)
+    }
+
+    /// Takes in the models that have come or gone, and keeps what is known of the others.
+    #[doc(hidden)]
+    pub async fn list_again(&self) {
+        let (asked, mut listed_at) = (Instant::now(), self.listed_at.lock().await);
+        let is_fresh = listed_at.is_some_and(|at| at + RELIST_PAUSE > asked);
+        let Some(known) = self.known().filter(|_| !is_fresh && self.config.model.is_none()) else { return };
+        let listing = self.link.get("/v1/models").await.unwrap_or_default();
+        *listed_at = Some(Instant::now());
+        let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
+        let Ok(names) = choose_names(&self.config, listed) else { return };
+        let keep_or_add = |(name, upstream): (String, String)| match known
+            .served
+            .iter()
+            .find(|it| it.upstream == upstream)
+        {
+            Some(served) => served.clone(),
+            None => {
+                self.serve(known.dialect, name, upstream.clone(), as_listed(&self.config, listed, &upstream))
+            }
+        };
+        let (served, version) = (names.into_iter().map(keep_or_add).collect(), known.version.clone());
+        self.identity.compare_and_swap(
+            &Some(known.clone()),
+            Some(Arc::new(Identity { dialect: known.dialect, version, served })),
+        );
     }
 
     /// Whether the engine answers, at no cost of generation. A 404 shows that it is alive too.
@@ -84,6 +113,8 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
     let names = choose_names(config, listed)?;
     let signed = listed.first().and_then(|model| Engine::from_owner(model["owned_by"].as_str()?));
     let dialect = match config.engine.or(signed) {
+        // A probe would load a model, and every build that has a router takes ids.
+        Some(engine) if listed.iter().any(is_routed) => Dialect::new(engine, config.prompts),
         Some(engine)
             if config.prompts.is_none() && Dialect::all().filter(|row| row.engine == engine).count() > 1 =>
         {
@@ -93,23 +124,39 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
         None => unsigned_dialect(config, link, &names[0].1).await?,
     };
     let served = names.into_iter().map(|(name, upstream)| {
-        let entry = find_listed(listed, &upstream)
-            .or(listed.first().filter(|_| listed.len() == 1))
-            .unwrap_or(&Value::Null);
-        let context = config.context.or(number(&entry["max_model_len"])).or(number(&entry["meta"]["n_ctx"]));
-        let listed = Details {
-            context,
-            vocabulary: number(&entry["meta"]["n_vocab"]),
-            parameters: entry["meta"]["n_params"].as_u64(),
-            tokenizer: None,
-        };
+        let listed = as_listed(config, listed, &upstream);
         backend.serve(dialect, name, upstream, listed)
     });
     let identity = Identity { dialect, served: served.collect(), version: version(link, &dialect).await };
-    if let [only] = &identity.served[..] {
+    if let [only] = &identity.served[..]
+        && !only.listed.is_routed
+    {
         only.details().await?;
     }
     Ok(identity)
+}
+
+fn is_routed(entry: &Value) -> bool {
+    entry["status"]["value"].is_string()
+}
+
+fn as_listed(config: &BackendConfig, listed: &[Value], upstream: &str) -> Details {
+    let entry = find_listed(listed, upstream)
+        .or(listed.first().filter(|_| listed.len() == 1))
+        .unwrap_or(&Value::Null);
+    // A LoRA has its base model's context.
+    let base = entry["parent"].as_str().and_then(|parent| find_listed(listed, parent)).unwrap_or(entry);
+    Details {
+        context: config
+            .context
+            .or(number(&entry["max_model_len"]))
+            .or(number(&base["max_model_len"]))
+            .or(number(&entry["meta"]["n_ctx"])),
+        vocabulary: number(&entry["meta"]["n_vocab"]),
+        parameters: entry["meta"]["n_params"].as_u64(),
+        is_routed: is_routed(entry),
+        ..Details::default()
+    }
 }
 
 /// Pairs of the name that clients use and the name that the engine knows.
@@ -209,8 +256,11 @@ async fn details(served: &Served) -> Result<Details, ApiError> {
     }
     if served.dialect.quirks.raw_generate {
         ask_ollama(served, &mut details).await?;
-    } else if let (Some((path, pointer)), None) = (served.dialect.quirks.context, details.context) {
-        details.context = optional(link.get(path).await)?.and_then(|reply| number(reply.pointer(pointer)?));
+    } else if let Some((path, pointer)) = served.dialect.quirks.context {
+        let reply = optional(link.get(path).await)?.unwrap_or_default();
+        details.context = details.context.or_else(|| number(reply.pointer(pointer)?));
+        details.takes_images = reply["modalities"]["vision"].as_bool();
+        details.takes_tools = reply["chat_template_caps"]["supports_tools"].as_bool();
     }
     details.vocabulary = match (&details.tokenizer, details.vocabulary) {
         (Some(Tokenizer::Local(local)), listed) => Some(local.vocabulary().min(listed.unwrap_or(u32::MAX))),
@@ -226,6 +276,8 @@ async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiErr
     // Only a verbose answer holds the vocabulary.
     let question = json!({"model": model, "verbose": details.tokenizer.is_none()});
     if let Some(mut shown) = optional(link.post("/api/show", &question).await)? {
+        let has = |capability: &str| Some(shown["capabilities"].as_array()?.contains(&capability.into()));
+        (details.takes_images, details.takes_tools) = (has("vision"), has("tools"));
         let metadata = shown.get_mut("model_info").map(Value::take).unwrap_or_default();
         details.parameters = metadata["general.parameter_count"].as_u64();
         if details.tokenizer.is_none() {
@@ -263,6 +315,10 @@ pub(crate) async fn backends_behind(
         let id = model["id"].as_str().unwrap_or_default();
         for entry in model["backends"].as_array().into_iter().flatten() {
             let name = entry["name"].as_str().unwrap_or_default();
+            if entry["engine"].is_null() {
+                tracing::warn!("the gateway has not heard from backend `{name}`, which is left out");
+                continue;
+            }
             let (backend, served, _) =
                 found.entry(entry["position"].as_u64().unwrap_or(0)).or_insert_with(|| {
                     let backend = Backend::new(
@@ -284,7 +340,7 @@ pub(crate) async fn backends_behind(
                 context: number(&entry["context"]),
                 vocabulary: number(&entry["vocabulary"]),
                 parameters: entry["parameters"].as_u64(),
-                tokenizer: None,
+                ..Details::default()
             };
             served.push(backend.serve(dialect, id.to_owned(), id.to_owned(), listed));
         }

@@ -18,12 +18,14 @@ pub struct Reading<'a> {
     pub reader: &'a mut Reader,
     timeouts: &'a Timeouts,
     deadline: Pin<&'a mut Sleep>,
+    /// When the deadline was last put off.
+    events: u64,
 }
 
 impl<'a> Reading<'a> {
     /// `deadline` is that for the first token.
     pub fn new(reader: &'a mut Reader, timeouts: &'a Timeouts, deadline: Pin<&'a mut Sleep>) -> Self {
-        Self { reader, timeouts, deadline }
+        Self { reader, timeouts, deadline, events: 0 }
     }
 
     /// Waits for the head of the reply.
@@ -41,8 +43,12 @@ impl<'a> Reading<'a> {
         read: impl Future<Output = Option<impl AsRef<[u8]>>>,
         mut sink: impl FnMut(Event) -> Result<(), ApiError>,
     ) -> Result<bool, ApiError> {
-        let bytes =
-            self.timeouts.for_next_read(self.reader.has_token(), self.deadline.as_mut(), read).await?;
+        let (has_token, events) = (self.reader.has_token(), self.reader.event_count());
+        // Comments and pings keep a connection open, and are no sign of an engine at work.
+        if has_token && std::mem::replace(&mut self.events, events) != events {
+            self.deadline.as_mut().reset(tokio::time::Instant::now() + self.timeouts.idle);
+        }
+        let bytes = self.timeouts.until(has_token, self.deadline.as_mut(), read).await?;
         let now = Instant::now();
         if let Some(bytes) = bytes {
             self.reader.feed(bytes.as_ref(), now, &mut sink)?;

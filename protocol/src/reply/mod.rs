@@ -12,7 +12,7 @@ pub use logprobs::TokenLogprob;
 use part::ChoiceState;
 pub use part::Part;
 
-use crate::json::to_raw;
+use crate::json::{Object, to_raw};
 use crate::upstream::Choice;
 use crate::{ApiError, Endpoint, Request};
 
@@ -101,12 +101,30 @@ impl Reply {
         if self.endpoint.has_choices() {
             return format!("data: {}\n\n{DONE}", error.to_json());
         }
+        if self.endpoint.is_llama_cpps() {
+            return format!("data: {}\n\n", error.to_json());
+        }
+        let body = if self.endpoint == Endpoint::Messages { error.anthropic_body() } else { error.body() };
         // The Messages API nests the error and the Responses API does not; this reads as either.
         let event = json!({
-            "type": "error", "error": error.body(),
+            "type": "error", "error": body,
             "message": error.message, "code": error.code, "param": error.param,
         });
         format!("event: error\ndata: {event}\n\n")
+    }
+
+    /// An event that passes through, if it names the model: the engine's name for that may be a path.
+    fn with_own_model(&self, data: &str) -> Option<String> {
+        let mut event = Object::parse(data.contains("\"model\"").then_some(data)?).ok()?;
+        let Some(key) = ["message", "response"].into_iter().find(|key| event.raw(key).is_some()) else {
+            event.replace("model", &self.model);
+            return Some(event.to_json());
+        };
+        let mut inner: Object = event.get(key)?;
+        inner.replace("model", &self.model);
+        let inner = inner.to_json();
+        event.set_raw(key, inner);
+        Some(event.to_json())
     }
 
     fn write_event<'a>(

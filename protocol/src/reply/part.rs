@@ -92,13 +92,16 @@ impl Part {
                 if !name.is_empty() {
                     out.extend(["event: ", name, "\n"]);
                 }
-                out.extend(["data: ", data, "\n\n"]);
+                out.extend(["data: ", reply.with_own_model(data).as_deref().unwrap_or(data), "\n\n"]);
             }
             Piece::Body(mut body) if !reply.stream => {
-                body.set_raw("model", reply.model.as_str());
+                if reply.endpoint != Endpoint::CountTokens {
+                    body.set_raw("model", reply.model.as_str());
+                }
                 let body = self.body.insert(body.to_json());
                 self.gathered_bytes += body.len();
             }
+            Piece::Opaque(text) => self.gathered_bytes += self.body.insert(text.to_owned()).len(),
             _ => return Err(ApiError::bad_reply("the engine did not honour `stream`")),
         }
         Ok(())

@@ -9,6 +9,15 @@ pub enum Endpoint {
     Responses,
     Messages,
     Rerank,
+    Score,
+    CountTokens,
+    /// llama.cpp's own.
+    Infill,
+    /// llama.cpp's own.
+    NativeCompletion,
+    Transcriptions,
+    /// Any route below `/v1/responses/`.
+    StoredResponse,
 }
 
 /// What is made of a request's input.
@@ -30,6 +39,8 @@ pub(crate) enum ReplyForm {
     Events,
     /// One object, for which nothing is generated.
     Whole,
+    /// Any text, which is not looked into.
+    Opaque,
 }
 
 struct Row {
@@ -54,7 +65,7 @@ const fn row(
 const ENDPOINTS: &[Row] = {
     use Endpoint::*;
     use InputForm::{AsGiven, Prompts};
-    use ReplyForm::{Choices, Events, Whole};
+    use ReplyForm::{Choices, Events, Opaque, Whole};
     &[
         row(Completions, "/v1/completions", "prompt", Prompts, Choices),
         row(Chat, "/v1/chat/completions", "messages", InputForm::Messages, Choices),
@@ -62,12 +73,29 @@ const ENDPOINTS: &[Row] = {
         row(Responses, "/v1/responses", "input", AsGiven, Events),
         row(Messages, "/v1/messages", "messages", AsGiven, Events),
         row(Rerank, "/v1/rerank", "documents", AsGiven, Whole),
+        row(Score, "/v1/score", "text_2", AsGiven, Whole),
+        row(CountTokens, "/v1/messages/count_tokens", "messages", AsGiven, Whole),
+        row(Infill, "/infill", "input_prefix", AsGiven, Events),
+        row(NativeCompletion, "/completion", "prompt", AsGiven, Events),
+        row(Transcriptions, "/v1/audio/transcriptions", "file", AsGiven, Opaque),
+        row(StoredResponse, "/v1/responses/{id}", "input", AsGiven, Opaque),
     ]
 };
 
 impl Endpoint {
     pub fn from_path(path: &str) -> Option<Self> {
-        ENDPOINTS.iter().find(|row| row.path == path).map(|row| row.endpoint)
+        match path {
+            "/rerank" | "/v2/rerank" | "/reranking" | "/v1/reranking" => Some(Self::Rerank),
+            "/score" => Some(Self::Score),
+            _ if let Some(rest) = path.strip_prefix("/v1/responses/") => {
+                // Anything else in it could lead to another of the engine's routes.
+                let (id, action) = rest.split_once('/').unwrap_or((rest, "cancel"));
+                let is_id =
+                    !id.is_empty() && id.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
+                (is_id && matches!(action, "cancel" | "input_items")).then_some(Self::StoredResponse)
+            }
+            _ => ENDPOINTS.iter().find(|row| row.path == path).map(|row| row.endpoint),
+        }
     }
 
     pub fn path(self) -> &'static str {
@@ -81,7 +109,16 @@ impl Endpoint {
 
     /// Whether the reply has output tokens, and so can be a stream.
     pub fn generates(self) -> bool {
-        self.reply_form() != ReplyForm::Whole
+        matches!(self.reply_form(), ReplyForm::Choices | ReplyForm::Events)
+    }
+
+    /// Whether its request is not JSON, and goes on as it came.
+    pub fn is_opaque(self) -> bool {
+        self.reply_form() == ReplyForm::Opaque
+    }
+
+    pub(crate) fn is_llama_cpps(self) -> bool {
+        matches!(self, Self::Infill | Self::NativeCompletion)
     }
 
     pub(crate) fn has_choices(self) -> bool {

@@ -54,6 +54,8 @@ pub struct Request {
     pub fields: Object<'static>,
     /// A prompt that is one array of ids, as the client wrote it.
     pub(crate) ids_json: Option<Arc<str>>,
+    /// What the client called the output's length.
+    pub(crate) length_key: &'static str,
 }
 
 impl Request {
@@ -118,6 +120,7 @@ impl Request {
             top_logprobs: None,
             fields: fields.into_owned(),
             ids_json,
+            length_key: "max_tokens",
         };
         if endpoint.has_choices() {
             request.read_generation_options(limits)?;
@@ -129,6 +132,12 @@ impl Request {
         self.prompts.len().max(1).saturating_mul(self.n)
     }
 
+    /// Whether its one array of ids can go on as written, with no copy in an [`Input`].
+    #[doc(hidden)]
+    pub fn has_written_ids(&self) -> bool {
+        self.ids_json.is_some()
+    }
+
     pub fn scores_prompt(&self) -> bool {
         self.echo && self.top_logprobs.is_some()
     }
@@ -136,6 +145,7 @@ impl Request {
     fn read_generation_options(&mut self, limits: &RequestLimits) -> Result<(), ApiError> {
         const COUNT: &str = "a whole number, 0 or more";
         let fields = &mut self.fields;
+        self.length_key = LENGTH_KEYS[usize::from(fields.raw(LENGTH_KEYS[0]).is_none())];
         let [newer, older] = LENGTH_KEYS.map(|key| take::<u32>(fields, key, COUNT));
         self.max_tokens = newer?.or(older?);
         self.n = take::<std::num::NonZero<usize>>(fields, "n", "a whole number, 1 or more")?

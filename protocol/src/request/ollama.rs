@@ -1,5 +1,7 @@
 //! Completions as Ollama's `/api/generate` takes them: the only way to give it a prompt as written.
 
+use serde_json::Value;
+
 use crate::json::Object;
 
 /// OpenAI's names and Ollama's for the settings that move into `options`.
@@ -37,6 +39,15 @@ pub(super) fn rewrite(body: &mut Object) {
         }
     }
     body.set_raw("options", options.to_json());
+    match body.get::<Value>("response_format") {
+        Some(format) if format["type"] == "json_object" => body.set("format", "json"),
+        Some(format) if format["type"] == "json_schema" => {
+            body.set("format", &format["json_schema"]["schema"])
+        }
+        _ => {}
+    }
+    // Or it takes what looks like thinking out of the text, even of a raw prompt.
+    body.set("think", false);
     body.set("raw", true);
     body.set("truncate", false);
 }

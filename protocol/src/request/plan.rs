@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::ollama;
 use crate::json::Object;
-use crate::{Dialect, Endpoint, Prompt, Request, Target, Wire};
+use crate::{Dialect, Endpoint, Engine, Prompt, Request, Target, Wire};
 
 /// Seeds that we make up stay below this, since some engines keep a seed in 32 signed bits.
 const SEED_RANGE: u64 = 1 << 30;
@@ -15,7 +15,7 @@ const SEED_RANGE: u64 = 1 << 30;
 /// One prompt, in a form that the backend takes.
 #[derive(Clone, Debug, Default)]
 pub struct Input {
-    /// `None` where the request's own fields carry it, as chat messages do.
+    /// `None` where the request carries it as written, as it does chat messages.
     pub prompt: Option<Prompt>,
     /// How many tokens the client meant it to be, where that is known.
     pub tokens: Option<u32>,
@@ -82,7 +82,9 @@ impl Plan {
             }
             // A rendered chat with no limit must say so, or it gets the completions default of 16.
             if max_tokens.is_some() || !wire.is_chat() {
-                shared.set("max_tokens", max_tokens);
+                // Every known engine takes the older name, and some hosted models only the newer.
+                let keeps_name = wire.is_chat() && target.dialect.engine == Engine::Openai;
+                shared.set(if keeps_name { request.length_key } else { "max_tokens" }, max_tokens);
             }
         } else if request.stream {
             shared.set("stream", true);
@@ -92,10 +94,9 @@ impl Plan {
         Self {
             wire,
             shared,
-            ids_json: request
-                .ids_json
-                .clone()
-                .filter(|_| inputs[0].prompt.as_ref() == request.prompts.first()),
+            ids_json: request.ids_json.clone().filter(|_| {
+                inputs[0].prompt.is_none() || inputs[0].prompt.as_ref() == request.prompts.first()
+            }),
             inputs,
             calls_per_input: request.n / choices_per_call,
             choices_per_call,
@@ -130,6 +131,9 @@ impl Plan {
             }
             Some(_) if let Some(ids) = &self.ids_json => body.set_raw("prompt", &**ids),
             Some(prompt) => body.set("prompt", prompt),
+            None if let Some(ids) = &self.ids_json => {
+                body.set_raw(if self.keeps_batch_whole() { "input" } else { "prompt" }, &**ids)
+            }
             None => {}
         }
         if self.calls_per_input > 1 {

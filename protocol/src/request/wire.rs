@@ -1,6 +1,6 @@
 //! Which of an engine's APIs can carry a request, or why none can.
 
-use crate::{ApiError, Dialect, Endpoint, PromptForm, Request};
+use crate::{ApiError, Dialect, Endpoint, Engine, PromptForm, Request};
 
 /// Chat features that live in the engine's chat handler, which a rendered prompt goes around.
 const NEEDS_ENGINE_CHAT: [&str; 3] = ["tools", "functions", "response_format"];
@@ -34,13 +34,30 @@ impl Wire {
         let chat_only = dialect.prompts == PromptForm::Chat;
 
         if !request.endpoint.has_choices() {
-            if request.endpoint.generates() && !quirks.newer_apis {
+            let is_served = match request.endpoint {
+                Endpoint::Responses
+                | Endpoint::Messages
+                | Endpoint::CountTokens
+                | Endpoint::StoredResponse => quirks.newer_apis,
+                // A server of unknown kind may be a gateway before one.
+                native if native.is_llama_cpps() => {
+                    matches!(dialect.engine, Engine::LlamaCpp | Engine::Openai)
+                }
+                _ => true,
+            };
+            if !is_served {
                 return refuse("model", request.endpoint.path());
             }
             return Ok(Self::OpenAi(request.endpoint));
         }
         let asks_for = |key: &str| match key {
             "logprobs" => request.top_logprobs.is_some(),
+            "tool_choice" => {
+                fields.is_set(key) && fields.raw(key) != Some("\"auto\"") && fields.is_set("tools")
+            }
+            "min_tokens" if !quirks.ignores.contains(&"ignore_eos") => {
+                fields.is_set(key) && !fields.is_set("ignore_eos")
+            }
             _ => fields.is_set(key),
         };
         if let Some(key) = quirks.ignores.iter().find(|key| asks_for(key)) {

@@ -98,7 +98,7 @@ fn defaults_fill_only_what_the_client_left_out() {
 fn ollama_gets_a_raw_prompt_and_a_chat_only_engine_a_message() {
     let options =
         json!({"num_predict": 16, "temperature": 0, "stop": ["x"], "top_p": 1, "repeat_penalty": 1});
-    let raw = json!({"model": "up", "stream": false, "prompt": "a", "options": options, "raw": true, "truncate": false});
+    let raw = json!({"model": "up", "stream": false, "prompt": "a", "options": options, "think": false, "raw": true, "truncate": false});
     assert_eq!(bodies(r#"{"prompt": "a", "temperature": 0, "stop": "x"}"#, Engine::Ollama), [raw]);
     assert_eq!(
         bodies(r#"{"prompt": "a"}"#, Engine::AiToolkit)[0]["messages"],

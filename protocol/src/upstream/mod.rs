@@ -66,6 +66,8 @@ pub(crate) enum Piece<'a> {
     },
     /// A whole reply of such an API.
     Body(Object<'a>),
+    /// A whole reply that need not be JSON.
+    Opaque(&'a str),
 }
 
 /// Told by the first byte, since engines stream when asked not to and mislabel what they send.
@@ -87,7 +89,12 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(call: &Call, start: Instant, limits: ReplyLimits) -> Self {
-        Self { framing: Framing::Unknown, tracker: Tracker::new(call, start), limits }
+        let is_opaque = matches!(call.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque());
+        Self {
+            framing: if is_opaque { Framing::Whole(Vec::new()) } else { Framing::Unknown },
+            tracker: Tracker::new(call, start),
+            limits,
+        }
     }
 
     pub fn status(&mut self, status: u16) {
@@ -164,6 +171,16 @@ impl Reader {
     /// Whether output has begun, so that the wait for more is the idle timeout's.
     pub fn has_token(&self) -> bool {
         self.tracker.stopwatch.has_token()
+    }
+
+    /// The events so far, but for comments and pings.
+    pub fn event_count(&self) -> u64 {
+        self.tracker.events
+    }
+
+    /// Under which the engine may have stored a reply of the Responses API.
+    pub fn response_id(&self) -> Option<&str> {
+        self.tracker.response_id.as_deref()
     }
 
     /// Bytes held until the reply is complete.

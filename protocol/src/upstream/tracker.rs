@@ -27,6 +27,8 @@ pub(super) struct Tracker {
     pub(super) stopwatch: Stopwatch,
     pub(super) usage: Option<Usage>,
     pub(super) done: bool,
+    pub(super) events: u64,
+    pub(super) response_id: Option<Box<str>>,
     /// The tokens that speculation drafted, and those of them that were accepted.
     pub(super) drafts: Option<(u32, u32)>,
     choices: Vec<Progress>,
@@ -47,6 +49,8 @@ impl Tracker {
             stopwatch: Stopwatch::new(start, call.choices),
             usage: None,
             done: false,
+            events: 0,
+            response_id: None,
             drafts: None,
             opening: None,
             shows_reasoning: false,
@@ -70,6 +74,7 @@ impl Tracker {
         if name == "error" {
             return Err(ApiError::from_engine(200, data.as_bytes()));
         }
+        self.events += u64::from(name != "ping");
         // AI Toolkit spells it `[DONE ]`.
         self.done = data.starts_with("[DONE");
         let piece = match self.passes_through() {
@@ -99,6 +104,10 @@ impl Tracker {
                 sink(Event(Piece::Chunk(self.chunk(line, None)?)))
             });
         }
+        if matches!(self.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque()) {
+            self.choices[0].finished = true;
+            return sink(Event(Piece::Opaque(text)));
+        }
         // sglang gives its ranking as a bare list.
         let wrapped = (self.wire == Wire::OpenAi(Endpoint::Rerank) && text.starts_with('['))
             .then(|| format!(r#"{{"results":{text}}}"#));
@@ -111,8 +120,8 @@ impl Tracker {
         }
         if matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.generates()) {
             self.usage = body.raw("usage").and_then(Usage::parse);
-        } else if let Some(usage) = body.get::<Value>("usage") {
-            self.usage.get_or_insert_default().update_from_newer_api(&usage);
+        } else {
+            self.take_note_of(&body);
         }
         self.choices[0].finished = true;
         sink(Event(Piece::Body(body)))
@@ -229,13 +238,31 @@ impl Tracker {
                 let text = texts.into_iter().chain([event.raw("delta")]).find_map(|raw| string_body(raw?));
                 self.lone_token(text.unwrap_or_default(), now);
             }
+            // llama.cpp's own routes have no types.
+            "" if let Some(stops) = event.get::<bool>("stop") => {
+                if !stops || event.is_set("content") {
+                    self.lone_token(event.raw("content").and_then(string_body).unwrap_or_default(), now);
+                }
+                (self.choices[0].finished, self.done) = (stops, stops);
+            }
             _ => {}
         }
         let holder: Option<Object> = event.get("response").or_else(|| event.get("message"));
-        if let Some(usage) = holder.as_ref().unwrap_or(&event).get::<Value>("usage") {
-            self.usage.get_or_insert_default().update_from_newer_api(&usage);
-        }
+        self.take_note_of(holder.as_ref().unwrap_or(&event));
         Ok(())
+    }
+
+    /// The counts and the id in a reply that passes through, or in one of its events.
+    fn take_note_of(&mut self, body: &Object) {
+        if let Some(usage) = body.get::<Value>("usage") {
+            self.usage.get_or_insert_default().update_from_newer_api(&usage);
+        } else if let Some((prompt, output)) = body.get("tokens_evaluated").zip(body.get("tokens_predicted"))
+        {
+            self.usage = Some(Usage::new(prompt, output));
+        }
+        if self.wire == Wire::OpenAi(Endpoint::Responses) && self.response_id.is_none() {
+            self.response_id = body.get("id");
+        }
     }
 }
 

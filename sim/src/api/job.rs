@@ -60,8 +60,24 @@ impl Job {
         let model = body["model"].as_str().unwrap_or(&options.model);
         if matches!(dialect, Dialect::Vllm | Dialect::Ollama)
             && model.trim_end_matches(":latest") != options.model
+            && !engine.pulled.lock().iter().any(|name| name == model.trim_end_matches(":latest"))
         {
             return refuse(404, "the model does not exist");
+        }
+        if let Some(field) = options.refuses.iter().find(|field| body.get(field).is_some()) {
+            return refuse(
+                400,
+                &format!("Unsupported parameter: '{field}' is not supported with this model"),
+            );
+        }
+        let messages =
+            || body["messages"].as_array().into_iter().flatten().filter(|_| dialect == Dialect::Llama);
+        if let Some(message) = messages().find(|message| message["role"].is_null()) {
+            return refuse(500, &format!("Failed to parse messages: Missing 'role' in message: {message}"));
+        } else if !options.vision
+            && messages().any(|message| message["content"].to_string().contains("\"image_url\""))
+        {
+            return refuse(500, "image input is not supported");
         }
         let prompts = read_prompts(engine, api, body)?;
         let asked_for = prompts[0]
@@ -79,7 +95,9 @@ impl Job {
             _ if dialect == Dialect::OldLlama && body["echo"] == true => {
                 return refuse(500, "echo is not supported");
             }
-            Some(Fault::ServerError) => return refuse(500, "simulated failure"),
+            Some(Fault::ServerError) => {
+                return refuse(500, &format!("simulated failure on {:.40}", prompts[0].text));
+            }
             Some(Fault::Busy) => return refuse(429, "simulated overload"),
             _ => {}
         }

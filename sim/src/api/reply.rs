@@ -63,6 +63,10 @@ async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String
         Some(Fault::Hang) => return pending().await,
         _ if position < TOKENS_BEFORE_FAULT => {}
         Some(Fault::Stall) => return pending().await,
+        Some(Fault::Ping) => {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            return (Ok(": ping\n\n".to_owned()), Some(position));
+        }
         Some(Fault::Truncate) => return (Ok(String::new()), None),
         Some(Fault::Disconnect) => return (Err(io::ErrorKind::ConnectionReset.into()), None),
         Some(Fault::ErrorEvent) => {
@@ -88,7 +92,7 @@ impl Job {
         match self.api {
             Api::OllamaGenerate => return self.ollama_end(&text(0)),
             Api::Responses => {
-                return json!({"object": "response", "output_text": text(0), "usage": self.newer_usage()});
+                return json!({"id": format!("resp_{}", std::process::id()), "object": "response", "output_text": text(0), "usage": self.newer_usage()});
             }
             Api::Messages => {
                 return json!({"type": "message", "content": [{"text": text(0)}], "usage": self.newer_usage()});

@@ -39,6 +39,15 @@ async fn handle(State(engine): State<Arc<Engine>>, uri: Uri, headers: HeaderMap,
         ("/api/generate", Ollama) if !body["prompt"].is_null() => Api::OllamaGenerate,
         ("/v1/responses", _) if !matches!(dialect, OldLlama | AiToolkit) => Api::Responses,
         ("/v1/messages", _) if !matches!(dialect, OldLlama | AiToolkit) => Api::Messages,
+        // It hears the form that it is sent.
+        ("/v1/audio/transcriptions", _) => {
+            return String::from_utf8_lossy(&bytes).into_owned().into_response();
+        }
+        ("/completion" | "/infill", Dialect::Llama) => {
+            let last = json!({"content": "", "stop": true, "model": engine.options.model, "tokens_evaluated": 3, "tokens_predicted": 1});
+            let events = format!("data: {}\n\ndata: {last}\n\n", json!({"content": " a", "stop": false}));
+            return if body["stream"] == true { events } else { last.to_string() }.into_response();
+        }
         ("/metrics", _) => return metrics(&engine).into_response(),
         (path, _) => return dialect.answer(answer_at_once(&engine, path, &body).map(Json)),
     };
@@ -77,7 +86,17 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
                 AiToolkit => {}
                 _ => model["max_model_len"] = options.context.into(),
             }
-            json!({"object": "list", "data": [model]})
+            let pulled = engine
+                .pulled
+                .lock()
+                .clone()
+                .into_iter()
+                .map(|name| json!({"id": name, "owned_by": dialect.owner()}));
+            json!({"object": "list", "data": Vec::from_iter([model].into_iter().chain(pulled))})
+        }
+        ("/api/pull", Ollama) => {
+            engine.pulled.lock().extend(body["model"].as_str().map(str::to_owned));
+            json!({"status": "success"})
         }
         ("/api/version", Ollama) => json!({"version": "sim"}),
         ("/api/ps", Ollama) => json!({"models": [{"name": tagged, "context_length": options.context}]}),
@@ -106,9 +125,13 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             }
         }
         (_, Ollama | AiToolkit) => return refuse(404, "not found"),
+        ("/v1/messages/count_tokens", _) => json!({"input_tokens": words::encode(&render()).len()}),
+        (_, _) if path.strip_prefix("/v1/responses/") == Some(&format!("resp_{}", std::process::id())) => {
+            json!({"object": "response", "status": "completed"})
+        }
         ("/health", _) => json!({"status": "ok"}),
         ("/props", Llama | OldLlama) => {
-            json!({"default_generation_settings": {"n_ctx": options.context}, "total_slots": options.slots})
+            json!({"default_generation_settings": {"n_ctx": options.context}, "total_slots": options.slots, "modalities": {"vision": options.vision}})
         }
         ("/apply-template", Llama | OldLlama) => json!({"prompt": render()}),
         ("/tokenize", Llama | OldLlama) => {

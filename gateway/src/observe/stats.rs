@@ -1,18 +1,30 @@
 //! HDR histograms of one backend's latencies, since the start and of late.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use paceline_protocol::Record;
+use paceline_protocol::{Outcome, Record};
 use serde_json::{Value, json};
 
-/// The recent window is the current period and the one before it.
-const PERIOD: Duration = Duration::from_secs(30);
+const PERIOD: Duration = Duration::from_secs(2);
+/// With the current one, these make the last minute.
+const RECENT_PERIODS: usize = 29;
+/// Five minutes.
+const HISTORY_PERIODS: usize = 150;
 const NAMES: [&str; 4] = ["ttft_ms", "itl_ms", "tpot_ms", "e2e_ms"];
 
 /// In microseconds, to three significant digits, in the order of [`NAMES`].
 #[derive(Clone)]
 struct Latencies([Histogram<u64>; 4]);
+
+/// What ended within some time.
+#[derive(Clone, Default)]
+struct Period {
+    times: Latencies,
+    outcomes: [u64; 5],
+    output_tokens: u64,
+}
 
 impl Default for Latencies {
     fn default() -> Self {
@@ -42,25 +54,34 @@ impl Latencies {
 
 pub(crate) struct Stats {
     period_start: Instant,
-    current: Latencies,
-    previous: Latencies,
+    current: Period,
+    /// The oldest first. `None` for one in which nothing ended, which most series' are.
+    recent: VecDeque<Option<Period>>,
     /// All periods but the current one.
     earlier: Latencies,
+    /// The output tokens and the median TTFT of each period, the oldest first.
+    history: VecDeque<(u64, Option<f64>)>,
 }
 
 impl Stats {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             period_start: now,
-            current: Latencies::default(),
-            previous: Latencies::default(),
+            current: Period::default(),
+            recent: VecDeque::new(),
             earlier: Latencies::default(),
+            history: VecDeque::new(),
         }
     }
 
     pub(crate) fn record(&mut self, record: &Record, now: Instant) {
         self.advance(now);
-        let [ttft, itl, tpot, e2e] = &mut self.current.0;
+        self.current.outcomes[record.outcome as usize] += 1;
+        self.current.output_tokens += u64::from(record.output_tokens.unwrap_or(0));
+        if record.outcome != Outcome::Ok {
+            return;
+        }
+        let [ttft, itl, tpot, e2e] = &mut self.current.times.0;
         let note =
             |histogram: &mut Histogram<u64>, millis: f64| _ = histogram.record((millis * 1e3).round() as u64);
         for (histogram, millis) in [(ttft, record.ttft_ms), (tpot, record.tpot_ms), (e2e, record.e2e_ms)] {
@@ -69,26 +90,43 @@ impl Stats {
         record.gaps_ms.iter().for_each(|&gap| note(itl, gap.into()));
     }
 
-    /// Since the start, with the last 30 to 60 seconds under `recent`.
+    /// Since the start, with the last minute under `recent` and the last five under `history`.
     pub(crate) fn describe(&mut self, now: Instant) -> Value {
         self.advance(now);
-        let [mut all, recent] = [&self.earlier, &self.previous].map(|before| {
-            let mut sum = before.clone();
-            sum.add(&self.current);
-            sum.to_json()
-        });
-        all["recent"] = recent;
+        let (mut all, mut recent) = (self.earlier.clone(), self.current.clone());
+        all.add(&self.current.times);
+        for period in self.recent.iter().flatten() {
+            recent.times.add(&period.times);
+            recent.outcomes.iter_mut().zip(period.outcomes).for_each(|(sum, count)| *sum += count);
+        }
+        let mut all = all.to_json();
+        all["recent"] = recent.times.to_json();
+        all["recent"]["requests"] =
+            Outcome::ALL.iter().map(Outcome::to_string).zip(recent.outcomes).collect();
+        let (rates, times): (Vec<f64>, Vec<_>) =
+            self.history.iter().map(|&(tokens, ttft)| (tokens as f64 / PERIOD.as_secs_f64(), ttft)).unzip();
+        all["history"] =
+            json!({"period_s": PERIOD.as_secs(), "output_tokens_per_s": rates, "ttft_p50_ms": times});
         all
     }
 
     fn advance(&mut self, now: Instant) {
         let periods = (now.saturating_duration_since(self.period_start).as_secs() / PERIOD.as_secs()) as u32;
-        if periods > 0 {
-            let ended = std::mem::take(&mut self.current);
-            self.earlier.add(&ended);
-            self.previous = if periods == 1 { ended } else { Latencies::default() };
-            self.period_start += PERIOD * periods;
+        for _ in 0..periods.min(HISTORY_PERIODS as u32 + 1) {
+            let ended = (self.current.outcomes != [0; 5]).then(|| std::mem::take(&mut self.current));
+            let median = |period: &Period| {
+                Some(&period.times.0[0])
+                    .filter(|ttft| !ttft.is_empty())
+                    .map(|ttft| ttft.value_at_quantile(0.5) as f64 / 1e3)
+            };
+            self.history
+                .push_back(ended.as_ref().map_or((0, None), |period| (period.output_tokens, median(period))));
+            ended.iter().for_each(|period| self.earlier.add(&period.times));
+            self.recent.push_back(ended);
+            self.history.drain(..self.history.len().saturating_sub(HISTORY_PERIODS));
+            self.recent.drain(..self.recent.len().saturating_sub(RECENT_PERIODS));
         }
+        self.period_start += PERIOD * periods;
     }
 }
 
@@ -100,14 +138,17 @@ mod tests {
     fn old_requests_leave_the_recent_window_but_not_the_total() {
         let start = Instant::now();
         let mut stats = Stats::new(start);
-        for (seconds, ttft_ms) in [(0, 1.0), (40, 2.0), (65, 2.0)] {
+        for (seconds, ttft_ms) in [(0, 1.0), (13, 2.0), (65, 2.0)] {
             let mut record = Record::default();
             record.ttft_ms = Some(ttft_ms);
             stats.record(&record, start + Duration::from_secs(seconds));
         }
         let soon = stats.describe(start + Duration::from_secs(70));
         assert_eq!((&soon["ttft_ms"]["count"], &soon["recent"]["ttft_ms"]["count"]), (&json!(3), &json!(2)));
-        assert_eq!(soon["recent"]["ttft_ms"]["mean"], 2.0);
+        assert_eq!(
+            (&soon["recent"]["ttft_ms"]["mean"], &soon["recent"]["requests"]["ok"]),
+            (&json!(2.0), &json!(2))
+        );
         let later = stats.describe(start + Duration::from_secs(500));
         assert_eq!(
             (&later["ttft_ms"]["count"], &later["recent"]["ttft_ms"]["p50"]),

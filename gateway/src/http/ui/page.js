@@ -1,7 +1,10 @@
 // Names, outputs and errors only ever enter the page as text nodes.
 const PALETTE = ["#1B84C6", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"];
 const byId = (id) => document.getElementById(id);
+// A gateway that takes longer than this over /stats is not live.
+const PATIENCE_MS = 2500;
 let backends = [];
+let isRefreshing = false;
 let asking = new AbortController();
 
 function element(tag, className, ...children) {
@@ -12,11 +15,13 @@ function element(tag, className, ...children) {
 
 function named(backend) {
   const label = element("span", "name", backend);
-  label.style.setProperty("--own", PALETTE[backends.findIndex((it) => it.backend === backend) % PALETTE.length]);
+  label.style.setProperty("--own", colour(backend));
   return label;
 }
 
-const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell ?? "–")));
+const colour = (backend) => PALETTE[[...new Set(backends.map((it) => it.backend))].indexOf(backend) % PALETTE.length];
+const wide = (...children) => element("td", "wide", ...children);
+const row = (...cells) => element("tr", "", ...cells.map((cell) => (cell?.tagName === "TD" ? cell : element("td", "figure", cell ?? "–"))));
 const number = (value) => (value == null ? "–" : value >= 100 ? value.toFixed(0) : value.toPrecision(3));
 const spread = (times) => (times?.count ? `${number(times.p50)} / ${number(times.p99)}` : "–");
 // A header holds bytes, so a name goes in as its UTF-8.
@@ -35,32 +40,93 @@ function showLocked(isLocked) {
   document.querySelector("main").hidden = isLocked;
 }
 
+// Only the cells that differ are replaced, and none that the reader has selected text in.
+function fill(id, rows) {
+  const [body, selection] = [byId(id), getSelection()];
+  const isHeld = (node) => !selection.isCollapsed && selection.containsNode(node, true);
+  if (id === "requests" && isHeld(body)) return;
+  const headings = body.parentNode.tHead.rows[0].cells;
+  rows.forEach((fresh, place) => {
+    [...fresh.cells].forEach((cell, column) => (cell.dataset.column = headings[column].textContent));
+    const old = body.rows[place];
+    if (!old) body.append(fresh);
+    else [...fresh.cells].forEach((cell, column) => old.cells[column].isEqualNode(cell) || isHeld(old.cells[column]) || old.cells[column].replaceWith(cell));
+  });
+  while (body.rows.length > rows.length) body.lastChild.remove();
+}
+
 async function refresh() {
+  isRefreshing = true;
   try {
-    const stats = await (await call("stats")).json();
+    const stats = await (await call("stats", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
     backends = stats.backends;
-    byId("backends").replaceChildren(...backends.map(backendRow));
-    byId("requests").replaceChildren(...stats.recent_requests.slice(0, 15).map(requestRow));
-    byId("status").textContent = `live, as of ${new Date().toLocaleTimeString()}`;
+    fill("backends", backends.map((it) => backendRow(it, true)));
+    fill("requests", stats.recent_requests.slice(0, 15).map(requestRow));
+    drawHistory();
+    offerModels();
+    showStatus(`live, as of ${new Date().toLocaleTimeString()}`, true);
     showLocked(false);
     return stats;
   } catch (error) {
-    byId("status").textContent = error.status === 401 ? "that key was refused" : `no answer from the gateway: ${error.message}`;
-    if (error.status === 401) showLocked(true);
+    const isRefused = error.status === 401;
+    showStatus(isRefused ? "" : `no answer from the gateway; the figures below are old`, false);
+    fill("backends", backends.map((it) => backendRow(it, false)));
+    byId("refused").hidden = !(isRefused && sessionStorage.getItem("key"));
+    if (isRefused) showLocked(true);
+  } finally {
+    isRefreshing = false;
   }
 }
 
-function backendRow(it) {
-  const times = it[byId("window").value] ?? it;
-  const health = element("span", it.up ? "good" : "bad", it.up ? "up" : "down", it.mirror ? ", mirror" : "");
-  const failed = it.requests && it.requests.error + it.requests.truncated + it.requests.timeout;
-  return row(named(it.backend), it.engine, it.model, health, it.in_flight, it.requests?.ok, failed, ...["ttft_ms", "itl_ms", "e2e_ms"].map((key) => spread(times[key])));
+function showStatus(text, isLive) {
+  Object.assign(byId("status"), { textContent: text, className: isLive ? "soft" : "bad" });
+  document.body.classList.toggle("stale", !isLive);
+}
+
+function backendRow(it, isLive) {
+  const period = it[byId("window").value] ?? it;
+  const health = isLive ? element("span", it.up ? "good" : "bad", it.up ? "up" : "down") : element("span", "soft", "unknown");
+  const failed = period.requests && period.requests.error + period.requests.truncated + period.requests.timeout;
+  const what = element("small", "", [it.engine, it.model, it.mirror && "mirror"].filter(Boolean).join(" · "));
+  const times = ["ttft_ms", "itl_ms", "e2e_ms"].map((key) => spread(period[key]));
+  health.style.whiteSpace = "nowrap";
+  return row(wide(named(it.backend), what), wide(health, element("small", "", (isLive && it.reason) || "")), it.in_flight, period.requests?.ok, failed, ...times);
 }
 
 function requestRow(it) {
   const outcome = element("span", { ok: "good", cancelled: "soft" }[it.outcome] ?? "bad", it.outcome);
   const time = new Date(it.started_at).toLocaleTimeString();
-  return row(time, named(it.backend), outcome, it.prompt_tokens, it.output_tokens, number(it.ttft_ms), number(it.e2e_ms), it.error ?? "");
+  return row(wide(named(it.backend)), time, outcome, it.prompt_tokens, it.output_tokens, number(it.ttft_ms), number(it.e2e_ms), wide(it.error ?? ""));
+}
+
+function drawHistory() {
+  [["ttft_p50_ms", "Median TTFT", "ms"], ["output_tokens_per_s", "Output", "tokens/s"]].forEach(([key, title, unit], place) => {
+    const [caption, chart] = byId("history").children[place].children;
+    const all = backends.filter((it) => it.history).map((it) => [it.backend, it.history[key]]);
+    const top = Math.max(0, ...all.flatMap(([, values]) => values));
+    const text = `${title} over the last five minutes, from 0 to ${number(top)} ${unit}`;
+    if (caption.textContent !== text) caption.textContent = text;
+    chart.replaceChildren(...all.map(([backend, values]) => {
+      const line = document.createElementNS(chart.namespaceURI, "path");
+      const point = (value, at) => (value == null ? "" : `${values[at - 1] == null ? "M" : "L"}${151 - values.length + at},${100 - (100 * value) / (top || 1)}h0`);
+      line.setAttribute("d", values.map(point).join(""));
+      line.style.stroke = colour(backend);
+      return line;
+    }));
+  });
+}
+
+// A choice for each backend, which is left alone while its models stay the same.
+function offerModels() {
+  const offers = [...new Map(backends.map((it) => [it.backend, it.models]))];
+  const [holder, signature] = [byId("models"), JSON.stringify(offers)];
+  if (holder.dataset.signature === signature) return;
+  const chosen = new Map([...holder.querySelectorAll("select")].map((it) => [it.name, it.value]));
+  holder.dataset.signature = signature;
+  holder.replaceChildren(...offers.map(([backend, models]) => {
+    const options = [...models.map((model) => new Option(model, model, false, chosen.get(backend) === model)), new Option("(do not ask)", "")];
+    return element("label", "", named(backend), " ", Object.assign(element("select", "", ...options), { name: backend }));
+  }));
 }
 
 async function* events(reply) {
@@ -70,16 +136,18 @@ async function* events(reply) {
     if (done) return;
     const pieces = (rest + value).split("\n\n");
     rest = pieces.pop();
-    yield* pieces.filter((piece) => piece !== "data: [DONE]").map((piece) => JSON.parse(piece.slice("data: ".length)));
+    yield* pieces.filter((piece) => piece.startsWith("data: {")).map((piece) => JSON.parse(piece.slice("data: ".length)));
   }
 }
 
 async function ask({ backend, model }, signal) {
   const [text, timing] = [element("p", ""), element("p", "soft", "waiting…")];
-  byId("answers").append(element("div", "card", named(backend), timing, text));
+  byId("answers").append(element("div", "card", named(backend), element("p", "soft", model), timing, text));
+  // The gateway keeps the records of such ids apart, so that a flood of others does not push them out.
+  const id = `ui-${Math.random().toString(36).slice(2)}`;
   const body = { model, messages: [{ role: "user", content: byId("prompt").value }], max_tokens: byId("length").valueAsNumber, temperature: 0, stream: true };
   try {
-    const reply = await call("v1/chat/completions", { method: "POST", signal, headers: { "x-paceline-backend": asBytes(backend) }, body: JSON.stringify(body) });
+    const reply = await call("v1/chat/completions", { method: "POST", signal, headers: { "x-paceline-backend": asBytes(backend), "x-request-id": id }, body: JSON.stringify(body) });
     for await (const { error, choices } of events(reply)) {
       if (error) throw new Error(error.message);
       const delta = choices[0].delta;
@@ -87,23 +155,26 @@ async function ask({ backend, model }, signal) {
       timing.textContent = "writing…";
     }
     // The gateway's own times: a browser queues requests, and would add that to them.
-    const record = (await refresh())?.recent_requests.find((it) => it.request_id === reply.headers.get("x-request-id"));
+    const record = (await refresh())?.page_requests.find((it) => it.request_id === id);
     timing.textContent = record
       ? `TTFT ${number(record.ttft_ms)} ms · ${number(record.tpot_ms && 1000 / record.tpot_ms)} tokens/s\n${record.output_tokens ?? "?"} tokens in ${number(record.e2e_ms)} ms`
       : "done; its times are in the request log";
   } catch (error) {
-    Object.assign(timing, { className: "bad", textContent: error.message });
+    Object.assign(timing, signal.aborted ? { textContent: "stopped" } : { className: "bad", textContent: error.message });
   }
 }
 
-byId("ask").onsubmit = (event) => {
+byId("ask").onsubmit = async (event) => {
   event.preventDefault();
   asking.abort();
-  asking = new AbortController();
+  const own = (asking = new AbortController());
   byId("answers").replaceChildren();
-  // One model of each backend, so that an engine with many does not load them all.
-  backends.filter((it, place) => backends.findIndex((first) => first.backend === it.backend) === place).forEach((it) => ask(it, asking.signal));
+  byId("stop").hidden = false;
+  const chosen = [...byId("models").querySelectorAll("select")].filter((it) => it.value);
+  await Promise.all(chosen.map((it) => ask({ backend: it.name, model: it.value }, own.signal)));
+  if (own === asking) byId("stop").hidden = true;
 };
+byId("stop").onclick = () => asking.abort();
 byId("unlock").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", byId("key").value);
@@ -114,4 +185,4 @@ byId("window").onchange = refresh;
 // The page itself comes with a 401 when the gateway has keys.
 if (performance.getEntriesByType("navigation")[0]?.responseStatus === 401 && !sessionStorage.getItem("key")) showLocked(true);
 else refresh();
-setInterval(() => byId("unlock").hidden && !document.hidden && refresh(), 1000);
+setInterval(() => byId("unlock").hidden && !document.hidden && !isRefreshing && refresh(), 1000);

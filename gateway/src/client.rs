@@ -27,7 +27,10 @@ pub(crate) struct Client {
     /// The client's own, or else `id`.
     pub(crate) request_id: String,
     pub(crate) reply_headers: HeaderMap,
+    /// The name of its key.
+    pub(crate) key: Option<String>,
     streaming: bool,
+    has_events: bool,
     gone: bool,
 }
 
@@ -44,7 +47,9 @@ impl Client {
             id,
             request_id,
             reply_headers: HeaderMap::new(),
+            key: None,
             streaming: false,
+            has_events: false,
             gone: false,
         };
         client.set_header(REQUEST_ID, client.request_id.clone());
@@ -106,7 +111,7 @@ impl Client {
                 self.session.write_continue_response().await.map_err(broken)?;
             }
             // Reserved memory is not resident until the bytes come.
-            let mut body = Vec::with_capacity(declared.min(1 << 20));
+            let mut body = Vec::with_capacity(declared);
             while let Some(bytes) = self.session.read_body_bytes().await.map_err(broken)? {
                 if body.len() + bytes.len() > limit {
                     return Err(too_large());
@@ -129,6 +134,17 @@ impl Client {
     }
 
     /// Whether any of the reply has gone out, after which nothing can be tried again.
+    pub(crate) fn has_events(&self) -> bool {
+        self.has_events
+    }
+
+    /// A comment, for proxies that cut a silent connection.
+    pub(crate) async fn keep_alive(&mut self) -> Result<(), ApiError> {
+        let had_events = self.has_events;
+        self.send(": keep-alive\n\n").await.map(|()| self.has_events = had_events)
+    }
+
+    /// Whether the head has gone out, after which a failure is an event.
     pub(crate) fn is_streaming(&self) -> bool {
         self.streaming
     }
@@ -139,14 +155,19 @@ impl Client {
     }
 
     pub(crate) async fn fail(&mut self, error: &ApiError) {
-        if error.status == 429 {
+        if let Some(wait) = &error.retry_after {
+            self.set_header("retry-after", &**wait);
+        } else if error.status == 429 {
             self.reply_headers.entry(header::RETRY_AFTER).or_insert(HeaderValue::from(1));
         }
-        self.respond(error.status, JSON, error.to_json().as_bytes()).await;
+        let is_anthropic = self.head().uri.path().starts_with("/v1/messages");
+        let body = if is_anthropic { error.to_anthropic_json() } else { error.to_json() };
+        self.respond(error.status, JSON, body.as_bytes()).await;
     }
 
     /// Sends events at once; the first call sends the head too.
     pub(crate) async fn send(&mut self, events: &str) -> Result<(), ApiError> {
+        self.has_events = true;
         let sending = async {
             if !std::mem::replace(&mut self.streaming, true) {
                 let mut head = response_head(200, &self.reply_headers, "text/event-stream")?;

@@ -9,6 +9,7 @@ mod conformance;
 #[cfg(feature = "local")]
 mod engine;
 mod figures;
+mod fleet;
 mod formats;
 mod giving_up;
 mod harness;

@@ -111,7 +111,7 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
     let frugal = self::gateway(&format!("retries = 1\n{settings}{backends}"));
     frugal.until_logged("backend `dead` is not available", 1).await;
     let refused = frugal.post(COMPLETIONS, hello()).await;
-    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("1")));
+    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("7")));
     assert_eq!(good.state().await["requests"], 1);
 }
 

@@ -27,6 +27,7 @@ pub(crate) enum Kind {
     TokenPacking,
     Fidelity,
     LoopingOutput,
+    RefusedFields,
 }
 
 impl Kind {
@@ -46,6 +47,7 @@ impl Kind {
             Self::StillWarming => "an engine was still warming up",
             Self::Fidelity => "the answers differ",
             Self::LoopingOutput => "outputs repeat themselves",
+            Self::RefusedFields => "a server refused some settings",
             Self::OtherTraffic => "an engine had other work",
             Self::TokenPacking => "the engines put different numbers of tokens in an event",
             Self::FewSamples | Self::Incomplete => "there are too few samples",

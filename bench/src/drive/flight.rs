@@ -114,7 +114,8 @@ impl Flight {
         let stop = trial.stop.child_token();
         let sends = calls.iter().enumerate().map(async |(number, call)| {
             let mut record = blank(number);
-            let sending = Sending { config: &trial.config, prepared, call, cancel };
+            let sending =
+                Sending { config: &trial.config, extra: &trial.workload.spec.extra, prepared, call, cancel };
             sending.run(self.origin + start, &mut record, stop.cancelled()).await;
             record
         });

@@ -36,7 +36,7 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     trial.stop.run_until_cancelled(tokio::time::sleep(trial.starts_in().saturating_sub(5 * NAP))).await;
     // Every shard would see the same engine.
     let is_watched = trial.shard.index == 0 && trial.purpose == Purpose::Measure;
-    let scraper = if is_watched { Scraper::start(&trial.contender.backend.link).await } else { None };
+    let scraper = if is_watched { Scraper::start(&trial.contender.served.link).await } else { None };
     trial.stop.run_until_cancelled(tokio::time::sleep(trial.starts_in())).await;
 
     let (flight, tasks, over) =

@@ -65,6 +65,8 @@ struct Standing {
     given_up_at: Option<usize>,
     is_dropped: bool,
     has_answered: bool,
+    /// How many refused fields have been told of.
+    refusals: usize,
 }
 
 pub(crate) struct Rounds<'a> {
@@ -270,6 +272,12 @@ impl<'a> Rounds<'a> {
                 false
             }
         };
+        let omitted = contender.served.omitted_fields();
+        if std::mem::replace(&mut self.standings[backend].refusals, omitted.len()) < omitted.len() {
+            let what =
+                format!("refuses fields that the bench adds, and was sent none of: {}", omitted.join(", "));
+            self.note(IncidentKind::RefusedFields, backend, load, &what)?;
+        }
         self.look_after(backend, load, keeps_failing).await
     }
 

@@ -26,6 +26,8 @@ pub(super) enum Cancel {
 
 pub(super) struct Sending<'a> {
     pub(super) config: &'a Config,
+    /// The fields that the user asked for.
+    pub(super) extra: &'a serde_json::Map<String, serde_json::Value>,
     pub(super) prepared: &'a Prepared,
     pub(super) call: &'a Call,
     pub(super) cancel: Cancel,
@@ -39,7 +41,9 @@ impl Sending<'_> {
         record: &mut Record,
         interrupted: impl Future<Output = ()>,
     ) {
-        let mut reader = Reader::new(self.call, start, self.config.limits.reply());
+        let (served, fresh) =
+            (&self.prepared.served, |start| Reader::new(self.call, start, self.config.limits.reply()));
+        let mut reader = fresh(start);
         let deadline = async {
             match self.cancel {
                 Cancel::After(delay) => sleep(delay).await,
@@ -47,9 +51,26 @@ impl Sending<'_> {
             }
         };
         let leaves_early = matches!(self.cancel, Cancel::AtFirstToken);
+        let sending = async {
+            loop {
+                let omitted = served.omitted_fields().len();
+                match served
+                    .send(self.call, &mut reader, &self.config.timeouts, leaves_early, |_| Ok(()))
+                    .await
+                {
+                    // The refusal was of our own making, so its time is not the engine's.
+                    Err(error)
+                        if served.omits_after(&error, omitted, |field| !self.extra.contains_key(field)) =>
+                    {
+                        reader = fresh(Instant::now())
+                    }
+                    result => break result,
+                }
+            }
+        };
         let (result, ended_by_us) = tokio::select! {
             biased;
-            result = self.prepared.served.send(self.call, &mut reader, &self.config.timeouts, leaves_early, |_| Ok(())) => (result, PLANNED_CANCEL),
+            result = sending => (result, PLANNED_CANCEL),
             () = deadline => (Err(ApiError::cancelled()), PLANNED_CANCEL),
             () = interrupted => (Err(ApiError::cancelled()), INTERRUPTED),
         };

@@ -54,6 +54,7 @@ pub(crate) struct Incident {
 pub(crate) enum IncidentKind {
     GaveUp,
     StillWarming,
+    RefusedFields,
 }
 
 /// The peaks of the gauges, and the rise of the counters.

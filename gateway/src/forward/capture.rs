@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use paceline_catalog::{Served, chat_text};
 use paceline_protocol::Prompt;
 use serde_json::json;
@@ -18,15 +19,16 @@ const BLOCK_TOKENS: usize = 64;
 pub(crate) struct Captured {
     job: Arc<Job>,
     /// `None` when only lengths are kept.
-    body: Option<Vec<u8>>,
+    body: Option<Bytes>,
     served: Option<Arc<Served>>,
     /// Prompt and output tokens of the first call.
     counts: (Option<u32>, Option<u32>),
 }
 
-pub(crate) fn begin(job: &Arc<Job>, body: Vec<u8>) -> Option<Captured> {
+pub(crate) fn begin(job: &Arc<Job>, body: Bytes) -> Option<Captured> {
     let capture = job.config().capture.as_ref()?;
-    let replayable = job.request.endpoint.generates() || !capture.lengths_only;
+    let replayable =
+        job.request.endpoint.generates() || !(capture.lengths_only || job.request.endpoint.is_opaque());
     replayable.then(|| Captured {
         job: job.clone(),
         body: (!capture.lengths_only).then_some(body),

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::pin::pin;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use futures::FutureExt;
@@ -20,7 +20,9 @@ use crate::route::cause_of;
 
 /// A call that has this much waiting for the client stops reading until it has been sent.
 const OUTBOX_BYTES: usize = 32 << 10;
-const MAX_STALE_CONNECTIONS: usize = 3;
+/// A kept connection that ends this soon was closing as it was taken, so the same engine is worth another try.
+const STALE_WITHIN: Duration = Duration::from_millis(250);
+pub(super) const STALE_CONNECTION: &str = "stale_connection";
 
 /// What a finished call adds to the reply.
 pub(crate) struct FinishedCall {
@@ -28,6 +30,8 @@ pub(crate) struct FinishedCall {
     pub(crate) reserved: Reservation,
     pub(crate) prompt_tokens: Option<u32>,
     pub(crate) output_tokens: Option<u32>,
+    /// Of a reply that need not be JSON.
+    pub(crate) content_type: Option<String>,
 }
 
 /// A failure comes with the position of the prompt that it belongs to.
@@ -49,6 +53,7 @@ pub(crate) async fn run(
         // The first call's body stands in for the client's, which is counted already.
         body_bytes: if number > 0 { call.body.len() } else { 0 },
         events,
+        noted_header: None,
     };
     recorder.follow(&call);
     let result = async {
@@ -58,6 +63,9 @@ pub(crate) async fn run(
         let _slot = attempt.node.slot(job.config(), number > 0).await?;
         let reader = recorder.sending(&call, queued.elapsed());
         exchange.converse(served, reader).await?;
+        reader
+            .response_id()
+            .inspect(|id| job.shared.stored_responses.remember(id, &job.model, attempt.node.lasting_name()));
         if reader.usage().is_none() {
             Box::pin(served.count_missing_usage(&job.request, &call, reader)).await;
             reader.usage().inspect(|_| job.shared.metrics.repaired(served, "usage"));
@@ -68,12 +76,16 @@ pub(crate) async fn run(
     let error = result.await.err().map(|error| blame(attempt, error));
     let (prompt_tokens, output_tokens) = recorder.close(error.as_ref());
     match error {
-        Some(error) => Err((call.input, error)),
+        Some(mut error) => {
+            error.retry_after = exchange.noted_header.filter(|_| error.from_engine).map(Into::into);
+            Err((call.input, error))
+        }
         None => Ok(FinishedCall {
             part: exchange.part,
             reserved: exchange.reserved,
             prompt_tokens,
             output_tokens,
+            content_type: exchange.noted_header,
         }),
     }
 }
@@ -82,6 +94,10 @@ fn blame(attempt: &Attempt, mut error: ApiError) -> ApiError {
     // The client's key was fine; ours was not.
     if matches!(error.status, 401 | 403) && !attempt.node.backend.config.forward_client_key {
         (error.status, error.kind) = (502, ErrorKind::Engine);
+    }
+    // Clients retry a 500, and this one would fail again.
+    if error.status == 500 && matches!(error.kind, ErrorKind::Client | ErrorKind::Unsupported) {
+        error.status = 400;
     }
     error.within(format_args!("backend `{}`", attempt.node.name()))
 }
@@ -94,6 +110,8 @@ struct Exchange<'a> {
     body_bytes: usize,
     /// `None` for a mirror, whose output goes nowhere.
     events: Option<&'a Outbox>,
+    /// A refusal's `Retry-After`, or the type of a reply that need not be JSON.
+    noted_header: Option<String>,
 }
 
 impl Exchange<'_> {
@@ -101,8 +119,17 @@ impl Exchange<'_> {
         let (job, timeouts) = (self.attempt.job, &self.attempt.job.config().timeouts);
         let deadline = pin!(sleep(timeouts.first_token));
         let mut reading = Reading::new(reader, timeouts, deadline);
-        let mut session = reading.head(Box::pin(self.send())).await?;
-        reading.reader.status(session.get_status().map_or(502, |status| status.as_u16()));
+        let health = &self.attempt.node.health;
+        health.request_sent();
+        let mut session = reading.head(Box::pin(self.send(served))).await?;
+        let status = session.get_status().map_or(502, |status| status.as_u16());
+        reading.reader.status(status);
+        if status != 200 {
+            health.heard_from();
+        }
+        let noted =
+            if status >= 400 { Some("retry-after") } else { job.verbatim.as_ref().map(|_| "content-type") };
+        self.noted_header = noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
         let (mut goes_on, mut is_broken) = (true, false);
         while goes_on {
             if self.events.is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES) {
@@ -114,6 +141,9 @@ impl Exchange<'_> {
                 None => Ok(()),
             };
             goes_on = reading.next(read, sink).await?;
+            if reading.reader.has_token() || !goes_on {
+                health.heard_from();
+            }
             self.account(reading.reader)?;
         }
         let will_close = served.dialect.quirks.hangs_up && reading.reader.is_done();
@@ -128,68 +158,79 @@ impl Exchange<'_> {
         self.reserved.resize(self.body_bytes + reader.buffered().max(self.part.buffered()))
     }
 
-    /// Sends the call and reads the head of its reply.
-    async fn send(&self) -> Result<HttpSession, ApiError> {
-        let Attempt { job, node, .. } = self.attempt;
-        let mut stale = 0;
-        loop {
-            let kept = (stale < MAX_STALE_CONNECTIONS).then(|| node.pool.take()).flatten();
-            let is_new = kept.is_none();
-            let mut stream = match kept {
-                Some(stream) => stream,
-                // Boxed, or every open stream would carry the space for a TLS handshake.
-                None => {
-                    Box::pin(node.pool.connect(
-                        &node.backend.link,
-                        &job.fleet.connector,
-                        job.config().timeouts.connect,
-                    ))
-                    .await?
-                }
-            };
-            // pingora would send the head by itself, which costs both sides a system call and a wake-up.
-            let written = async {
-                stream.write_all_buf(&mut Buf::chain(&self.head()[..], &self.call.body[..])).await?;
-                stream.flush().await
-            };
-            // An engine may refuse a body and close before it has read all; its reason is worth reading.
-            let _ = written.await;
-            let mut session = HttpSession::new(stream);
-            let error = loop {
-                match session.read_response().await {
-                    Ok(_) if session.get_status().is_some_and(|status| status.is_informational()) => {}
-                    Ok(_) => return Ok(session),
-                    Err(error) => break error,
-                }
-            };
-            if is_new {
-                return Err(ApiError::unreachable(format!(
-                    "the connection ended before a reply: {}",
-                    cause_of(&error)
-                )));
+    /// Sends the call, once, and reads the head of its reply.
+    async fn send(&self, served: &Served) -> Result<HttpSession, ApiError> {
+        let Attempt { job, node, retry, .. } = self.attempt;
+        // The other kept connections of an engine that has restarted are as dead as the first.
+        let kept = (*retry == 0).then(|| node.pool.take()).flatten();
+        let taken_at = kept.is_some().then(Instant::now);
+        let mut stream = match kept {
+            Some(stream) => stream,
+            // Boxed, or every open stream would carry the space for a TLS handshake.
+            None => {
+                Box::pin(node.pool.connect(
+                    &node.backend.link,
+                    &job.fleet.connector,
+                    job.config().timeouts.connect,
+                ))
+                .await?
             }
-            stale += 1;
+        };
+        let body = job
+            .verbatim
+            .as_ref()
+            .map_or([&self.call.body[..], &[], &[]], |it| it.with_model(&served.upstream));
+        // pingora would send the head by itself, which costs both sides a system call and a wake-up.
+        let written = async {
+            let head = self.head(body.iter().map(|piece| piece.len()).sum());
+            stream.write_all_buf(&mut Buf::chain(&head[..], body[0]).chain(body[1]).chain(body[2])).await?;
+            stream.flush().await
+        };
+        // An engine may refuse a body and close before it has read all; its reason is worth reading.
+        let _ = written.await;
+        let mut session = HttpSession::new(stream);
+        let cause = loop {
+            match session.read_response().await {
+                Ok(_) if session.get_status().is_some_and(|status| status.is_informational()) => {}
+                Ok(_) => return Ok(session),
+                Err(error) => break cause_of(&error),
+            }
+        };
+        let mut error = ApiError::unreachable(format!("the connection ended before a reply: {cause}"));
+        if taken_at.is_some_and(|at| at.elapsed() < STALE_WITHIN) {
+            STALE_CONNECTION.clone_into(&mut error.code);
         }
+        Err(error)
     }
 
     /// Every value in it has been parsed as a URL or a header's value, so none can hold a line break.
-    fn head(&self) -> Vec<u8> {
+    fn head(&self, length: usize) -> Vec<u8> {
         let (job, backend) = (self.attempt.job, &self.attempt.node.backend);
-        let mut head = Vec::with_capacity(256);
+        let (method, path, content_type) = match &job.verbatim {
+            Some(it) => (it.method.as_str(), &*it.path, &*it.content_type),
+            None => ("POST", self.call.wire.path(), JSON),
+        };
+        let mut head = Vec::with_capacity(320);
         let _ = write!(
             head,
-            "POST {} HTTP/1.1\r\nhost: {}\r\ncontent-type: {JSON}\r\ncontent-length: {}\r\n{REQUEST_ID}: {}\r\n",
-            backend.link.path(self.call.wire.path()),
+            "{method} {} HTTP/1.1\r\nhost: {}\r\ncontent-type: {content_type}\r\ncontent-length: {length}\r\n{REQUEST_ID}: {}\r\nvia: ",
+            backend.link.path(path),
             backend.link.base().authority(),
-            self.call.body.len(),
             job.request_id,
         );
-        let may_pass = |name: &&str| backend.config.forward_client_key || !KEY_HEADERS.contains(name);
+        let (hops, own) = (job.headers.iter().filter(|(name, _)| *name == "via"), backend.link.headers());
+        hops.for_each(|(_, earlier)| head.extend([earlier.as_bytes(), b", "].concat()));
+        let _ = write!(head, "1.1 {}\r\n", job.shared.name);
+        let may_pass = |name: &str| match KEY_HEADERS.contains(&name) {
+            true => backend.config.forward_client_key,
+            false => name != "via" && !own.contains_key(name),
+        };
         let carried =
             job.headers.iter().filter(|(name, _)| may_pass(name)).map(|(name, value)| (*name, value));
-        let has_clients_key = carried.clone().any(|(name, _)| name == "authorization");
-        let own_key = backend.link.authorization().filter(|_| !has_clients_key);
-        for (name, value) in carried.chain(own_key.map(|key| ("authorization", key))) {
+        let own = own.iter().map(|(name, value)| (name.as_str(), value));
+        for (name, value) in
+            carried.clone().chain(own.filter(|(name, _)| carried.clone().all(|(theirs, _)| theirs != *name)))
+        {
             head.extend([name.as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         head.extend(b"\r\n");

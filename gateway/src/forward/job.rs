@@ -12,18 +12,22 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::verbatim::{StoredResponses, Verbatim};
 use crate::budget::{Budget, Reservation};
 use crate::observe::{Journal, Metrics};
 use crate::route::{Fleet, Node};
 
 /// The only headers of a client's that reach an engine, beside its request id.
-pub(crate) const CARRIED_HEADERS: [&str; 4] =
-    ["traceparent", "tracestate", "anthropic-version", "anthropic-beta"];
+pub(crate) const CARRIED_HEADERS: [&str; 5] =
+    ["via", "traceparent", "tracestate", "anthropic-version", "anthropic-beta"];
 /// These go only to a backend with `forward_client_key`.
 pub(crate) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 
 /// What every request uses, and lasts as long as the gateway.
 pub(crate) struct Shared {
+    /// Goes into `Via`, so that a request which comes round again is known.
+    pub(crate) name: String,
+    pub(crate) stored_responses: StoredResponses,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) buffered_bytes: Budget,
     pub(crate) request_log: Journal,
@@ -42,6 +46,8 @@ impl Shared {
             request_log: Journal::start(metrics.dropped_lines("request_log")),
             capture: Journal::start(metrics.dropped_lines("capture")),
             metrics,
+            name: format!("paceline-{:012x}", rand::random::<u64>() >> 16),
+            stored_responses: StoredResponses::default(),
             buffered_bytes: Budget::default(),
             capture_hasher: RandomState::new(),
             stopping,
@@ -62,6 +68,11 @@ pub(crate) struct Job {
     pub(crate) request_id: String,
     pub(crate) model: String,
     pub(crate) request: Request,
+    pub(crate) verbatim: Option<Verbatim>,
+    /// The name of the client's key.
+    pub(crate) key: Option<String>,
+    /// Whether it is about a stored response, which a backend may just not have.
+    pub(crate) seeks_stored: bool,
     pub(crate) reply: Reply,
     pub(crate) headers: Vec<(&'static str, HeaderValue)>,
     pub(crate) is_pinned: bool,

@@ -7,6 +7,8 @@ mod job;
 mod mirror;
 mod recorder;
 mod retry;
+mod verbatim;
 
 pub(crate) use job::{CARRIED_HEADERS, Job, KEY_HEADERS, Shared};
 pub(crate) use retry::answer;
+pub(crate) use verbatim::Verbatim;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_protocol::{ApiError, Call, Reader, Record};
+use paceline_protocol::{ApiError, Call, ErrorKind, Reader, Record};
 
 use super::job::Attempt;
 use crate::observe::Series;
@@ -29,6 +29,7 @@ impl<'a> Recorder<'a> {
         let started_at = job.received_at.saturating_add(began - job.received).unwrap_or(job.received_at);
         let mut record = Record::new(id, node.name(), &job.model, started_at);
         record.request_id = Some(job.request_id.clone());
+        (record.key, record.endpoint) = (job.key.clone(), Some(job.request.endpoint.path().into()));
         record.retry = (retry > 0).then_some(retry);
         record.mirror = is_mirror;
         let series = job.shared.metrics.series(node.name(), &job.model, is_mirror);
@@ -66,18 +67,30 @@ impl<'a> Recorder<'a> {
             None => node.health.request_succeeded(),
             Some(error) => {
                 record.fail(error);
-                if error.from_engine && !error.kind.blames_backend() {
-                    // An engine's refusal often quotes the prompt.
-                    record.error = Some(format!(
-                        "backend `{}` refused the request with status {}",
+                if error.from_engine {
+                    // An engine's own words often quote the prompt.
+                    let verb = if error.kind.blames_backend() { "failed" } else { "refused the request" };
+                    record.error =
+                        Some(format!("backend `{}` {verb} with status {}", node.name(), error.status));
+                }
+                let was_left_waiting = error.kind == ErrorKind::Cancelled
+                    && self.reader.as_ref().is_some_and(|reader| !reader.has_token());
+                if error.kind.blames_backend() {
+                    node.health.request_failed(
                         node.name(),
-                        error.status
-                    ));
-                } else if error.kind.blames_backend() {
-                    node.health.request_failed(node.name(), &job.config().health, error);
+                        &job.config().health,
+                        record.error.as_deref().unwrap_or_default(),
+                    );
+                } else if was_left_waiting && job.fleet.is_hung(node) {
+                    node.health.request_failed(
+                        node.name(),
+                        &job.config().health,
+                        "it answers nothing, while other backends do",
+                    );
                 }
             }
         }
+        job.shared.metrics.count_for_key(&record);
         self.series.observe(&record);
         job.shared.request_log.write(|| serde_json::to_string(&record).unwrap_or_default());
         let counts = (record.prompt_tokens, record.output_tokens);

@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
+use bytes::Bytes;
 use paceline_catalog::{Fitted, PIN_HEADER, Served};
 use paceline_protocol::{ApiError, ErrorKind, Plan};
 
+use tokio::time::sleep;
+
 use super::capture;
-use super::exchange::FinishedCall;
+use super::exchange::{FinishedCall, STALE_CONNECTION};
 use super::job::{Attempt, Job, Outbox};
 use super::mirror;
 use crate::client::{Client, JSON};
@@ -22,12 +25,12 @@ const TEMPLATE_HEADER: &str = "x-paceline-template";
 /// `body` is the client's, for the capture.
 pub(crate) async fn answer(
     job: &Arc<Job>,
-    body: Vec<u8>,
+    body: Bytes,
     mut route: Route,
     client: &mut Client,
 ) -> Result<(), ApiError> {
     let captured = &mut capture::begin(job, body);
-    let (mut retry, mut is_mirrored) = (0, job.is_pinned);
+    let (mut retry, mut is_mirrored) = (0, job.is_pinned || job.verbatim.is_some());
     let mut node = job.fleet.pick(&mut route, &job.request)?;
     let mut failure: Option<ApiError> = None;
     loop {
@@ -63,14 +66,19 @@ pub(crate) async fn answer(
         // After a timeout the client has waited long enough.
         let is_fault = error.kind == ErrorKind::Busy
             || (error.kind.blames_backend() && error.kind != ErrorKind::Timeout);
-        let is_misfit = error.kind == ErrorKind::Unsupported;
-        let may_retry = !client.is_streaming() && (is_misfit || (is_fault && retry < job.config().retries));
+        let is_misfit =
+            error.kind == ErrorKind::Unsupported || (job.seeks_stored && error.kind == ErrorKind::Client);
+        let may_retry = !client.has_events() && (is_misfit || (is_fault && retry < job.config().retries));
+        let was_stale = error.code == STALE_CONNECTION && !error.from_engine;
         // If one backend was down and the next lacks a feature, the outage is the real cause.
         let error = failure
             .take()
             .filter(|earlier| is_misfit && earlier.kind != ErrorKind::Unsupported)
             .unwrap_or(error);
-        let Some(next) = may_retry.then(|| job.fleet.pick(&mut route, &job.request).ok()).flatten() else {
+        let Some(next) = may_retry
+            .then(|| job.fleet.pick(&mut route, &job.request).ok().or(was_stale.then(|| node.clone())))
+            .flatten()
+        else {
             return Err(error);
         };
         if is_fault {
@@ -102,6 +110,7 @@ async fn relay(
     client: &mut Client,
 ) -> Result<Vec<FinishedCall>, ApiError> {
     let (outbox, mut sending) = (Outbox::default(), String::new());
+    let keep_alive = attempt.job.config().timeouts.keep_alive.filter(|_| attempt.job.request.stream);
     let mut calls = pin!(attempt.run(served, plan, Some(&outbox)));
     loop {
         // Only polling the calls fills the outbox, so it needs no waker of its own.
@@ -113,6 +122,10 @@ async fn relay(
         let result = tokio::select! {
             biased;
             result = progress => result,
+            () = async { Box::pin(sleep(keep_alive.unwrap_or_default())).await }, if keep_alive.is_some() => {
+                client.keep_alive().await?;
+                continue;
+            }
             left = client.left() => return Err(left),
         };
         // What came before a failure still belongs to the client.
@@ -127,12 +140,13 @@ async fn relay(
     }
 }
 
-async fn finish(job: &Job, calls: Vec<FinishedCall>, client: &mut Client) {
+async fn finish(job: &Job, mut calls: Vec<FinishedCall>, client: &mut Client) {
+    let content_type = calls.first_mut().and_then(|call| call.content_type.take());
     let (parts, _reserved): (Vec<_>, Vec<_>) =
         calls.into_iter().map(|call| (call.part, call.reserved)).unzip();
     let ending = job.reply.finish(parts);
     match job.request.stream {
         true => client.end_stream(&ending).await,
-        false => client.respond(200, JSON, ending.as_bytes()).await,
+        false => client.respond(200, content_type.as_deref().unwrap_or(JSON), ending.as_bytes()).await,
     }
 }

@@ -17,6 +17,7 @@ pub(crate) struct Keys(Vec<Key>);
 
 struct Key {
     secret: String,
+    name: String,
     per_minute: Option<NonZero<u32>>,
     /// When the key's allowance will be whole again.
     replenished: Arc<Mutex<Instant>>,
@@ -25,14 +26,15 @@ struct Key {
 impl Keys {
     /// A key that `old` has too keeps its place in its rate limit.
     pub(crate) fn new(keys: &[ApiKey], old: Option<&Self>) -> Self {
-        let key = |key: &ApiKey| {
+        let key = |(position, key): (usize, &ApiKey)| {
             let secret = key.secret();
             let earlier = old.and_then(|old| old.0.iter().find(|old| old.secret == secret));
             let replenished =
                 earlier.map_or_else(|| Arc::new(Mutex::new(Instant::now())), |old| old.replenished.clone());
-            Key { secret, per_minute: key.requests_per_minute, replenished }
+            let name = key.name.clone().unwrap_or_else(|| format!("key-{}", position + 1));
+            Key { secret, name, per_minute: key.requests_per_minute, replenished }
         };
-        Self(keys.iter().map(key).collect())
+        Self(keys.iter().enumerate().map(key).collect())
     }
 
     /// Only requests that reach an engine count against the rate.
@@ -57,6 +59,7 @@ impl Keys {
                 "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
             ));
         };
+        client.key = Some(key.name.clone());
         let Some(per_minute) = key.per_minute.filter(|_| counts) else { return Ok(()) };
         spend(&mut key.replenished.lock(), per_minute, Instant::now()).map_err(|wait| {
             client.set_header("retry-after", wait.as_secs_f64().ceil().to_string());

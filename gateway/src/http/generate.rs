@@ -3,13 +3,18 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
+use indexmap::IndexSet;
 use jiff::Timestamp;
 use paceline_catalog::{PIN_HEADER, block_in_place_if_large};
-use paceline_protocol::{ApiError, Endpoint, Reply, Request};
+use paceline_protocol::{ApiError, Endpoint, Object, Reply, Request};
 
-use crate::client::Client;
-use crate::forward::{self, CARRIED_HEADERS, Job, KEY_HEADERS, Shared};
+use crate::budget::Reservation;
+use crate::client::{Client, JSON};
+use crate::forward::{self, CARRIED_HEADERS, Job, KEY_HEADERS, Shared, Verbatim};
 use crate::route::Fleet;
+
+const SMALL_BODY_BYTES: usize = 256 << 10;
 
 pub(super) async fn generate(
     shared: &Arc<Shared>,
@@ -18,14 +23,78 @@ pub(super) async fn generate(
     endpoint: Endpoint,
 ) -> Result<(), ApiError> {
     let config = &fleet.catalog.config;
+    if client.header("via").is_some_and(|hops| hops.contains(&shared.name)) {
+        return Err(ApiError::new(
+            508,
+            "loop_detected",
+            "the request came back to this gateway: two gateways list each other",
+        ));
+    }
     let mut body_bytes = shared.buffered_bytes.reserve_up_to(config.limits.buffered_bytes);
-    let body = client.read_body(config.limits.body_bytes, &mut body_bytes).await?;
-    let (received, received_at, limits) = (Instant::now(), Timestamp::now(), config.limits.request());
+    let body = Bytes::from(client.read_body(config.limits.body_bytes, &mut body_bytes).await?);
+    if endpoint == Endpoint::StoredResponse {
+        return Box::pin(find_stored(shared, fleet, client)).await;
+    }
+    body_bytes.resize(cost(&body, config.limits.buffered_bytes))?;
+    forward(shared, fleet, client, endpoint, (body, body_bytes), None).await
+}
 
-    let (fields, asked) = block_in_place_if_large(body.len(), || Request::open(&body, &limits))?;
+/// What a body takes in memory while it is parsed and sent on. One that is alone is never refused for that.
+fn cost(body: &[u8], budget: usize) -> usize {
+    if body.len() < SMALL_BODY_BYTES {
+        return body.len();
+    }
+    let as_ids = size_of::<u32>() * memchr::memchr_iter(b',', body).count();
+    (2 * body.len() + as_ids.max(body.len())).min(budget / 4 * 3).max(body.len())
+}
+
+/// A response that this gateway did not see may be with any model's backends.
+async fn find_stored(shared: &Arc<Shared>, fleet: &Arc<Fleet>, client: &mut Client) -> Result<(), ApiError> {
+    let known = stored_id(client).and_then(|id| shared.stored_responses.find(id));
+    let nodes = client.header(PIN_HEADER).map_or(&fleet.nodes[..], |name| fleet.named(name));
+    let mut result = Err(ApiError::new(404, "not_found", "no backend has that response"));
+    let first_models = nodes.iter().filter_map(|node| node.model_names().into_iter().next());
+    for model in known.map_or_else(|| first_models.collect(), |(model, _)| IndexSet::from([model])) {
+        let empty = (Bytes::new(), shared.buffered_bytes.reserve_up_to(0));
+        result = forward(shared, fleet, client, Endpoint::StoredResponse, empty, Some(model)).await;
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
+}
+
+fn stored_id(client: &Client) -> Option<&str> {
+    client.head().uri.path().strip_prefix("/v1/responses/")?.split('/').next()
+}
+
+async fn forward(
+    shared: &Arc<Shared>,
+    fleet: &Arc<Fleet>,
+    client: &mut Client,
+    endpoint: Endpoint,
+    (body, body_bytes): (Bytes, Reservation),
+    model: Option<String>,
+) -> Result<(), ApiError> {
+    let (received, received_at, limits) =
+        (Instant::now(), Timestamp::now(), fleet.catalog.config.limits.request());
+    let verbatim = endpoint.is_opaque().then(|| Verbatim {
+        method: client.head().method.clone(),
+        path: client.head().uri.path_and_query().map_or(String::new(), ToString::to_string),
+        content_type: client.header("content-type").unwrap_or(JSON).to_owned(),
+        body: body.clone(),
+    });
+    let (fields, asked) = match &verbatim {
+        Some(verbatim) => (Object::default(), model.or_else(|| verbatim.model())),
+        None => block_in_place_if_large(body.len(), || Request::open(&body, &limits))?,
+    };
     let pin = client.header(PIN_HEADER).map(str::to_owned);
-    let route = fleet.route(asked.as_deref(), pin.as_deref()).await?;
-    let settings = fleet.catalog.model(&route.model);
+    let mut route = fleet.route(asked.as_deref(), pin.as_deref()).await?;
+    let stored = stored_id(client)
+        .or_else(|| (endpoint == Endpoint::Responses).then(|| fields.get("previous_response_id"))?);
+    route.holder = stored.and_then(|id| Some(shared.stored_responses.find(id)?.1));
+    let (seeks_stored, settings) =
+        (stored.is_some() && route.holder.is_none(), fleet.catalog.model(&route.model));
     let request =
         block_in_place_if_large(body.len(), || Request::new(endpoint, fields, &settings.defaults, &limits))?;
     let headers = CARRIED_HEADERS
@@ -45,6 +114,9 @@ pub(super) async fn generate(
             received_at.as_second(),
         ),
         request,
+        verbatim,
+        key: client.key.clone(),
+        seeks_stored,
         headers: headers.collect(),
         is_pinned: pin.is_some(),
         received,

@@ -22,6 +22,7 @@ enum Page {
     Metrics,
     Stats,
     Ui,
+    Root,
 }
 
 impl Page {
@@ -35,6 +36,7 @@ impl Page {
             "/metrics" => Self::Metrics,
             "/stats" => Self::Stats,
             "/ui" => Self::Ui,
+            "/" => Self::Root,
             _ => match path.strip_prefix("/v1/models/") {
                 Some(name) => {
                     Self::Model(percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned())
@@ -56,7 +58,7 @@ pub(super) async fn handle(
         return preflight(client).await;
     }
     let takes_body = matches!(page, Some(Page::Generate(_) | Page::Tokenize | Page::Detokenize));
-    if !matches!(page, Some(Page::Health | Page::Ready))
+    if !matches!(page, Some(Page::Health | Page::Ready | Page::Root))
         && let Err(refusal) = active.keys.admit(client, takes_body)
     {
         let is_browser = client.header("accept").is_some_and(|types| types.contains("text/html"));
@@ -70,7 +72,9 @@ pub(super) async fn handle(
         ApiError::new(404, "not_found", format!("there is no route {:.200}", client.head().uri.path()))
     })?;
     let allowed = if takes_body { Method::POST } else { Method::GET };
-    if method != allowed && (takes_body || method != Method::HEAD) {
+    let is_stored = matches!(page, Page::Generate(Endpoint::StoredResponse))
+        && matches!(method, Method::GET | Method::DELETE);
+    if method != allowed && (takes_body || method != Method::HEAD) && !is_stored {
         client.set_header("allow", allowed.as_str());
         return Err(ApiError::new(405, "method_not_allowed", format!("this route takes {allowed}")));
     }
@@ -78,6 +82,11 @@ pub(super) async fn handle(
         Page::Generate(endpoint) => return generate(shared, fleet, client, endpoint).await,
         Page::Ui => {
             ui::respond(client, 200).await;
+            return Ok(());
+        }
+        Page::Root => {
+            client.set_header("location", "ui");
+            client.respond(302, "text/plain", b"See /ui\n").await;
             return Ok(());
         }
         Page::Metrics => {
@@ -112,7 +121,7 @@ async fn preflight(client: &mut Client) -> Result<(), ApiError> {
     let asked =
         client.header("access-control-request-headers").unwrap_or("authorization, content-type").to_owned();
     client.set_header("access-control-allow-headers", asked);
-    client.set_header("access-control-allow-methods", "GET, POST");
+    client.set_header("access-control-allow-methods", "GET, POST, DELETE");
     client.set_header("access-control-max-age", "600");
     client.respond(204, "text/plain", b"").await;
     Ok(())

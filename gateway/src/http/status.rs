@@ -13,14 +13,7 @@ use crate::route::{Fleet, Node, Status, model_names};
 
 /// Beside OpenAI's fields, each entry says which backends serve it: `bench --gateway` reads that.
 pub(crate) async fn models(fleet: &Fleet) -> Vec<Value> {
-    let probes = fleet
-        .nodes
-        .iter()
-        .filter(|node| node.health.status() != Status::Down)
-        .map(|node| node.backend.identify());
-    let _ =
-        tokio::time::timeout(fleet.catalog.config.timeouts.connect, futures::future::join_all(probes)).await;
-    fleet.identify(&fleet.nodes).await;
+    fleet.catch_up().await;
     let mut entries = Vec::new();
     for name in model_names(&fleet.nodes) {
         let settings = fleet.catalog.model(&name);
@@ -92,6 +85,8 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             "backend": node.name(),
             "engine": node.backend.known().map(|identity| identity.dialect.engine),
             "up": node.health.status() == Status::Up,
+            "reason": node.health.reason(),
+            "models": node.model_names(),
             "engines_up": nodes.iter().filter(|node| node.health.status() == Status::Up).count(),
             "queued": nodes.iter().map(|node| node.queue_length()).sum::<usize>(),
         });
@@ -114,5 +109,6 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             backends.push(identity);
         }
     }
-    json!({"backends": backends, "recent_requests": shared.metrics.recent()})
+    let [recent, of_page] = shared.metrics.recent();
+    json!({"backends": backends, "recent_requests": recent, "page_requests": of_page})
 }

@@ -1,7 +1,7 @@
 //! `/tokenize` and `/detokenize`, by the model's tokenizer or an engine's.
 
 use paceline_catalog::{PIN_HEADER, block_in_place_if_large};
-use paceline_protocol::{ApiError, Request};
+use paceline_protocol::{ApiError, Engine, Request};
 use serde_json::Value;
 
 use crate::client::Client;
@@ -22,15 +22,26 @@ pub(super) async fn tokenize(
     let (tokenizer, vocabulary) = match &fleet.catalog.model(&route.model).tokenizer {
         Some(local) => (paceline_catalog::Tokenizer::Local(local.clone()), Some(local.vocabulary())),
         None => {
-            route.nodes.sort_by_key(|node| node.health.status() == Status::Down);
-            let tokenizers = route.nodes.iter().map(|node| {
-                Box::pin(async {
+            route.nodes.sort_by_key(|node| {
+                (
+                    node.health.status() != Status::Up,
+                    node.served(&route.model).is_none_or(|it| it.dialect.engine == Engine::Openai),
+                )
+            });
+            let mut found = Err(ApiError::unreachable("no backend is left to try"));
+            // One at a time: a backend may be a gateway that lists this one.
+            for node in &route.nodes {
+                let asking = async {
                     let served = node.identify(&route.model).await?;
                     let details = served.details().await?;
-                    Ok::<_, ApiError>((served.tokenizer(details)?.clone(), details.vocabulary))
-                })
-            });
-            futures::future::select_ok(tokenizers.collect::<Vec<_>>()).await?.0
+                    Ok((served.tokenizer(details)?.clone(), details.vocabulary))
+                };
+                found = asking.await;
+                if found.is_ok() {
+                    break;
+                }
+            }
+            found?
         }
     };
     if to_ids {

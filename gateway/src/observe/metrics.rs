@@ -22,7 +22,10 @@ const RECENT_REQUESTS: usize = 50;
 pub(crate) struct Metrics {
     registry: Registry,
     series: RwLock<Vec<Arc<Series>>>,
-    recent: Mutex<VecDeque<Record>>,
+    /// Of everybody, and of the live page, whose own must outlast a flood of the others.
+    recent: Mutex<[VecDeque<Record>; 2]>,
+    key_requests: IntCounterVec,
+    key_tokens: IntCounterVec,
     requests: IntCounterVec,
     in_flight: IntGaugeVec,
     /// Prompt, cached and output.
@@ -89,6 +92,16 @@ impl Metrics {
                 "requests_total",
                 "Upstream requests, by how they ended",
                 &["backend", "model", "traffic", "outcome"],
+            ),
+            key_requests: counter(
+                "key_requests_total",
+                "Upstream requests, by the name of the client's key",
+                &["key", "endpoint", "outcome"],
+            ),
+            key_tokens: counter(
+                "key_tokens_total",
+                "Tokens, by the name of the client's key",
+                &["key", "endpoint", "kind"],
             ),
             in_flight: gauge("requests_in_flight", "Upstream requests under way", SERIES),
             tokens: [
@@ -227,14 +240,30 @@ impl Metrics {
 
     pub(crate) fn remember(&self, mut record: Record) {
         record.gaps_ms = Vec::new();
-        let mut recent = self.recent.lock();
-        recent.truncate(RECENT_REQUESTS - 1);
-        recent.push_front(record);
+        let [all, of_page] = &mut *self.recent.lock();
+        if record.request_id.as_ref().is_some_and(|id| id.starts_with("ui-")) {
+            of_page.truncate(RECENT_REQUESTS - 1);
+            of_page.push_front(record.clone());
+        }
+        all.truncate(RECENT_REQUESTS - 1);
+        all.push_front(record);
     }
 
-    /// The newest first, without their gaps.
-    pub(crate) fn recent(&self) -> Vec<Record> {
-        self.recent.lock().iter().cloned().collect()
+    /// The newest first, without their gaps: everybody's, and the live page's.
+    pub(crate) fn recent(&self) -> [VecDeque<Record>; 2] {
+        self.recent.lock().clone()
+    }
+
+    pub(crate) fn count_for_key(&self, record: &Record) {
+        let Some((key, endpoint)) =
+            record.key.as_deref().zip(record.endpoint.as_deref()).filter(|_| !record.mirror)
+        else {
+            return;
+        };
+        self.key_requests.with_label_values(&[key, endpoint, &record.outcome.to_string()]).inc();
+        for (kind, tokens) in [("prompt", record.prompt_tokens), ("output", record.output_tokens)] {
+            self.key_tokens.with_label_values(&[key, endpoint, kind]).inc_by(tokens.unwrap_or(0).into());
+        }
     }
 
     pub(crate) fn render<'a>(
@@ -267,6 +296,7 @@ impl Series {
         {
             counter.inc_by(count.unwrap_or(0).into());
         }
+        self.stats.lock().record(record, Instant::now());
         if record.outcome != Outcome::Ok {
             return;
         }
@@ -276,7 +306,6 @@ impl Series {
             millis.inspect(|millis| histogram.observe(millis / 1e3));
         }
         record.gaps_ms.iter().for_each(|&gap| itl.observe(f64::from(gap) / 1e3));
-        self.stats.lock().record(record, Instant::now());
     }
 }
 

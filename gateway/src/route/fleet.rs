@@ -21,6 +21,8 @@ pub(crate) struct Fleet {
 pub(crate) struct Route {
     pub(crate) model: String,
     pub(crate) nodes: Vec<Arc<Node>>,
+    /// The engine that has the stored response which the request is about.
+    pub(crate) holder: Option<String>,
 }
 
 impl Fleet {

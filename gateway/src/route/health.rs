@@ -1,8 +1,16 @@
-//! Which backends get traffic: ejected after failures, and back when a check passes.
+//! Which backends get traffic. One that fails its checks is back when they pass. One that fails
+//! requests is kept out for longer each time, and then gets one request to prove itself with.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use paceline_catalog::HealthConfig;
 use paceline_protocol::ApiError;
 use parking_lot::Mutex;
+
+const LONGEST_EJECTION: Duration = Duration::from_secs(60);
+/// An engine that has said nothing for this long, while its peers have answered, may be hung.
+const SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Status {
@@ -13,7 +21,11 @@ pub(crate) enum Status {
 }
 
 #[derive(Default)]
-pub(crate) struct Health(Mutex<Tally>);
+pub(crate) struct Health {
+    tally: Mutex<Tally>,
+    /// Whether `silent_since` is set, so that a token costs no lock.
+    is_awaited: AtomicBool,
+}
 
 #[derive(Default)]
 struct Tally {
@@ -21,27 +33,73 @@ struct Tally {
     /// Apart from each other, since an engine can pass its checks and fail every request.
     failed_checks: u32,
     failed_requests: u32,
+    /// Since its last success.
+    ejections: u32,
+    ejected_until: Option<Instant>,
+    /// When the first call was sent that no sign of life has followed.
+    silent_since: Option<Instant>,
+    answered_at: Option<Instant>,
+    reason: Option<String>,
 }
 
 impl Health {
     pub(crate) fn status(&self) -> Status {
-        self.0.lock().status
+        self.tally.lock().status
+    }
+
+    /// Why it is down.
+    pub(crate) fn reason(&self) -> Option<String> {
+        let tally = self.tally.lock();
+        tally.reason.clone().filter(|_| tally.status == Status::Down)
+    }
+
+    pub(crate) fn request_sent(&self) {
+        if !self.is_awaited.swap(true, Relaxed) {
+            self.tally.lock().silent_since = Some(Instant::now());
+        }
+    }
+
+    /// A token, or any whole reply.
+    pub(crate) fn heard_from(&self) {
+        if self.is_awaited.load(Relaxed) {
+            let mut tally = self.tally.lock();
+            self.is_awaited.store(false, Relaxed);
+            (tally.silent_since, tally.answered_at) = (None, Some(Instant::now()));
+        }
+    }
+
+    pub(super) fn answered_at(&self) -> Option<Instant> {
+        self.tally.lock().answered_at
+    }
+
+    /// `latest` is when any of its peers last answered.
+    pub(super) fn is_silent(&self, latest: Option<Instant>) -> bool {
+        self.tally.lock().silent_since.is_some_and(|since| latest > Some(since) && since.elapsed() > SILENCE)
+    }
+
+    pub(super) fn is_on_trial(&self) -> bool {
+        self.tally.lock().ejections > 0
     }
 
     pub(crate) fn request_succeeded(&self) {
-        self.0.lock().failed_requests = 0;
+        let mut tally = self.tally.lock();
+        (tally.failed_requests, tally.ejections, tally.ejected_until) = (0, 0, None);
     }
 
-    pub(crate) fn request_failed(&self, name: &str, config: &HealthConfig, error: &ApiError) {
-        let mut tally = self.0.lock();
+    /// `reason` holds none of the engine's own words.
+    pub(crate) fn request_failed(&self, name: &str, config: &HealthConfig, reason: &str) {
+        let mut tally = self.tally.lock();
         tally.failed_requests += 1;
-        if tally.failed_requests >= config.failures.get()
-            && std::mem::replace(&mut tally.status, Status::Down) != Status::Down
-        {
+        if tally.failed_requests >= config.failures.get() && tally.status != Status::Down {
+            let pause = config
+                .interval
+                .saturating_mul(1 << tally.ejections.min(16))
+                .min(LONGEST_EJECTION.max(config.interval));
+            (tally.status, tally.ejected_until) = (Status::Down, Some(Instant::now() + pause));
+            (tally.ejections, tally.reason) = (tally.ejections + 1, Some(reason.to_owned()));
             tracing::warn!(
                 backend = name,
-                code = error.code,
-                "ejected after {} failed requests in a row",
+                "ejected after {} failed requests in a row, for {pause:?}: {reason}",
                 tally.failed_requests
             );
         }
@@ -49,25 +107,24 @@ impl Health {
 
     /// Whether it has stopped answering checks, so that another engine may be there when it is back.
     pub(super) fn is_away(&self) -> bool {
-        let tally = self.0.lock();
+        let tally = self.tally.lock();
         tally.status == Status::Down && tally.failed_checks > 0
     }
 
     /// Returns whether that brought it up.
     pub(super) fn check_passed(&self) -> bool {
-        let mut tally = self.0.lock();
-        let comes_up = tally.status != Status::Up;
-        *tally = Tally {
-            status: Status::Up,
-            failed_checks: 0,
-            failed_requests: if comes_up { 0 } else { tally.failed_requests },
-        };
-        comes_up
+        let mut tally = self.tally.lock();
+        if std::mem::take(&mut tally.failed_checks) > 0 && tally.status == Status::Down {
+            *tally = Tally::default();
+            self.is_awaited.store(false, Relaxed);
+        }
+        tally.ejected_until.is_none_or(|until| until <= Instant::now())
+            && std::mem::replace(&mut tally.status, Status::Up) != Status::Up
     }
 
     pub(super) fn check_failed(&self, config: &HealthConfig, error: &ApiError) {
-        let mut tally = self.0.lock();
-        tally.failed_checks += 1;
+        let mut tally = self.tally.lock();
+        (tally.failed_checks, tally.reason) = (tally.failed_checks + 1, Some(error.message.clone()));
         if tally.status == Status::Unchecked
             || (tally.status == Status::Up && tally.failed_checks >= config.failures.get())
         {

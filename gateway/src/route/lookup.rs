@@ -1,11 +1,26 @@
 //! Which model a request means, and which backends serve it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_protocol::ApiError;
+use tokio::time::timeout;
 
 use super::fleet::{Fleet, Route, model_names};
+use super::health::Status;
 use super::node::Node;
+
+/// For a backend that holds up others which have answered.
+const BRIEF_WAIT: Duration = Duration::from_millis(1500);
+
+async fn list_again(nodes: &[Arc<Node>]) {
+    let live = nodes.iter().filter(|node| node.health.status() == Status::Up);
+    let _ = timeout(
+        BRIEF_WAIT / 3,
+        futures::future::join_all(Vec::from_iter(live.map(|node| node.backend.list_again()))),
+    )
+    .await;
+}
 
 impl Fleet {
     pub(crate) async fn route(&self, asked: Option<&str>, pin: Option<&str>) -> Result<Route, ApiError> {
@@ -16,8 +31,8 @@ impl Fleet {
         if let Ok(route) = self.route_among(nodes, asked, pin.is_some()) {
             return Ok(route);
         }
-        // An engine that has only just come up may have the model.
-        let failure = self.identify(nodes).await;
+        // An engine that has only just come up may have the model, and so may one that has just loaded it.
+        let (failure, ()) = tokio::join!(Box::pin(self.identify(nodes)), Box::pin(list_again(nodes)));
         match (self.route_among(nodes, asked, pin.is_some()), failure) {
             (Err(_), Some(failure)) if model_names(nodes).is_empty() => Err(failure),
             (Err(mut error), Some(failure)) => {
@@ -29,15 +44,26 @@ impl Fleet {
     }
 
     /// Probes the backends whose models are still unknown, and returns a failure if there was one.
-    pub(crate) async fn identify(&self, nodes: &[Arc<Node>]) -> Option<ApiError> {
+    async fn identify(&self, nodes: &[Arc<Node>]) -> Option<ApiError> {
+        let patience = self.catalog.config.timeouts.connect;
+        let patience = if model_names(nodes).is_empty() { patience } else { patience.min(BRIEF_WAIT) };
         let unknown = nodes.iter().filter(|node| node.model_names().is_empty());
         let probes = unknown.map(|node| async {
             let silent = || ApiError::unreachable(format!("backend `{}` has not answered yet", node.name()));
-            tokio::time::timeout(self.catalog.config.timeouts.connect, node.backend.identify())
-                .await
-                .unwrap_or_else(|_| Err(silent()))
+            timeout(patience, node.backend.identify()).await.unwrap_or_else(|_| Err(silent()))
         });
         futures::future::join_all(probes).await.into_iter().find_map(Result::err)
+    }
+
+    /// Brings the lists of models up to date, without waiting long for any backend.
+    pub(crate) async fn catch_up(&self) {
+        let probes = self.nodes.iter().map(async |node| {
+            // One that is down gets only the moment in which a live engine would answer.
+            let patience = if node.health.status() == Status::Down { BRIEF_WAIT / 8 } else { BRIEF_WAIT };
+            let patience = if model_names(&self.nodes).is_empty() { 2 * BRIEF_WAIT } else { patience };
+            timeout(patience, node.backend.identify()).await
+        });
+        tokio::join!(futures::future::join_all(Vec::from_iter(probes)), list_again(&self.nodes));
     }
 
     fn route_among(
@@ -78,7 +104,7 @@ impl Fleet {
             let message = format!("there is no model `{name:.200}`{place}; the models are: {}", known());
             return Err(ApiError::new(404, "model_not_found", message).with_param("model"));
         }
-        Ok(Route { model, nodes: live })
+        Ok(Route { model, nodes: live, holder: None })
     }
 
     fn unknown_backend(&self, name: &str) -> ApiError {

@@ -1,6 +1,7 @@
 //! Which of a model's backends takes a request.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use paceline_catalog::Policy;
 use paceline_protocol::{ApiError, Object, Prompt, Request};
@@ -15,6 +16,8 @@ const DEFAULT_PREFIX_TOKENS: usize = 32;
 const BYTES_PER_TOKEN: usize = 4;
 /// How many more calls than the idlest backend a prefix's own may have before it counts as overloaded.
 const PREFIX_SLACK: usize = 4;
+/// The types of an image in the three APIs. Within a text, their quotes would be escaped.
+const IMAGE_PARTS: [&str; 3] = ["\"image_url\"", "\"input_image\"", "\"image\""];
 
 impl Fleet {
     /// Takes the best of the route's remaining backends out of it.
@@ -27,8 +30,28 @@ impl Fleet {
             }
             _ => true,
         });
+        if route.nodes.len() == 1 {
+            return Ok(route.nodes.remove(0));
+        }
+        let has_images = request
+            .fields
+            .raw(request.endpoint.input_key())
+            .is_some_and(|input| IMAGE_PARTS.iter().any(|part| input.contains(part)));
+        let (has_tools, latest) = (request.fields.is_set("tools"), latest_answer(&route.nodes));
         // Ejected backends are the last resort: a try costs little, and one may be back.
-        let rank = |node: &Node| (node.health.status() == Status::Down, node.is_full());
+        let rank = |node: &Node| {
+            let lacks = (has_images || has_tools).then(|| node.served(&route.model)).flatten().is_some_and(
+                |served| {
+                    let details = served.known_details();
+                    (has_images && details.takes_images == Some(false))
+                        || (has_tools && details.takes_tools == Some(false))
+                },
+            );
+            let is_doubtful =
+                node.assigned.used() > 0 && (node.health.is_on_trial() || node.health.is_silent(latest));
+            let is_elsewhere = route.holder.as_deref().is_some_and(|holder| holder != node.lasting_name());
+            (is_elsewhere, node.health.status() == Status::Down, lacks, is_doubtful, node.is_full())
+        };
         let ranks: Vec<_> = route.nodes.iter().map(|node| rank(node)).collect();
         let Some(best) = ranks.iter().min() else {
             return Err(refusal.unwrap_or_else(|| ApiError::unreachable("no backend is left to try")));
@@ -43,6 +66,11 @@ impl Fleet {
             ),
         };
         Ok(route.nodes.remove(eligible[chosen]))
+    }
+
+    /// Whether it has said nothing of late, while another backend has.
+    pub(crate) fn is_hung(&self, node: &Node) -> bool {
+        node.health.is_silent(latest_answer(&self.nodes))
     }
 
     fn apply_policy(&self, model: &str, nodes: &[&Node], request: &Request) -> usize {
@@ -71,6 +99,10 @@ impl Fleet {
             }
         }
     }
+}
+
+fn latest_answer(nodes: &[Arc<Node>]) -> Option<Instant> {
+    nodes.iter().filter_map(|node| node.health.answered_at()).max()
 }
 
 /// Each cycle of turns visits every point once, so the shares are exact, and jumps about, so they interleave.

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use futures::FutureExt;
-use paceline_catalog::{Link, POOL_IDLE};
-use paceline_protocol::ApiError;
+use paceline_catalog::{Link, POOL_IDLE, network_error};
+use paceline_protocol::{ApiError, ErrorKind};
 use parking_lot::Mutex;
 use pingora_core::connectors::TransportConnector;
 use pingora_core::protocols::Stream;
@@ -67,13 +67,16 @@ impl Pool {
         if let Some(peer) = &known {
             match connector.new_stream(&**peer).await {
                 Ok(stream) => return Ok(stream),
-                Err(error) => cause = cause_of(&error),
+                Err(error) => cause = theirs(&error)?,
             }
         }
         let failed =
             |cause: &dyn std::fmt::Display| ApiError::unreachable(format!("cannot connect: {cause}"));
         let addresses = timeout(patience, link.addresses()).await;
-        for address in addresses.map_err(|error| failed(&error))?.map_err(|error| failed(&error))? {
+        for address in addresses
+            .map_err(|error| failed(&error))?
+            .map_err(|error| network_error(&error).within("cannot connect"))?
+        {
             let mut peer = HttpPeer::new(address, link.base().scheme() == "https", link.host().to_owned());
             peer.options.total_connection_timeout = Some(patience);
             if known.as_ref().is_some_and(|known| known._address == peer._address) {
@@ -84,11 +87,18 @@ impl Pool {
                     self.peer.store(Some(Arc::new(peer)));
                     return Ok(stream);
                 }
-                Err(error) => cause = cause_of(&error),
+                Err(error) => cause = theirs(&error)?,
             }
         }
         Err(failed(&cause))
     }
+}
+
+/// The cause, unless it is this machine that has run short.
+fn theirs(error: &pingora_core::Error) -> Result<String, ApiError> {
+    Some(network_error(error.root_cause()))
+        .filter(|error| error.kind == ErrorKind::Local)
+        .map_or_else(|| Ok(cause_of(error)), Err)
 }
 
 /// The operating system's words where there are any, and otherwise all of pingora's.

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use paceline_catalog::{HealthConfig, Identity, TemplateOwner};
-use paceline_protocol::{Engine, PromptForm};
+use paceline_catalog::{HealthConfig, Identity, TemplateOwner, toml_key};
+use paceline_protocol::{Engine, ErrorKind, PromptForm};
 
+use super::health::Status;
 use super::node::Node;
 use crate::observe::Metrics;
 
+const CHECKS_PER_LISTING: u64 = 10;
+
 pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: HealthConfig) {
-    loop {
+    for checks in 1u64.. {
         let was_away = node.health.is_away();
         let checked = match node.backend.check_health().await {
             Ok(()) if was_away && node.backend.known().is_some() => node.backend.identify_again().await,
@@ -19,7 +22,11 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
         match checked {
             Ok(identity) if node.health.check_passed() => announce(&metrics, node.name(), &identity),
             Ok(_) => {}
+            Err(error) if error.kind == ErrorKind::Local => {}
             Err(error) => node.health.check_failed(&config, &error),
+        }
+        if checks.is_multiple_of(CHECKS_PER_LISTING) && node.health.status() == Status::Up {
+            node.backend.list_again().await;
         }
         node.pool.close_expired();
         tokio::time::sleep(config.interval).await;
@@ -31,6 +38,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
     for served in &identity.served {
         let (model, details) = (served.name.as_str(), served.known_details());
         tracing::info!(backend, engine = %dialect.engine, model, takes = %dialect.prompts, "up");
+        let (model_key, backend_key) = (toml_key(model), toml_key(backend));
         // Series exist from the start, so that the first request shows as an increase.
         metrics.series(backend, model, served.model.config.mirror.iter().any(|name| name == backend));
         if dialect.quirks.trusts_ids && details.vocabulary.is_none() && dialect.prompts == PromptForm::Tokens
@@ -38,14 +46,15 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
             tracing::warn!(
                 backend,
                 "the vocabulary's size is unknown, and one token id outside it brings this engine down: set \
-                 `models.{model}.tokenizer`"
+                 `models.{model_key}.tokenizer`"
             );
         }
         if dialect.quirks.own_template && served.model.config.template == TemplateOwner::Engine {
+            let needs = if served.model.tokenizer.is_some() { "" } else { ", with its `tokenizer` set," };
             tracing::warn!(
                 backend,
-                "this engine may not use the model's own chat template; `models.{model}.template = \
-                 \"gateway\"` gives every engine the same tokens"
+                "this engine may not use the model's own chat template; for a model that chats, \
+                 `models.{model_key}.template = \"gateway\"`{needs} gives every engine the same tokens"
             );
         }
         if !dialect.quirks.guards_context
@@ -56,7 +65,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
             tracing::warn!(
                 backend,
                 "the context length is unknown, so a long prompt may be cut unnoticed: set \
-                 `backends.{backend}.context`"
+                 `backends.{backend_key}.context`"
             );
         }
     }

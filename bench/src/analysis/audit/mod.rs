@@ -39,7 +39,11 @@ pub(super) fn whole_run(run: &Run) -> Vec<Warning> {
     let named =
         |fault: &Warning| Warning { message: format!("{}: {}", run.label, fault.message), ..fault.clone() };
     let incidents = run.incidents.iter().map(|incident| {
-        let kind = if incident.kind == IncidentKind::GaveUp { Kind::Failures } else { Kind::StillWarming };
+        let kind = match incident.kind {
+            IncidentKind::GaveUp => Kind::Failures,
+            IncidentKind::StillWarming => Kind::StillWarming,
+            IncidentKind::RefusedFields => Kind::RefusedFields,
+        };
         // The failures themselves withhold the verdicts that they touch.
         let warning = Warning::of_run(kind, incident.message.clone(), false);
         Warning { backend: Some(incident.backend.clone()), load: Some(incident.load), ..warning }

@@ -3,18 +3,29 @@
 mod cpu;
 mod device;
 
+#[cfg(test)]
+mod tests;
+
 use crate::Result;
 use crate::sample::Logits;
-use crate::shape::{Chunk, Shape};
+use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
 pub(crate) use cpu::Cpu;
 pub(crate) use device::Tensors;
 
+/// The tokens that go to one expert, and the weight that each gives it.
+#[derive(Default)]
+pub(crate) struct Load {
+    pub(crate) expert: usize,
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) weights: Vec<f32>,
+}
+
 /// The steps of a decoder, on one kind of device.
-pub(crate) trait Compute: Send {
-    type Matrix: Send;
+pub(crate) trait Compute: Send + Sync {
+    type Matrix: Send + Sync;
     /// A row for each token. A bias or a norm's weights are one row.
-    type Rows: Send;
+    type Rows: Send + Sync;
     /// One layer's keys and values.
     type Cache: Send;
     /// What every layer of a pass needs to know of positions and blocks.
@@ -33,14 +44,23 @@ pub(crate) trait Compute: Send {
     /// From queries, keys and values side by side: rotates, stores and attends.
     fn attend(
         &self,
-        shape: &Shape,
+        shapes: (&Shape, &LayerShape),
         projected: Self::Rows,
         head_norms: Option<&[Self::Rows; 2]>,
         layout: &Self::Layout<'_>,
         cache: &mut Self::Cache,
     ) -> Result<Self::Rows>;
-    /// SiLU of each row's first half, times its second half.
-    fn gate(&self, rows: &Self::Rows) -> Result<Self::Rows>;
+    /// The activation of each row's first half, times its second half.
+    fn gate(&self, rows: &Self::Rows, activation: Activation) -> Result<Self::Rows>;
+    fn scale(&self, rows: Self::Rows, factor: f32) -> Result<Self::Rows>;
+    fn to_host(&self, rows: Self::Rows) -> Result<Vec<f32>>;
+    /// Rows as large as `like`: the weighted sum, in the order of `loads`, of what `run` gives for their tokens.
+    fn mix(
+        &self,
+        like: &Self::Rows,
+        loads: &[Load],
+        run: impl Fn(&Load) -> Result<Self::Rows> + Sync,
+    ) -> Result<Self::Rows>;
     fn select(&self, rows: &Self::Rows, wanted: &[u32]) -> Result<Self::Rows>;
     fn logits(&self, rows: Self::Rows) -> Result<Logits>;
 }

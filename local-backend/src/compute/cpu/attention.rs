@@ -8,15 +8,15 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::math::exp;
 use super::parallel::{Disjoint, even_pieces, share};
 use super::simd::{Element, Kernel, LANES, Lanes, dispatch};
-use crate::shape::{BLOCK_TOKENS, Shape};
+use crate::shape::{BLOCK_TOKENS, LayerShape, Shape};
 
 const HEADS_AT_ONCE: usize = 6;
 const _: () = assert!(BLOCK_TOKENS == LANES, "a block's keys lie one position to a lane");
 
 /// Where a token stands, and which blocks its sequence has.
 pub(crate) struct Place<'a> {
-    pub(super) position: usize,
-    pub(super) blocks: &'a [u32],
+    pub(crate) position: usize,
+    pub(crate) blocks: &'a [u32],
 }
 
 /// One layer's cache. Within a block and head, keys go by dimension and values by position.
@@ -28,14 +28,20 @@ pub(crate) struct Pages<E> {
 }
 
 impl<E: Element> Pages<E> {
-    pub(super) fn new(shape: &Shape, blocks: usize) -> Self {
+    pub(crate) fn new(shape: &Shape, blocks: usize) -> Self {
         let words =
             blocks * BLOCK_TOKENS * shape.kv_heads * shape.head_dim * size_of::<E>() / size_of::<u32>();
         Self { keys: vec![0; words], values: vec![0; words], element: PhantomData }
     }
 
     /// Each row of `projected` is a token's queries, keys and values.
-    pub(super) fn attend(&mut self, shape: &Shape, projected: &[f32], places: &[Place]) -> Vec<f32> {
+    pub(crate) fn attend(
+        &mut self,
+        shape: &Shape,
+        layer: &LayerShape,
+        projected: &[f32],
+        places: &[Place],
+    ) -> Vec<f32> {
         for (row, place) in projected.chunks_exact(projected.len() / places.len()).zip(places) {
             self.store(shape, &row[shape.heads * shape.head_dim..], place);
         }
@@ -44,12 +50,12 @@ impl<E: Element> Pages<E> {
         let cost =
             places.iter().map(|place| place.position + 1).sum::<usize>() * shape.heads * shape.head_dim;
         share(places.len() * shape.kv_heads, cost, |units| {
-            dispatch(Attend { pages, shape, projected, places, output, units })
+            dispatch(Attend { pages, shape, layer, projected, places, output, units })
         });
         values
     }
 
-    fn store(&mut self, shape: &Shape, keys_and_values: &[f32], place: &Place) {
+    pub(crate) fn store(&mut self, shape: &Shape, keys_and_values: &[f32], place: &Place) {
         let mut narrowed = vec![E::zeroed(); keys_and_values.len()];
         E::narrow(&mut narrowed, keys_and_values);
         let (keys, values) = narrowed.split_at(shape.kv_heads * shape.head_dim);
@@ -75,6 +81,7 @@ fn page(shape: &Shape, block: u32, head: usize) -> Range<usize> {
 struct Attend<'a, E> {
     pages: &'a Pages<E>,
     shape: &'a Shape,
+    layer: &'a LayerShape,
     projected: &'a [f32],
     places: &'a [Place<'a>],
     output: &'a Disjoint<'a>,
@@ -114,7 +121,7 @@ impl<E: Element> Attend<'_, E> {
         scratch: &mut Vec<[f32; LANES]>,
     ) {
         let (shape, dim, place) = (self.shape, self.shape.head_dim, &self.places[token]);
-        let visible = shape.visible_from(place.position);
+        let visible = self.layer.visible_from(place.position);
         let blocks = &place.blocks[visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS)];
         let skipped = visible.start % BLOCK_TOKENS;
         let visible = skipped..skipped + visible.len();
@@ -136,7 +143,7 @@ impl<E: Element> Attend<'_, E> {
                 scores[head] = sums[head].to_array();
             }
         }
-        let totals = exponentiate(scores, &visible, (dim as f32).sqrt().recip());
+        let totals = exponentiate(scores, &visible, shape.scales.attention);
 
         for part in 0..dim / LANES {
             let mut sums = [V::splat(0.0); HEADS];

@@ -1,8 +1,12 @@
 //! The small steps between multiplications, written so that the compiler vectorises them.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::simd::{Kernel, LANES, Lanes};
+use crate::shape::Activation;
+
+/// 2 √(2 / π).
+const GELU_SLOPE: f32 = SQRT_2 * FRAC_2_SQRT_PI;
 
 /// Adding this leaves a number's nearest integer in its low bits.
 pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -24,6 +28,13 @@ pub(super) fn exp(x: f32) -> f32 {
     f32::from_bits(series.to_bits().wrapping_add(shifted.to_bits() << 23))
 }
 
+/// The largest magnitude, never zero, and a NaN if any is.
+#[inline(always)]
+pub(super) fn largest(values: &[f32]) -> f32 {
+    // Positive floats sort as their bits do, and integers vectorise.
+    f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |most, value| value.abs().to_bits().max(most)))
+}
+
 pub(super) fn rms_norm(row: &mut [f32], weights: &[f32], epsilon: f32) {
     let mut squares = [0.0; LANES];
     for part in row.as_chunks::<LANES>().0 {
@@ -41,18 +52,24 @@ pub(super) fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32]) {
     }
 }
 
-/// SiLU of the first half of `input`, times its second half.
+/// The activation of the first half of `input`, times its second half.
 pub(super) struct Gate<'a> {
     pub(super) input: &'a [f32],
     pub(super) output: &'a mut [f32],
+    pub(super) activation: Activation,
 }
 
 impl Kernel for Gate<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let (gates, ups) = self.input.split_at(self.output.len());
+        // GELU's tanh is a sigmoid of twice its argument, so both are x times a sigmoid.
+        let (linear, cubic) = match self.activation {
+            Activation::Silu => (1.0, 0.0),
+            Activation::Gelu => (GELU_SLOPE, GELU_SLOPE * 0.044_715),
+        };
         for (output, (&gate, up)) in self.output.iter_mut().zip(gates.iter().zip(ups)) {
-            *output = gate / (1.0 + exp(-gate)) * up;
+            *output = gate / (1.0 + exp(-gate * (linear + cubic * gate * gate))) * up;
         }
     }
 }

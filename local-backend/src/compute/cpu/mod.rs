@@ -1,34 +1,37 @@
 //! The decoder's steps on the CPU, in F32 whatever the weights are stored as.
 //!
 //! candle's tensor operations allocate and copy more than a small model computes, so these work on
-//! plain slices. Its kernels serve the quantized kinds other than Q8_0.
+//! plain slices.
 
 mod attention;
+mod low_bit;
 mod math;
+mod nibbles;
 mod panels;
 mod parallel;
 mod q8_0;
 mod simd;
-mod strips;
+
+use std::sync::OnceLock;
 
 use candle_core::quantized::GgmlDType;
 use half::{bf16, f16};
 
-use super::Compute;
+use super::{Compute, Load};
 use crate::Result;
 use crate::sample::Logits;
-use crate::shape::{Chunk, Shape};
+use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
-use attention::{Pages, Place};
+pub(super) use attention::{Pages, Place};
+use low_bit::{Plain, Q6K, WithMinimums};
 use panels::{Floats, Panels};
-use parallel::each_row;
+use parallel::{THREADS, each_row, share};
 use q8_0::Q8_0;
-use strips::Strips;
 
 pub(crate) trait Matrix: Send + Sync {
     fn rows(&self) -> usize;
-    fn multiply(&self, input: &[f32]) -> Result<Vec<f32>>;
-    fn look_up(&self, row: usize) -> Result<Vec<f32>>;
+    fn multiply(&self, input: &[f32]) -> Vec<f32>;
+    fn look_up(&self, row: usize) -> Vec<f32>;
 }
 
 pub(crate) struct Cpu {
@@ -37,6 +40,12 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
+    /// A kind that has no kernel here is widened.
+    pub(crate) fn held_as(kind: GgmlDType) -> GgmlDType {
+        use GgmlDType::*;
+        if matches!(kind, F32 | F16 | BF16 | Q4_0 | Q5_0 | Q4K | Q5K | Q6K) { kind } else { Q8_0 }
+    }
+
     pub(crate) fn value_bytes(&self) -> usize {
         if self.caches_f32 { size_of::<f32>() } else { size_of::<f16>() }
     }
@@ -64,8 +73,8 @@ pub(crate) enum Cache {
 
 pub(crate) struct Layout<'a> {
     places: Vec<Place<'a>>,
-    cosines: Rows,
-    sines: Rows,
+    /// The cosines and the sines of each RoPE.
+    turns: Vec<[Rows; 2]>,
 }
 
 impl Compute for Cpu {
@@ -80,7 +89,12 @@ impl Compute for Cpu {
             GgmlDType::F16 => Box::new(Panels::<Floats<f16>>::pack(weights)),
             GgmlDType::BF16 => Box::new(Panels::<Floats<bf16>>::pack(weights)),
             GgmlDType::Q8_0 => Box::new(Panels::<Q8_0>::pack(weights)),
-            _ => Box::new(Strips::cut(weights)?),
+            GgmlDType::Q4_0 => Box::new(Panels::<Plain<0>>::pack(weights)),
+            GgmlDType::Q5_0 => Box::new(Panels::<Plain<1>>::pack(weights)),
+            GgmlDType::Q4K => Box::new(Panels::<WithMinimums<0>>::pack(weights)),
+            GgmlDType::Q5K => Box::new(Panels::<WithMinimums<1>>::pack(weights)),
+            GgmlDType::Q6K => Box::new(Panels::<Q6K>::pack(weights)),
+            _ => Box::new(Panels::<Q8_0>::pack(&weights.converted(GgmlDType::Q8_0)?)),
         })
     }
 
@@ -99,31 +113,58 @@ impl Compute for Cpu {
         let places = chunks
             .iter()
             .flat_map(|chunk| chunk.positions().map(|position| Place { position, blocks: &chunk.blocks }));
-        let table = |function: fn(f32) -> f32| Rows {
-            values: shape.angles(chunks).map(function).collect(),
-            width: shape.head_dim / 2,
-        };
-        Ok(Layout { places: places.collect(), cosines: table(f32::cos), sines: table(f32::sin) })
+        let turns = shape
+            .ropes
+            .iter()
+            .map(|rope| rope.turns(chunks).map(|values| Rows { values, width: shape.head_dim / 2 }));
+        Ok(Layout { places: places.collect(), turns: turns.collect() })
     }
 
     fn look_up(&self, matrix: &Box<dyn Matrix>, tokens: &[u32]) -> Result<Rows> {
-        let values =
-            tokens.iter().map(|&token| matrix.look_up(token as usize)).collect::<Result<Vec<_>>>()?.concat();
+        let values = Vec::from_iter(tokens.iter().flat_map(|&token| matrix.look_up(token as usize)));
         Ok(Rows { width: values.len() / tokens.len(), values })
     }
 
     fn multiply(&self, parts: &[Box<dyn Matrix>], input: &Rows) -> Result<Rows> {
-        let product =
-            |part: &dyn Matrix| Ok(Rows { values: part.multiply(&input.values)?, width: part.rows() });
+        let product = |part: &dyn Matrix| Rows { values: part.multiply(&input.values), width: part.rows() };
         if let [only] = parts {
-            return product(&**only);
+            return Ok(product(&**only));
         }
-        let products = parts.iter().map(|part| product(&**part)).collect::<Result<Vec<_>>>()?;
+        let products = Vec::from_iter(parts.iter().map(|part| product(&**part)));
         let pieces = (0..input.count()).flat_map(|row| products.iter().map(move |product| product.row(row)));
         Ok(Rows {
             values: pieces.collect::<Vec<_>>().concat(),
             width: parts.iter().map(|part| part.rows()).sum(),
         })
+    }
+
+    fn scale(&self, mut rows: Rows, factor: f32) -> Result<Rows> {
+        rows.values.iter_mut().for_each(|value| *value *= factor);
+        Ok(rows)
+    }
+
+    fn to_host(&self, rows: Rows) -> Result<Vec<f32>> {
+        Ok(rows.values)
+    }
+
+    /// With enough experts to go round, a thread takes whole ones, and so waits for no other between their steps.
+    fn mix(&self, like: &Rows, loads: &[Load], run: impl Fn(&Load) -> Result<Rows> + Sync) -> Result<Rows> {
+        let outputs = Vec::from_iter(loads.iter().map(|_| OnceLock::new()));
+        let cost = if loads.len() >= 2 * *THREADS { usize::MAX } else { 0 };
+        share(loads.len(), cost, |range| range.for_each(|at| _ = outputs[at].set(run(&loads[at]))));
+        let mut values = vec![0.0; like.values.len()];
+        for (load, output) in loads.iter().zip(outputs.into_iter().filter_map(OnceLock::into_inner)) {
+            let output: Rows = output?;
+            for ((&token, weight), row) in
+                load.tokens.iter().zip(&load.weights).zip(output.values.chunks_exact(like.width))
+            {
+                values[token as usize * like.width..]
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+        Ok(Rows { values, width: like.width })
     }
 
     fn add(&self, mut rows: Rows, other: &Rows) -> Result<Rows> {
@@ -141,12 +182,13 @@ impl Compute for Cpu {
 
     fn attend(
         &self,
-        shape: &Shape,
+        (shape, layer): (&Shape, &LayerShape),
         mut projected: Rows,
         head_norms: Option<&[Rows; 2]>,
         layout: &Layout,
         cache: &mut Cache,
     ) -> Result<Rows> {
+        let [cosines, sines] = &layout.turns[layer.rope];
         each_row(&mut projected.values, projected.width, |token, row| {
             for (number, head) in
                 row.chunks_exact_mut(shape.head_dim).take(shape.heads + shape.kv_heads).enumerate()
@@ -158,26 +200,26 @@ impl Compute for Cpu {
                         shape.norm_epsilon,
                     );
                 }
-                math::rotate(head, layout.cosines.row(token), layout.sines.row(token));
+                math::rotate(head, cosines.row(token), sines.row(token));
             }
         });
         let values = match cache {
-            Cache::F32(pages) => pages.attend(shape, &projected.values, &layout.places),
-            Cache::F16(pages) => pages.attend(shape, &projected.values, &layout.places),
+            Cache::F32(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
+            Cache::F16(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
         };
         Ok(Rows { values, width: shape.heads * shape.head_dim })
     }
 
-    fn gate(&self, rows: &Rows) -> Result<Rows> {
+    fn gate(&self, rows: &Rows, activation: Activation) -> Result<Rows> {
         let (mut values, width) = (vec![0.0; rows.values.len() / 2], rows.width / 2);
         each_row(&mut values, width, |row, output| {
-            simd::dispatch(math::Gate { input: rows.row(row), output })
+            simd::dispatch(math::Gate { input: rows.row(row), output, activation })
         });
         Ok(Rows { values, width })
     }
 
     fn select(&self, rows: &Rows, wanted: &[u32]) -> Result<Rows> {
-        let values = wanted.iter().flat_map(|&row| rows.row(row as usize)).copied().collect();
+        let values = Vec::from_iter(wanted.iter().map(|&row| rows.row(row as usize))).concat();
         Ok(Rows { values, width: rows.width })
     }
 

@@ -4,13 +4,16 @@
 //! candle's pool waits for every thread at each kernel and never yields: if two land on one core,
 //! a token takes fifteen times as long. Here a thread that does not turn up is not waited for.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{LazyLock, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
 
 /// Below this many multiplications, handing work over costs more than doing it.
 const WORTH_SHARING: usize = 16_384;
@@ -27,16 +30,19 @@ struct Job<'a> {
 static JOB: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
 static VISITORS: AtomicUsize = AtomicUsize::new(0);
 static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
-/// Locked by the thread whose job it is.
+/// Locked by the thread whose job it is. Engines in one process take turns at it, so each gets all the cores.
 static HELPERS: LazyLock<Mutex<Vec<Thread>>> =
     LazyLock::new(|| Mutex::new((1..*THREADS).map(|_| thread::spawn(help).thread().clone()).collect()));
 pub(super) static THREADS: LazyLock<usize> = LazyLock::new(candle_core::utils::get_num_threads);
 
+thread_local!(static IS_IN_A_JOB: Cell<bool> = const { Cell::new(false) });
+
 /// Calls `run` on ranges that cover `0..count` once. `cost` is the whole job's, in multiplications.
 pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync) {
-    let Some(Ok(helpers)) = (cost >= WORTH_SHARING && count > 1).then(|| HELPERS.try_lock()) else {
+    if cost < WORTH_SHARING || count <= 1 || IS_IN_A_JOB.get() {
         return run(0..count);
-    };
+    }
+    let helpers = HELPERS.lock();
     let job = Job { run: &run, count, taken: AtomicUsize::new(0) };
     JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
@@ -46,6 +52,7 @@ pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync
     while VISITORS.load(SeqCst) > 0 {
         thread::yield_now();
     }
+    MutexGuard::unlock_fair(helpers);
 }
 
 impl Job<'_> {
@@ -58,9 +65,11 @@ impl Job<'_> {
         };
         let working =
             || std::iter::from_fn(|| take().ok()).for_each(|start| (self.run)(start..end_of_piece(start)));
+        IS_IN_A_JOB.set(true);
         // Unwinding would free the job under the other threads.
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(working))
             .unwrap_or_else(|_| std::process::abort());
+        IS_IN_A_JOB.set(false);
     }
 }
 
@@ -117,4 +126,26 @@ impl<'a, T> Disjoint<'a, T> {
 pub(super) fn even_pieces(count: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     let pieces = count.div_ceil(most);
     (0..pieces).map(move |piece| piece * count / pieces..(piece + 1) * count / pieces)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_engines_at_once_both_share_their_work_out() {
+        let pieces = || {
+            let count = AtomicUsize::new(0);
+            share(64, usize::MAX, |_| {
+                count.fetch_add(1, Relaxed);
+                thread::sleep(Duration::from_millis(2));
+            });
+            count.into_inner()
+        };
+        let (first, second) = thread::scope(|scope| {
+            let other = scope.spawn(pieces);
+            (pieces(), other.join().unwrap())
+        });
+        assert!(first > 1 && first == second);
+    }
 }

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use half::f16;
 
-use super::math::ROUNDER;
+use super::math::{ROUNDER, largest};
 use super::panels::Block;
 use super::parallel::each_row;
 use super::simd::{Kernel, LANES, Lanes, dispatch};
@@ -32,7 +32,7 @@ pub(super) struct Activations {
 
 impl Block for Q8_0 {
     type Input = Activations;
-    const TOKENS_AT_ONCE: usize = 4;
+    const TOKENS_AT_ONCE: [usize; 2] = [4, 8];
 
     fn set_row(&mut self, lane: usize, source: &[u8]) {
         let (scale, values) = source.split_at(size_of::<f16>());
@@ -83,10 +83,7 @@ impl Kernel for Quantize<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         for (values, output) in self.input.iter().zip(self.output) {
-            // Positive floats sort as their bits do, and integers vectorise.
-            let largest =
-                f32::from_bits(values.iter().fold(0, |most, value| value.abs().to_bits().max(most)));
-            output.scale = largest.max(1e-30) / f32::from(i16::MAX);
+            output.scale = largest(values) / f32::from(i16::MAX);
             let inverse = output.scale.recip();
             for (whole, value) in output.pairs.as_flattened_mut().iter_mut().zip(values) {
                 *whole = (value * inverse + ROUNDER).to_bits() as i16;

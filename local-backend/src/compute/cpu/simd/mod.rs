@@ -13,6 +13,8 @@ pub(super) const LANES: usize = 16;
 pub(crate) trait Lanes: Copy {
     /// Sixteen 32-bit integers.
     type Products: Copy;
+    /// How many of these the processor's registers hold.
+    const REGISTERS: usize;
 
     fn splat(value: f32) -> Self;
     fn from_f32(values: &[f32; LANES]) -> Self;
@@ -26,6 +28,15 @@ pub(crate) trait Lanes: Copy {
     /// Adds to each lane the dot product of its two weights with `inputs`.
     fn add_products(sums: Self::Products, weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> Self::Products;
     fn from_products(sums: Self::Products) -> Self;
+
+    fn load(words: &[u32; LANES]) -> Self::Products;
+    fn broadcast(word: i32) -> Self::Products;
+    /// Shifts each lane left, or for a negative count right, and keeps the bits of `mask`.
+    fn field(words: Self::Products, shift: i32, mask: u32) -> Self::Products;
+    fn or(words: Self::Products, other: Self::Products) -> Self::Products;
+    /// Adds to each lane the dot product of its four bytes, each under 128, with `inputs`.
+    fn add_byte_products(sums: Self::Products, weights: Self::Products, inputs: [i8; 4]) -> Self::Products;
+    fn from_i8(values: &[i8; LANES]) -> Self;
 
     fn prefetch(_address: *const u8) {}
 }
@@ -98,6 +109,40 @@ struct Portable([f32; LANES]);
 
 impl Lanes for Portable {
     type Products = [i32; LANES];
+    const REGISTERS: usize = 8;
+
+    #[inline(always)]
+    fn load(words: &[u32; LANES]) -> [i32; LANES] {
+        words.map(u32::cast_signed)
+    }
+
+    #[inline(always)]
+    fn broadcast(word: i32) -> [i32; LANES] {
+        [word; LANES]
+    }
+
+    #[inline(always)]
+    fn field(words: [i32; LANES], shift: i32, mask: u32) -> [i32; LANES] {
+        words.map(|word| ((word as u32) << shift.max(0) >> (-shift).max(0) & mask) as i32)
+    }
+
+    #[inline(always)]
+    fn or(words: [i32; LANES], other: [i32; LANES]) -> [i32; LANES] {
+        std::array::from_fn(|lane| words[lane] | other[lane])
+    }
+
+    #[inline(always)]
+    fn add_byte_products(sums: [i32; LANES], weights: [i32; LANES], inputs: [i8; 4]) -> [i32; LANES] {
+        let product = |lane: usize, at: usize| (weights[lane] >> (8 * at) & 0xFF) * i32::from(inputs[at]);
+        std::array::from_fn(|lane| {
+            sums[lane] + product(lane, 0) + product(lane, 1) + product(lane, 2) + product(lane, 3)
+        })
+    }
+
+    #[inline(always)]
+    fn from_i8(values: &[i8; LANES]) -> Self {
+        Self(values.map(f32::from))
+    }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -174,17 +219,23 @@ mod tests {
             let weights = lanes.map(|lane| [lane as i8, -128]);
             let products =
                 (0..2).fold(V::no_products(), |sums, _| V::add_products(sums, &weights, [-3, 1000]));
-            let square = V::from_f16(&lanes.map(f16::from_f32)).mul(V::from_bf16(&lanes.map(bf16::from_f32)));
-            self.0.set(
-                square.mul_add(V::from_f32(&lanes), V::from_products(products)).mul(V::splat(0.5)).to_array(),
+            // Bytes of 16 + the lane, 1, 1 and 1.
+            let bytes = V::or(
+                V::field(V::load(&lanes.map(|lane| (lane as u32) << 4)), -4, 15),
+                V::field(V::broadcast(0x0080_8088), 1, !0),
             );
+            let extra = V::from_products(V::add_byte_products(V::broadcast(-9), bytes, [-127, 2, 3, 4]));
+            let products = extra.mul_add(V::from_i8(&[-1; LANES]), V::from_products(products));
+            let square = V::from_f16(&lanes.map(f16::from_f32)).mul(V::from_bf16(&lanes.map(bf16::from_f32)));
+            self.0.set(square.mul_add(V::from_f32(&lanes), products).mul(V::splat(0.5)).to_array());
         }
     }
 
     #[test]
     fn every_width_that_this_processor_has_does_the_same_arithmetic() {
-        let expected: [f32; LANES] =
-            std::array::from_fn(|lane| (lane.pow(3) as f32 - 6.0 * lane as f32 - 256e3) / 2.0);
+        let expected: [f32; LANES] = std::array::from_fn(|lane| {
+            (lane.pow(3) as f32 - 6.0 * lane as f32 - 256e3 + 127.0 * (16 + lane) as f32) / 2.0
+        });
         let probe = |run: &dyn Fn(Probe)| {
             let found = Rc::new(Cell::default());
             run(Probe(found.clone()));

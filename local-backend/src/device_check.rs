@@ -10,7 +10,7 @@ use crate::compute::{Cpu, Tensors};
 use crate::model::{Decoder, Model};
 use crate::sample::SamplingParams;
 use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
-use crate::weights::Checkpoint;
+use crate::weights::{Checkpoint, byte_count};
 use crate::{DeviceChoice, Dtype, Options, Result, placement};
 
 const PROMPT_TOKENS: usize = 128;
@@ -60,21 +60,15 @@ impl DeviceCheck {
             Size::Qwen3 => [28, 1024, 3072, 16, 8, 128, 151_936],
             Size::Llama3 => [32, 4096, 14_336, 32, 8, 128, 128_256],
         };
-        let shape = Shape {
-            layers: most_layers.min(layers),
+        let shape = Shape::llama([
+            most_layers.min(layers),
             hidden,
             intermediate,
             heads,
             kv_heads,
             head_dim,
             vocabulary,
-            context: 8192,
-            norm_epsilon: 1e-5,
-            window: None,
-            rope_frequencies: Vec::new(),
-            stop_tokens: Vec::new(),
-        };
-        let shape = shape.with_rope(500_000.0).map_err(Error::msg)?;
+        ]);
         Ok(Checkpoint::seeded(shape, matches!(self.shape, Size::Qwen3), self.dtype.0))
     }
 
@@ -113,7 +107,10 @@ impl DeviceCheck {
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
         };
         let (alone, together) = (decode(1)?, decode(STREAMS)?);
-        let reading = alone * checkpoint.bytes_read_per_token()? as f64;
+        // Of the embedding, which comes first, a token reads only its own row.
+        let bytes: usize =
+            checkpoint.matrices()?[1..].iter().map(|&(kind, numbers)| byte_count(kind, numbers)).sum();
+        let reading = alone * bytes as f64;
         say(format!(
             "1 stream: {alone:.1} tokens/s, which reads {:.1} GB/s; a plain copy moves {:.1} GB/s",
             reading / 1e9,

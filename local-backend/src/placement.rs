@@ -1,5 +1,8 @@
 //! Puts a model on a device, with as large a KV cache as was asked for and fits.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use candle_core::quantized::GgmlDType;
 use candle_core::utils::{cuda_is_available, metal_is_available};
 use candle_core::{Device, Error};
@@ -8,8 +11,8 @@ use sysinfo::System;
 use crate::compute::{Cpu, Tensors};
 use crate::model::{Decoder, Model};
 use crate::schedule::Capacity;
-use crate::shape::BLOCK_TOKENS;
-use crate::weights::Checkpoint;
+use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
+use crate::weights::{Checkpoint, byte_count};
 use crate::{DeviceChoice, Options, Result};
 
 const DEFAULT_CACHE_TOKENS: usize = 32_768;
@@ -17,6 +20,8 @@ const DEFAULT_SEQUENCES: usize = 64;
 /// Larger chunks are no faster on a CPU, and keep running streams waiting longer.
 const CPU_PREFILL: usize = 192;
 const GPU_PREFILL: usize = 1024;
+/// In the mean, for logits of about 1. It leaves room for BF16's rounding.
+const MAX_KERNEL_GAP: f32 = 0.05;
 const MIB: usize = 1 << 20;
 
 pub(crate) fn open(choice: DeviceChoice) -> Result<Device> {
@@ -44,7 +49,18 @@ pub(crate) fn load(
     let (cpu, gpu) = (Cpu { caches_f32: kind == GgmlDType::F32 }, Tensors::new(device.clone(), kind));
     let value_bytes = if device.is_cpu() { cpu.value_bytes() } else { gpu.value_bytes() };
     let block_bytes = BLOCK_TOKENS * checkpoint.shape.cached_values() * value_bytes;
-    let weight_bytes = checkpoint.bytes()?;
+    let (matrices, held_as) =
+        (checkpoint.matrices()?, |kind| if device.is_cpu() { Cpu::held_as(kind) } else { kind });
+    let weight_bytes = matrices.iter().map(|&(kind, numbers)| byte_count(held_as(kind), numbers)).sum();
+    let widened = BTreeSet::from_iter(
+        matrices.iter().filter(|(kind, _)| held_as(*kind) != *kind).map(|(kind, _)| format!("{kind:?}")),
+    );
+    if !widened.is_empty() {
+        tracing::warn!(
+            "the CPU has no kernel for {}, so those weights are widened to Q8_0",
+            Vec::from_iter(widened).join(" or ")
+        );
+    }
     let asked = options.kv_cache_mib.map(|mib| mib.get().saturating_mul(MIB));
     let blocks = cache_blocks(free_memory(device)?, weight_bytes, block_bytes, asked).map_err(Error::msg)?;
     tracing::info!(
@@ -55,16 +71,49 @@ pub(crate) fn load(
         blocks * BLOCK_TOKENS,
     );
     let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);
-    Ok(match device {
-        Device::Cpu => (
-            Box::new(Decoder::load(cpu, checkpoint, blocks)?),
-            Capacity { blocks, sequences, prefill: CPU_PREFILL },
-        ),
+    let (mut model, prefill): (Box<dyn Model>, _) = match device {
+        Device::Cpu => (Box::new(Decoder::load(cpu, checkpoint, blocks)?), CPU_PREFILL),
         _ => (
-            Box::new(Decoder::load(gpu, checkpoint, blocks)?),
-            Capacity { blocks, sequences, prefill: GPU_PREFILL },
+            Box::new(Decoder::load(with_sound_kernel(gpu, &checkpoint.shape, kind), checkpoint, blocks)?),
+            GPU_PREFILL,
         ),
-    })
+    };
+    model.try_out()?;
+    Ok((model, Capacity { blocks, sequences, prefill }))
+}
+
+/// Keeps our attention kernel only if it agrees with the tensor operations, on seeded weights with this model's heads.
+fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensors {
+    let mut small = Shape::llama([2, 256, 256, shape.heads, shape.kv_heads, shape.head_dim, 256]);
+    small.layers[1].window = Some(150);
+    let (checkpoint, tokens) = (Checkpoint::seeded(small, false, Some(kind)), Vec::from_iter(0..200));
+    let logits = |has_kernel| {
+        let mut on = gpu.clone();
+        on.has_kernel = has_kernel;
+        let chunk = |range: Range<usize>, first: u32| Chunk {
+            start: range.start,
+            tokens: &tokens[range],
+            blocks: (first..first + 13).rev().collect(),
+        };
+        let mut model = Decoder::load(on, &checkpoint, 26)?;
+        model.forward(&[chunk(0..199, 0)])?;
+        model.forward(&[chunk(199..200, 0), chunk(0..20, 13)])?;
+        let logits = model.logits(&[0, 20])?;
+        Ok::<_, Error>([logits.row(0)?, logits.row(1)?].concat())
+    };
+    let gap = || {
+        Ok::<_, Error>(
+            logits(true)?.iter().zip(logits(false)?).map(|(a, b)| (a - b).abs()).sum::<f32>() / 512.0,
+        )
+    };
+    let fault = match gpu.has_kernel.then(gap) {
+        None | Some(Ok(..MAX_KERNEL_GAP)) => return gpu,
+        Some(Ok(gap)) => format!("is off by {gap:.1e} in the logits"),
+        Some(Err(error)) => format!("failed ({error})"),
+    };
+    tracing::warn!("the attention kernel {fault}, so the slower tensor operations are used");
+    gpu.has_kernel = false;
+    gpu
 }
 
 fn cache_blocks(free: usize, weights: usize, block: usize, asked: Option<usize>) -> Result<usize, String> {

@@ -1,4 +1,7 @@
-//! Paged attention from tensor operations: gather each sequence's keys, and multiply in batches.
+//! Paged attention on a device: by our CUDA kernel, or else from tensor operations, which gather each
+//! sequence's keys and multiply in batches of a bounded size.
+
+use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 use candle_nn::ops::{rms_norm, softmax_last_dim};
@@ -6,30 +9,40 @@ use candle_nn::rotary_emb::rope_thd;
 
 use super::Tensors;
 use crate::Result;
-use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
+use crate::shape::{BLOCK_TOKENS, Chunk, LayerShape, Shape};
 
-/// Sequences are padded to the longest of their batch. This bounds the padded positions in one.
-const MAX_BATCH_POSITIONS: usize = 1 << 17;
+/// The most scores, and the most gathered numbers, in a batch of more than one token. Tests split sooner.
+const MAX_BATCH_NUMBERS: usize = if cfg!(test) { 1 << 13 } else { 1 << 25 };
 
 /// One layer's keys and values, a row for each slot and head.
 pub(crate) struct Cache([Tensor; 2]);
 
 pub(crate) struct Layout {
-    cosines: Tensor,
-    sines: Tensor,
+    /// The cosines and the sines of each RoPE.
+    turns: Vec<[Tensor; 2]>,
     /// The cache row of each number in the new keys.
     targets: Tensor,
-    batches: Vec<Batch>,
+    way: Way,
 }
 
-/// Neighbouring chunks with the same number of new tokens: most often, all that are decoding.
+enum Way {
+    #[cfg(feature = "cuda")]
+    Kernel {
+        paging: Tensor,
+    },
+    Tensors(Vec<Batch>),
+}
+
+/// Some new tokens of one sequence.
+type Piece<'a> = (&'a Chunk<'a>, Range<usize>);
+
+/// Neighbouring pieces with the same number of new tokens: most often, all that are decoding.
 struct Batch {
-    sequences: usize,
-    new_tokens: usize,
     /// Cache rows, by sequence, head and position.
     sources: Tensor,
-    /// Added to the scores: minus infinity for the future and for padding.
-    mask: Tensor,
+    /// Of the new tokens, by sequence.
+    positions: Tensor,
+    length: usize,
 }
 
 fn cache_row(shape: &Shape, chunk: &Chunk, position: usize, head: usize) -> u32 {
@@ -39,67 +52,100 @@ fn cache_row(shape: &Shape, chunk: &Chunk, position: usize, head: usize) -> u32 
 
 impl Layout {
     pub(super) fn new(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Self> {
-        let angles =
-            Tensor::from_iter(shape.angles(chunks), &on.device)?.reshape(((), shape.head_dim / 2))?;
+        let table = |values: Vec<f32>| {
+            Tensor::from_vec(values, ((), shape.head_dim / 2), &on.device)?.to_dtype(on.dtype)
+        };
+        let turns = shape.ropes.iter().map(|rope| {
+            let [cosines, sines] = rope.turns(chunks).map(table);
+            Ok([cosines?, sines?])
+        });
         let targets = chunks.iter().flat_map(|chunk| {
             let heads =
                 move |position| (0..shape.kv_heads).map(move |head| cache_row(shape, chunk, position, head));
             chunk.positions().flat_map(heads)
         });
         let targets = Tensor::from_iter(targets, &on.device)?;
-        let batches = chunks.chunk_by(|a, b| a.tokens.len() == b.tokens.len()).flat_map(|alike| {
-            alike
-                .chunks((MAX_BATCH_POSITIONS / longest(alike)).max(1))
-                .map(|batch| Batch::new(on, shape, batch))
-        });
+        let way = match on.has_kernel {
+            #[cfg(feature = "cuda")]
+            true => Way::Kernel { paging: Tensor::new(super::paging::Paging::new(chunks).0, &on.device)? },
+            #[cfg(not(feature = "cuda"))]
+            true => unreachable!("only a CUDA device has the kernel"),
+            false => Way::Tensors(batches(on, shape, chunks)?),
+        };
         Ok(Self {
-            cosines: angles.cos()?.to_dtype(on.dtype)?,
-            sines: angles.sin()?.to_dtype(on.dtype)?,
+            turns: turns.collect::<Result<_>>()?,
             targets: targets
                 .unsqueeze(1)?
                 .broadcast_as((targets.elem_count(), shape.head_dim))?
                 .contiguous()?,
-            batches: batches.collect::<Result<_>>()?,
+            way,
         })
     }
 }
 
-fn longest(chunks: &[Chunk]) -> usize {
-    chunks.iter().map(|chunk| chunk.positions().end).max().unwrap_or(1)
+fn batches(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Vec<Batch>> {
+    let pieces = chunks.iter().flat_map(|chunk| {
+        let Range { start, end } = chunk.positions();
+        let most = (MAX_BATCH_NUMBERS / (end * shape.heads)).max(1);
+        (start..end).step_by(most).map(move |first| (chunk, first..end.min(first + most)))
+    });
+    let pieces = Vec::from_iter(pieces);
+    let batches = pieces.chunk_by(|a, b| a.1.len() == b.1.len()).flat_map(|alike| {
+        let each = longest(alike) * (alike[0].1.len() * shape.heads).max(shape.kv_heads * shape.head_dim);
+        alike.chunks((MAX_BATCH_NUMBERS / each).max(1)).map(|batch| Batch::new(on, shape, batch))
+    });
+    batches.collect()
+}
+
+fn longest(pieces: &[Piece]) -> usize {
+    pieces.iter().map(|(_, positions)| positions.end).max().unwrap_or(1)
 }
 
 impl Batch {
-    fn new(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Self> {
-        let (length, new_tokens) = (longest(chunks), chunks[0].tokens.len());
-        let (mut sources, mut mask) = (Vec::new(), Vec::new());
-        for chunk in chunks {
+    fn new(on: &Tensors, shape: &Shape, pieces: &[Piece]) -> Result<Self> {
+        let (length, mut sources) = (longest(pieces), Vec::new());
+        for (chunk, positions) in pieces {
             // Padding repeats the last position, because an unwritten slot could hold anything.
-            let last = chunk.positions().end - 1;
             for head in 0..shape.kv_heads {
-                sources.extend((0..length).map(|position| cache_row(shape, chunk, position.min(last), head)));
-            }
-            for visible in chunk.positions().map(|position| shape.visible_from(position)) {
-                mask.extend(
-                    (0..length).map(|at| if visible.contains(&at) { 0.0 } else { f32::NEG_INFINITY }),
+                sources.extend(
+                    (0..length)
+                        .map(|position| cache_row(shape, chunk, position.min(positions.end - 1), head)),
                 );
             }
         }
-        Ok(Self {
-            sequences: chunks.len(),
-            new_tokens,
-            sources: Tensor::new(sources, &on.device)?,
-            mask: Tensor::from_vec(mask, (chunks.len(), 1, new_tokens, length), &on.device)?,
-        })
+        let positions = Vec::from_iter(
+            pieces.iter().flat_map(|(_, positions)| positions.clone().map(|position| position as f32)),
+        );
+        let positions = Tensor::from_vec(positions, (pieces.len(), 1, (), 1), &on.device)?;
+        Ok(Self { sources: Tensor::new(sources, &on.device)?, positions, length })
     }
 
-    fn attend(&self, shape: &Shape, queries: &Tensor, Cache([keys, values]): &Cache) -> Result<Tensor> {
-        let by_key_head = (self.sequences, shape.kv_heads, (), shape.head_dim);
+    /// Added to the scores: far below any for the future, for padding, and for what a window has left behind.
+    fn mask(&self, layer: &LayerShape) -> Result<Tensor> {
+        let back = self.positions.broadcast_sub(
+            &Tensor::arange(0, self.length as u32, self.positions.device())?.to_dtype(DType::F32)?,
+        )?;
+        let is_hidden = back
+            .lt(0.0)?
+            .maximum(&back.ge(layer.window.map_or(f64::from(f32::MAX), |window| window as f64))?)?;
+        is_hidden.to_dtype(DType::F32)? * -1e30
+    }
+
+    fn attend(
+        &self,
+        shape: &Shape,
+        layer: &LayerShape,
+        queries: &Tensor,
+        Cache([keys, values]): &Cache,
+    ) -> Result<Tensor> {
+        let (sequences, _, new_tokens, _) = self.positions.dims4()?;
+        let by_key_head = (sequences, shape.kv_heads, (), shape.head_dim);
         let gather = |cache: &Tensor| cache.index_select(&self.sources, 0)?.reshape(by_key_head);
         // The query heads that share a key head become rows of one matrix, so keys are not repeated.
-        let queries = queries.reshape((self.sequences, self.new_tokens, shape.heads, ()))?.transpose(1, 2)?;
+        let queries = queries.reshape((sequences, new_tokens, shape.heads, ()))?.transpose(1, 2)?;
         let scores = queries.reshape(by_key_head)?.matmul(&gather(keys)?.t()?)?;
-        let by_head = (self.sequences, shape.heads, self.new_tokens, ());
-        let masked = scores.to_dtype(DType::F32)?.reshape(by_head)?.broadcast_add(&self.mask)?;
+        let by_head = (sequences, shape.heads, new_tokens, ());
+        let masked = scores.to_dtype(DType::F32)?.reshape(by_head)?.broadcast_add(&self.mask(layer)?)?;
         let weights = softmax_last_dim(&masked)?.to_dtype(scores.dtype())?.reshape(scores.shape())?;
         let attended = weights.matmul(&gather(values)?)?.reshape(by_head)?;
         attended.transpose(1, 2)?.reshape(((), shape.heads * shape.head_dim))
@@ -116,29 +162,38 @@ impl Cache {
     pub(super) fn attend(
         &mut self,
         shape: &Shape,
+        layer: &LayerShape,
         projected: &Tensor,
         head_norms: Option<&[Tensor; 2]>,
         layout: &Layout,
     ) -> Result<Tensor> {
-        let Shape { heads, kv_heads, head_dim, .. } = *shape;
-        let projected = projected.reshape((1, (), heads + 2 * kv_heads, head_dim))?;
+        let (Shape { heads, kv_heads, head_dim, .. }, [cosines, sines]) = (shape, &layout.turns[layer.rope]);
+        let projected = projected.reshape((1, (), heads + 2 * kv_heads, *head_dim))?;
         let rotated = |first, count, norm: usize| {
             let mut part = projected.narrow(2, first, count)?.contiguous()?;
             if let Some(norms) = head_norms {
                 part = rms_norm(&part, &norms[norm], shape.norm_epsilon)?;
             }
-            rope_thd(&part, &layout.cosines, &layout.sines)
+            rope_thd(&part, cosines, sines)
         };
-        let new = [rotated(heads, kv_heads, 1)?, projected.narrow(2, heads + kv_heads, kv_heads)?];
+        let new = [rotated(*heads, *kv_heads, 1)?, projected.narrow(2, heads + kv_heads, *kv_heads)?];
         for (cache, new) in self.0.iter().zip(new) {
-            cache.scatter_set(&layout.targets, &new.reshape(((), head_dim))?, 0)?;
+            cache.scatter_set(&layout.targets, &new.reshape(((), *head_dim))?, 0)?;
         }
-        let (queries, mut start) = ((rotated(0, heads, 0)? / (head_dim as f64).sqrt())?, 0);
-        let outputs = layout.batches.iter().map(|batch| {
-            let count = batch.sequences * batch.new_tokens;
-            start += count;
-            batch.attend(shape, &queries.narrow(1, start - count, count)?, self)
-        });
-        Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
+        let (queries, mut start) = ((rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?, 0);
+        match &layout.way {
+            #[cfg(feature = "cuda")]
+            Way::Kernel { paging } => {
+                super::cuda::attend(shape, layer, [&queries, &self.0[0], &self.0[1], paging])
+            }
+            Way::Tensors(batches) => {
+                let outputs = batches.iter().map(|batch| {
+                    let count = batch.positions.elem_count();
+                    start += count;
+                    batch.attend(shape, layer, &queries.narrow(1, start - count, count)?, self)
+                });
+                Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
+            }
+        }
     }
 }

@@ -2,22 +2,31 @@
 //! once a pass. They run on the CPU too, which is how they are tested where there is no GPU.
 
 mod attention;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(any(test, feature = "cuda"))]
+mod paging;
 
 use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::ops::rms_norm;
 
-use super::Compute;
+use super::{Compute, Load};
 use crate::Result;
 use crate::sample::Logits;
-use crate::shape::{Chunk, Shape};
+use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
 use attention::{Cache, Layout};
+#[cfg(test)]
+pub(super) use paging::Paging;
 
+#[derive(Clone)]
 pub(crate) struct Tensors {
     device: Device,
     /// Of activations, the KV cache and weights that are not quantized.
     dtype: DType,
+    /// Whether attention is our CUDA kernel, or else tensor operations.
+    pub(crate) has_kernel: bool,
 }
 
 impl Tensors {
@@ -29,7 +38,7 @@ impl Tensors {
             GgmlDType::F16 => DType::F16,
             _ => DType::F32,
         };
-        Self { device, dtype }
+        Self { has_kernel: device.is_cuda(), device, dtype }
     }
 
     pub(crate) fn value_bytes(&self) -> usize {
@@ -84,17 +93,40 @@ impl Compute for Tensors {
 
     fn attend(
         &self,
-        shape: &Shape,
+        (shape, layer): (&Shape, &LayerShape),
         projected: Tensor,
         head_norms: Option<&[Tensor; 2]>,
         layout: &Layout,
         cache: &mut Cache,
     ) -> Result<Tensor> {
-        cache.attend(shape, &projected, head_norms, layout)
+        cache.attend(shape, layer, &projected, head_norms, layout)
     }
 
-    fn gate(&self, rows: &Tensor) -> Result<Tensor> {
-        candle_nn::ops::swiglu(rows)
+    fn gate(&self, rows: &Tensor, activation: Activation) -> Result<Tensor> {
+        match activation {
+            Activation::Silu => candle_nn::ops::swiglu(rows),
+            Activation::Gelu => rows.chunk(2, 1).and_then(|halves| halves[0].gelu()? * &halves[1]),
+        }
+    }
+
+    fn scale(&self, rows: Tensor, factor: f32) -> Result<Tensor> {
+        rows * f64::from(factor)
+    }
+
+    fn to_host(&self, rows: Tensor) -> Result<Vec<f32>> {
+        rows.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+    }
+
+    fn mix(
+        &self,
+        like: &Tensor,
+        loads: &[Load],
+        run: impl Fn(&Load) -> Result<Tensor> + Sync,
+    ) -> Result<Tensor> {
+        loads.iter().try_fold(like.zeros_like()?, |sum, load| {
+            let weights = Tensor::new(&*load.weights, &self.device)?.to_dtype(self.dtype)?.unsqueeze(1)?;
+            sum.index_add(&Tensor::new(&*load.tokens, &self.device)?, &run(load)?.broadcast_mul(&weights)?, 0)
+        })
     }
 
     fn select(&self, rows: &Tensor, wanted: &[u32]) -> Result<Tensor> {

@@ -6,6 +6,7 @@ use std::ops::Range;
 pub(crate) const BLOCK_COLUMNS: usize = 32;
 /// Far beyond any real model. It keeps the arithmetic on a damaged file's numbers from overflowing.
 const MAX_DIMENSION: usize = 1 << 24;
+const MAX_LAYERS: usize = 1024;
 
 /// Positions to a block of the KV cache.
 pub(crate) const BLOCK_TOKENS: usize = 16;
@@ -26,7 +27,7 @@ impl Chunk<'_> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shape {
-    pub(crate) layers: usize,
+    pub(crate) layers: Vec<LayerShape>,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
     pub(crate) heads: usize,
@@ -35,18 +36,136 @@ pub(crate) struct Shape {
     pub(crate) vocabulary: usize,
     pub(crate) context: usize,
     pub(crate) norm_epsilon: f32,
-    /// Mistral's sliding window.
-    pub(crate) window: Option<usize>,
-    /// Radians per position, for each pair of a head's dimensions.
-    pub(crate) rope_frequencies: Vec<f32>,
+    pub(crate) activation: Activation,
+    pub(crate) scales: Scales,
+    pub(crate) ropes: Vec<Rope>,
     pub(crate) stop_tokens: Vec<u32>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LayerShape {
+    /// How far back a token sees.
+    pub(crate) window: Option<usize>,
+    /// Its place among the model's.
+    pub(crate) rope: usize,
+    /// Whether attention and the MLP each have a norm after them too.
+    pub(crate) has_post_norms: bool,
+    /// `None` for a dense MLP.
+    pub(crate) experts: Option<Experts>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Experts {
+    pub(crate) count: usize,
+    /// By each token.
+    pub(crate) used: usize,
+    pub(crate) intermediate: usize,
+    /// Whether the weights of those used are made to sum to one.
+    pub(crate) renormalizes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activation {
+    Silu,
+    /// With the tanh.
+    Gelu,
+}
+
+/// What these are multiplied by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scales {
+    pub(crate) embedding: f32,
+    pub(crate) attention: f32,
+    pub(crate) residual: f32,
+    pub(crate) logits: f32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rope {
+    /// Radians per position, for each pair of a head's dimensions.
+    pub(crate) frequencies: Vec<f32>,
+    /// YaRN lengthens queries and keys by this.
+    pub(crate) magnitude: f32,
+}
+
+impl Rope {
+    pub(crate) fn unscaled(theta: f32, head_dim: usize) -> Self {
+        let frequency = |pair: usize| theta.powf((2 * pair) as f32 / head_dim as f32).recip();
+        Self { frequencies: (0..head_dim.min(MAX_DIMENSION) / 2).map(frequency).collect(), magnitude: 1.0 }
+    }
+
+    /// For each new token, the cosine of each pair's angle; and likewise the sines.
+    pub(crate) fn turns(&self, chunks: &[Chunk]) -> [Vec<f32>; 2] {
+        let angles = |position| self.frequencies.iter().map(move |frequency| position as f32 * frequency);
+        [f32::cos, f32::sin].map(|turn| {
+            chunks
+                .iter()
+                .flat_map(Chunk::positions)
+                .flat_map(angles)
+                .map(|angle| turn(angle) * self.magnitude)
+                .collect()
+        })
+    }
+}
+
+impl LayerShape {
+    /// The positions that a token attends to.
+    #[inline(always)]
+    pub(crate) fn visible_from(&self, position: usize) -> Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
 impl Shape {
-    /// Checks the sizes, and fills in RoPE's frequencies before any scaling.
-    pub(crate) fn with_rope(mut self, theta: f32) -> Result<Self, String> {
-        for (name, size, multiple) in [
-            ("number of layers", self.layers, 1),
+    /// The plainest model of these sizes, from which the others differ in a few fields.
+    pub(crate) fn llama(
+        [layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary]: [usize; 7],
+    ) -> Self {
+        Self {
+            layers: vec![LayerShape::default(); layers.min(MAX_LAYERS + 1)],
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            head_dim,
+            vocabulary,
+            context: 8192,
+            norm_epsilon: 1e-5,
+            activation: Activation::Silu,
+            scales: Scales {
+                embedding: 1.0,
+                attention: (head_dim as f32).sqrt().recip(),
+                residual: 1.0,
+                logits: 1.0,
+            },
+            ropes: vec![Rope::unscaled(10_000.0, head_dim)],
+            stop_tokens: Vec::new(),
+        }
+    }
+
+    pub(crate) fn checked(mut self) -> Result<Self, String> {
+        let Scales { embedding, attention, residual, logits } = self.scales;
+        let of_rope = self.ropes.iter().flat_map(|rope| rope.frequencies.iter().chain([&rope.magnitude]));
+        if !of_rope
+            .chain(&[embedding, attention, residual, logits])
+            .all(|number| number.is_finite() && *number > 0.0)
+            || self.norm_epsilon < 0.0
+        {
+            return Err("a multiplier, a RoPE factor or the norms' epsilon is zero or negative, which cannot be right".to_owned());
+        } else if self.layers.len() > MAX_LAYERS {
+            return Err(format!("the number of layers is over {MAX_LAYERS}, which cannot be right"));
+        }
+        let of_experts = self.layers.iter().flat_map(|layer| layer.experts).flat_map(|experts| {
+            let used = if experts.used <= experts.count { experts.used } else { 0 };
+            [
+                ("number of experts", experts.count, 1),
+                ("number of experts used", used, 1),
+                ("experts' size", experts.intermediate, BLOCK_COLUMNS),
+            ]
+        });
+        let windows = self.layers.iter().filter_map(|layer| Some(("sliding window", layer.window?, 1)));
+        let sizes = [
+            ("number of layers", self.layers.len(), 1),
             ("number of key-value heads", self.kv_heads, 1),
             ("number of heads", self.heads, self.kv_heads),
             ("head size", self.head_dim, BLOCK_TOKENS),
@@ -55,8 +174,8 @@ impl Shape {
             ("size of all heads", self.heads.saturating_mul(self.head_dim), BLOCK_COLUMNS),
             ("vocabulary", self.vocabulary, 1),
             ("context length", self.context, 1),
-            ("sliding window", self.window.unwrap_or(1), 1),
-        ] {
+        ];
+        for (name, size, multiple) in sizes.into_iter().chain(of_experts).chain(windows) {
             if !(1..=MAX_DIMENSION).contains(&size) {
                 return Err(format!("the {name} is {size}, which cannot be right"));
             } else if !size.is_multiple_of(multiple) {
@@ -65,26 +184,12 @@ impl Shape {
                 ));
             }
         }
-        let frequency = |pair: usize| theta.powf((2 * pair) as f32 / self.head_dim as f32).recip();
-        self.rope_frequencies = (0..self.head_dim / 2).map(frequency).collect();
         self.stop_tokens.retain(|&token| (token as usize) < self.vocabulary);
         Ok(self)
     }
 
-    /// The positions that a token attends to.
-    #[inline(always)]
-    pub(crate) fn visible_from(&self, position: usize) -> Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
-    /// For each new token, the angle of each pair of dimensions.
-    pub(crate) fn angles(&self, chunks: &[Chunk]) -> impl Iterator<Item = f32> {
-        let turn = |position| self.rope_frequencies.iter().map(move |frequency| position as f32 * frequency);
-        chunks.iter().flat_map(Chunk::positions).flat_map(turn)
-    }
-
     /// How many numbers a token leaves in the KV cache.
     pub(crate) fn cached_values(&self) -> usize {
-        2 * self.layers * self.kv_heads * self.head_dim
+        2 * self.layers.len() * self.kv_heads * self.head_dim
     }
 }

@@ -1,20 +1,14 @@
-//! The Llama decoder, with Qwen2's biases and Qwen3's head norms where the weights have them.
+//! The Llama decoder, with whatever biases, norms, windows and experts each layer's shape and weights add.
 
 use candle_core::Error;
 
 use super::Model;
+use super::mlp::{Linear, Mlp};
 use crate::Result;
 use crate::compute::Compute;
 use crate::sample::Logits;
-use crate::shape::{Chunk, Shape};
-use crate::weights::{Checkpoint, Name, Role, Weights};
-
-/// Projections of one input, stacked so that they are one multiplication.
-struct Linear<C: Compute> {
-    /// More than one only where the projections are quantized differently.
-    parts: Vec<C::Matrix>,
-    bias: Option<C::Rows>,
-}
+use crate::shape::{Chunk, LayerShape, Shape};
+use crate::weights::{Checkpoint, Role};
 
 struct Layer<C: Compute> {
     attention_norm: C::Rows,
@@ -23,8 +17,10 @@ struct Layer<C: Compute> {
     cache: C::Cache,
     attention_out: Linear<C>,
     mlp_norm: C::Rows,
-    gate_up: Linear<C>,
-    down: Linear<C>,
+    mlp: Mlp<C>,
+    /// After attention, and after the MLP.
+    post_norms: Option<[C::Rows; 2]>,
+    shape: LayerShape,
 }
 
 pub(crate) struct Decoder<C: Compute> {
@@ -37,21 +33,6 @@ pub(crate) struct Decoder<C: Compute> {
     head: Option<[C::Matrix; 1]>,
     /// Before the last layer's MLP, which only the rows that become logits need.
     last_pass: Option<C::Rows>,
-}
-
-impl<C: Compute> Linear<C> {
-    fn load(on: &C, checkpoint: &Checkpoint, names: &[Name]) -> Result<Self> {
-        let parts = Weights::stack(names.iter().map(|&name| checkpoint.matrix(name)).collect::<Result<_>>()?);
-        let biases = || names.iter().map(|name| checkpoint.vector(name.bias())).collect::<Result<Vec<_>>>();
-        Ok(Self {
-            parts: parts.iter().map(|part| on.matrix(part)).collect::<Result<_>>()?,
-            bias: checkpoint.has(names[0].bias()).then(|| on.vector(biases()?.concat())).transpose()?,
-        })
-    }
-
-    fn apply(&self, on: &C, input: &C::Rows) -> Result<C::Rows> {
-        self.bias.iter().try_fold(on.multiply(&self.parts, input)?, |product, bias| on.add(product, bias))
-    }
 }
 
 impl<C: Compute> Layer<C> {
@@ -70,23 +51,45 @@ impl<C: Compute> Layer<C> {
             cache: on.cache(&checkpoint.shape, blocks)?,
             attention_out: linear(&[Role::AttentionOut])?,
             mlp_norm: vector(Role::MlpNorm)?,
-            gate_up: linear(&[Role::Gate, Role::Up])?,
-            down: linear(&[Role::Down])?,
+            mlp: Mlp::load(on, checkpoint, layer)?,
+            post_norms: match checkpoint.shape.layers[layer].has_post_norms {
+                true => Some([vector(Role::PostAttentionNorm)?, vector(Role::PostMlpNorm)?]),
+                false => None,
+            },
+            shape: checkpoint.shape.layers[layer],
         })
     }
 
     fn attend(&mut self, on: &C, shape: &Shape, layout: &C::Layout<'_>, hidden: C::Rows) -> Result<C::Rows> {
         let normed = on.normalize(&hidden, &self.attention_norm, shape.norm_epsilon)?;
         let projected = self.query_key_value.apply(on, &normed)?;
-        let attended = on.attend(shape, projected, self.head_norms.as_ref(), layout, &mut self.cache)?;
-        on.add(hidden, &self.attention_out.apply(on, &attended)?)
+        let attended =
+            on.attend((shape, &self.shape), projected, self.head_norms.as_ref(), layout, &mut self.cache)?;
+        self.add_back(on, shape, hidden, self.attention_out.apply(on, &attended)?, 0)
     }
 
     fn feed_forward(&self, on: &C, shape: &Shape, hidden: C::Rows) -> Result<C::Rows> {
         let normed = on.normalize(&hidden, &self.mlp_norm, shape.norm_epsilon)?;
-        let gated = on.gate(&self.gate_up.apply(on, &normed)?)?;
-        on.add(hidden, &self.down.apply(on, &gated)?)
+        self.add_back(on, shape, hidden, self.mlp.apply(on, &normed)?, 1)
     }
+
+    fn add_back(
+        &self,
+        on: &C,
+        shape: &Shape,
+        hidden: C::Rows,
+        mut change: C::Rows,
+        post_norm: usize,
+    ) -> Result<C::Rows> {
+        if let Some(norms) = &self.post_norms {
+            change = on.normalize(&change, &norms[post_norm], shape.norm_epsilon)?;
+        }
+        on.add(hidden, &scaled(on, change, shape.scales.residual)?)
+    }
+}
+
+fn scaled<C: Compute>(on: &C, rows: C::Rows, factor: f32) -> Result<C::Rows> {
+    if factor == 1.0 { Ok(rows) } else { on.scale(rows, factor) }
 }
 
 impl<C: Compute> Decoder<C> {
@@ -98,7 +101,7 @@ impl<C: Compute> Decoder<C> {
             // The largest go first, while there is room for their second copy.
             embedding: matrix(Role::Embedding)?,
             head: checkpoint.has_own_head.then(|| matrix(Role::Head)).transpose()?,
-            layers: (0..checkpoint.shape.layers).map(layer).collect::<Result<_>>()?,
+            layers: (0..checkpoint.shape.layers.len()).map(layer).collect::<Result<_>>()?,
             final_norm: on.vector(checkpoint.vector(Role::FinalNorm.of(0))?)?,
             shape: checkpoint.shape.clone(),
             last_pass: None,
@@ -112,10 +115,10 @@ impl<C: Compute> Model for Decoder<C> {
         let (on, shape) = (&self.on, &self.shape);
         let tokens: Vec<u32> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
         let layout = on.lay_out(shape, chunks)?;
-        let mut hidden = on.look_up(&self.embedding[0], &tokens)?;
+        let mut hidden = scaled(on, on.look_up(&self.embedding[0], &tokens)?, shape.scales.embedding)?;
         for (number, layer) in (1..).zip(&mut self.layers) {
             hidden = layer.attend(on, shape, &layout, hidden)?;
-            if number < shape.layers {
+            if number < shape.layers.len() {
                 hidden = layer.feed_forward(on, shape, hidden)?;
             }
         }
@@ -126,8 +129,9 @@ impl<C: Compute> Model for Decoder<C> {
     fn logits(&self, rows: &[u32]) -> Result<Logits> {
         let hidden = self.last_pass.as_ref().ok_or_else(|| Error::msg("no pass has been run"))?;
         let (on, shape) = (&self.on, &self.shape);
-        let hidden = self.layers[shape.layers - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
-        let normed = on.normalize(&hidden, &self.final_norm, shape.norm_epsilon)?;
+        let hidden = self.layers[self.layers.len() - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
+        let normed =
+            scaled(on, on.normalize(&hidden, &self.final_norm, shape.norm_epsilon)?, shape.scales.logits)?;
         on.logits(on.multiply(self.head.as_ref().unwrap_or(&self.embedding), &normed)?)
     }
 }

@@ -5,28 +5,16 @@ use candle_core::{DType, Device};
 
 use super::*;
 use crate::compute::{Cpu, Tensors};
-use crate::shape::Shape;
+use crate::shape::{Experts, Shape};
 use crate::weights::Checkpoint;
 
 const BLOCKS: usize = 64;
 
 /// Sizes that leave a remainder in every tile, with every option on.
 fn checkpoint(kind: GgmlDType, heads: usize, window: Option<usize>) -> Checkpoint {
-    let shape = Shape {
-        layers: 2,
-        hidden: 96,
-        intermediate: 256,
-        heads,
-        kv_heads: 2,
-        head_dim: 48,
-        vocabulary: 101,
-        context: 512,
-        norm_epsilon: 1e-5,
-        window,
-        rope_frequencies: Vec::new(),
-        stop_tokens: Vec::new(),
-    };
-    Checkpoint::seeded(shape.with_rope(1e4).unwrap(), true, Some(kind))
+    let mut shape = Shape::llama([2, 96, 256, heads, 2, 48, 101]);
+    shape.layers[0].window = window;
+    Checkpoint::seeded(shape, true, Some(kind))
 }
 
 fn on_cpu(checkpoint: &Checkpoint) -> impl Model + use<> {
@@ -80,8 +68,11 @@ fn tokens() -> Vec<u32> {
 
 #[test]
 fn on_the_cpu_logits_are_the_same_to_the_bit_alone_in_pieces_and_in_a_batch() {
-    for kind in [GgmlDType::F32, GgmlDType::F16, GgmlDType::BF16, GgmlDType::Q8_0] {
-        let model = &mut on_cpu(&checkpoint(kind, 6, None));
+    use GgmlDType::*;
+    let mut shape = checkpoint(F32, 6, None).shape;
+    shape.layers[0].experts = Some(Experts { count: 9, used: 3, intermediate: 256, renormalizes: true });
+    for kind in [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4K, Q5K, Q6K, Q2K] {
+        let model = &mut on_cpu(&Checkpoint::seeded(shape.clone(), true, Some(kind)));
         assert!(in_one_pass(model, &tokens()) == in_company(model, &tokens()), "{kind:?}");
     }
 }
@@ -132,14 +123,43 @@ async fn each_architecture_matches_transformers_from_safetensors_and_from_gguf()
     let mut ggufs = 0;
     for folder in Path::new(env!("CARGO_MANIFEST_DIR")).join("references").read_dir().unwrap() {
         let folder = folder.unwrap().path();
-        let (logits, gguf) = (folder.join("logits.safetensors"), folder.join("model.gguf"));
+        let logits = folder.join("logits.safetensors");
         assert_matches(&folder, &logits).await;
-        if gguf.exists() {
+        for gguf in ["model.gguf", "model-00001-of-00002.gguf"]
+            .map(|name| folder.join(name))
+            .into_iter()
+            .filter(|it| it.exists())
+        {
             assert_matches(&gguf, &logits).await;
             ggufs += 1;
         }
     }
-    assert_eq!(ggufs, 4);
+    assert_eq!(ggufs, 9);
+}
+
+#[tokio::test]
+async fn settings_or_weights_that_would_give_junk_are_refused() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("references/llama2");
+    let (config, weights) = (
+        std::fs::read_to_string(source.join("config.json")).unwrap(),
+        std::fs::read(source.join("model.safetensors")).unwrap(),
+    );
+    let mut spoilt = weights.clone();
+    spoilt[weights.len() / 4 * 2..][..2].copy_from_slice(&half::f16::NAN.to_le_bytes());
+    for (from, to, weights, expected) in [
+        ("\"num_hidden_layers\": 2", "\"num_hidden_layers\": 1", &weights, "more than the 1 layers"),
+        ("10000.0", "0", &weights, "`rope_theta` is 0"),
+        ("", "", &spoilt, "not numbers"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.replace(from, to)).unwrap();
+        std::fs::write(folder.path().join("model.safetensors"), weights).unwrap();
+        let opened =
+            Checkpoint::open(folder.path().to_str().unwrap()).await.map_err(|error| error.to_string());
+        let tried =
+            opened.and_then(|checkpoint| on_cpu(&checkpoint).try_out().map_err(|error| error.to_string()));
+        assert!(tried.as_ref().is_err_and(|error| error.contains(expected)), "{tried:?}");
+    }
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ pub(crate) struct Weights {
     pub(crate) bytes: Vec<u8>,
 }
 
-pub(super) fn byte_count(kind: GgmlDType, numbers: usize) -> usize {
+pub(crate) fn byte_count(kind: GgmlDType, numbers: usize) -> usize {
     numbers / kind.block_size() * kind.type_size()
 }
 
@@ -62,13 +62,10 @@ impl Weights {
         self.to_tensor(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
     }
 
-    pub(super) fn convert(self, kind: GgmlDType) -> Result<Self> {
-        if kind == self.kind {
-            return Ok(self);
-        }
+    pub(crate) fn converted(&self, kind: GgmlDType) -> Result<Self> {
         let mut bytes = Vec::with_capacity(byte_count(kind, self.rows() * self.columns));
         for rows in self.bytes.chunks(CONVERTED_AT_ONCE.div_ceil(self.columns) * self.row_bytes()) {
-            let piece = Self { bytes: rows.to_vec(), ..self };
+            let piece = Self { bytes: rows.to_vec(), ..*self };
             bytes.extend_from_slice(&QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?.data()?);
         }
         Ok(Self { kind, columns: self.columns, bytes })

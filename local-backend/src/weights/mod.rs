@@ -1,5 +1,6 @@
 //! A model's weights, from safetensors, a GGUF or a seed, checked and converted one tensor at a time.
 
+mod config;
 mod gguf;
 mod matrix;
 mod name;
@@ -13,8 +14,8 @@ use candle_core::quantized::GgmlDType;
 use paceline_catalog::SetupError;
 
 use crate::Result;
-use crate::shape::Shape;
-pub(crate) use matrix::Weights;
+use crate::shape::{LayerShape, Shape};
+pub(crate) use matrix::{Weights, byte_count};
 pub(crate) use name::{Name, Role};
 
 /// What a file's index says of a tensor.
@@ -35,17 +36,26 @@ pub(crate) struct Checkpoint {
     pub(crate) has_own_head: bool,
     /// What matrices are converted to. `None` leaves them as they are stored.
     pub(crate) kind: Option<GgmlDType>,
+    /// Gemma's safetensors hold each norm's weights less one.
+    norm_offset: f32,
     source: Box<dyn Source>,
 }
 
 impl Checkpoint {
     /// `place` is a hub id, a folder or a GGUF.
     pub(crate) async fn open(place: &str) -> Result<Self, SetupError> {
-        if Path::new(place).is_file() {
-            gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))
-        } else {
-            safetensors::open(place).await
+        let checkpoint = match Path::new(place).is_file() {
+            true => gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))?,
+            false => safetensors::open(place).await?,
+        };
+        let layers = checkpoint.shape.layers.len();
+        if checkpoint.has(Role::Query.of(layers)) {
+            return Err(SetupError::new(
+                place,
+                format!("has weights for more than the {layers} layers that its settings name"),
+            ));
         }
+        Ok(checkpoint)
     }
 
     pub(crate) fn has(&self, name: Name) -> bool {
@@ -53,49 +63,46 @@ impl Checkpoint {
     }
 
     pub(crate) fn matrix(&self, name: Name) -> Result<Weights> {
-        self.read(name)?.convert(self.kind_of(name)?)
+        let (stored, kind) = (self.read(name)?, self.kind_of(name)?);
+        if kind == stored.kind { Ok(stored) } else { stored.converted(kind) }
     }
 
     pub(crate) fn vector(&self, name: Name) -> Result<Vec<f32>> {
-        self.read(name)?.to_floats()
+        let offset = if name.is_bias { 0.0 } else { self.norm_offset };
+        Ok(self.read(name)?.to_floats()?.into_iter().map(|value| value + offset).collect())
     }
 
     /// What most of the model will be held as.
     pub(crate) fn main_kind(&self) -> Result<GgmlDType> {
-        self.kind_of(Role::Gate.of(0))
+        self.kind_of(Role::Query.of(0))
     }
 
-    /// The memory that the matrices will take. It also shows early whether one is missing.
-    pub(crate) fn bytes(&self) -> Result<usize> {
-        let embedding = if self.has_own_head { self.bytes_of(Role::Embedding.of(0))? } else { 0 };
-        Ok(embedding + self.bytes_read_per_token()?)
-    }
-
-    pub(crate) fn bytes_read_per_token(&self) -> Result<usize> {
-        let head = if self.has_own_head { Role::Head } else { Role::Embedding };
-        self.layer_matrices().chain([head.of(0)]).map(|name| self.bytes_of(name)).sum()
-    }
-
-    /// Of the matrices, which are all but a thousandth of them.
-    pub(crate) fn parameters(&self) -> usize {
+    /// The kind of each matrix, and how many numbers it has. It also shows early whether one is missing.
+    pub(crate) fn matrices(&self) -> Result<Vec<(GgmlDType, usize)>> {
+        let of_layer = |(layer, shape): (usize, &LayerShape)| {
+            let attention = [Role::Query, Role::Key, Role::Value, Role::AttentionOut]
+                .into_iter()
+                .chain(shape.experts.map(|_| Role::Router));
+            let experts = shape
+                .experts
+                .into_iter()
+                .flat_map(|experts| 0..experts.count)
+                .map(Some)
+                .chain(shape.experts.is_none().then_some(None));
+            let mlps = experts.flat_map(move |expert| {
+                [Role::Gate, Role::Up, Role::Down].map(|role| role.of(layer).of_expert(expert))
+            });
+            attention.map(move |role| role.of(layer)).chain(mlps)
+        };
         let outer = [Role::Embedding.of(0)].into_iter().chain(self.has_own_head.then_some(Role::Head.of(0)));
-        self.layer_matrices()
-            .chain(outer)
-            .map(|name| name.dimensions(&self.shape).iter().product::<usize>())
-            .sum()
-    }
-
-    fn layer_matrices(&self) -> impl Iterator<Item = Name> {
-        (0..self.shape.layers).flat_map(|layer| Role::LAYER_MATRICES.map(|role| role.of(layer)))
-    }
-
-    fn bytes_of(&self, name: Name) -> Result<usize> {
-        Ok(matrix::byte_count(self.kind_of(name)?, name.dimensions(&self.shape).iter().product()))
+        let names = outer.chain(self.shape.layers.iter().enumerate().flat_map(of_layer));
+        names.map(|name| Ok((self.kind_of(name)?, name.dimensions(&self.shape).iter().product()))).collect()
     }
 
     fn kind_of(&self, name: Name) -> Result<GgmlDType> {
         let stored = self.checked(name)?;
-        let kind = self.kind.unwrap_or(stored.kind);
+        // Rounding a router would send tokens to other experts.
+        let kind = self.kind.filter(|_| name.role != Role::Router).unwrap_or(stored.kind);
         // The K kinds need rows of whole 256s, which small models do not have.
         Ok(if stored.dimensions[1].is_multiple_of(kind.block_size()) { kind } else { GgmlDType::Q8_0 })
     }

@@ -14,7 +14,10 @@ pub(crate) enum Role {
     QueryNorm,
     KeyNorm,
     AttentionOut,
+    PostAttentionNorm,
     MlpNorm,
+    PostMlpNorm,
+    Router,
     Gate,
     Up,
     Down,
@@ -25,15 +28,13 @@ pub(crate) struct Name {
     pub(super) role: Role,
     pub(super) layer: usize,
     pub(super) is_bias: bool,
+    pub(super) expert: Option<usize>,
 }
 
 impl Role {
-    pub(super) const LAYER_MATRICES: [Self; 7] =
-        [Self::Query, Self::Key, Self::Value, Self::AttentionOut, Self::Gate, Self::Up, Self::Down];
-
     /// `layer` means nothing to the parts outside the layers.
     pub(crate) fn of(self, layer: usize) -> Name {
-        Name { role: self, layer, is_bias: false }
+        Name { role: self, layer, is_bias: false, expert: None }
     }
 
     /// In safetensors, and in GGUF.
@@ -50,6 +51,9 @@ impl Role {
             Self::KeyNorm => ["self_attn.k_norm", "attn_k_norm"],
             Self::AttentionOut => ["self_attn.o_proj", "attn_output"],
             Self::MlpNorm => ["post_attention_layernorm", "ffn_norm"],
+            Self::PostAttentionNorm => ["post_attention_layernorm", "post_attention_norm"],
+            Self::PostMlpNorm => ["post_feedforward_layernorm", "post_ffw_norm"],
+            Self::Router => ["mlp.gate", "ffn_gate_inp"],
             Self::Gate => ["mlp.gate_proj", "ffn_gate"],
             Self::Up => ["mlp.up_proj", "ffn_up"],
             Self::Down => ["mlp.down_proj", "ffn_down"],
@@ -62,12 +66,31 @@ impl Name {
         Self { is_bias: true, ..self }
     }
 
-    pub(super) fn in_safetensors(self) -> String {
-        self.spelt("model.layers", self.role.stems()[0])
+    pub(crate) fn of_expert(self, expert: Option<usize>) -> Self {
+        Self { expert, ..self }
     }
 
+    pub(super) fn in_safetensors(self, architecture: &str) -> String {
+        let stem = self.role.stems()[0];
+        let stem = match (architecture, self.role, self.expert) {
+            ("gemma3_text", Role::MlpNorm, _) => "pre_feedforward_layernorm",
+            ("granitemoe", Role::Router, _) => "block_sparse_moe.router.layer",
+            ("granitemoe", Role::Down, Some(_)) => "block_sparse_moe.output_linear",
+            ("granitemoe", _, Some(_)) => "block_sparse_moe.input_linear",
+            ("mixtral", Role::Router, _) => "block_sparse_moe.gate",
+            ("mixtral", role, Some(expert)) => {
+                let number = 1 + usize::from(role == Role::Down) + 2 * usize::from(role == Role::Up);
+                &format!("block_sparse_moe.experts.{expert}.w{number}")
+            }
+            (_, _, Some(expert)) => &stem.replace("mlp.", &format!("mlp.experts.{expert}.")),
+            _ => stem,
+        };
+        self.spelt("model.layers", stem)
+    }
+
+    /// All of a layer's experts are one tensor.
     pub(super) fn in_gguf(self) -> String {
-        self.spelt("blk", self.role.stems()[1])
+        self.spelt("blk", &[self.role.stems()[1], self.expert.map_or("", |_| "_exps")].concat())
     }
 
     fn spelt(self, layers: &str, stem: &str) -> String {
@@ -79,10 +102,17 @@ impl Name {
     }
 
     pub(super) fn dimensions(self, shape: &Shape) -> Vec<usize> {
-        let Shape { hidden, intermediate, heads, kv_heads, head_dim, .. } = *shape;
+        let Shape { hidden, heads, kv_heads, head_dim, .. } = *shape;
+        let experts = shape.layers.get(self.layer).and_then(|layer| layer.experts);
+        let intermediate = experts.map_or(shape.intermediate, |experts| experts.intermediate);
         let mut dimensions = match self.role {
             Role::Embedding | Role::Head => vec![shape.vocabulary, hidden],
-            Role::FinalNorm | Role::AttentionNorm | Role::MlpNorm => vec![hidden],
+            Role::FinalNorm
+            | Role::AttentionNorm
+            | Role::MlpNorm
+            | Role::PostAttentionNorm
+            | Role::PostMlpNorm => vec![hidden],
+            Role::Router => vec![experts.map_or(0, |experts| experts.count), hidden],
             Role::QueryNorm | Role::KeyNorm => vec![head_dim],
             Role::Query => vec![heads * head_dim, hidden],
             Role::Key | Role::Value => vec![kv_heads * head_dim, hidden],

@@ -23,6 +23,7 @@ impl Checkpoint {
             shape: shape.clone(),
             has_own_head: true,
             kind,
+            norm_offset: 0.0,
             source: Box::new(Seeded { shape, has_extras }),
         }
     }

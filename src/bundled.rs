@@ -5,8 +5,9 @@ use std::num::NonZero;
 
 use paceline_catalog::{Config, SetupError};
 use paceline_local_backend::{DeviceCheck, Engine, Options};
+use tokio::signal::unix::SignalKind;
 
-use crate::os::{announced, listen};
+use crate::os::{announced, listen, on_signals};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -28,7 +29,8 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let engine =
         Engine::load(&args.weights, args.model.as_ref().unwrap_or(&args.weights), args.options).await?;
-    Ok(engine.serve(announced(&args.listen).await?).await?)
+    let terminated = on_signals(&[SignalKind::terminate()])?;
+    Ok(engine.serve_until(announced(&args.listen).await?, terminated.cancelled_owned()).await?)
 }
 
 pub(crate) fn check_device(check: &DeviceCheck) -> anyhow::Result<()> {

@@ -18,6 +18,8 @@ pub struct Engine {
     pub(crate) name: String,
     pub(crate) shape: Shape,
     pub(crate) parameters: usize,
+    /// What it tells of its settings, in llama.cpp's words.
+    pub(crate) props: serde_json::Value,
     pub(crate) tokenizer: Arc<LocalTokenizer>,
     pub(crate) jobs: mpsc::Sender<Vec<run::Job>>,
     pub(crate) queue: Arc<Semaphore>,
@@ -35,16 +37,20 @@ impl Engine {
         let (mut shape, tokenizer) =
             (checkpoint.shape.clone(), Arc::new(LocalTokenizer::load(weights).await?));
         let loading = tokio::task::spawn_blocking(move || {
-            placement::load(&checkpoint, &device, &options).map(|loaded| (loaded, checkpoint.parameters()))
+            let parameters = checkpoint.matrices()?.iter().map(|(_, numbers)| numbers).sum();
+            let kind = checkpoint.main_kind()?;
+            placement::load(&checkpoint, &device, &options).map(|loaded| (loaded, parameters, kind))
         });
         let loaded = loading.await.map_err(|error| SetupError::new(weights, error))?;
-        let ((model, capacity), parameters) = loaded.map_err(|error| SetupError::new(weights, error))?;
+        let ((model, capacity), parameters, kind) =
+            loaded.map_err(|error| SetupError::new(weights, error))?;
         shape.context = shape.context.min(capacity.blocks * BLOCK_TOKENS);
         let metrics = Arc::new(Metrics::new());
         Ok(Self {
             name: name.to_owned(),
             shape,
             parameters,
+            props: serde_json::json!({"model_ftype": format!("{kind:?}"), "total_slots": capacity.sequences}),
             tokenizer,
             jobs: run::start(model, capacity, metrics.clone()),
             queue: Arc::new(Semaphore::new(MAX_QUEUED)),

@@ -1,4 +1,4 @@
-//! The bundled engine: Llama, Mistral and Qwen models on candle, behind the OpenAI API.
+//! The bundled engine: Llama, Mistral, Qwen, Granite and Gemma models on candle, behind the OpenAI API.
 //!
 //! [`Engine::load`] reads the weights and starts the thread that runs them; [`Engine::serve`]
 //! answers HTTP. Inside, `schedule` plans each pass without knowing the model, `model` runs it

@@ -111,12 +111,12 @@ pub(crate) async fn tokenize(engine: &Engine, request: &Request) -> Result<Vec<A
     let mut prompts = Vec::new();
     for prompt in &request.prompts {
         prompts.push(match prompt {
-            Prompt::Text(text) => tokenizer.encode(text, true).await?,
+            Prompt::Text(text) => tokenizer.encode_past(text, true, engine.shape.context).await?,
             Prompt::Tokens(ids) => ids.clone(),
         });
     }
     if request.endpoint == Endpoint::Chat {
-        prompts.push(tokenizer.encode_chat(&request.fields).await?);
+        prompts.push(tokenizer.encode_chat_past(&request.fields, engine.shape.context).await?);
     }
     // Text too, since a tokenizer can have more tokens than its model.
     check_ids(key, prompts.iter().map(Vec::as_slice), engine.shape.vocabulary as u32)?;
@@ -124,7 +124,7 @@ pub(crate) async fn tokenize(engine: &Engine, request: &Request) -> Result<Vec<A
     match prompts.iter().map(Vec::len).find(|length| !(1..context).contains(length)) {
         Some(length) => {
             let message = format!(
-                "the prompt has {length} tokens; the context length of {context} allows 1 to {}",
+                "the prompt has at least {length} tokens; the context length of {context} allows 1 to {}",
                 context - 1
             );
             Err(ApiError::new(400, "context_length_exceeded", message).with_param(key))

@@ -40,7 +40,18 @@ impl IntoResponse for Failure {
 
 impl Engine {
     pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
-        axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router(self)).await
+        self.serve_until(listener, std::future::pending()).await
+    }
+
+    /// After `drain`, it takes no more requests, and returns when those under way have ended.
+    pub async fn serve_until(
+        self,
+        listener: TcpListener,
+        drain: impl Future<Output = ()> + Send + 'static,
+    ) -> std::io::Result<()> {
+        axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router(self))
+            .with_graceful_shutdown(drain)
+            .await
     }
 }
 
@@ -53,6 +64,7 @@ fn router(engine: Engine) -> Router {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/metrics", get(async |State(engine): Shared| engine.metrics.render()))
+        .route("/props", get(async |State(engine): Shared| Json(engine.props.clone())))
         .route("/health", get(Json(json!({"status": "ok"}))))
         .route("/version", get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .fallback(async || Failure(ApiError::new(404, "not_found", "the bundled engine has no such route")))

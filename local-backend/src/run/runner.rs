@@ -9,7 +9,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::metrics::Metrics;
 use super::output::{Output, Step};
 use crate::Result;
-use crate::model::Model;
+use crate::model::{Model, NOT_NUMBERS};
 use crate::sample::{Sampler, Scores};
 use crate::schedule::{Capacity, Scheduler, Sequence};
 
@@ -62,9 +62,11 @@ pub(crate) fn start(
                 _ => Ok(Vec::new()),
             };
             let Ok(awaited) = awaited else { return };
-            for job in awaited.into_iter().chain(arrivals.try_iter().flatten()) {
-                let (prompt, salt) = (job.prompt.to_vec(), job.cache_salt);
-                scheduler.add(Sequence::new(Running { job, is_over: false }, prompt, salt));
+            for jobs in [awaited].into_iter().chain(arrivals.try_iter()) {
+                scheduler.add(jobs.into_iter().map(|job| {
+                    let (prompt, salt) = (job.prompt.to_vec(), job.cache_salt);
+                    Sequence::new(Running { job, is_over: false }, prompt, salt)
+                }));
             }
             let mut planned = scheduler.plan();
             match pass(&mut *model, &mut planned, &metrics) {
@@ -99,9 +101,12 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
         job.sampler.params(&job.prompt, &sequence.tokens[job.prompt.len()..], job.output.banned())
     });
     let (params, logits) = (Vec::from_iter(params), model.logits(&rows)?);
+    let is_finite = logits.finite_rows()?;
     for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
         let Sequence { job: running, tokens, cached, .. } = &mut **sequence;
-        if tokens.len() == running.job.prompt.len() {
+        if !is_finite[row] {
+            running.send(Err(ApiError::new(500, "inference_failed", NOT_NUMBERS)));
+        } else if tokens.len() == running.job.prompt.len() {
             let (cached, scores) =
                 (cached.unwrap_or(0), running.job.prompt_scores.take().unwrap_or_default());
             metrics.prefilled(tokens.len(), cached);

@@ -29,6 +29,16 @@ impl Logits {
         }
     }
 
+    pub(crate) fn finite_rows(&self) -> Result<Vec<bool>> {
+        Ok(match self {
+            Self::Host { values, vocabulary } => values
+                .chunks(*vocabulary)
+                .map(|row| row.iter().fold(true, |all, logit| all & logit.is_finite()))
+                .collect(),
+            Self::Device(logits) => logits.sum(1)?.to_vec1()?.into_iter().map(f32::is_finite).collect(),
+        })
+    }
+
     pub(crate) fn row(&self, row: usize) -> Result<Vec<f32>> {
         match self {
             Self::Host { values, vocabulary } => Ok(values[row * vocabulary..][..*vocabulary].to_vec()),

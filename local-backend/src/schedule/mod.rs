@@ -1,4 +1,5 @@
-//! Decides what each pass computes: first come, first served. It knows nothing of the model.
+//! Decides what each pass computes: first come, first served, with the places shared evenly among requests.
+//! It knows nothing of the model.
 //!
 //! A sequence is let in when there are blocks for all that it has so far. When one that is running
 //! finds no block, the newest gives up its own and waits to be computed again. The oldest is never
@@ -10,7 +11,7 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use crate::shape::BLOCK_TOKENS;
 use blocks::Pool;
@@ -31,17 +32,23 @@ pub(crate) struct Scheduler<J> {
     /// Both in order of arrival.
     running: Vec<Sequence<J>>,
     waiting: VecDeque<Sequence<J>>,
+    requests: u64,
     pub(crate) preemptions: u64,
 }
 
 impl<J> Scheduler<J> {
     pub(crate) fn new(capacity: Capacity) -> Self {
         let pool = Pool::new(capacity.blocks);
-        Self { capacity, pool, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+        Self { capacity, pool, running: Vec::new(), waiting: VecDeque::new(), requests: 0, preemptions: 0 }
     }
 
-    pub(crate) fn add(&mut self, sequence: Sequence<J>) {
-        self.waiting.push_back(sequence);
+    /// The choices of one request.
+    pub(crate) fn add(&mut self, choices: impl IntoIterator<Item = Sequence<J>>) {
+        self.requests += 1;
+        for mut sequence in choices {
+            sequence.request = self.requests;
+            self.waiting.push_back(sequence);
+        }
     }
 
     /// The others' blocks are free at once.
@@ -96,7 +103,31 @@ impl<J> Scheduler<J> {
         self.preemptions > before
     }
 
+    /// Puts first a choice of the request that has the fewest running. Where that leaves no place for it,
+    /// a request with many gives up its newest.
+    fn even_out(&mut self) -> Option<()> {
+        let mut counts = HashMap::<u64, usize>::new();
+        self.waiting.front()?;
+        self.running.iter().for_each(|sequence| *counts.entry(sequence.request).or_default() += 1);
+        let count = |sequence: &Sequence<J>| counts.get(&sequence.request).copied().unwrap_or(0);
+        let (neediest, fewest) =
+            self.waiting.iter().map(count).enumerate().min_by_key(|&(_, count)| count)?;
+        let next = self.waiting.remove(neediest)?;
+        let richest = self.running.iter().map(count).enumerate().max_by_key(|&(_, count)| count);
+        if let Some((position, _)) =
+            richest.filter(|&(_, most)| self.running.len() >= self.capacity.sequences && most > fewest + 1)
+        {
+            let mut newest = self.running.remove(position);
+            (newest.table, newest.scheduled) = (None, 0);
+            self.waiting.push_front(newest);
+            self.preemptions += 1;
+        }
+        self.waiting.push_front(next);
+        Some(())
+    }
+
     fn admit(&mut self) -> Option<&mut Sequence<J>> {
+        self.even_out()?;
         let next = self.waiting.front_mut().filter(|_| self.running.len() < self.capacity.sequences)?;
         // The last token is always computed, for its logits.
         let mut table = self.pool.table(next.prefixes(next.tokens.len() - 1));

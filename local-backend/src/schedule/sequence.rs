@@ -13,6 +13,8 @@ pub(crate) struct Sequence<J> {
     pub(crate) tokens: Vec<u32>,
     /// How many prompt tokens came from the prefix cache.
     pub(crate) cached: Option<usize>,
+    /// The same for all of a request's choices.
+    pub(super) request: u64,
     pub(super) computed: usize,
     /// How many more the pass under way computes.
     pub(super) scheduled: usize,
@@ -28,6 +30,7 @@ impl<J> Sequence<J> {
             job,
             tokens: prompt,
             cached: None,
+            request: 0,
             computed: 0,
             scheduled: 0,
             table: None,

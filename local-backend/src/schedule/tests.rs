@@ -60,7 +60,7 @@ proptest! {
         let mut scheduler = Scheduler::new(Capacity { blocks, sequences, prefill });
         let mut cache = vec![0; blocks * BLOCK_TOKENS];
         for now in 0.. {
-            jobs.iter().filter(|job| job.arrives_at == now).for_each(|job| scheduler.add(sequence(job, salt)));
+            jobs.iter().filter(|job| job.arrives_at == now).for_each(|job| scheduler.add([sequence(job, salt)]));
             scheduler.retain(|job| job.output_left > 0 && job.cancelled_at > now);
             if scheduler.counts() == (0, 0) {
                 prop_assert_eq!(scheduler.cache_use(), 0.0);
@@ -84,10 +84,10 @@ fn a_prefix_is_shared_in_whole_blocks_and_only_under_the_same_salt() {
     let mut cache = vec![0; 32 * BLOCK_TOKENS];
     let cached =
         [(50, Some(1)), (50, Some(1)), (48, Some(1)), (50, Some(2)), (50, None)].map(|(prompt, salt)| {
-            scheduler.add(sequence(
+            scheduler.add([sequence(
                 &Job { family: 1, prompt, output_left: 1, arrives_at: 0, cancelled_at: 0 },
                 salt,
-            ));
+            )]);
             let mut planned = scheduler.plan();
             run_pass(&mut cache, &mut planned);
             let cached = planned[0].cached.unwrap();
@@ -96,4 +96,17 @@ fn a_prefix_is_shared_in_whole_blocks_and_only_under_the_same_salt() {
             cached
         });
     assert_eq!(cached, [0, 48, 32, 0, 0]);
+}
+
+#[test]
+fn a_request_with_many_choices_makes_way_for_another() {
+    let mut scheduler = Scheduler::new(Capacity { blocks: 100, sequences: 4, prefill: 64 });
+    scheduler.add((0..50).map(|_| Sequence::new("many", vec![1], None)));
+    scheduler.plan().into_iter().for_each(|sequence| sequence.tokens.push(1));
+    scheduler.finish_pass();
+    scheduler.add([Sequence::new("one", vec![1], None)]);
+    assert_eq!(
+        Vec::from_iter(scheduler.plan().iter().map(|sequence| sequence.job)),
+        ["many", "many", "many", "one"]
+    );
 }

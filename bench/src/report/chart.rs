@@ -7,8 +7,6 @@ use minijinja::HtmlEscape;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::grid::number;
-
 /// Narrow, so that its text is still legible on a phone. The legend adds to the height.
 const SIZE: (u32, u32) = (400, 270);
 /// Okabe and Ito's palette, which readers who are colour-blind can tell apart, on light or dark.
@@ -214,6 +212,6 @@ pub(super) fn nines(percentile: f64) -> f64 {
 fn tick(&value: &f64) -> String {
     match value {
         10_000.0.. => format!("{}k", (value / 100.0).round() / 10.0),
-        _ => number(value).parse::<f64>().unwrap_or(value).to_string(),
+        _ => ((value * 1e9).round() / 1e9).to_string(),
     }
 }

@@ -13,7 +13,6 @@ use serde::Serialize;
 use super::Manifest;
 use crate::BenchError;
 
-pub(crate) const FORMAT: u32 = 1;
 pub(crate) const REQUESTS: &str = "requests.jsonl";
 pub(crate) const UNCOUNTED: &str = "uncounted.jsonl";
 pub(crate) const INCIDENTS: &str = "incidents.jsonl";

@@ -12,6 +12,8 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use super::{Candidate, Shard};
 use crate::Profile;
 
+pub(crate) const FORMAT: u32 = 1;
+
 /// `run.json`: all that is needed to judge and repeat a run. No keys, and no commands, which may hold keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -54,7 +56,7 @@ impl Manifest {
         through_gateway: bool,
     ) -> Self {
         Self {
-            format: super::FORMAT,
+            format: FORMAT,
             paceline: env!("CARGO_PKG_VERSION").to_owned(),
             job,
             started_at: Timestamp::now(),

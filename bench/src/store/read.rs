@@ -8,9 +8,10 @@ use paceline_protocol::Record;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::FORMAT;
 use super::answer::AnswerLine;
 use super::candidate::Attempt;
-use super::folder::{ANSWERS, CANDIDATES, FORMAT, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
+use super::folder::{ANSWERS, CANDIDATES, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
 use super::manifest::Manifest;
 use super::shard::Shard;
 use super::turn::{FinishedTurn, Incident};

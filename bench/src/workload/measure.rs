@@ -3,6 +3,7 @@
 use paceline_catalog::SetupError;
 use paceline_protocol::{Endpoint, check_vocabulary};
 
+use super::demand::{counted_rows, spare_rows};
 use super::file::{Content, DataFile, Row};
 use super::literal::{self, Literal, Script};
 use super::sharing::{self, Overlap};
@@ -23,25 +24,13 @@ pub(super) struct UsableRows {
     pub(super) cache_use: Option<CacheUse>,
 }
 
-/// How many rows the counted requests of a run take, if they never start over.
-pub(super) fn counted_rows(profile: &Profile) -> u64 {
-    profile.base_requests().map_or(u64::MAX, |requests| requests.saturating_mul(profile.most_rounds().into()))
-}
-
-/// Twice those that a run of a stated length takes, in case some are too long.
-pub(super) fn wanted_rows(profile: &Profile) -> u64 {
-    profile
-        .base_requests()
-        .map_or(0, |_| counted_rows(profile).saturating_add(super::spare_rows(profile)).saturating_mul(2))
-}
-
 pub(super) async fn usable_rows(
     file: DataFile,
     profile: &Profile,
     limits: &Constraints,
 ) -> Result<UsableRows, SetupError> {
     let (spec, context) = (&profile.workload, limits.context.map_or(u64::MAX, u64::from));
-    let needed = counted_rows(profile).saturating_add(super::spare_rows(profile));
+    let needed = counted_rows(profile).saturating_add(spare_rows(profile));
     let (mut rows, mut kept, mut skipped) = (file.rows, 0, 0);
     let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
     // Twice as many, in case some are too long.

@@ -1,5 +1,6 @@
 //! What is sent: a function of the seed, the round and a request's number, and of nothing else.
 
+mod demand;
 mod file;
 mod images;
 mod literal;
@@ -23,6 +24,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+pub(crate) use demand::WARM_UP_BATCH;
 pub(crate) use file::DataFile;
 pub(crate) use literal::Opening;
 
@@ -119,10 +121,6 @@ pub(crate) enum Place {
 
 /// Far past any counted conversation, so that the two kinds never have the same words.
 const FIRST_UNCOUNTED: u64 = 1 << 62;
-/// The fewest conversations in a batch of a warm-up that goes on until times level off.
-pub(crate) const WARM_UP_BATCH: usize = 8;
-/// About how many uncounted conversations a steady round has for each user.
-const UNCOUNTED_PER_USER: u64 = 4;
 
 /// What all the backends of a run have in common.
 pub(crate) struct Constraints {
@@ -217,7 +215,7 @@ impl Workload {
                     workload.rows_per_round = profile.base_requests().unwrap_or(0);
                 }
                 let count = workload.rows.len() as u64;
-                let spare = count.saturating_sub(measure::counted_rows(profile));
+                let spare = count.saturating_sub(demand::counted_rows(profile));
                 workload.uncounted_rows = if spare > 0 { spare } else { count };
             }
             None => profile.load.each_shape().try_for_each(|shape| {
@@ -357,21 +355,14 @@ pub(crate) fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupEr
     Ok(Some(text))
 }
 
-/// The rows that a run would like for its warm-up and its uncounted requests.
-fn spare_rows(profile: &Profile) -> u64 {
-    let (load, users) = (&profile.load, profile.load.most_users().max(WARM_UP_BATCH) as u64);
-    let is_steady = load.search.is_some() || load.steps().into_iter().any(|step| load.is_steady(step));
-    let per_round = if is_steady { UNCOUNTED_PER_USER * users } else { 0 };
-    profile.warmup.unwrap_or(users).saturating_add(per_round * u64::from(profile.most_rounds()))
-}
-
 /// Whether counted requests will send a row that has been sent before, from a file of this many.
 fn goes_through_again(profile: &Profile, rows: u64) -> bool {
     let (load, rounds) = (&profile.load, profile.most_rounds());
     // Without a count, a round takes the whole file, or as much as it has time for.
     let per_round = profile.base_requests().unwrap_or(if load.duration.is_some() { u64::MAX } else { rows });
     let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
-    starts_over || per_round.saturating_mul(rounds.into()).saturating_add(spare_rows(profile).min(1)) > rows
+    starts_over
+        || per_round.saturating_mul(rounds.into()).saturating_add(demand::spare_rows(profile).min(1)) > rows
 }
 
 pub(crate) fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {

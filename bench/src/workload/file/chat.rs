@@ -5,8 +5,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Rows;
-use super::columns::{Cell, Cells, Members, Role};
-use super::row::{delay, request_fields};
+use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
 use crate::workload::literal::{self, Exchange, Script};
 use crate::workload::raw;
 

@@ -1,12 +1,16 @@
 //! What each of a row's columns is for, by its name.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::profile::MAX_TOKENS;
+use crate::workload::Fields;
+
+const MAX_DELAY_MS: f64 = 864e5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Role {
@@ -212,4 +216,27 @@ impl<'a> Cell<'a> {
             .map(|number| number as u32)
             .ok_or_else(|| format!("`{name}` is {raw:.40}, not a whole number from 0 to {MAX_TOKENS}"))
     }
+}
+
+pub(super) fn request_fields(row: &Cells) -> Fields {
+    let field = |cell: Cell| {
+        // Fine-tuning sets keep their tools as JSON in a string.
+        let inner =
+            cell.text().filter(|_| cell.name == "tools").and_then(|text| RawValue::from_string(text).ok());
+        (
+            cell.name.trim().to_lowercase().replace([' ', '-'], "_"),
+            inner.unwrap_or_else(|| cell.value.to_owned()),
+        )
+    };
+    row.all(Role::Field).filter(|cell| cell.value.get() != "\"\"").map(field).collect()
+}
+
+pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
+    let read = |cell: Cell| {
+        let millis = cell.parse::<f64>("").ok().filter(|millis| (0.0..=MAX_DELAY_MS).contains(millis));
+        millis
+            .map(|millis| Duration::from_secs_f64(millis / 1e3))
+            .ok_or(format!("`{}` must be milliseconds, up to a day's", cell.name))
+    };
+    row.get(Role::Delay).map(read).transpose()
 }

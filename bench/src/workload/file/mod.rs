@@ -160,7 +160,7 @@ impl DataFile {
         let extension = lower.extension().unwrap_or_default().to_string_lossy();
         let (format, partial) = match file.fill_buf().map_err(|error| whole(&error))? {
             [b'P', b'A', b'R', b'1', ..] => {
-                let wanted = super::measure::wanted_rows(profile).saturating_mul(spec.batch_size().into());
+                let wanted = super::demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
                 let (unread, digest) =
                     parquet::read(file.into_inner(), wanted, &mut rows).map_err(at_line)?;
                 (

@@ -6,7 +6,7 @@ use paceline_protocol::Endpoint;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::columns::{Cell, Cells, Members, Role};
+use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
 use super::{Content, Rows, Sizes, chat};
 use crate::profile::Api;
 use crate::workload::literal::{self, Exchange, Script};
@@ -17,7 +17,6 @@ const CAPTURE_FORMAT: u32 = 1;
 const OUTPUT_KEYS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
 /// The bench's to set.
 const NOT_SENT: [&str; 3] = ["model", "stream", "stream_options"];
-const MAX_DELAY_MS: f64 = 864e5;
 
 impl Rows<'_> {
     pub(super) fn read_json(&mut self, line: u32, text: &str) -> Result<(), String> {
@@ -282,29 +281,6 @@ fn with_parts(question: String, row: &Cells, main: Cell) -> String {
     });
     let parts = [row.text(Role::Context), Some(question), input, choices];
     Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join("\n\n")
-}
-
-pub(super) fn request_fields(row: &Cells) -> Fields {
-    let field = |cell: Cell| {
-        // Fine-tuning sets keep their tools as JSON in a string.
-        let inner =
-            cell.text().filter(|_| cell.name == "tools").and_then(|text| RawValue::from_string(text).ok());
-        (
-            cell.name.trim().to_lowercase().replace([' ', '-'], "_"),
-            inner.unwrap_or_else(|| cell.value.to_owned()),
-        )
-    };
-    row.all(Role::Field).filter(|cell| cell.value.get() != "\"\"").map(field).collect()
-}
-
-pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
-    let read = |cell: Cell| {
-        let millis = cell.parse::<f64>("").ok().filter(|millis| (0.0..=MAX_DELAY_MS).contains(millis));
-        millis
-            .map(|millis| Duration::from_secs_f64(millis / 1e3))
-            .ok_or(format!("`{}` must be milliseconds, up to a day's", cell.name))
-    };
-    row.get(Role::Delay).map(read).transpose()
 }
 
 fn is_blank(value: &RawValue) -> bool {

@@ -170,7 +170,7 @@ fn a_model_that_cannot_be_run_is_refused_with_the_cause() {
             "is [64, 64], and the model's settings make it [96, 64]",
         ),
         ("heads\":2", "heads\":0", "cannot be right"),
-        ("\"eos", "\"rope_scaling\":{\"type\":\"yarn\"},\"eos", "`yarn` RoPE scaling"),
+        ("\"eos", "\"rope_scaling\":{\"type\":\"longrope\"},\"eos", "`longrope` RoPE scaling"),
     ] {
         place.write("words/config.json", config.replace(from, to));
         assert!(refusal("words").contains(cause), "{}", refusal("words"));
@@ -180,4 +180,23 @@ fn a_model_that_cannot_be_run_is_refused_with_the_cause() {
     assert!(refusal("words").contains("model.safetensors: is a damaged safetensors file"));
     place.write("cut.gguf", b"GGUF\x03\0\0\0\xff\xff\xff\xff\xff\xff\xff\x0f");
     assert!(refusal("cut.gguf").contains("damaged"));
+}
+
+#[tokio::test]
+async fn sigterm_lets_a_stream_finish() {
+    let mut engine = engine("");
+    let body = with(greedy(prompt(100, 4), 200), json!({"stream": true, "logprobs": null}));
+    let stream = engine.request("/v1/completions", &body).send().await.unwrap();
+    engine.process.signal(rustix::process::Signal::TERM);
+    let reply = Reply::read(stream).await;
+    assert_eq!(reply.chunks().last().unwrap()["choices"][0]["finish_reason"], "length");
+    assert_eq!(engine.process.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_prompt_far_past_the_context_is_refused_without_tokenizing_it_all() {
+    let reply = engine("").post("/v1/completions", json!({"prompt": "ba ".repeat(8 << 20)})).await;
+    reply.assert_error(400, &["at least", "4096"]);
+    let counted: u32 = reply.text.split(' ').find_map(|word| word.parse().ok()).unwrap();
+    assert!(counted < 1 << 20, "{counted}");
 }

@@ -89,6 +89,41 @@ def is_retry(record: dict[str, Any]) -> bool:
     return "retry" in record
 
 
+async def hangs(session: Session) -> None:
+    """Beside a sound backend, one passes its checks and then hangs, or fails every request."""
+    for fault, most_lost in [("hang", 0.01), ("server-error", 0.0)]:
+        with start("sim --ttft 5ms --itl 2ms") as sound, start(f"sim --fault {fault}") as faulty:
+            config = LOGGED + "[timeouts]\nfirst_token = '3s'\n"
+            config += "[models.sim]\npolicy = 'round-robin'\n" + backends({"a": faulty.url, "b": sound.url}, PLAIN)
+            with start("serve -c config.toml", config) as gateway:
+
+                async def request() -> None:
+                    async with session.post(f"{gateway.url}/v1/completions", json=stream(4)) as reply:
+                        await reply.read()
+
+                await repeat(10_000, 16, request)
+                log = records(gateway)
+        sent, whole = sum(it["backend"] == "a" for it in log), sum(it["outcome"] == "ok" for it in log)
+        claim = f"{fault}: it got {sent} of 10,000 requests, and {whole} came whole"
+        require(sent < 100 and whole >= 10_000 * (1 - most_lost), claim)
+
+
+async def peaks(session: Session) -> None:
+    """Large bodies at once take no more than `buffered_bytes`, here 256 MiB, and as much again."""
+    settings = "[limits]\nbuffered_bytes = 268435456\n[models.sim]\ntokenizer = 'HuggingFaceTB/SmolLM2-135M-Instruct'\n"
+    ids = b'{"max_tokens":1,"prompt":[' + b"1000," * 6_000_000 + b"1]}"
+    text = json.dumps({"max_tokens": 1, "prompt": "word " * 200_000}).encode()
+    for name, body, count in [("30 MB of ids", ids, 8), ("1 MB of text", text, 4)]:
+        with (
+            start("sim --ttft 0ms --itl 0ms") as engine,
+            start("serve -c config.toml", settings + backends({"a": engine.url}, PLAIN)) as gateway,
+        ):
+            url = f"{gateway.url}/v1/completions"
+            replies = await asyncio.gather(*(session.post(url, data=body, headers=JSON) for _ in range(count)))
+            statuses, peak = Counter(reply.status for reply in replies), gateway.memory_mib("VmHWM")
+        require(statuses[200] and peak < 512, f"{count} × {name}: {dict(statuses)}, in {peak:.0f} MiB")
+
+
 async def aborts(session: Session) -> None:
     """10,000 clients hang up at random moments: queued, in prefill, mid-stream or awaiting a whole reply."""
     with start("sim --ttft 60ms --itl 10ms") as engine:
@@ -217,7 +252,7 @@ async def scaling(session: Session) -> None:
         require(large_ms < 20 * small_ms and large_mib < 20 * max(small_mib, 2), claim)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in [kills, aborts, reloads, limits, scaling]}
+SCENARIOS = {scenario.__name__: scenario for scenario in [kills, hangs, aborts, reloads, limits, peaks, scaling]}
 
 
 async def main(names: list[str]) -> None:

@@ -125,9 +125,8 @@ impl<'a> Search<'a> {
                 if is_done || (standings.len() > 1 && self.turns_left() < f64::from(self.final_turns())) {
                     continue;
                 }
-                let leader = standings
-                    .first()
-                    .map_or(String::new(), |(leader, score)| format!("{leader} leads with {score:.4}; "));
+                let leader =
+                    standings.first().map_or(String::new(), |(leader, _)| format!("{leader} leads; "));
                 let left =
                     Duration::from_secs(self.deadline.saturating_duration_since(Instant::now()).as_secs());
                 tracing::info!(

@@ -19,7 +19,7 @@ fi
 cargo test --locked --test e2e -- "${tests[@]}"
 
 source scripts/lib/python-env.sh
-python_env clients openai aiohttp
+python_env clients openai anthropic aiohttp
 export NODE_PATH=$cache/node/node_modules
 [ -d "$NODE_PATH/openai" ] || npm install --silent --prefix "$cache/node" openai
 PACELINE=${CARGO_TARGET_DIR:-target}/debug/paceline python -W ignore::DeprecationWarning -m scripts.ci.check_clients

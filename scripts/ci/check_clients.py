@@ -1,10 +1,14 @@
-"""OpenAI's Python and Node clients, unmodified, on every real engine and every simulated dialect."""
+"""OpenAI's Python and Node clients, unmodified, on every real engine and every simulated dialect; and Anthropic's."""
 
+import json
 import os
 import subprocess
+import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+import anthropic
 import openai
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, ChatCompletionMessageParam
@@ -64,6 +68,31 @@ def check_tool_calls_and_broken_streams(url: str) -> None:
     require("broke off" in raised, "Python: a stream that breaks off raises")
 
 
+def check_anthropic(url: str) -> None:
+    client = anthropic.Anthropic(base_url=url, api_key="key", default_headers={"x-paceline-backend": "llama"})
+    messages: Any = HI
+    counted = client.messages.count_tokens(model="smol", messages=messages).input_tokens
+    with client.messages.stream(model="smol", messages=messages, max_tokens=4) as stream:
+        usage = stream.get_final_message().usage
+    used = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+    require(
+        counted == used and usage.output_tokens == 4, f"Anthropic's client counts {counted} tokens, and uses {used}"
+    )
+
+
+def check_model_added_to_ollama(url: str, ollama: str) -> None:
+    def tell(method: str, route: str, **body: str) -> None:
+        urllib.request.urlopen(urllib.request.Request(ollama + route, json.dumps(body).encode(), method=method)).close()
+
+    tell("POST", "/api/copy", source="smol", destination="added")
+    try:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="key")
+        reply = client.chat.completions.create(model="added:latest", messages=HI, max_tokens=2)
+        require(reply.choices[0].message.content, "a model added to Ollama is served with no restart")
+    finally:
+        tell("DELETE", "/api/delete", model="added")
+
+
 def main() -> None:
     with ExitStack() as stack:
         sims = {f"sim-{name}": stack.enter_context(start(f"sim --ttft 0ms --dialect {name}")).url for name in DIALECTS}
@@ -77,6 +106,11 @@ def main() -> None:
             node = subprocess.run(["node", script, gateway.url, backend, model], check=False)
             require(node.returncode == 0, f"Python {openai.__version__} and Node clients on {backend}")
         check_tool_calls_and_broken_streams(gateway.url)
+        if {"llama", "ollama"} <= real_engines().keys():
+            check_anthropic(gateway.url)
+            check_model_added_to_ollama(gateway.url, real_engines()["ollama"])
+        else:
+            print("without both llama and ollama, Anthropic's client and a new model are not checked")
 
 
 if __name__ == "__main__":

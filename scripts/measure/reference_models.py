@@ -24,7 +24,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral": ("mistral", {"sliding_window": 24}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
+    "yarn": (
+        "qwen3",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "norm_topk_prob": True, **QWEN_EXPERTS}),
     "qwen3-moe-partly-dense": ("qwen3_moe", {"num_experts": 3, "mlp_only_layers": [0], **QWEN_EXPERTS}),

@@ -87,9 +87,12 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
         assert_eq!((&result["requests"], &result["exact"]), (&json!(8), &json!(8)), "{result}");
     }
     if names.iter().any(|name| name == "ollama") {
+        // A row for each round: Ollama would have a repeated one in its cache.
+        let rows = ["hi", "no"]
+            .map(|word| format!("<|im_start|>user Say only: {word}<|im_end|> <|im_start|>assistant\n"));
         place
-            .write("short.txt", "<|im_start|>user Say only: hi<|im_end|> <|im_start|>assistant")
-            .write("p.toml", "backends = ['local', 'ollama']\nrounds = 2");
+            .write("short.txt", rows.concat())
+            .write("p.toml", "backends = ['local', 'ollama']\nrounds = 2\nload.requests = 1");
         let summary =
             place.bench("short", "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0");
         let warning =

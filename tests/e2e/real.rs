@@ -93,8 +93,8 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
         place
             .write("short.txt", rows.concat())
             .write("p.toml", "backends = ['local', 'ollama']\nrounds = 2\nload.requests = 1");
-        let summary =
-            place.bench("short", "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0");
+        let summary = place
+            .bench("short", "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0 --positions 0");
         let warning =
             items(&summary["warnings"]).iter().find(|warning| warning["kind"] == "output-length").unwrap();
         assert!(

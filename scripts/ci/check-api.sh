@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-released=022b590
+released=290befa
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 work=$target/released-api
 rm -rf "$work"

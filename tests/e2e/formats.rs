@@ -70,3 +70,39 @@ fn a_gate_against_a_format_1_run_measures_as_that_did() {
         "{printed}"
     );
 }
+
+/// Makes the report of a folder that `290befa` wrote, and returns its summary now and then.
+fn report_again(place: &Place, job: &str) -> (Value, Value) {
+    let folder = repository().join("tests/fixtures/release-290befa").join(job);
+    place.run(&format!("report {} --out {job}", folder.display()), 0);
+
+    let now = place.json(&format!("{job}/summary.json"));
+    let then = std::fs::read_to_string(folder.join("summary.json")).unwrap();
+    (now, serde_json::from_str(&then).unwrap())
+}
+
+#[test]
+fn a_bench_of_290befa_gives_the_same_figures_and_winners() {
+    let (now, then) = report_again(&Place::new(), "bench");
+    for key in ["results", "capacity", "fidelity"] {
+        assert!(holds(&now[key], &then[key]), "{key}: {}", now[key]);
+    }
+    let winners = |summary: &Value| column(items(&summary["rankings"]), "winner");
+    assert_eq!(winners(&now), winners(&then));
+}
+
+#[test]
+fn a_verify_of_290befa_gives_the_same_distances_and_grade() {
+    let (now, then) = report_again(&Place::new(), "verify");
+    assert!(holds(&now["fidelity"], &then["fidelity"]), "{now}");
+}
+
+#[test]
+fn a_tune_of_290befa_gives_the_same_figures_and_winner() {
+    let (now, then) = report_again(&Place::new(), "tune");
+    assert!(holds(&now["results"], &then["results"]), "{now}");
+    for key in ["winner", "best", "baseline", "candidates"] {
+        assert!(holds(&now["tune"][key], &then["tune"][key]), "{key}: {}", now["tune"][key]);
+    }
+    assert_near(&now["tune"]["gain"], number(&then["tune"]["gain"]), 0.02);
+}

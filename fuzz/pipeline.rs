@@ -13,8 +13,20 @@ pub fn plan(choice: u8, body: &[u8]) -> Result<(Request, Plan), paceline_protoco
         Endpoint::Responses,
         Endpoint::Messages,
     ];
-    let engines = [Engine::Vllm, Engine::LlamaCpp, Engine::Ollama, Engine::AiToolkit, Engine::Openai];
-    let (limits, no_defaults) = (RequestLimits { choices: 8, ..RequestLimits::default() }, Object::default());
+    let engines = [
+        Engine::Vllm,
+        Engine::LlamaCpp,
+        Engine::Ollama,
+        Engine::AiToolkit,
+        Engine::Openai,
+    ];
+    let (limits, no_defaults) = (
+        RequestLimits {
+            choices: 8,
+            ..RequestLimits::default()
+        },
+        Object::default(),
+    );
     let request = Request::new(
         endpoints[usize::from(choice) % 5],
         Request::open(body, &limits)?.0,
@@ -33,10 +45,21 @@ pub fn plan(choice: u8, body: &[u8]) -> Result<(Request, Plan), paceline_protoco
     let mut inputs: Vec<Input> = request
         .prompts
         .iter()
-        .map(|prompt| Input { prompt: Some(prompt.clone()), tokens: None, echo: echo.clone() })
+        .map(|prompt| Input {
+            prompt: Some(prompt.clone()),
+            tokens: None,
+            echo: echo.clone(),
+        })
         .collect();
     inputs.resize(inputs.len().max(1), Input::default());
-    let plan = Plan::new(&request, &target, Wire::choose(&request, &target)?, inputs, request.max_tokens, 1);
+    let plan = Plan::new(
+        &request,
+        &target,
+        Wire::choose(&request, &target)?,
+        inputs,
+        request.max_tokens,
+        1,
+    );
     Ok((request, plan))
 }
 

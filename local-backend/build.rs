@@ -11,10 +11,29 @@ fn main() {
         return;
     }
     // A driver compiles PTX for any later GPU.
-    let architecture = format!("-arch=sm_{}", env::var("CUDA_COMPUTE_CAP").unwrap_or("80".to_owned()));
+    let architecture = format!(
+        "-arch=sm_{}",
+        env::var("CUDA_COMPUTE_CAP").unwrap_or("80".to_owned())
+    );
     for element in ["float", "__half", "__nv_bfloat16"] {
-        let output = format!("{}/{element}.ptx", env::var("OUT_DIR").expect("cargo sets it"));
-        let arguments = ["--ptx", &architecture, &format!("-DELEMENT={element}"), "-o", &output, KERNEL];
-        assert!(Command::new("nvcc").args(arguments).status().expect("nvcc must be on the PATH").success());
+        let output = format!(
+            "{}/{element}.ptx",
+            env::var("OUT_DIR").expect("cargo sets it")
+        );
+        let arguments = [
+            "--ptx",
+            &architecture,
+            &format!("-DELEMENT={element}"),
+            "-o",
+            &output,
+            KERNEL,
+        ];
+        assert!(
+            Command::new("nvcc")
+                .args(arguments)
+                .status()
+                .expect("nvcc must be on the PATH")
+                .success()
+        );
     }
 }

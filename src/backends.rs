@@ -42,8 +42,14 @@ impl Backends {
     pub(crate) fn load(&self) -> Result<Config, SetupError> {
         let mut config = Config::load(self.config.as_deref())?;
         for (position, (name, url)) in self.backends.iter().enumerate() {
-            if self.backends[..position].iter().any(|(earlier, _)| earlier == name) {
-                return Err(SetupError::new("--backend", format!("`{name}` is given twice")));
+            if self.backends[..position]
+                .iter()
+                .any(|(earlier, _)| earlier == name)
+            {
+                return Err(SetupError::new(
+                    "--backend",
+                    format!("`{name}` is given twice"),
+                ));
             }
             let backend: &mut BackendConfig = config.backends.entry(name.clone()).or_default();
             backend.url = Some(url.clone());
@@ -51,12 +57,19 @@ impl Backends {
             backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
         }
         config.upstream_ca = self.upstream_ca.clone().or(config.upstream_ca);
-        let absolute =
-            |path: &PathBuf| std::path::absolute(path).unwrap_or(path.clone()).display().to_string();
-        let tokenizer = self
-            .tokenizer
-            .as_ref()
-            .map(|source| if Path::new(source).exists() { absolute(&source.into()) } else { source.clone() });
+        let absolute = |path: &PathBuf| {
+            std::path::absolute(path)
+                .unwrap_or(path.clone())
+                .display()
+                .to_string()
+        };
+        let tokenizer = self.tokenizer.as_ref().map(|source| {
+            if Path::new(source).exists() {
+                absolute(&source.into())
+            } else {
+                source.clone()
+            }
+        });
         let flags = [
             ("--config", self.config.as_ref().map(absolute)),
             ("--model", self.model.clone()),
@@ -64,7 +77,10 @@ impl Backends {
             ("--api-key-env", self.api_key_env.clone()),
             ("--upstream-ca", self.upstream_ca.as_ref().map(absolute)),
         ];
-        let backends = self.backends.iter().map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
+        let backends = self
+            .backends
+            .iter()
+            .map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
         config.arguments = backends
             .chain(flags)
             .filter_map(|(flag, value)| Some([flag.to_owned(), value?]))
@@ -78,9 +94,15 @@ impl Backends {
     }
 
     /// The backends themselves, or those of them that are `named`, with the bundled ones started.
-    pub(crate) async fn direct(&self, mut config: Config, named: &[String]) -> anyhow::Result<Catalog> {
+    pub(crate) async fn direct(
+        &self,
+        mut config: Config,
+        named: &[String],
+    ) -> anyhow::Result<Catalog> {
         // Backends that sit this run out are not loaded; the rules between them no longer apply.
-        config.backends.retain(|name, _| named.is_empty() || named.contains(name));
+        config
+            .backends
+            .retain(|name, _| named.is_empty() || named.contains(name));
         config.forget_routing();
         crate::bundled::as_commands(&mut config)?;
         Bundled::default().start(&mut config).await?;
@@ -95,14 +117,29 @@ impl Backends {
         named: &[String],
     ) -> anyhow::Result<Catalog> {
         let names = Vec::from_iter(config.backends.keys().cloned());
-        config.arguments.extend(["--gateway".to_owned(), url.to_owned()]);
-        let unset = |_| SetupError::new("--api-key-env", "must name an environment variable that is set");
-        let key =
-            self.api_key_env.as_ref().map(|variable| std::env::var(variable).map_err(unset)).transpose()?;
-        let mut catalog = Catalog::behind_gateway(config, self.tokenizer.as_deref(), url, key).await??;
+        config
+            .arguments
+            .extend(["--gateway".to_owned(), url.to_owned()]);
+        let unset = |_| {
+            SetupError::new(
+                "--api-key-env",
+                "must name an environment variable that is set",
+            )
+        };
+        let key = self
+            .api_key_env
+            .as_ref()
+            .map(|variable| std::env::var(variable).map_err(unset))
+            .transpose()?;
+        let mut catalog =
+            Catalog::behind_gateway(config, self.tokenizer.as_deref(), url, key).await??;
         if named.is_empty()
-            && let Some(down) =
-                names.iter().find(|name| !catalog.backends.iter().any(|backend| backend.name == **name))
+            && let Some(down) = names.iter().find(|name| {
+                !catalog
+                    .backends
+                    .iter()
+                    .any(|backend| backend.name == **name)
+            })
         {
             bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
         }

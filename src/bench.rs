@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use paceline_bench::{
-    Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune, new_folder_name,
+    Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune,
+    new_folder_name,
 };
 use paceline_catalog::{Catalog, SetupError};
 
@@ -20,9 +21,18 @@ use crate::progress::Display;
 const BUILT_IN: [(&str, &str); 6] = [
     ("smoke", include_str!("../configs/profiles/smoke.toml")),
     ("chat", include_str!("../configs/profiles/chat.toml")),
-    ("long-prompt", include_str!("../configs/profiles/long-prompt.toml")),
-    ("long-output", include_str!("../configs/profiles/long-output.toml")),
-    ("shared-prefix", include_str!("../configs/profiles/shared-prefix.toml")),
+    (
+        "long-prompt",
+        include_str!("../configs/profiles/long-prompt.toml"),
+    ),
+    (
+        "long-output",
+        include_str!("../configs/profiles/long-output.toml"),
+    ),
+    (
+        "shared-prefix",
+        include_str!("../configs/profiles/shared-prefix.toml"),
+    ),
     ("sweep", include_str!("../configs/profiles/sweep.toml")),
 ];
 
@@ -67,33 +77,56 @@ pub(crate) struct ReportArgs {
 }
 
 /// A bench, or with `tune` a tune.
-pub(crate) async fn run(args: Args, mut sharding: Sharding, mut tune: Option<Tune>) -> anyhow::Result<()> {
-    let (mut targets, resumed) = (args.targets, args.resume.as_deref().map(Bench::resume).transpose()?);
+pub(crate) async fn run(
+    args: Args,
+    mut sharding: Sharding,
+    mut tune: Option<Tune>,
+) -> anyhow::Result<()> {
+    let (mut targets, resumed) = (
+        args.targets,
+        args.resume.as_deref().map(Bench::resume).transpose()?,
+    );
     if let Some(bench) = &resumed {
         tune = bench.resumes_a_tune().then(|| tune.unwrap_or_default());
         if !targets.backends.names_any() && targets.gateway.is_none() {
-            targets = clap::Parser::try_parse_from([String::new()].iter().chain(bench.backend_arguments()))?;
+            targets = clap::Parser::try_parse_from(
+                [String::new()].iter().chain(bench.backend_arguments()),
+            )?;
         }
     }
     let Targets { backends, gateway } = targets;
-    let mut profile = load_profile(args.profile.as_deref())?.with(args.overrides, backends.model.clone());
+    let mut profile =
+        load_profile(args.profile.as_deref())?.with(args.overrides, backends.model.clone());
     let mut config = backends.load()?;
     if gateway.is_none() {
         profile.expand(&mut config);
         bundled::check(&config)?;
     }
-    let shard_folder = if tune.is_none() && resumed.is_none() { sharding.ask_scheduler()? } else { None };
+    let shard_folder = if tune.is_none() && resumed.is_none() {
+        sharding.ask_scheduler()?
+    } else {
+        None
+    };
     let out = match (shard_folder, args.resume.or(args.out)) {
         (None, out) => out.unwrap_or_else(new_folder_name),
         (Some(own), Some(shared)) => shared.join(own),
-        (Some(_), None) => bail!(SetupError::new("--out", "must name a folder for all of the job's shards")),
+        (Some(_), None) => bail!(SetupError::new(
+            "--out",
+            "must name a folder for all of the job's shards"
+        )),
     };
     profile.fetch().await?;
     let bench = resumed.map_or_else(|| Bench::new(profile, sharding), Ok)?;
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
     let catalog = if let Some(url) = &gateway {
-        let catalog = backends.behind_gateway(config, url, bench.backends()).await?;
-        names = catalog.backends.iter().map(|backend| backend.name.clone()).collect();
+        let catalog = backends
+            .behind_gateway(config, url, bench.backends())
+            .await?;
+        names = catalog
+            .backends
+            .iter()
+            .map(|backend| backend.name.clone())
+            .collect();
         Some(catalog)
     } else if args.dry_run {
         None
@@ -104,16 +137,31 @@ pub(crate) async fn run(args: Args, mut sharding: Sharding, mut tune: Option<Tun
     match (catalog.filter(|_| !args.dry_run), tune) {
         (Some(catalog), None) => measure(bench, &catalog, &out).await,
         (Some(catalog), Some(tune)) => {
-            let result =
-                tune.run(bench, &catalog, &out, Arc::new(Display::default()), &on_interruption()?).await;
+            let result = tune
+                .run(
+                    bench,
+                    &catalog,
+                    &out,
+                    Arc::new(Display::default()),
+                    &on_interruption()?,
+                )
+                .await;
             let command = result.as_ref().ok().cloned().flatten();
             conclude(result.map(drop), &out)?;
-            let start = command.map_or(String::new(), |command| format!(" Start it with:\n  {command}"));
-            print(&format!("The config to use is {}.{start}\n", out.join("best.toml").display()));
+            let start = command.map_or(String::new(), |command| {
+                format!(" Start it with:\n  {command}")
+            });
+            print(&format!(
+                "The config to use is {}.{start}\n",
+                out.join("best.toml").display()
+            ));
             Ok(())
         }
         (None, tune) => {
-            print(&tune.map_or_else(|| bench.describe(&names), |tune| tune.describe(&bench, &names))?);
+            print(&tune.map_or_else(
+                || bench.describe(&names),
+                |tune| tune.describe(&bench, &names),
+            )?);
             Ok(())
         }
     }
@@ -121,7 +169,17 @@ pub(crate) async fn run(args: Args, mut sharding: Sharding, mut tune: Option<Tun
 
 /// Runs, then reports on whatever was recorded.
 pub(crate) async fn measure(bench: Bench, catalog: &Catalog, out: &Path) -> anyhow::Result<()> {
-    conclude(bench.run(catalog, out, Arc::new(Display::default()), &on_interruption()?).await, out)
+    conclude(
+        bench
+            .run(
+                catalog,
+                out,
+                Arc::new(Display::default()),
+                &on_interruption()?,
+            )
+            .await,
+        out,
+    )
 }
 
 /// Reports on whatever a job has recorded, however it ended.
@@ -161,25 +219,43 @@ pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
         _ => None,
     };
     let report = Report::read_with_gate(&args.sources, &args.gate)?;
-    show(&report, &args.out.clone().or(own_folder).unwrap_or_else(new_folder_name))?;
+    show(
+        &report,
+        &args
+            .out
+            .clone()
+            .or(own_folder)
+            .unwrap_or_else(new_folder_name),
+    )?;
     fail_on(&report.gate_misses())
 }
 
 fn show(report: &Report, out: &Path) -> Result<(), SetupError> {
     print(&report.to_terminal(wants_colour(&stdout())));
     report.write(out)?;
-    print(&format!("Saved in {}, where report.html has the charts.\n", out.display()));
+    print(&format!(
+        "Saved in {}, where report.html has the charts.\n",
+        out.display()
+    ));
     Ok(())
 }
 
 fn load_profile(path: Option<&Path>) -> Result<Profile, SetupError> {
-    let Some(path) = path else { return Ok(Profile::default()) };
-    let name = path.to_string_lossy().to_lowercase().replace(['_', ' '], "-");
+    let Some(path) = path else {
+        return Ok(Profile::default());
+    };
+    let name = path
+        .to_string_lossy()
+        .to_lowercase()
+        .replace(['_', ' '], "-");
     match BUILT_IN.iter().find(|(known, _)| *known == name) {
         Some((name, text)) if !path.is_file() => Profile::parse(text, name),
         None if !path.exists() => Err(SetupError::new(
             path.display(),
-            format!("no such file; the built-in profiles are {}", BUILT_IN.map(|(name, _)| name).join(", ")),
+            format!(
+                "no such file; the built-in profiles are {}",
+                BUILT_IN.map(|(name, _)| name).join(", ")
+            ),
         )),
         _ => Profile::load(path),
     }

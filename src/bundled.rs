@@ -27,10 +27,16 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let engine =
-        Engine::load(&args.weights, args.model.as_ref().unwrap_or(&args.weights), args.options).await?;
+    let engine = Engine::load(
+        &args.weights,
+        args.model.as_ref().unwrap_or(&args.weights),
+        args.options,
+    )
+    .await?;
     let terminated = on_signals(&[SignalKind::terminate()])?;
-    Ok(engine.serve_until(announced(&args.listen).await?, terminated.cancelled_owned()).await?)
+    Ok(engine
+        .serve_until(announced(&args.listen).await?, terminated.cancelled_owned())
+        .await?)
 }
 
 pub(crate) fn check_device(check: &DeviceCheck) -> anyhow::Result<()> {
@@ -42,8 +48,14 @@ pub(crate) fn check_device(check: &DeviceCheck) -> anyhow::Result<()> {
 /// candle takes its thread counts only from the environment, and by default ignores CPU quotas.
 pub(crate) fn set_threads(asked: Option<NonZero<usize>>) {
     const ALL: &str = "RAYON_NUM_THREADS";
-    let by_default = || std::thread::available_parallelism().ok().filter(|_| std::env::var_os(ALL).is_none());
-    let all = asked.or_else(by_default).map(|threads| (ALL, threads.get()));
+    let by_default = || {
+        std::thread::available_parallelism()
+            .ok()
+            .filter(|_| std::env::var_os(ALL).is_none())
+    };
+    let all = asked
+        .or_else(by_default)
+        .map(|threads| (ALL, threads.get()));
     // The engine's threads each call candle's kernels on a strip of their own.
     for (variable, threads) in all.into_iter().chain([("CANDLE_NUM_THREADS", 1)]) {
         // SAFETY: `main` calls this before it starts any other thread.
@@ -66,10 +78,11 @@ impl Bundled {
             let key = ([name.clone(), model.clone(), weights.clone()], options);
             if !self.0.contains_key(&key) {
                 let loaded = Engine::load(&weights, &model, options).await;
-                let engine =
-                    loaded.map_err(|error| config.error(&format!("backends.{name}.weights"), error))?;
+                let engine = loaded
+                    .map_err(|error| config.error(&format!("backends.{name}.weights"), error))?;
                 let listener = listen("127.0.0.1:0").await?;
-                self.0.insert(key.clone(), format!("http://{}", listener.local_addr()?));
+                self.0
+                    .insert(key.clone(), format!("http://{}", listener.local_addr()?));
                 tokio::spawn(engine.serve(listener));
             }
             config.backends[&name].url = Some(self.0[&key].clone());
@@ -81,16 +94,31 @@ impl Bundled {
 /// Checks the config, and names the backends that are ours to start.
 pub(crate) fn check(config: &Config) -> Result<Vec<String>, SetupError> {
     config.check()?;
-    let ours = config.backends.iter().filter(|(_, backend)| backend.url.is_none());
-    ours.map(|(name, _)| options(config, name).map(|_| name.clone())).collect()
+    let ours = config
+        .backends
+        .iter()
+        .filter(|(_, backend)| backend.url.is_none());
+    ours.map(|(name, _)| options(config, name).map(|_| name.clone()))
+        .collect()
 }
 
 fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
     let (backend, mut options) = (&config.backends[name], Options::default());
-    let at =
-        |key: &'static str| move |problem: String| config.error(&format!("backends.{name}.{key}"), problem);
-    options.dtype = backend.dtype.as_deref().unwrap_or("auto").parse().map_err(at("dtype"))?;
-    options.device = backend.device.as_deref().unwrap_or("auto").parse().map_err(at("device"))?;
+    let at = |key: &'static str| {
+        move |problem: String| config.error(&format!("backends.{name}.{key}"), problem)
+    };
+    options.dtype = backend
+        .dtype
+        .as_deref()
+        .unwrap_or("auto")
+        .parse()
+        .map_err(at("dtype"))?;
+    options.device = backend
+        .device
+        .as_deref()
+        .unwrap_or("auto")
+        .parse()
+        .map_err(at("device"))?;
     options.kv_cache_mib = backend.kv_cache_mib;
     options.max_sequences = backend.max_sequences;
     options.no_prefix_cache = backend.prefix_cache == Some(false);
@@ -104,8 +132,10 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    let (program, address) =
-        (std::env::current_exe()?, std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    let (program, address) = (
+        std::env::current_exe()?,
+        std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?,
+    );
     for name in names {
         let backend = &mut config.backends[&name];
         let flags = [
@@ -113,15 +143,26 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
             ("--model", backend.model.clone()),
             ("--dtype", backend.dtype.clone()),
             ("--device", backend.device.clone()),
-            ("--kv-cache-mib", backend.kv_cache_mib.map(|size| size.to_string())),
-            ("--max-sequences", backend.max_sequences.map(|count| count.to_string())),
+            (
+                "--kv-cache-mib",
+                backend.kv_cache_mib.map(|size| size.to_string()),
+            ),
+            (
+                "--max-sequences",
+                backend.max_sequences.map(|count| count.to_string()),
+            ),
             ("--listen", Some(address.to_string())),
         ];
         backend.command = vec![program.display().to_string(), "local".to_owned()];
+        backend.command.extend(
+            flags
+                .into_iter()
+                .filter_map(|(flag, value)| Some([flag.to_owned(), value?]))
+                .flatten(),
+        );
         backend
             .command
-            .extend(flags.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten());
-        backend.command.extend((backend.prefix_cache == Some(false)).then(|| "--no-prefix-cache".to_owned()));
+            .extend((backend.prefix_cache == Some(false)).then(|| "--no-prefix-cache".to_owned()));
         backend.url = Some(format!("http://{address}"));
     }
     Ok(())

@@ -31,13 +31,21 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     );
     let mut config = Config::parse(include_str!("../configs/demo.toml"), "the demo")?;
     Bundled::default().start(&mut config).await?;
-    let gateway = Gateway::start(Catalog::load(config.clone(), None).await?, listen("127.0.0.1:0").await?)?;
+    let gateway = Gateway::start(
+        Catalog::load(config.clone(), None).await?,
+        listen("127.0.0.1:0").await?,
+    )?;
     let through_gateway = Catalog::behind_gateway(config, None, &gateway.url(), None).await??;
     let bench = Bench::new(
         Profile::parse(include_str!("../configs/profiles/demo.toml"), "the demo")?,
         Sharding::default(),
     )?;
-    bench::measure(bench, &through_gateway, &args.out.unwrap_or_else(new_folder_name)).await?;
+    bench::measure(
+        bench,
+        &through_gateway,
+        &args.out.unwrap_or_else(new_folder_name),
+    )
+    .await?;
     gateway.stop().await;
     print(NEXT_STEPS);
     Ok(())

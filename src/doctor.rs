@@ -5,14 +5,15 @@ use std::sync::Arc;
 use anyhow::bail;
 use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{ContentArrangement, Table, TableComponent};
-use paceline_catalog::{Agreement, Backend, Catalog, Diagnosis, Finding, Health, SetupError, diagnose};
+use paceline_catalog::{
+    Agreement, Backend, Catalog, Diagnosis, Finding, Health, SetupError, diagnose,
+};
 
 use crate::backends::Backends;
 use crate::bundled::Bundled;
 use crate::print;
 
-const LEGEND: &str =
-    "mended: the gateway puts it right. refused: the client gets an error. UNMENDED: it passes as is.\n";
+const LEGEND: &str = "mended: the gateway puts it right. refused: the client gets an error. UNMENDED: it passes as is.\n";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +26,11 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let mut config = args.backends.load()?;
-    for backend in config.backends.values_mut().filter(|backend| backend.model.is_none()) {
+    for backend in config
+        .backends
+        .values_mut()
+        .filter(|backend| backend.model.is_none())
+    {
         backend.model = args.backends.model.clone();
     }
     Bundled::default().start(&mut config).await?;
@@ -38,9 +43,15 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         )),
         false => print(&describe(&diagnoses, &agreement)),
     }
-    let errors: Vec<&str> = diagnoses.iter().filter_map(|diagnosis| diagnosis.error.as_deref()).collect();
-    let is_ambiguous =
-        |backend: &Arc<Backend>| backend.known().is_some_and(|identity| identity.served.len() > 1);
+    let errors: Vec<&str> = diagnoses
+        .iter()
+        .filter_map(|diagnosis| diagnosis.error.as_deref())
+        .collect();
+    let is_ambiguous = |backend: &Arc<Backend>| {
+        backend
+            .known()
+            .is_some_and(|identity| identity.served.len() > 1)
+    };
     if catalog.backends.iter().any(is_ambiguous) {
         bail!(SetupError::new("--model", errors.join("\n       ")));
     } else if !errors.is_empty() {
@@ -55,26 +66,53 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
         .load_preset(UTF8_HORIZONTAL_ONLY)
         .remove_style(TableComponent::HorizontalLines)
         .remove_style(TableComponent::MiddleIntersections);
-    let width = table.width().unwrap_or(30 + 30 * diagnoses.len() as u16).max(80);
-    table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
-    table.set_header([""].into_iter().chain(diagnoses.iter().map(|diagnosis| diagnosis.backend.as_str())));
+    let width = table
+        .width()
+        .unwrap_or(30 + 30 * diagnoses.len() as u16)
+        .max(80);
+    table
+        .set_content_arrangement(ContentArrangement::Dynamic)
+        .set_width(width);
+    table.set_header(
+        [""].into_iter()
+            .chain(diagnoses.iter().map(|diagnosis| diagnosis.backend.as_str())),
+    );
     let mut row = |label: &str, text: &dyn Fn(&Diagnosis) -> Option<String>| {
-        let cells = diagnoses
-            .iter()
-            .map(|diagnosis| text(diagnosis).unwrap_or("–".to_owned()).replace(char::is_control, " "));
+        let cells = diagnoses.iter().map(|diagnosis| {
+            text(diagnosis)
+                .unwrap_or("–".to_owned())
+                .replace(char::is_control, " ")
+        });
         table.add_row([label.to_owned()].into_iter().chain(cells));
     };
-    row("engine", &|it| Some(format!("{} {}", it.engine?, it.version.as_deref().unwrap_or_default())));
+    row("engine", &|it| {
+        Some(format!(
+            "{} {}",
+            it.engine?,
+            it.version.as_deref().unwrap_or_default()
+        ))
+    });
     row("model", &|it| it.model.clone());
     row("context length", &|it| Some(it.context?.to_string()));
     row("vocabulary", &|it| Some(it.vocabulary?.to_string()));
-    let features =
-        diagnoses.iter().map(|diagnosis| &diagnosis.findings).max_by_key(|findings| findings.len());
+    let features = diagnoses
+        .iter()
+        .map(|diagnosis| &diagnosis.findings)
+        .max_by_key(|findings| findings.len());
     for Finding { feature, .. } in features.into_iter().flatten() {
-        row(feature, &|it| it.findings.iter().find(|finding| finding.feature == *feature).map(in_words));
+        row(feature, &|it| {
+            it.findings
+                .iter()
+                .find(|finding| finding.feature == *feature)
+                .map(in_words)
+        });
     }
-    row("tokens in a fixed sample", &|it| Some(it.sample_tokens?.to_string()));
-    row("greedy output", &|it| Some(format!("{:?}", it.greedy_output.as_ref()?)));
+    row("tokens in a fixed sample", &|it| {
+        Some(it.sample_tokens?.to_string())
+    });
+    row("greedy output", &|it| {
+        Some(format!("{:?}", it.greedy_output.as_ref()?))
+    });
 
     let agreements = [
         ("tokenizer", agreement.tokenizer),
@@ -82,7 +120,10 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
         ("greedy output", agreement.greedy_output),
     ];
     let lines = agreements.into_iter().filter_map(|(subject, agrees)| {
-        Some(format!("The backends {} on the {subject}.\n", if agrees? { "agree" } else { "DISAGREE" }))
+        Some(format!(
+            "The backends {} on the {subject}.\n",
+            if agrees? { "agree" } else { "DISAGREE" }
+        ))
     });
     format!("{table}\n{LEGEND}{}", lines.collect::<String>())
 }
@@ -95,5 +136,9 @@ fn in_words(finding: &Finding) -> String {
         Health::Unmended => "UNMENDED",
         Health::NotTried => "not tried",
     };
-    if finding.seen.is_empty() { status.to_owned() } else { format!("{status} ({})", finding.seen) }
+    if finding.seen.is_empty() {
+        status.to_owned()
+    } else {
+        format!("{status} ({})", finding.seen)
+    }
 }

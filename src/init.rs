@@ -8,7 +8,10 @@ use paceline_catalog::SetupError;
 
 const FILES: [(&str, &str); 2] = [
     ("paceline.toml", include_str!("../configs/starter.toml")),
-    ("profile.toml", include_str!("../configs/profiles/starter.toml")),
+    (
+        "profile.toml",
+        include_str!("../configs/profiles/starter.toml"),
+    ),
 ];
 
 #[derive(clap::Args)]
@@ -21,7 +24,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let paths = FILES.map(|(name, _)| args.folder.join(name));
     if let Some(taken) = paths.iter().find(|path| path.exists()) {
-        return Err(SetupError::new(taken.display(), "already exists, so nothing was written").into());
+        return Err(
+            SetupError::new(taken.display(), "already exists, so nothing was written").into(),
+        );
     }
     for (path, (_, text)) in paths.iter().zip(FILES) {
         let written = fs::create_dir_all(&args.folder)

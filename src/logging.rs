@@ -13,11 +13,18 @@ pub(crate) enum Format {
 
 /// `shows_progress` sets the level, unless `RUST_LOG` does.
 pub(crate) fn start(format: Format, shows_progress: bool) {
-    let asked = std::env::var("RUST_LOG")
-        .unwrap_or(if shows_progress { "warn,paceline=info" } else { "warn" }.to_owned());
+    let asked = std::env::var("RUST_LOG").unwrap_or(
+        if shows_progress {
+            "warn,paceline=info"
+        } else {
+            "warn"
+        }
+        .to_owned(),
+    );
     // At their finer levels these write out whole requests, with their keys and prompts.
-    let filter =
-        EnvFilter::builder().parse_lossy(format!("{asked},pingora_core=off,tokenizers=off,rustls=off"));
+    let filter = EnvFilter::builder().parse_lossy(format!(
+        "{asked},pingora_core=off,tokenizers=off,rustls=off"
+    ));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(stderr)

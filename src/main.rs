@@ -82,8 +82,15 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     #[cfg(feature = "local")]
-    bundled::set_threads(if let Command::Local(args) = &cli.command { args.threads } else { None });
-    logging::start(cli.log_format, !matches!(&cli.command, Command::Doctor(args) if args.json));
+    bundled::set_threads(if let Command::Local(args) = &cli.command {
+        args.threads
+    } else {
+        None
+    });
+    logging::start(
+        cli.log_format,
+        !matches!(&cli.command, Command::Doctor(args) if args.json),
+    );
     allow_many_connections();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
@@ -104,7 +111,8 @@ fn run(command: Command) -> anyhow::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Command::Serve(args) = &command {
         // Threads that wake each other cost more per event than one that has enough to do.
-        let by_default = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
+        let by_default =
+            std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
         runtime.worker_threads(args.config()?.threads.map_or(by_default, usize::from));
     }
     let runtime = runtime.enable_all().build()?;
@@ -115,7 +123,9 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Bench { args, sharding } => bench::run(*args, sharding, None).await,
-            Command::Tune { args, tune } => bench::run(*args, Sharding::default(), Some(tune)).await,
+            Command::Tune { args, tune } => {
+                bench::run(*args, Sharding::default(), Some(tune)).await
+            }
             Command::Verify(args) => verify::run(*args).await,
             Command::Report(args) => bench::report(&args),
             Command::Doctor(args) => doctor::run(args).await,
@@ -146,5 +156,11 @@ fn print(text: &str) {
 /// The usual soft limit of 1,024 files is 500 streams through a gateway.
 fn allow_many_connections() {
     let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    );
 }

@@ -11,14 +11,21 @@ const BACKLOG: u32 = 16_384;
 
 pub(crate) async fn listen(address: &str) -> anyhow::Result<TcpListener> {
     let bad = |cause: &dyn std::fmt::Display| {
-        SetupError::new(format!("`listen` = \"{address}\""), format!("{cause}; write it as 127.0.0.1:8080"))
+        SetupError::new(
+            format!("`listen` = \"{address}\""),
+            format!("{cause}; write it as 127.0.0.1:8080"),
+        )
     };
     let resolved = tokio::net::lookup_host(address)
         .await
         .map_err(|error| bad(&error))?
         .min_by_key(|address| address.is_ipv6());
     let resolved = resolved.ok_or_else(|| bad(&"it has no address"))?;
-    let socket = if resolved.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if resolved.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket
         .bind(resolved)
@@ -35,7 +42,11 @@ pub(crate) async fn announced(address: &str) -> anyhow::Result<TcpListener> {
 
 /// For a job that has engines to stop and a report to write when it is told to end.
 pub(crate) fn on_interruption() -> std::io::Result<CancellationToken> {
-    on_signals(&[SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()])
+    on_signals(&[
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+    ])
 }
 
 /// Cancelled by the first of these signals. They no longer end the process by themselves.

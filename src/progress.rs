@@ -46,7 +46,10 @@ impl Progress for Display {
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(1000)
             .with_style(style)
-            .with_prefix(format!("round {}/{} {}", plan.round, plan.rounds, plan.backend));
+            .with_prefix(format!(
+                "round {}/{} {}",
+                plan.round, plan.rounds, plan.backend
+            ));
         bar.enable_steady_tick(REDRAW);
         let now = Instant::now();
         self.state().turn = Some(Turn {
@@ -64,7 +67,14 @@ impl Progress for Display {
     }
 
     fn request_finished(&self, record: &Record) {
-        let State { turn: Some(turn), turns_done, time_in_turns } = &mut *self.state() else { return };
+        let State {
+            turn: Some(turn),
+            turns_done,
+            time_in_turns,
+        } = &mut *self.state()
+        else {
+            return;
+        };
         turn.conversations += u64::from(record.turn.unwrap_or(0) == 0);
         match record.outcome {
             Outcome::Ok => {
@@ -78,33 +88,63 @@ impl Progress for Display {
         if turn.drawn.elapsed() >= REDRAW && stderr().is_terminal() {
             turn.drawn = Instant::now();
             let done = turn.share_done().max(1e-3);
-            let per_turn = (*time_in_turns + turn.started.elapsed()).div_f64(f64::from(*turns_done) + done);
+            let per_turn =
+                (*time_in_turns + turn.started.elapsed()).div_f64(f64::from(*turns_done) + done);
             let left = per_turn.mul_f64(turn.plan.turns_left as f64 + 1.0 - done);
             turn.bar.set_position((done * 1000.0) as u64);
-            turn.bar.set_message(format!("{:#} left, {}", HumanDuration(left), turn.figures()));
+            turn.bar.set_message(format!(
+                "{:#} left, {}",
+                HumanDuration(left),
+                turn.figures()
+            ));
         }
     }
 
     fn turn_measured(&self, throughput: &Throughput) {
-        self.state().turn.iter_mut().for_each(|turn| turn.throughput = Some(*throughput));
+        self.state()
+            .turn
+            .iter_mut()
+            .for_each(|turn| turn.throughput = Some(*throughput));
     }
 
     fn turn_finished(&self) {
         let mut state = self.state();
-        let Some(turn) = state.turn.take() else { return };
+        let Some(turn) = state.turn.take() else {
+            return;
+        };
         turn.bar.finish_and_clear();
         state.turns_done += 1;
         state.time_in_turns += turn.started.elapsed();
-        let TurnStart { backend, step: load, round, rounds, .. } = &turn.plan;
-        let _ = writeln!(stderr(), "round {round}/{rounds}, {load}, {backend}: {}", turn.figures());
+        let TurnStart {
+            backend,
+            step: load,
+            round,
+            rounds,
+            ..
+        } = &turn.plan;
+        let _ = writeln!(
+            stderr(),
+            "round {round}/{rounds}, {load}, {backend}: {}",
+            turn.figures()
+        );
     }
 }
 
 impl Turn {
     fn share_done(&self) -> f64 {
-        let by_count = self.plan.conversations.map(|total| self.conversations as f64 / total as f64);
-        let by_time = self.plan.duration.map(|duration| self.started.elapsed().div_duration_f64(duration));
-        by_count.into_iter().chain(by_time).fold(0.0, f64::max).min(1.0)
+        let by_count = self
+            .plan
+            .conversations
+            .map(|total| self.conversations as f64 / total as f64);
+        let by_time = self
+            .plan
+            .duration
+            .map(|duration| self.started.elapsed().div_duration_f64(duration));
+        by_count
+            .into_iter()
+            .chain(by_time)
+            .fold(0.0, f64::max)
+            .min(1.0)
     }
 
     fn figures(&self) -> String {
@@ -112,8 +152,16 @@ impl Turn {
         parts.extend((self.failed > 0).then(|| format!("{} failed", self.failed)));
         if self.ok > 0 {
             if let Some(throughput) = self.throughput {
-                parts.extend(throughput.requests_per_s.map(|rate| format!("{rate:.1} req/s")));
-                parts.extend(throughput.inputs_per_s.map(|rate| format!("{rate:.1} inputs/s")));
+                parts.extend(
+                    throughput
+                        .requests_per_s
+                        .map(|rate| format!("{rate:.1} req/s")),
+                );
+                parts.extend(
+                    throughput
+                        .inputs_per_s
+                        .map(|rate| format!("{rate:.1} inputs/s")),
+                );
                 parts.extend(
                     throughput
                         .output_tokens_per_s
@@ -121,10 +169,17 @@ impl Turn {
                         .map(|rate| format!("{rate:.0} tok/s")),
                 );
                 let read = if self.generates { "prompt" } else { "input" };
-                parts.extend(throughput.prompt_tokens_per_s.map(|rate| format!("{rate:.0} {read} tokens/s")));
+                parts.extend(
+                    throughput
+                        .prompt_tokens_per_s
+                        .map(|rate| format!("{rate:.0} {read} tokens/s")),
+                );
             }
             let wait = if self.generates { "TTFT" } else { "time" };
-            parts.push(format!("mean {wait} {:.0} ms", self.first_reply_ms / self.ok as f64));
+            parts.push(format!(
+                "mean {wait} {:.0} ms",
+                self.first_reply_ms / self.ok as f64
+            ));
         }
         parts.join(", ")
     }

@@ -41,8 +41,10 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     }
     let (mut hangups, mut bundled) = (signal(SignalKind::hangup())?, Bundled::default());
     let mut catalog = args.catalog(&mut bundled).await?;
-    let (interrupted, terminated) =
-        (on_signals(&[SignalKind::interrupt()])?, on_signals(&[SignalKind::terminate()])?);
+    let (interrupted, terminated) = (
+        on_signals(&[SignalKind::interrupt()])?,
+        on_signals(&[SignalKind::terminate()])?,
+    );
     let listener = listen(&catalog.config.listen).await?;
     let gateway = Gateway::start(catalog.clone(), listener)?;
     tracing::info!("listening on {}", gateway.url());
@@ -89,6 +91,10 @@ async fn check(args: &Args) -> anyhow::Result<()> {
     }
     let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;
     Gateway::check(&catalog)?;
-    crate::print(&format!("{}: valid, with {} backend(s)\n", catalog.config.origin, catalog.backends.len()));
+    crate::print(&format!(
+        "{}: valid, with {} backend(s)\n",
+        catalog.config.origin,
+        catalog.backends.len()
+    ));
     Ok(())
 }

@@ -13,7 +13,11 @@ impl Bundled {
 
 pub(crate) fn check(config: &Config) -> Result<Vec<String>, SetupError> {
     config.check()?;
-    match config.backends.iter().find(|(_, backend)| backend.url.is_none()) {
+    match config
+        .backends
+        .iter()
+        .find(|(_, backend)| backend.url.is_none())
+    {
         Some((name, _)) => Err(config.error(
             &format!("backends.{name}.engine"),
             "this binary was built with --no-default-features, which leaves the bundled engine out",

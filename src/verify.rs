@@ -23,11 +23,19 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let (mut config, out) = (args.backends.load()?, args.out.unwrap_or_else(new_folder_name));
+    let (mut config, out) = (
+        args.backends.load()?,
+        args.out.unwrap_or_else(new_folder_name),
+    );
     config.expand();
     let catalog = match &args.gateway {
         Some(url) => args.backends.behind_gateway(config, url, &[]).await?,
         None => args.backends.direct(config, &[]).await?,
     };
-    conclude(args.verify.run(&catalog, args.backends.model, &out, &on_interruption()?).await, &out)
+    conclude(
+        args.verify
+            .run(&catalog, args.backends.model, &out, &on_interruption()?)
+            .await,
+        &out,
+    )
 }

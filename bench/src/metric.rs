@@ -94,20 +94,44 @@ impl Metric {
             time("e2e_p50", "end-to-end p50", E2e, 50, Headline, WHOLE_REPLY),
             time("e2e_p90", "end-to-end p90", E2e, 90, Compared, WHOLE_REPLY),
             time("e2e_p99", "end-to-end p99", E2e, 99, Shown, WHOLE_REPLY),
-            rate("output_tokens_per_s", "output tokens/s", OutputTokens, Headline, THROUGHPUT),
+            rate(
+                "output_tokens_per_s",
+                "output tokens/s",
+                OutputTokens,
+                Headline,
+                THROUGHPUT,
+            ),
             rate("requests_per_s", "requests/s", Requests, Shown, THROUGHPUT),
             rate("inputs_per_s", "inputs/s", Inputs, Shown, &[]),
-            rate("goodput_per_s", "goodput/s", GoodRequests, Shown, WHOLE_REPLY),
-            rate("prompt_tokens_per_s", "prompt tokens/s", PromptTokens, Reported, THROUGHPUT),
+            rate(
+                "goodput_per_s",
+                "goodput/s",
+                GoodRequests,
+                Shown,
+                WHOLE_REPLY,
+            ),
+            rate(
+                "prompt_tokens_per_s",
+                "prompt tokens/s",
+                PromptTokens,
+                Reported,
+                THROUGHPUT,
+            ),
         ]
     };
 
     pub(crate) fn at_least(prominence: Prominence) -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.iter().copied().filter(move |metric| metric.prominence >= prominence)
+        Self::ALL
+            .iter()
+            .copied()
+            .filter(move |metric| metric.prominence >= prominence)
     }
 
     pub(crate) fn named(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|metric| metric.name.eq_ignore_ascii_case(name))
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|metric| metric.name.eq_ignore_ascii_case(name))
     }
 
     pub(crate) fn median(latency: Latency) -> Self {
@@ -119,12 +143,19 @@ impl Metric {
     }
 
     fn of(source: Source) -> Self {
-        *Self::ALL.iter().find(|metric| metric.source == source).expect("every median and rate has a row")
+        *Self::ALL
+            .iter()
+            .find(|metric| metric.source == source)
+            .expect("every median and rate has a row")
     }
 
     /// The label, with the unit where that does not say it.
     pub(crate) fn heading(self) -> String {
-        format!("{}{}", self.label, if self.unit == "ms" { ", ms" } else { "" })
+        format!(
+            "{}{}",
+            self.label,
+            if self.unit == "ms" { ", ms" } else { "" }
+        )
     }
 
     pub(crate) fn is_voided_by(self, flaw: Flaw) -> bool {
@@ -149,7 +180,15 @@ const fn time(
     voided_by: &'static [Flaw],
 ) -> Metric {
     let source = Source::Percentile(latency, percentile);
-    Metric { name, label, unit: "ms", better: Better::Lower, source, prominence, voided_by }
+    Metric {
+        name,
+        label,
+        unit: "ms",
+        better: Better::Lower,
+        source,
+        prominence,
+        voided_by,
+    }
 }
 
 const fn rate(
@@ -160,7 +199,15 @@ const fn rate(
     voided_by: &'static [Flaw],
 ) -> Metric {
     let source = Source::PerSecond(count);
-    Metric { name, label, unit: "1/s", better: Better::Higher, source, prominence, voided_by }
+    Metric {
+        name,
+        label,
+        unit: "1/s",
+        better: Better::Higher,
+        source,
+        prominence,
+        voided_by,
+    }
 }
 
 impl Latency {

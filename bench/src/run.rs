@@ -28,11 +28,15 @@ impl Bench {
         profile.check()?;
         sharding.settle(&mut profile)?;
         // Small enough for any JSON reader to keep exact.
-        profile.seed.get_or_insert_with(|| rand::random::<u32>().into());
+        profile
+            .seed
+            .get_or_insert_with(|| rand::random::<u32>().into());
         if let Some(against) = profile.gate.as_mut().and_then(|gate| gate.against.as_mut()) {
             let saved = Run::read(against)?;
             *against = std::path::absolute(&against).unwrap_or_default();
-            saved.manifest.inspect(|saved| profile.measure_like(&saved.profile));
+            saved
+                .manifest
+                .inspect(|saved| profile.measure_like(&saved.profile));
         }
         profile.load.steady.get_or_insert(true);
         let corpus_digest = read_corpus(&profile.workload)?.map(|text| xxh3_64(text.as_bytes()));
@@ -41,41 +45,73 @@ impl Bench {
             profile.workload.corpus = std::path::absolute(path).ok();
         }
         let Some(path) = profile.workload.file.clone() else {
-            return Ok(Self { profile, sharding, file: None, corpus_digest, resumed: None });
+            return Ok(Self {
+                profile,
+                sharding,
+                file: None,
+                corpus_digest,
+                resumed: None,
+            });
         };
         if profile.workload.prompt_tokens.take().is_some() {
-            tracing::warn!("`prompt_tokens` does not apply to a file, whose rows have their own lengths");
+            tracing::warn!(
+                "`prompt_tokens` does not apply to a file, whose rows have their own lengths"
+            );
         }
         let file = DataFile::read(&path, &profile)?;
         if !HubFile::names_one(&path) {
             profile.workload.file = std::path::absolute(path).ok();
         }
-        Ok(Self { profile, sharding, file: Some(file), corpus_digest, resumed: None })
+        Ok(Self {
+            profile,
+            sharding,
+            file: Some(file),
+            corpus_digest,
+            resumed: None,
+        })
     }
 
     /// The bench or tune that was begun in this folder, to be finished there.
     pub fn resume(folder: &Path) -> Result<Self, SetupError> {
         let refuse = |why| SetupError::new(folder.display(), format!("cannot be resumed: {why}"));
-        let manifest = StoredRun::open(folder)?.manifest.filter(|manifest| manifest.job != Job::Verify);
-        let manifest = manifest.ok_or_else(|| refuse("it holds no bench or tune that had begun"))?;
+        let manifest = StoredRun::open(folder)?
+            .manifest
+            .filter(|manifest| manifest.job != Job::Verify);
+        let manifest =
+            manifest.ok_or_else(|| refuse("it holds no bench or tune that had begun"))?;
         if manifest.shard != Shard::WHOLE || manifest.profile.predates_steady_state() {
-            return Err(refuse("it is a shard, or was measured by an earlier method"));
+            return Err(refuse(
+                "it is a shard, or was measured by an earlier method",
+            ));
         }
         let origin = folder.join(MANIFEST).display().to_string();
-        let bench = Self::new(Profile { origin, ..manifest.profile.clone() }, Sharding::default())?;
+        let bench = Self::new(
+            Profile {
+                origin,
+                ..manifest.profile.clone()
+            },
+            Sharding::default(),
+        )?;
         if bench.fingerprint() != manifest.fingerprint {
             return Err(refuse("its file or corpus has changed"));
         }
-        Ok(Self { resumed: Some(manifest), ..bench })
+        Ok(Self {
+            resumed: Some(manifest),
+            ..bench
+        })
     }
 
     /// Of a resumed run: the arguments that said which backends there are.
     pub fn backend_arguments(&self) -> &[String] {
-        self.resumed.as_ref().map_or(&[], |manifest| &manifest.arguments)
+        self.resumed
+            .as_ref()
+            .map_or(&[], |manifest| &manifest.arguments)
     }
 
     pub fn resumes_a_tune(&self) -> bool {
-        self.resumed.as_ref().is_some_and(|manifest| manifest.job == Job::Tune)
+        self.resumed
+            .as_ref()
+            .is_some_and(|manifest| manifest.job == Job::Tune)
     }
 
     /// The backends that its profile names. Empty means all.
@@ -86,7 +122,12 @@ impl Bench {
     /// What a run on `backends` would do, in words.
     pub fn describe(&self, backends: &[String]) -> Result<String, SetupError> {
         let chosen = self.choose(backends, |name| name)?;
-        Ok(report::plan(&self.profile, self.file.as_ref(), &chosen, &self.fingerprint()))
+        Ok(report::plan(
+            &self.profile,
+            self.file.as_ref(),
+            &chosen,
+            &self.fingerprint(),
+        ))
     }
 
     /// Writes the run into `out`. Whatever the result, the backends that it started are stopped.
@@ -98,8 +139,12 @@ impl Bench {
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
         let mut backends = self.choose(&catalog.backends, |backend| &backend.name)?;
-        self.file.iter().for_each(|file| tracing::info!("{}", file.in_one_line(&self.profile.workload)));
-        if let Some(gateway) = catalog.gateway_for(self.models()).filter(|_| self.profile.backends.is_empty())
+        self.file
+            .iter()
+            .for_each(|file| tracing::info!("{}", file.in_one_line(&self.profile.workload)));
+        if let Some(gateway) = catalog
+            .gateway_for(self.models())
+            .filter(|_| self.profile.backends.is_empty())
         {
             backends = vec![gateway];
         }
@@ -109,7 +154,10 @@ impl Bench {
             let key = format!("backends.{}.command", managed.name);
             return Err(catalog
                 .config
-                .error(&key, "would be run by every shard; start the engine yourself")
+                .error(
+                    &key,
+                    "would be run by every shard; start the engine yourself",
+                )
                 .into());
         }
         let (folder, earlier) = self.open(out)?;
@@ -118,13 +166,21 @@ impl Bench {
             let preparing = async {
                 let contenders =
                     drive::meet(&backends, &self.profile, self.models(), &mut supervisor).await?;
-                self.prepare(contenders, &catalog.config, &mut supervisor).await
+                self.prepare(contenders, &catalog.config, &mut supervisor)
+                    .await
             };
-            let (plan, manifest) =
-                stop.run_until_cancelled(preparing).await.ok_or(BenchError::Interrupted)??;
+            let (plan, manifest) = stop
+                .run_until_cancelled(preparing)
+                .await
+                .ok_or(BenchError::Interrupted)??;
             folder.describe(&manifest)?;
-            let exam = plan.exam(&folder, &earlier.answers).filter(|_| backends.len() > 1);
-            Rounds::new(plan, folder, &mut supervisor, progress, stop).after(earlier.turns, exam).run().await
+            let exam = plan
+                .exam(&folder, &earlier.answers)
+                .filter(|_| backends.len() > 1);
+            Rounds::new(plan, folder, &mut supervisor, progress, stop)
+                .after(earlier.turns, exam)
+                .run()
+                .await
         };
         let result = running.await;
         supervisor.stop().await;
@@ -157,15 +213,26 @@ impl Bench {
         if self.profile.backends.is_empty() {
             return Ok(all.to_vec());
         }
-        let known = || all.iter().map(|backend| name(backend).as_str()).collect::<Vec<_>>().join(", ");
+        let known = || {
+            all.iter()
+                .map(|backend| name(backend).as_str())
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         let find = |wanted: &String| {
             let unknown = || {
                 self.profile.error(
                     "backends",
-                    format!("there is no backend `{wanted}`; the backends are: {}", known()),
+                    format!(
+                        "there is no backend `{wanted}`; the backends are: {}",
+                        known()
+                    ),
                 )
             };
-            all.iter().find(|backend| name(backend) == wanted).cloned().ok_or_else(unknown)
+            all.iter()
+                .find(|backend| name(backend) == wanted)
+                .cloned()
+                .ok_or_else(unknown)
         };
         self.profile.backends.iter().map(find).collect()
     }
@@ -174,17 +241,29 @@ impl Bench {
     /// work, and loads are matched one by one.
     fn fingerprint(&self) -> String {
         let (workload, load) = (&self.profile.workload, &self.profile.load);
-        let lengths = self.file.is_none().then(|| (workload.prompt_lengths(), workload.output_lengths()));
+        let lengths = self
+            .file
+            .is_none()
+            .then(|| (workload.prompt_lengths(), workload.output_lengths()));
         let file = self.file.as_ref().map(|file| {
-            (file.digest, &workload.output_tokens, workload.endpoint, workload.cache.unwrap_or(false))
+            (
+                file.digest,
+                &workload.output_tokens,
+                workload.endpoint,
+                workload.cache.unwrap_or(false),
+            )
         });
         let prefixes = (
             workload.prefix_tokens,
             workload.prefix_hit_rate.unwrap_or(1.0),
             workload.prefix_groups.map_or(1, u64::from),
         );
-        let shape =
-            (workload.default_endpoint().path(), workload.turn_count(), workload.think_time, &workload.extra);
+        let shape = (
+            workload.default_endpoint().path(),
+            workload.turn_count(),
+            workload.think_time,
+            &workload.extra,
+        );
         let schedule = (
             load.arrivals,
             load.burstiness,
@@ -193,7 +272,8 @@ impl Bench {
             load.cancel,
             load.cancel_after,
         );
-        let mut text = serde_json::to_vec(&(lengths, file, prefixes, shape, schedule)).unwrap_or_default();
+        let mut text =
+            serde_json::to_vec(&(lengths, file, prefixes, shape, schedule)).unwrap_or_default();
         // Only where they are set, so that stored fingerprints still match.
         if self.corpus_digest.is_some() || workload.images.is_some() || workload.batch_size() > 1 {
             text.extend(
@@ -211,19 +291,31 @@ impl Bench {
         config: &Config,
         supervisor: &mut Supervisor,
     ) -> Result<(RunPlan, Manifest), BenchError> {
-        let (fingerprint, backends) =
-            (self.fingerprint(), Vec::from_iter(contenders.iter().map(|it| &it.backend)));
-        let Self { mut profile, sharding, file, resumed, .. } = self;
+        let (fingerprint, backends) = (
+            self.fingerprint(),
+            Vec::from_iter(contenders.iter().map(|it| &it.backend)),
+        );
+        let Self {
+            mut profile,
+            sharding,
+            file,
+            resumed,
+            ..
+        } = self;
         let (constraints, tokenizing) = constraints(&contenders);
-        if let Some(tokenizing) =
-            tokenizing.map(|position| backends[position]).filter(|backend| !backend.config.command.is_empty())
+        if let Some(tokenizing) = tokenizing
+            .map(|position| backends[position])
+            .filter(|backend| !backend.config.command.is_empty())
         {
             supervisor.switch_to(tokenizing).await?;
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
         // A gateway that is measured as a whole is none of its own backends.
         if contenders.iter().all(|contender| contender.has_one_model()) {
-            profile.backends = backends.iter().map(|backend| backend.name.clone()).collect();
+            profile.backends = backends
+                .iter()
+                .map(|backend| backend.name.clone())
+                .collect();
         }
         let (shard, mut clock_offset_ms) = (sharding.shard(), None);
         for backend in &backends {
@@ -231,7 +323,10 @@ impl Bench {
                 clock_offset_ms = drive::clock_offset_ms(&backend.link).await;
             }
         }
-        let facts = contenders.iter().map(|contender| contender.facts()).collect();
+        let facts = contenders
+            .iter()
+            .map(|contender| contender.facts())
+            .collect();
         let through_gateway = backends.iter().any(|backend| backend.config.url.is_none());
         let mut manifest = Manifest {
             fingerprint,
@@ -254,15 +349,30 @@ impl Bench {
                 )
             };
             let has_changed = |now: &&BackendFacts| {
-                earlier.backends.iter().any(|then| then.name == now.name && engine(then) != engine(now))
+                earlier
+                    .backends
+                    .iter()
+                    .any(|then| then.name == now.name && engine(then) != engine(now))
             };
             if let Some(changed) = manifest.backends.iter().find(has_changed) {
-                let problem = format!("`{}` is not the engine that the run began with", changed.name);
+                let problem = format!(
+                    "`{}` is not the engine that the run began with",
+                    changed.name
+                );
                 return Err(profile.error("backends", problem).into());
             }
             manifest.started_at = earlier.started_at;
         }
         let (workload, config) = (Arc::new(workload), Arc::new(config.clone()));
-        Ok((RunPlan { profile, sharding, contenders, workload, config }, manifest))
+        Ok((
+            RunPlan {
+                profile,
+                sharding,
+                contenders,
+                workload,
+                config,
+            },
+            manifest,
+        ))
     }
 }

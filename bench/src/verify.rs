@@ -64,40 +64,81 @@ impl Verify {
         out: &Path,
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
-        let mut profile = Profile { model, ..Profile::default() };
+        let mut profile = Profile {
+            model,
+            ..Profile::default()
+        };
         (profile.fidelity.positions, profile.fidelity.max_kl) = (self.positions, self.max_kl);
         (profile.workload.file, profile.workload.column) = (self.file.clone(), self.column.clone());
         profile.fetch().await?;
         let (questions, saved) = (self.questions(&profile)?, self.saved(catalog)?);
         let (folder, mut supervisor) = (Arc::new(Folder::create(out)?), Supervisor::new(out));
-        let asking = self.ask_all(catalog, profile, (questions, saved), folder, &mut supervisor);
-        let result = stop.run_until_cancelled(asking).await.unwrap_or(Err(BenchError::Interrupted));
+        let asking = self.ask_all(
+            catalog,
+            profile,
+            (questions, saved),
+            folder,
+            &mut supervisor,
+        );
+        let result = stop
+            .run_until_cancelled(asking)
+            .await
+            .unwrap_or(Err(BenchError::Interrupted));
         supervisor.stop().await;
         result
     }
 
     fn questions(&self, profile: &Profile) -> Result<Vec<Question>, SetupError> {
-        let Some(path) = &self.file else { return Ok(Question::built_in()) };
-        let questions =
-            Question::from_file(DataFile::read(path, profile)?.openings().take(self.positions as usize));
+        let Some(path) = &self.file else {
+            return Ok(Question::built_in());
+        };
+        let questions = Question::from_file(
+            DataFile::read(path, profile)?
+                .openings()
+                .take(self.positions as usize),
+        );
         if questions.is_empty() {
-            return Err(SetupError::new(path.display(), "holds only lengths, and no prompt to ask"));
+            return Err(SetupError::new(
+                path.display(),
+                "holds only lengths, and no prompt to ask",
+            ));
         }
         Ok(questions)
     }
 
     fn saved(&self, catalog: &Catalog) -> Result<Option<Saved>, SetupError> {
-        let Some(path) = &self.reference else { return Ok(None) };
-        let StoredRun { manifest, mut answers, .. } = StoredRun::open(path)?;
-        let baseline = manifest.and_then(|manifest| manifest.backends.into_iter().next());
-        answers.retain(|line| baseline.as_ref().is_some_and(|facts| facts.name == line.backend));
-        let no_answers = || {
-            SetupError::new(path.display(), "holds no baseline's answers; `paceline verify --out` saves them")
+        let Some(path) = &self.reference else {
+            return Ok(None);
         };
-        let mut facts = baseline.filter(|_| !answers.is_empty()).ok_or_else(no_answers)?;
-        if catalog.backends.iter().any(|backend| backend.name == facts.name) {
+        let StoredRun {
+            manifest,
+            mut answers,
+            ..
+        } = StoredRun::open(path)?;
+        let baseline = manifest.and_then(|manifest| manifest.backends.into_iter().next());
+        answers.retain(|line| {
+            baseline
+                .as_ref()
+                .is_some_and(|facts| facts.name == line.backend)
+        });
+        let no_answers = || {
+            SetupError::new(
+                path.display(),
+                "holds no baseline's answers; `paceline verify --out` saves them",
+            )
+        };
+        let mut facts = baseline
+            .filter(|_| !answers.is_empty())
+            .ok_or_else(no_answers)?;
+        if catalog
+            .backends
+            .iter()
+            .any(|backend| backend.name == facts.name)
+        {
             facts.name += "@reference";
-            answers.iter_mut().for_each(|line| line.backend.clone_from(&facts.name));
+            answers
+                .iter_mut()
+                .for_each(|line| line.backend.clone_from(&facts.name));
         }
         Ok(Some((facts, answers)))
     }
@@ -112,10 +153,18 @@ impl Verify {
     ) -> Result<(), BenchError> {
         let contenders = drive::meet(&catalog.backends, &profile, &[], supervisor).await?;
         let earlier = saved.iter().map(|(facts, _)| facts.clone());
-        let facts = Vec::from_iter(earlier.chain(contenders.iter().map(|contender| contender.facts())));
-        let context = facts.iter().map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT)).min().unwrap_or(0);
+        let facts =
+            Vec::from_iter(earlier.chain(contenders.iter().map(|contender| contender.facts())));
+        let context = facts
+            .iter()
+            .map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT))
+            .min()
+            .unwrap_or(0);
         profile.backends = facts.iter().map(|facts| facts.name.clone()).collect();
-        let through_gateway = catalog.backends.iter().any(|backend| backend.config.url.is_none());
+        let through_gateway = catalog
+            .backends
+            .iter()
+            .any(|backend| backend.config.url.is_none());
         let arguments = catalog.config.arguments.clone();
         folder.describe(&Manifest {
             arguments,
@@ -125,7 +174,8 @@ impl Verify {
             questions,
             positions: self.positions as usize,
             // A lone baseline is being saved for backends that are not known yet.
-            has_chat: contenders.len() == 1 || contenders.iter().any(|it| it.form() == PromptForm::Chat),
+            has_chat: contenders.len() == 1
+                || contenders.iter().any(|it| it.form() == PromptForm::Chat),
             long_context: Some(self.long_context.min(context.saturating_sub(ROOM)))
                 .filter(|&tokens| tokens > ROOM && !self.quick),
             is_thorough: !self.quick,
@@ -136,7 +186,11 @@ impl Verify {
             exam.adopt(answers.into_iter(), facts.vocabulary)?;
         } else if let Some(baseline) = others.next() {
             supervisor.switch_to(&baseline.backend).await?;
-            exam.ask_baseline(&baseline.subject(&catalog.config), baseline.tokenizer(&contenders)).await?;
+            exam.ask_baseline(
+                &baseline.subject(&catalog.config),
+                baseline.tokenizer(&contenders),
+            )
+            .await?;
         }
         for other in others {
             supervisor.switch_to(&other.backend).await?;

@@ -25,12 +25,26 @@ impl Catalog {
         let (client, models) = (client(&config)?, load_models(&config, tokenizer).await?);
         let mut backends = Vec::new();
         for (name, backend) in &config.backends {
-            let key = backend.api_key_env.as_ref().and_then(|variable| std::env::var(variable).ok());
+            let key = backend
+                .api_key_env
+                .as_ref()
+                .and_then(|variable| std::env::var(variable).ok());
             let link = Link::new(client.clone(), backend, key.as_deref());
-            let link = link.map_err(|problem| config.error(&format!("backends.{name}"), problem))?;
-            backends.push(Arc::new(Backend::new(name, backend.clone(), link, models.clone())));
+            let link =
+                link.map_err(|problem| config.error(&format!("backends.{name}"), problem))?;
+            backends.push(Arc::new(Backend::new(
+                name,
+                backend.clone(),
+                link,
+                models.clone(),
+            )));
         }
-        Ok(Self { config, configured: backends.clone(), backends, models })
+        Ok(Self {
+            config,
+            configured: backends.clone(),
+            backends,
+            models,
+        })
     }
 
     /// The backends of a running gateway, each reached through it. The outer error is the user's.
@@ -43,28 +57,53 @@ impl Catalog {
         let key = key.or(config.api_keys.first().map(|key| key.secret()));
         let link = Link::new(
             client(&config)?,
-            &BackendConfig { url: Some(url.to_owned()), ..BackendConfig::default() },
+            &BackendConfig {
+                url: Some(url.to_owned()),
+                ..BackendConfig::default()
+            },
             key.as_deref(),
         )
         .map_err(|problem| SetupError::new("--gateway", problem))?;
         let models = load_models(&config, tokenizer).await?;
         let backends = backends_behind(&link, &models).await;
-        Ok(backends.map(|backends| Self { config, configured: backends.clone(), backends, models }))
+        Ok(backends.map(|backends| Self {
+            config,
+            configured: backends.clone(),
+            backends,
+            models,
+        }))
     }
 
     /// The gateway itself as one backend, if it has all these models and some backend behind it lacks one.
     #[doc(hidden)]
     pub fn gateway_for(&self, models: &[String]) -> Option<Arc<Backend>> {
         let identities = Vec::from_iter(self.backends.iter().filter_map(|backend| backend.known()));
-        let first = self.backends.first().filter(|backend| backend.config.url.is_none())?;
-        if identities.iter().all(|identity| models.iter().all(|model| identity.find(model).is_some())) {
+        let first = self
+            .backends
+            .first()
+            .filter(|backend| backend.config.url.is_none())?;
+        if identities
+            .iter()
+            .all(|identity| models.iter().all(|model| identity.find(model).is_some()))
+        {
             return None;
         }
-        let gateway =
-            Backend::new("gateway", first.config.clone(), first.link.unpinned(), self.models.clone());
+        let gateway = Backend::new(
+            "gateway",
+            first.config.clone(),
+            first.link.unpinned(),
+            self.models.clone(),
+        );
         let again = |model: &String| {
-            let found = identities.iter().find_map(|identity| identity.find(model))?;
-            Some(gateway.serve(found.dialect, model.clone(), model.clone(), found.listed.clone()))
+            let found = identities
+                .iter()
+                .find_map(|identity| identity.find(model))?;
+            Some(gateway.serve(
+                found.dialect,
+                model.clone(),
+                model.clone(),
+                found.listed.clone(),
+            ))
         };
         let served: Vec<_> = models.iter().map(again).collect::<Option<_>>()?;
         gateway.identity.store(Some(Arc::new(Identity {
@@ -92,13 +131,18 @@ fn client(config: &Config) -> Result<Client, SetupError> {
             config.error("upstream_ca", format!("{}: {cause}", path.display()))
         };
         let pem = std::fs::read(path).map_err(|error| unreadable(&error))?;
-        let certificates = Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(&error))?;
+        let certificates =
+            Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(&error))?;
         if certificates.is_empty() {
             return Err(unreadable(&"holds no PEM certificate"));
         }
         builder = certificates
             .into_iter()
-            .fold(builder.tls_built_in_root_certs(false), |builder, root| builder.add_root_certificate(root));
+            .fold(builder.tls_built_in_root_certs(false), |builder, root| {
+                builder.add_root_certificate(root)
+            });
     }
-    builder.build().map_err(|error| config.error("upstream_ca", crate::describe(&error)))
+    builder
+        .build()
+        .map_err(|error| config.error("upstream_ca", crate::describe(&error)))
 }

@@ -11,14 +11,28 @@ impl Catalog {
     pub async fn rediscover(&self) -> Option<Self> {
         let (mut backends, mut has_changed) = (Vec::new(), false);
         for configured in &self.configured {
-            let current =
-                Vec::from_iter(self.backends.iter().filter(|it| it.name == configured.name).cloned());
+            let current = Vec::from_iter(
+                self.backends
+                    .iter()
+                    .filter(|it| it.name == configured.name)
+                    .cloned(),
+            );
             let found = self.resolve(configured).await;
-            let is_same = found.iter().map(|it| it.link.base()).eq(current.iter().map(|it| it.link.base()));
+            let is_same = found
+                .iter()
+                .map(|it| it.link.base())
+                .eq(current.iter().map(|it| it.link.base()));
             has_changed |= !found.is_empty() && !is_same;
-            backends.extend(if found.is_empty() || is_same { current } else { found });
+            backends.extend(if found.is_empty() || is_same {
+                current
+            } else {
+                found
+            });
         }
-        has_changed.then(|| Self { backends, ..self.clone() })
+        has_changed.then(|| Self {
+            backends,
+            ..self.clone()
+        })
     }
 
     /// In order of address, so that every replica has the same list.
@@ -26,13 +40,24 @@ impl Catalog {
         if !backend.config.discover {
             return Vec::new();
         }
-        let lookup = tokio::time::timeout(self.config.timeouts.connect, backend.link.addresses()).await;
+        let lookup =
+            tokio::time::timeout(self.config.timeouts.connect, backend.link.addresses()).await;
         let addresses: BTreeSet<_> = lookup.into_iter().flatten().flatten().collect();
         // An engine with an address of each family would otherwise count twice.
         let is_ipv4 = addresses.first().is_some_and(|address| address.is_ipv4());
         let at = |address| {
-            Backend::new(&backend.name, backend.config.clone(), backend.link.at(address), self.models.clone())
+            Backend::new(
+                &backend.name,
+                backend.config.clone(),
+                backend.link.at(address),
+                self.models.clone(),
+            )
         };
-        addresses.into_iter().filter(|address| address.is_ipv4() == is_ipv4).map(at).map(Arc::new).collect()
+        addresses
+            .into_iter()
+            .filter(|address| address.is_ipv4() == is_ipv4)
+            .map(at)
+            .map(Arc::new)
+            .collect()
     }
 }

@@ -10,6 +10,9 @@ pub struct SetupError {
 
 impl SetupError {
     pub fn new(place: impl Display, problem: impl Display) -> Self {
-        Self { place: place.to_string(), problem: problem.to_string() }
+        Self {
+            place: place.to_string(),
+            problem: problem.to_string(),
+        }
     }
 }

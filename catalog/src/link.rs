@@ -34,18 +34,32 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(client: Client, config: &BackendConfig, key: Option<&str>) -> Result<Self, String> {
+    pub(crate) fn new(
+        client: Client,
+        config: &BackendConfig,
+        key: Option<&str>,
+    ) -> Result<Self, String> {
         let mut headers = header_map(&config.headers)?;
         if let Some(key) = key {
             let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
-            let mut value = value.map_err(|_| "its API key has characters that a header cannot hold")?;
+            let mut value =
+                value.map_err(|_| "its API key has characters that a header cannot hold")?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
         let url = config.url.as_deref().unwrap_or_default();
-        let Address { base, is_api_base, query } =
-            Address::parse(url, config.api_base.as_deref() == Some(url))?;
-        Ok(Self { client, base, is_api_base, query, headers })
+        let Address {
+            base,
+            is_api_base,
+            query,
+        } = Address::parse(url, config.api_base.as_deref() == Some(url))?;
+        Ok(Self {
+            client,
+            base,
+            is_api_base,
+            query,
+            headers,
+        })
     }
 
     /// llama.cpp's router takes the model of a GET from the query.
@@ -53,7 +67,10 @@ impl Link {
         let query = url::form_urlencoded::Serializer::new(self.query.clone().unwrap_or_default())
             .append_pair("model", model)
             .finish();
-        Self { query: Some(query), ..self.clone() }
+        Self {
+            query: Some(query),
+            ..self.clone()
+        }
     }
 
     /// The key, and whatever else the config has every request carry.
@@ -81,14 +98,19 @@ impl Link {
     }
 
     pub fn host(&self) -> &str {
-        self.base.host_str().unwrap_or_default().trim_matches(['[', ']'])
+        self.base
+            .host_str()
+            .unwrap_or_default()
+            .trim_matches(['[', ']'])
     }
 
     /// What the host's name resolves to now.
     pub async fn addresses(&self) -> std::io::Result<Vec<SocketAddr>> {
-        Ok(tokio::net::lookup_host((self.host(), self.base.port_or_known_default().unwrap_or(80)))
-            .await?
-            .collect())
+        Ok(
+            tokio::net::lookup_host((self.host(), self.base.port_or_known_default().unwrap_or(80)))
+                .await?
+                .collect(),
+        )
     }
 
     pub(crate) fn at(&self, address: SocketAddr) -> Self {
@@ -104,7 +126,10 @@ impl Link {
 
     /// `path` below whatever prefix the base has, and with its query.
     pub fn path(&self, path: &str) -> String {
-        let path = path.strip_prefix("/v1").filter(|_| self.is_api_base).unwrap_or(path);
+        let path = path
+            .strip_prefix("/v1")
+            .filter(|_| self.is_api_base)
+            .unwrap_or(path);
         let joint = if self.query.is_none() {
             ""
         } else if path.contains('?') {
@@ -112,13 +137,20 @@ impl Link {
         } else {
             "?"
         };
-        [self.base.path().trim_end_matches('/'), path, joint, self.query.as_deref().unwrap_or_default()]
-            .concat()
+        [
+            self.base.path().trim_end_matches('/'),
+            path,
+            joint,
+            self.query.as_deref().unwrap_or_default(),
+        ]
+        .concat()
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let url = [&self.base[..url::Position::BeforePath], &self.path(path)].concat();
-        self.client.request(method, url).headers(self.headers.clone())
+        self.client
+            .request(method, url)
+            .headers(self.headers.clone())
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Value, ApiError> {
@@ -146,8 +178,10 @@ async fn answer(request: RequestBuilder) -> Result<Value, ApiError> {
 pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     match answer {
         Err(error)
-            if matches!(error.kind, ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy)
-                || error.status == 503
+            if matches!(
+                error.kind,
+                ErrorKind::Network | ErrorKind::Local | ErrorKind::Busy
+            ) || error.status == 503
                 || error.message.contains("model is not loaded") =>
         {
             Err(error)
@@ -158,7 +192,10 @@ pub(crate) fn optional<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiE
 
 /// The innermost cause, which is the one that says "connection refused".
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 /// A request that could not be sent. Running out of descriptors or memory is our own failure.
@@ -183,8 +220,16 @@ mod tests {
             ("h:1/proxy/v1/", false, "/proxy/v1/chat/completions"),
             ("h:1/v1/models", false, "/v1/chat/completions"),
             ("h:1/models", false, "/models/v1/chat/completions"),
-            ("h:1/v3/chat/completions?api-version=1", false, "/v3/chat/completions?api-version=1"),
-            ("https://h/v1beta/openai/?a=b", true, "/v1beta/openai/chat/completions?a=b"),
+            (
+                "h:1/v3/chat/completions?api-version=1",
+                false,
+                "/v3/chat/completions?api-version=1",
+            ),
+            (
+                "https://h/v1beta/openai/?a=b",
+                true,
+                "/v1beta/openai/chat/completions?a=b",
+            ),
         ] {
             let config = BackendConfig {
                 url: Some(url.to_owned()),
@@ -192,7 +237,9 @@ mod tests {
                 ..Default::default()
             };
             assert_eq!(
-                Link::new(Client::new(), &config, None).unwrap().path("/v1/chat/completions"),
+                Link::new(Client::new(), &config, None)
+                    .unwrap()
+                    .path("/v1/chat/completions"),
                 expected
             );
         }

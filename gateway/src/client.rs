@@ -38,9 +38,13 @@ impl Client {
     pub(crate) fn new(mut session: HttpSession, config: &Config) -> Self {
         session.set_write_timeout(Some(config.timeouts.client_read));
         let id = format!("{:024x}", rand::random::<u128>() >> 32);
-        let given = session.get_header(REQUEST_ID).and_then(|value| value.to_str().ok());
-        let request_id =
-            given.filter(|given| (1..=MAX_REQUEST_ID_BYTES).contains(&given.len())).unwrap_or(&id).to_owned();
+        let given = session
+            .get_header(REQUEST_ID)
+            .and_then(|value| value.to_str().ok());
+        let request_id = given
+            .filter(|given| (1..=MAX_REQUEST_ID_BYTES).contains(&given.len()))
+            .unwrap_or(&id)
+            .to_owned();
         let mut client = Self {
             session,
             timeouts: config.timeouts,
@@ -60,8 +64,14 @@ impl Client {
     /// For a request whose head could not be parsed.
     pub(crate) async fn refuse_unread(mut session: HttpSession, error: &ApiError) {
         session.set_server_keepalive(None);
-        let _ = write_whole(&mut session, error.status, &HeaderMap::new(), JSON, error.to_json().as_bytes())
-            .await;
+        let _ = write_whole(
+            &mut session,
+            error.status,
+            &HeaderMap::new(),
+            JSON,
+            error.to_json().as_bytes(),
+        )
+        .await;
     }
 
     pub(crate) fn head(&self) -> &RequestHeader {
@@ -74,7 +84,8 @@ impl Client {
 
     pub(crate) fn set_header(&mut self, name: &'static str, value: impl Into<String>) {
         if let Ok(value) = HeaderValue::try_from(value.into()) {
-            self.reply_headers.insert(HeaderName::from_static(name), value);
+            self.reply_headers
+                .insert(HeaderName::from_static(name), value);
         }
     }
 
@@ -91,24 +102,42 @@ impl Client {
                 format!("the body is larger than the limit of {limit} bytes"),
             )
         };
-        let declared = self.header("content-length").and_then(|length| length.parse().ok()).unwrap_or(0);
+        let declared = self
+            .header("content-length")
+            .and_then(|length| length.parse().ok())
+            .unwrap_or(0);
         if declared > limit {
             return Err(too_large());
         }
-        if self.header("content-encoding").is_some_and(|encoding| !encoding.eq_ignore_ascii_case("identity"))
+        if self
+            .header("content-encoding")
+            .is_some_and(|encoding| !encoding.eq_ignore_ascii_case("identity"))
         {
-            return Err(ApiError::new(415, "unsupported_encoding", "a compressed body is not supported"));
+            return Err(ApiError::new(
+                415,
+                "unsupported_encoding",
+                "a compressed body is not supported",
+            ));
         }
         reserved.check_room(declared)?;
         let (patience, waits) = (
             self.timeouts.body,
-            self.header("expect").is_some_and(|it| it.eq_ignore_ascii_case("100-continue")),
+            self.header("expect")
+                .is_some_and(|it| it.eq_ignore_ascii_case("100-continue")),
         );
-        let broken =
-            |_| ApiError::new(400, "invalid_http", "the body broke off, or its framing is not valid HTTP");
+        let broken = |_| {
+            ApiError::new(
+                400,
+                "invalid_http",
+                "the body broke off, or its framing is not valid HTTP",
+            )
+        };
         let reading = async {
             if waits {
-                self.session.write_continue_response().await.map_err(broken)?;
+                self.session
+                    .write_continue_response()
+                    .await
+                    .map_err(broken)?;
             }
             // Reserved memory is not resident until the bytes come.
             let mut body = Vec::with_capacity(declared);
@@ -121,9 +150,16 @@ impl Client {
             }
             Ok(body)
         };
-        let late =
-            || ApiError::new(408, "request_timeout", format!("the body did not arrive within {patience:?}"));
-        timeout(patience, reading).await.unwrap_or_else(|_| Err(late()))
+        let late = || {
+            ApiError::new(
+                408,
+                "request_timeout",
+                format!("the body did not arrive within {patience:?}"),
+            )
+        };
+        timeout(patience, reading)
+            .await
+            .unwrap_or_else(|_| Err(late()))
     }
 
     /// Resolves when the client hangs up. Only for use after the body has been read.
@@ -141,7 +177,9 @@ impl Client {
     /// A comment, for proxies that cut a silent connection.
     pub(crate) async fn keep_alive(&mut self) -> Result<(), ApiError> {
         let had_events = self.has_events;
-        self.send(": keep-alive\n\n").await.map(|()| self.has_events = had_events)
+        self.send(": keep-alive\n\n")
+            .await
+            .map(|()| self.has_events = had_events)
     }
 
     /// Whether the head has gone out, after which a failure is an event.
@@ -151,17 +189,31 @@ impl Client {
 
     pub(crate) async fn respond(&mut self, status: u16, content_type: &str, body: &[u8]) {
         self.gone = self.gone
-            || write_whole(&mut self.session, status, &self.reply_headers, content_type, body).await.is_err();
+            || write_whole(
+                &mut self.session,
+                status,
+                &self.reply_headers,
+                content_type,
+                body,
+            )
+            .await
+            .is_err();
     }
 
     pub(crate) async fn fail(&mut self, error: &ApiError) {
         if let Some(wait) = &error.retry_after {
             self.set_header("retry-after", &**wait);
         } else if error.status == 429 {
-            self.reply_headers.entry(header::RETRY_AFTER).or_insert(HeaderValue::from(1));
+            self.reply_headers
+                .entry(header::RETRY_AFTER)
+                .or_insert(HeaderValue::from(1));
         }
         let is_anthropic = self.head().uri.path().starts_with("/v1/messages");
-        let body = if is_anthropic { error.to_anthropic_json() } else { error.to_json() };
+        let body = if is_anthropic {
+            error.to_anthropic_json()
+        } else {
+            error.to_json()
+        };
         self.respond(error.status, JSON, body.as_bytes()).await;
     }
 
@@ -186,11 +238,16 @@ impl Client {
             Ok::<_, pingora_core::BError>(())
         };
         self.gone = self.gone || sending.await.is_err();
-        if self.gone { Err(ApiError::cancelled()) } else { Ok(()) }
+        if self.gone {
+            Err(ApiError::cancelled())
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) async fn end_stream(&mut self, last_events: &str) {
-        self.gone = self.send(last_events).await.is_err() || self.session.finish_body().await.is_err();
+        self.gone =
+            self.send(last_events).await.is_err() || self.session.finish_body().await.is_err();
     }
 
     /// The connection, if it can carry another request.
@@ -211,9 +268,9 @@ impl Client {
             self.set_header("vary", "origin");
         }
         let is_allowed = |origin: &&str| {
-            allowed
-                .iter()
-                .any(|entry| entry == "*" || entry.trim_end_matches('/').eq_ignore_ascii_case(origin))
+            allowed.iter().any(|entry| {
+                entry == "*" || entry.trim_end_matches('/').eq_ignore_ascii_case(origin)
+            })
         };
         if let Some(origin) = self.header("origin").filter(is_allowed).map(str::to_owned) {
             self.set_header("access-control-allow-origin", origin);
@@ -229,7 +286,9 @@ fn response_head(
 ) -> pingora_core::Result<ResponseHeader> {
     let mut head = ResponseHeader::build_no_case(status, Some(headers.len() + 6))?;
     head.insert_header(header::CONTENT_TYPE, content_type)?;
-    headers.iter().try_for_each(|(name, value)| head.insert_header(name, value))?;
+    headers
+        .iter()
+        .try_for_each(|(name, value)| head.insert_header(name, value))?;
     Ok(head)
 }
 

@@ -29,7 +29,9 @@ pub struct Gateway {
 impl Gateway {
     /// Serves on `listener`, whether or not the backends are up.
     pub fn start(catalog: Catalog, listener: TcpListener) -> Result<Self, SetupError> {
-        let address = listener.local_addr().map_err(|error| catalog.config.error("listen", error))?;
+        let address = listener
+            .local_addr()
+            .map_err(|error| catalog.config.error("listen", error))?;
         if !address.ip().is_loopback() && catalog.config.api_keys.is_empty() {
             tracing::warn!(
                 "listening on {address}, beyond loopback, with no `api_keys`: anyone who can reach it can \
@@ -37,7 +39,9 @@ impl Gateway {
             );
         }
         let state = State::new(catalog)?;
-        state.connections.spawn(http::accept(state.clone(), listener));
+        state
+            .connections
+            .spawn(http::accept(state.clone(), listener));
         Ok(Self { state, address })
     }
 
@@ -47,7 +51,11 @@ impl Gateway {
     }
 
     pub fn url(&self) -> String {
-        let scheme = if self.state.active().tls.is_some() { "https" } else { "http" };
+        let scheme = if self.state.active().tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
         format!("{scheme}://{}", self.address)
     }
 
@@ -60,9 +68,11 @@ impl Gateway {
     pub async fn drain(&self) {
         self.state.draining.cancel();
         self.state.connections.close();
-        let _ =
-            tokio::time::timeout(self.state.active().config().timeouts.drain, self.state.connections.wait())
-                .await;
+        let _ = tokio::time::timeout(
+            self.state.active().config().timeouts.drain,
+            self.state.connections.wait(),
+        )
+        .await;
     }
 
     /// Cancels what is still under way, and writes out its records.

@@ -55,7 +55,15 @@ impl DeviceCheck {
     }
 
     fn checkpoint(&self, most_layers: usize) -> Result<Checkpoint> {
-        let [layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary] = match self.shape {
+        let [
+            layers,
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            head_dim,
+            vocabulary,
+        ] = match self.shape {
             Size::SmolLm2 => [30, 576, 1536, 9, 3, 64, 49_152],
             Size::Qwen3 => [28, 1024, 3072, 16, 8, 128, 151_936],
             Size::Llama3 => [32, 4096, 14_336, 32, 8, 128, 128_256],
@@ -69,21 +77,40 @@ impl DeviceCheck {
             head_dim,
             vocabulary,
         ]);
-        Ok(Checkpoint::seeded(shape, matches!(self.shape, Size::Qwen3), self.dtype.0))
+        Ok(Checkpoint::seeded(
+            shape,
+            matches!(self.shape, Size::Qwen3),
+            self.dtype.0,
+        ))
     }
 
     fn compare(&self, device: &Device, say: impl Fn(String)) -> Result<bool> {
         let checkpoint = self.checkpoint(COMPARED_LAYERS)?;
         let (kind, blocks) = (checkpoint.main_kind()?, 3 * BLOCKS_EACH);
-        let expected = mixed_batch(&mut Decoder::load(Cpu { caches_f32: true }, &checkpoint, blocks)?)?;
-        let found =
-            mixed_batch(&mut Decoder::load(Tensors::new(device.clone(), kind), &checkpoint, blocks)?)?;
-        let squares =
-            |numbers: &mut dyn Iterator<Item = f32>| numbers.map(|it| f64::from(it).powi(2)).sum::<f64>();
-        let differences = squares(&mut found.iter().zip(&expected).map(|(found, expected)| found - expected));
+        let expected = mixed_batch(&mut Decoder::load(
+            Cpu { caches_f32: true },
+            &checkpoint,
+            blocks,
+        )?)?;
+        let found = mixed_batch(&mut Decoder::load(
+            Tensors::new(device.clone(), kind),
+            &checkpoint,
+            blocks,
+        )?)?;
+        let squares = |numbers: &mut dyn Iterator<Item = f32>| {
+            numbers.map(|it| f64::from(it).powi(2)).sum::<f64>()
+        };
+        let differences = squares(
+            &mut found
+                .iter()
+                .zip(&expected)
+                .map(|(found, expected)| found - expected),
+        );
         let error = (differences / squares(&mut expected.into_iter())).sqrt();
         let allowed = if kind == GgmlDType::F32 { 1e-4 } else { 5e-2 };
-        say(format!("logits: off by {error:.1e} of their size, beside the CPU's; {allowed:.0e} is allowed"));
+        say(format!(
+            "logits: off by {error:.1e} of their size, beside the CPU's; {allowed:.0e} is allowed"
+        ));
         Ok(error < allowed)
     }
 
@@ -102,21 +129,29 @@ impl DeviceCheck {
         let mut decode = |streams: usize| {
             let started = Instant::now();
             for position in PROMPT_TOKENS..PROMPT_TOKENS + OUTPUT_TOKENS {
-                step(&mut *model, &Vec::from_iter((0..streams).map(|stream| chunk(stream, position, &[7]))))?;
+                step(
+                    &mut *model,
+                    &Vec::from_iter((0..streams).map(|stream| chunk(stream, position, &[7]))),
+                )?;
             }
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
         };
         let (alone, together) = (decode(1)?, decode(STREAMS)?);
         // Of the embedding, which comes first, a token reads only its own row.
-        let bytes: usize =
-            checkpoint.matrices()?[1..].iter().map(|&(kind, numbers)| byte_count(kind, numbers)).sum();
+        let bytes: usize = checkpoint.matrices()?[1..]
+            .iter()
+            .map(|&(kind, numbers)| byte_count(kind, numbers))
+            .sum();
         let reading = alone * bytes as f64;
         say(format!(
             "1 stream: {alone:.1} tokens/s, which reads {:.1} GB/s; a plain copy moves {:.1} GB/s",
             reading / 1e9,
             bandwidth / 1e9
         ));
-        say(format!("{STREAMS} streams: {together:.1} tokens/s, {:.1} times one stream", together / alone));
+        say(format!(
+            "{STREAMS} streams: {together:.1} tokens/s, {:.1} times one stream",
+            together / alone
+        ));
         Ok(())
     }
 }
@@ -125,7 +160,10 @@ fn chunk(stream: usize, start: usize, tokens: &[u32]) -> Chunk<'_> {
     Chunk {
         tokens,
         start,
-        blocks: (stream * BLOCKS_EACH..).take(BLOCKS_EACH).map(|block| block as u32).collect(),
+        blocks: (stream * BLOCKS_EACH..)
+            .take(BLOCKS_EACH)
+            .map(|block| block as u32)
+            .collect(),
     }
 }
 
@@ -133,23 +171,36 @@ fn chunk(stream: usize, start: usize, tokens: &[u32]) -> Chunk<'_> {
 fn step(model: &mut dyn Model, chunks: &[Chunk]) -> Result<()> {
     model.forward(chunks)?;
     let greedy = Vec::from_iter(chunks.iter().map(|_| SamplingParams::default()));
-    model.logits(&Vec::from_iter(0..chunks.len() as u32))?.pick(&greedy).map(drop)
+    model
+        .logits(&Vec::from_iter(0..chunks.len() as u32))?
+        .pick(&greedy)
+        .map(drop)
 }
 
 /// The logits of a pass that decodes two sequences of different lengths and prefills a third.
 fn mixed_batch(model: &mut dyn Model) -> Result<Vec<f32>> {
     let tokens = Vec::from_iter(100..150);
     model.forward(&[chunk(0, 0, &tokens), chunk(1, 0, &tokens[30..])])?;
-    model.forward(&[chunk(0, 50, &[1]), chunk(1, 20, &[2]), chunk(2, 0, &tokens[40..])])?;
+    model.forward(&[
+        chunk(0, 50, &[1]),
+        chunk(1, 20, &[2]),
+        chunk(2, 0, &tokens[40..]),
+    ])?;
     let logits = model.logits(&[0, 1, 11])?;
-    Ok((0..3).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?.concat())
+    Ok((0..3)
+        .map(|row| logits.row(row))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 /// Bytes read and written in a second.
 fn copy_bandwidth(device: &Device) -> Result<f64> {
     const NUMBERS: usize = 1 << 27;
     const COPIES: usize = 8;
-    let (from, to) = (Tensor::ones(NUMBERS, DType::F32, device)?, Tensor::ones(NUMBERS, DType::F32, device)?);
+    let (from, to) = (
+        Tensor::ones(NUMBERS, DType::F32, device)?,
+        Tensor::ones(NUMBERS, DType::F32, device)?,
+    );
     device.synchronize()?;
     let started = Instant::now();
     (0..COPIES).try_for_each(|_| to.slice_set(&from, 0, 0))?;

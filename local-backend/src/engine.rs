@@ -31,17 +31,26 @@ pub struct Engine {
 impl Engine {
     /// `weights` is a hub id, a folder or a GGUF; `name` is what `/v1/models` lists.
     pub async fn load(weights: &str, name: &str, options: Options) -> Result<Self, SetupError> {
-        let device = placement::open(options.device).map_err(|error| SetupError::new("device", error))?;
+        let device =
+            placement::open(options.device).map_err(|error| SetupError::new("device", error))?;
         let mut checkpoint = Checkpoint::open(weights).await?;
         checkpoint.kind = options.dtype.0;
-        let (mut shape, tokenizer) =
-            (checkpoint.shape.clone(), Arc::new(LocalTokenizer::load(weights).await?));
+        let (mut shape, tokenizer) = (
+            checkpoint.shape.clone(),
+            Arc::new(LocalTokenizer::load(weights).await?),
+        );
         let loading = tokio::task::spawn_blocking(move || {
-            let parameters = checkpoint.matrices()?.iter().map(|(_, numbers)| numbers).sum();
+            let parameters = checkpoint
+                .matrices()?
+                .iter()
+                .map(|(_, numbers)| numbers)
+                .sum();
             let kind = checkpoint.main_kind()?;
             placement::load(&checkpoint, &device, &options).map(|loaded| (loaded, parameters, kind))
         });
-        let loaded = loading.await.map_err(|error| SetupError::new(weights, error))?;
+        let loaded = loading
+            .await
+            .map_err(|error| SetupError::new(weights, error))?;
         let ((model, capacity), parameters, kind) =
             loaded.map_err(|error| SetupError::new(weights, error))?;
         shape.context = shape.context.min(capacity.blocks * BLOCK_TOKENS);

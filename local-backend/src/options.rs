@@ -50,8 +50,15 @@ impl FromStr for Dtype {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let found = DTYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-        let unknown = || format!("`{name}` is not one of {}", DTYPES.map(|(known, _)| known).join(", "));
+        let found = DTYPES
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name));
+        let unknown = || {
+            format!(
+                "`{name}` is not one of {}",
+                DTYPES.map(|(known, _)| known).join(", ")
+            )
+        };
         found.map(|&(_, kind)| Self(kind)).ok_or_else(unknown)
     }
 }
@@ -77,8 +84,11 @@ impl FromStr for DeviceChoice {
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(0)),
             "metal" => Ok(Self::Metal),
-            other => (other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| format!("`{name}` is not one of auto, cpu, cuda, cuda:N, metal")),
+            other => (other
+                .strip_prefix("cuda:")
+                .and_then(|number| number.parse().ok())
+                .map(Self::Cuda))
+            .ok_or_else(|| format!("`{name}` is not one of auto, cpu, cuda, cuda:N, metal")),
         }
     }
 }

@@ -25,7 +25,11 @@ const MAX_KERNEL_GAP: f32 = 0.05;
 const MIB: usize = 1 << 20;
 
 pub(crate) fn open(choice: DeviceChoice) -> Result<Device> {
-    let lacking = |feature| Error::msg(format!("this binary was built without `--features {feature}`"));
+    let lacking = |feature| {
+        Error::msg(format!(
+            "this binary was built without `--features {feature}`"
+        ))
+    };
     match choice {
         DeviceChoice::Cuda(_) if !cuda_is_available() => Err(lacking("cuda")),
         DeviceChoice::Metal if !metal_is_available() => Err(lacking("metal")),
@@ -46,14 +50,34 @@ pub(crate) fn load(
     options: &Options,
 ) -> Result<(Box<dyn Model>, Capacity)> {
     let kind = checkpoint.main_kind()?;
-    let (cpu, gpu) = (Cpu { caches_f32: kind == GgmlDType::F32 }, Tensors::new(device.clone(), kind));
-    let value_bytes = if device.is_cpu() { cpu.value_bytes() } else { gpu.value_bytes() };
+    let (cpu, gpu) = (
+        Cpu {
+            caches_f32: kind == GgmlDType::F32,
+        },
+        Tensors::new(device.clone(), kind),
+    );
+    let value_bytes = if device.is_cpu() {
+        cpu.value_bytes()
+    } else {
+        gpu.value_bytes()
+    };
     let block_bytes = BLOCK_TOKENS * checkpoint.shape.cached_values() * value_bytes;
-    let (matrices, held_as) =
-        (checkpoint.matrices()?, |kind| if device.is_cpu() { Cpu::held_as(kind) } else { kind });
-    let weight_bytes = matrices.iter().map(|&(kind, numbers)| byte_count(held_as(kind), numbers)).sum();
+    let (matrices, held_as) = (checkpoint.matrices()?, |kind| {
+        if device.is_cpu() {
+            Cpu::held_as(kind)
+        } else {
+            kind
+        }
+    });
+    let weight_bytes = matrices
+        .iter()
+        .map(|&(kind, numbers)| byte_count(held_as(kind), numbers))
+        .sum();
     let widened = BTreeSet::from_iter(
-        matrices.iter().filter(|(kind, _)| held_as(*kind) != *kind).map(|(kind, _)| format!("{kind:?}")),
+        matrices
+            .iter()
+            .filter(|(kind, _)| held_as(*kind) != *kind)
+            .map(|(kind, _)| format!("{kind:?}")),
     );
     if !widened.is_empty() {
         tracing::warn!(
@@ -61,8 +85,11 @@ pub(crate) fn load(
             Vec::from_iter(widened).join(" or ")
         );
     }
-    let asked = options.kv_cache_mib.map(|mib| mib.get().saturating_mul(MIB));
-    let blocks = cache_blocks(free_memory(device)?, weight_bytes, block_bytes, asked).map_err(Error::msg)?;
+    let asked = options
+        .kv_cache_mib
+        .map(|mib| mib.get().saturating_mul(MIB));
+    let blocks =
+        cache_blocks(free_memory(device)?, weight_bytes, block_bytes, asked).map_err(Error::msg)?;
     tracing::info!(
         "loading {} MiB of {kind:?} weights on {:?}, with {} MiB of KV cache for {} tokens",
         weight_bytes / MIB,
@@ -72,21 +99,46 @@ pub(crate) fn load(
     );
     let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);
     let (mut model, prefill): (Box<dyn Model>, _) = match device {
-        Device::Cpu => (Box::new(Decoder::load(cpu, checkpoint, blocks)?), CPU_PREFILL),
+        Device::Cpu => (
+            Box::new(Decoder::load(cpu, checkpoint, blocks)?),
+            CPU_PREFILL,
+        ),
         _ => (
-            Box::new(Decoder::load(with_sound_kernel(gpu, &checkpoint.shape, kind), checkpoint, blocks)?),
+            Box::new(Decoder::load(
+                with_sound_kernel(gpu, &checkpoint.shape, kind),
+                checkpoint,
+                blocks,
+            )?),
             GPU_PREFILL,
         ),
     };
     model.try_out()?;
-    Ok((model, Capacity { blocks, sequences, prefill }))
+    Ok((
+        model,
+        Capacity {
+            blocks,
+            sequences,
+            prefill,
+        },
+    ))
 }
 
 /// Keeps our attention kernel only if it agrees with the tensor operations, on seeded weights with this model's heads.
 fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensors {
-    let mut small = Shape::llama([2, 256, 256, shape.heads, shape.kv_heads, shape.head_dim, 256]);
+    let mut small = Shape::llama([
+        2,
+        256,
+        256,
+        shape.heads,
+        shape.kv_heads,
+        shape.head_dim,
+        256,
+    ]);
     small.layers[1].window = Some(150);
-    let (checkpoint, tokens) = (Checkpoint::seeded(small, false, Some(kind)), Vec::from_iter(0..200));
+    let (checkpoint, tokens) = (
+        Checkpoint::seeded(small, false, Some(kind)),
+        Vec::from_iter(0..200),
+    );
     let logits = |has_kernel| {
         let mut on = gpu.clone();
         on.has_kernel = has_kernel;
@@ -103,7 +155,12 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
     };
     let gap = || {
         Ok::<_, Error>(
-            logits(true)?.iter().zip(logits(false)?).map(|(a, b)| (a - b).abs()).sum::<f32>() / 512.0,
+            logits(true)?
+                .iter()
+                .zip(logits(false)?)
+                .map(|(a, b)| (a - b).abs())
+                .sum::<f32>()
+                / 512.0,
         )
     };
     let fault = match gpu.has_kernel.then(gap) {
@@ -116,9 +173,15 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
     gpu
 }
 
-fn cache_blocks(free: usize, weights: usize, block: usize, asked: Option<usize>) -> Result<usize, String> {
-    let by_default =
-        (DEFAULT_CACHE_TOKENS / BLOCK_TOKENS * block).min(free.saturating_sub(weights) / 2).max(block);
+fn cache_blocks(
+    free: usize,
+    weights: usize,
+    block: usize,
+    asked: Option<usize>,
+) -> Result<usize, String> {
+    let by_default = (DEFAULT_CACHE_TOKENS / BLOCK_TOKENS * block)
+        .min(free.saturating_sub(weights) / 2)
+        .max(block);
     match asked.unwrap_or(by_default) {
         cache if weights.saturating_add(cache) > free => Err(format!(
             "there is too little memory: the weights need {} MiB and the KV cache {} MiB, but {} MiB are free; \
@@ -127,7 +190,10 @@ fn cache_blocks(free: usize, weights: usize, block: usize, asked: Option<usize>)
             cache.div_ceil(MIB),
             free / MIB
         )),
-        cache if cache < block => Err(format!("the KV cache must be at least {} MiB", block.div_ceil(MIB))),
+        cache if cache < block => Err(format!(
+            "the KV cache must be at least {} MiB",
+            block.div_ceil(MIB)
+        )),
         cache => Ok(cache / block),
     }
 }
@@ -135,14 +201,22 @@ fn cache_blocks(free: usize, weights: usize, block: usize, asked: Option<usize>)
 fn free_memory(device: &Device) -> Result<usize> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().mem_get_info().map_err(Error::wrap)?.0),
+        Device::Cuda(gpu) => Ok(gpu
+            .cuda_stream()
+            .context()
+            .mem_get_info()
+            .map_err(Error::wrap)?
+            .0),
         // Metal shares the host's memory.
         _ => {
             let mut system = System::new();
             system.refresh_memory();
-            let in_container =
-                system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-            Ok(system.available_memory().min(in_container.unwrap_or(u64::MAX)) as usize)
+            let in_container = system
+                .cgroup_limits()
+                .map(|limits| limits.total_memory.saturating_sub(limits.rss));
+            Ok(system
+                .available_memory()
+                .min(in_container.unwrap_or(u64::MAX)) as usize)
         }
     }
 }
@@ -157,11 +231,17 @@ mod tests {
             cache_blocks(free * MIB, 1000 * MIB, MIB, asked.map(|mib| mib * MIB))
         };
         assert_eq!(
-            [blocks(99_000, None), blocks(1200, None), blocks(1200, Some(150))],
+            [
+                blocks(99_000, None),
+                blocks(1200, None),
+                blocks(1200, Some(150))
+            ],
             [Ok(2048), Ok(100), Ok(150)]
         );
         assert!(
-            blocks(1200, Some(300)).unwrap_err().contains("need 1000 MiB and the KV cache 300 MiB, but 1200")
+            blocks(1200, Some(300))
+                .unwrap_err()
+                .contains("need 1000 MiB and the KV cache 300 MiB, but 1200")
         );
         assert!(blocks(900, None).unwrap_err().contains("too little memory"));
     }

@@ -91,12 +91,21 @@ pub(crate) struct Rope {
 impl Rope {
     pub(crate) fn unscaled(theta: f32, head_dim: usize) -> Self {
         let frequency = |pair: usize| theta.powf((2 * pair) as f32 / head_dim as f32).recip();
-        Self { frequencies: (0..head_dim.min(MAX_DIMENSION) / 2).map(frequency).collect(), magnitude: 1.0 }
+        Self {
+            frequencies: (0..head_dim.min(MAX_DIMENSION) / 2)
+                .map(frequency)
+                .collect(),
+            magnitude: 1.0,
+        }
     }
 
     /// For each new token, the cosine of each pair's angle; and likewise the sines.
     pub(crate) fn turns(&self, chunks: &[Chunk]) -> [Vec<f32>; 2] {
-        let angles = |position| self.frequencies.iter().map(move |frequency| position as f32 * frequency);
+        let angles = |position| {
+            self.frequencies
+                .iter()
+                .map(move |frequency| position as f32 * frequency)
+        };
         [f32::cos, f32::sin].map(|turn| {
             chunks
                 .iter()
@@ -112,14 +121,23 @@ impl LayerShape {
     /// The positions that a token attends to.
     #[inline(always)]
     pub(crate) fn visible_from(&self, position: usize) -> Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+        self.window
+            .map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
     }
 }
 
 impl Shape {
     /// The plainest model of these sizes, from which the others differ in a few fields.
     pub(crate) fn llama(
-        [layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary]: [usize; 7],
+        [
+            layers,
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            head_dim,
+            vocabulary,
+        ]: [usize; 7],
     ) -> Self {
         Self {
             layers: vec![LayerShape::default(); layers.min(MAX_LAYERS + 1)],
@@ -144,8 +162,16 @@ impl Shape {
     }
 
     pub(crate) fn checked(mut self) -> Result<Self, String> {
-        let Scales { embedding, attention, residual, logits } = self.scales;
-        let of_rope = self.ropes.iter().flat_map(|rope| rope.frequencies.iter().chain([&rope.magnitude]));
+        let Scales {
+            embedding,
+            attention,
+            residual,
+            logits,
+        } = self.scales;
+        let of_rope = self
+            .ropes
+            .iter()
+            .flat_map(|rope| rope.frequencies.iter().chain([&rope.magnitude]));
         if !of_rope
             .chain(&[embedding, attention, residual, logits])
             .all(|number| number.is_finite() && *number > 0.0)
@@ -153,17 +179,30 @@ impl Shape {
         {
             return Err("a multiplier, a RoPE factor or the norms' epsilon is zero or negative, which cannot be right".to_owned());
         } else if self.layers.len() > MAX_LAYERS {
-            return Err(format!("the number of layers is over {MAX_LAYERS}, which cannot be right"));
+            return Err(format!(
+                "the number of layers is over {MAX_LAYERS}, which cannot be right"
+            ));
         }
-        let of_experts = self.layers.iter().flat_map(|layer| layer.experts).flat_map(|experts| {
-            let used = if experts.used <= experts.count { experts.used } else { 0 };
-            [
-                ("number of experts", experts.count, 1),
-                ("number of experts used", used, 1),
-                ("experts' size", experts.intermediate, BLOCK_COLUMNS),
-            ]
-        });
-        let windows = self.layers.iter().filter_map(|layer| Some(("sliding window", layer.window?, 1)));
+        let of_experts = self
+            .layers
+            .iter()
+            .flat_map(|layer| layer.experts)
+            .flat_map(|experts| {
+                let used = if experts.used <= experts.count {
+                    experts.used
+                } else {
+                    0
+                };
+                [
+                    ("number of experts", experts.count, 1),
+                    ("number of experts used", used, 1),
+                    ("experts' size", experts.intermediate, BLOCK_COLUMNS),
+                ]
+            });
+        let windows = self
+            .layers
+            .iter()
+            .filter_map(|layer| Some(("sliding window", layer.window?, 1)));
         let sizes = [
             ("number of layers", self.layers.len(), 1),
             ("number of key-value heads", self.kv_heads, 1),
@@ -171,7 +210,11 @@ impl Shape {
             ("head size", self.head_dim, BLOCK_TOKENS),
             ("hidden size", self.hidden, BLOCK_COLUMNS),
             ("intermediate size", self.intermediate, BLOCK_COLUMNS),
-            ("size of all heads", self.heads.saturating_mul(self.head_dim), BLOCK_COLUMNS),
+            (
+                "size of all heads",
+                self.heads.saturating_mul(self.head_dim),
+                BLOCK_COLUMNS,
+            ),
             ("vocabulary", self.vocabulary, 1),
             ("context length", self.context, 1),
         ];
@@ -184,7 +227,8 @@ impl Shape {
                 ));
             }
         }
-        self.stop_tokens.retain(|&token| (token as usize) < self.vocabulary);
+        self.stop_tokens
+            .retain(|&token| (token as usize) < self.vocabulary);
         Ok(self)
     }
 

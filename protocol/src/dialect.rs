@@ -21,7 +21,9 @@ pub enum Engine {
 impl Engine {
     /// The engine that signs its `/v1/models` entries with this `owned_by`.
     pub fn from_owner(owner: &str) -> Option<Self> {
-        Dialect::all().find(|row| row.quirks.owner == Some(owner)).map(|row| row.engine)
+        Dialect::all()
+            .find(|row| row.quirks.owner == Some(owner))
+            .map(|row| row.engine)
     }
 }
 
@@ -161,7 +163,10 @@ const LLAMA_CPP: Quirks = Quirks {
     version: Some(("/props", "build_info")),
     context: Some(("/props", "/default_generation_settings/n_ctx")),
     // Its `speculative.types` says "none" even when it speculates.
-    settings: &[("quantization", "/props", "/model_ftype"), ("slots", "/props", "/total_slots")],
+    settings: &[
+        ("quantization", "/props", "/model_ftype"),
+        ("slots", "/props", "/total_slots"),
+    ],
     metrics: MetricNames {
         running: &["llamacpp:requests_processing"],
         waiting: &["llamacpp:requests_deferred"],
@@ -183,8 +188,12 @@ const LLAMA_CPP: Quirks = Quirks {
     ..OPENAI
 };
 
-const LLAMA_CPP_BEFORE_IDS: Quirks =
-    Quirks { guards_context: false, own_template: true, newer_apis: false, ..LLAMA_CPP };
+const LLAMA_CPP_BEFORE_IDS: Quirks = Quirks {
+    guards_context: false,
+    own_template: true,
+    newer_apis: false,
+    ..LLAMA_CPP
+};
 
 const VLLM: Quirks = Quirks {
     owner: Some("vllm"),
@@ -247,7 +256,13 @@ const OLLAMA: Quirks = Quirks {
     scores_prompts: false,
     raw_generate: true,
     own_template: true,
-    ignores: &["ignore_eos", "min_tokens", "logit_bias", "suffix", "tool_choice"],
+    ignores: &[
+        "ignore_eos",
+        "min_tokens",
+        "logit_bias",
+        "suffix",
+        "tool_choice",
+    ],
     neutral_sampling: LLAMA_CPP.neutral_sampling,
     cache: CacheSwitch::Missing,
     ..OPENAI
@@ -300,13 +315,22 @@ impl Dialect {
     /// The engine's row. `prompts` is what it was seen, or is configured, to take.
     pub fn new(engine: Engine, prompts: Option<PromptForm>) -> Self {
         let rows = || Self::all().filter(|row| row.engine == engine);
-        let row = rows().find(|row| prompts.is_none_or(|prompts| prompts == row.prompts)).or(rows().last());
+        let row = rows()
+            .find(|row| prompts.is_none_or(|prompts| prompts == row.prompts))
+            .or(rows().last());
         let row = row.expect("every engine has a row");
-        Self { prompts: prompts.unwrap_or(row.prompts), ..row }
+        Self {
+            prompts: prompts.unwrap_or(row.prompts),
+            ..row
+        }
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
-        DIALECTS.into_iter().map(|(engine, prompts, quirks)| Self { engine, prompts, quirks })
+        DIALECTS.into_iter().map(|(engine, prompts, quirks)| Self {
+            engine,
+            prompts,
+            quirks,
+        })
     }
 
     /// A Paceline gateway that fronts this engine: what it mends counts as working.
@@ -323,6 +347,10 @@ impl Dialect {
             settings: &[],
             ..VLLM
         };
-        Self { prompts, quirks, ..self }
+        Self {
+            prompts,
+            quirks,
+            ..self
+        }
     }
 }

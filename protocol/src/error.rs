@@ -18,10 +18,18 @@ const CLIENTS_MISTAKES: [&str; 8] = [
     "Invalid url",
 ];
 /// Likewise, where another backend may have what it takes.
-const MISSING_FEATURES: [&str; 3] = ["input is not supported", "logits computation", "too large to process"];
+const MISSING_FEATURES: [&str; 3] = [
+    "input is not supported",
+    "logits computation",
+    "too large to process",
+];
 /// How the engines say that a prompt does not fit.
-const TOO_LONG: [&str; 4] =
-    ["context length", "context size", "maximum model length", "exceeds the maximum allowed length"];
+const TOO_LONG: [&str; 4] = [
+    "context length",
+    "context size",
+    "maximum model length",
+    "exceeds the maximum allowed length",
+];
 
 /// Whose failure it was, set where it arose. Retries, health and failure rates read this, and never
 /// a code, which an engine can choose.
@@ -54,7 +62,10 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// Whether it is a sign that the backend is unwell.
     pub fn blames_backend(self) -> bool {
-        matches!(self, Self::Engine | Self::Timeout | Self::Truncated | Self::BadReply | Self::Network)
+        matches!(
+            self,
+            Self::Engine | Self::Timeout | Self::Truncated | Self::BadReply | Self::Network
+        )
     }
 
     fn of_status(status: u16) -> Self {
@@ -113,7 +124,9 @@ impl ApiError {
     /// A 400 for something that this backend would get wrong without saying so.
     pub fn unsupported(backend: &str, param: &str, feature: &str) -> Self {
         let message = format!("backend `{backend}` does not support {feature}");
-        Self::new(400, "unsupported_feature", message).with_param(param).with_kind(ErrorKind::Unsupported)
+        Self::new(400, "unsupported_feature", message)
+            .with_param(param)
+            .with_kind(ErrorKind::Unsupported)
     }
 
     pub fn timeout(message: impl Into<String>) -> Self {

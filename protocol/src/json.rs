@@ -60,7 +60,11 @@ impl<'a> Object<'a> {
 
     /// Unlike setting it, this leaves a member where it stands.
     pub(crate) fn replace(&mut self, key: &str, raw: &'a str) {
-        self.0.iter_mut().rfind(|(name, _)| name == key).into_iter().for_each(|(_, old)| *old = raw.into());
+        self.0
+            .iter_mut()
+            .rfind(|(name, _)| name == key)
+            .into_iter()
+            .for_each(|(_, old)| *old = raw.into());
     }
 
     /// Removes a member and returns it, unless it was `null`.
@@ -91,7 +95,8 @@ impl<'a> Object<'a> {
 
     /// Whether a member asks for something: it is there, and is not false, zero or empty.
     pub fn is_set(&self, key: &str) -> bool {
-        self.raw(key).is_some_and(|raw| !matches!(raw, "false" | "0" | "0.0" | "\"\"" | "[]" | "{}"))
+        self.raw(key)
+            .is_some_and(|raw| !matches!(raw, "false" | "0" | "0.0" | "\"\"" | "[]" | "{}"))
     }
 
     pub(crate) fn members(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -100,12 +105,18 @@ impl<'a> Object<'a> {
 
     /// Adds another object's members without copying their text.
     pub(crate) fn extend_from(&mut self, other: &'a Object) {
-        self.0.extend(other.members().map(|(key, raw)| (key.into(), raw.into())));
+        self.0
+            .extend(other.members().map(|(key, raw)| (key.into(), raw.into())));
     }
 
     pub fn into_owned(self) -> Object<'static> {
         let own = |text: Cow<str>| Cow::Owned(text.into_owned());
-        Object(self.0.into_iter().map(|(key, raw)| (own(key), own(raw))).collect())
+        Object(
+            self.0
+                .into_iter()
+                .map(|(key, raw)| (own(key), own(raw)))
+                .collect(),
+        )
     }
 
     /// Writes `,"key":value` for each member, to continue an object that is already open.
@@ -130,7 +141,10 @@ impl<'a> Object<'a> {
     }
 
     pub fn to_json(&self) -> String {
-        let size = self.members().map(|(key, raw)| key.len() + raw.len() + 4).sum();
+        let size = self
+            .members()
+            .map(|(key, raw)| key.len() + raw.len() + 4)
+            .sum();
         let mut out = String::with_capacity(size);
         self.write(&mut out);
         out
@@ -148,7 +162,11 @@ struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 /// What follows `mark`, without the space on either side of it.
 fn after(text: &str, mark: char) -> Option<&str> {
     let is_space = |character| matches!(character, ' ' | '\n' | '\r' | '\t');
-    Some(text.trim_start_matches(is_space).strip_prefix(mark)?.trim_start_matches(is_space))
+    Some(
+        text.trim_start_matches(is_space)
+            .strip_prefix(mark)?
+            .trim_start_matches(is_space),
+    )
 }
 
 /// The value at the start of `rest`, and its text.
@@ -193,7 +211,10 @@ pub(crate) fn to_raw(value: impl Serialize) -> String {
 }
 
 pub(crate) fn write_key(key: &str, out: &mut String) {
-    if key.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\') {
+    if key
+        .bytes()
+        .all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\')
+    {
         out.push('"');
         out.push_str(key);
         out.push('"');

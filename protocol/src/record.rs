@@ -21,7 +21,13 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] = [Self::Ok, Self::Error, Self::Truncated, Self::Timeout, Self::Cancelled];
+    pub const ALL: [Self; 5] = [
+        Self::Ok,
+        Self::Error,
+        Self::Truncated,
+        Self::Timeout,
+        Self::Cancelled,
+    ];
 }
 
 impl fmt::Display for Outcome {
@@ -57,7 +63,8 @@ impl fmt::Display for Load {
             (.., Some(streams)) => return write!(f, "concurrency {streams}"),
             _ => return f.write_str("live traffic"),
         }
-        self.concurrency.map_or(Ok(()), |cap| write!(f, ", at most {cap} at once"))
+        self.concurrency
+            .map_or(Ok(()), |cap| write!(f, ", at most {cap} at once"))
     }
 }
 
@@ -140,7 +147,14 @@ impl Record {
 
     pub fn new(id: String, backend: &str, model: &str, started_at: Timestamp) -> Self {
         let (backend, model) = (backend.to_owned(), model.to_owned());
-        Self { format: Self::FORMAT, id, backend, model, started_at, ..Self::default() }
+        Self {
+            format: Self::FORMAT,
+            id,
+            backend,
+            model,
+            started_at,
+            ..Self::default()
+        }
     }
 
     /// A duration as records hold it: milliseconds, to the microsecond.

@@ -33,7 +33,11 @@ impl Batch {
     /// How many tokens have been generated. Dropping it cancels the request.
     pub(crate) fn submit(&self, length: usize, prefill: Duration) -> watch::Receiver<usize> {
         let (generated, progress) = watch::channel(0);
-        let _ = self.0.send(Sequence { length, prefill, generated });
+        let _ = self.0.send(Sequence {
+            length,
+            prefill,
+            generated,
+        });
         progress
     }
 }

@@ -74,7 +74,8 @@ impl Dialect {
             Ok(response) => response.into_response(),
             Err(refusal) => {
                 let status = StatusCode::from_u16(refusal.0).unwrap_or_default();
-                let wait = (status == StatusCode::TOO_MANY_REQUESTS).then_some([("retry-after", "7")]);
+                let wait =
+                    (status == StatusCode::TOO_MANY_REQUESTS).then_some([("retry-after", "7")]);
                 (status, wait, Json(self.error_body(&refusal))).into_response()
             }
         }

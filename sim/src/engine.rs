@@ -45,15 +45,25 @@ pub(crate) struct Slot {
 
 impl Engine {
     pub(crate) fn new(options: Options) -> Self {
-        let slots = options.slots.map_or(Semaphore::MAX_PERMITS, |slots| slots.get() as usize);
+        let slots = options
+            .slots
+            .map_or(Semaphore::MAX_PERMITS, |slots| slots.get() as usize);
         // A sum of twelve uniform numbers is close to normal.
         let uniform = |_| (RandomState::new().hash_one(0) >> 11) as f64 / (1u64 << 53) as f64;
-        let pace = (options.noise.clamp(0.0, 1.0) * ((0..12).map(uniform).sum::<f64>() - 6.0)).exp();
-        let [per_stream, prefill] = [options.per_stream, options.prefill].map(|cost| cost.mul_f64(pace));
+        let pace =
+            (options.noise.clamp(0.0, 1.0) * ((0..12).map(uniform).sum::<f64>() - 6.0)).exp();
+        let [per_stream, prefill] =
+            [options.per_stream, options.prefill].map(|cost| cost.mul_f64(pace));
         let step = options.step.map(|step| step.mul_f64(pace));
         Self {
             options,
-            batch: step.map(|step| Batch::start(Costs { step, per_stream, prefill })),
+            batch: step.map(|step| {
+                Batch::start(Costs {
+                    step,
+                    per_stream,
+                    prefill,
+                })
+            }),
             generated_tokens: AtomicU64::new(0),
             cache_hit_tokens: AtomicU64::new(0),
             requests: AtomicU64::new(0),
@@ -78,14 +88,25 @@ impl Engine {
         self.first_request.get_or_init(|| arrived);
         let slot = self.slots.clone().acquire_owned().await.ok();
         self.running.fetch_add(1, Relaxed);
-        let start = if self.options.slots.is_some() { Instant::now() } else { arrived };
-        let slowdown = if number <= self.options.slow_start { 10 } else { 1 };
+        let start = if self.options.slots.is_some() {
+            Instant::now()
+        } else {
+            arrived
+        };
+        let slowdown = if number <= self.options.slow_start {
+            10
+        } else {
+            1
+        };
         let prefill = self.options.per_prompt_token * uncached as u32;
         Slot {
             engine: self.clone(),
             first_token: start + (self.options.ttft + prefill) * slowdown,
             itl: self.options.itl * slowdown,
-            batched: self.batch.as_ref().map(|batch| batch.submit(length, prefill)),
+            batched: self
+                .batch
+                .as_ref()
+                .map(|batch| batch.submit(length, prefill)),
             _slot: slot,
         }
     }
@@ -127,7 +148,9 @@ impl Slot {
     }
 
     pub(crate) fn count_generated(&self, tokens: usize) {
-        self.engine.generated_tokens.fetch_add(tokens as u64, Relaxed);
+        self.engine
+            .generated_tokens
+            .fetch_add(tokens as u64, Relaxed);
     }
 }
 

@@ -31,11 +31,15 @@ pub(crate) fn decode(ids: &[u32]) -> String {
 pub(crate) fn encode(text: &str) -> Vec<u32> {
     let spelled = |word: &str| {
         let number = word.bytes().rev().try_fold(0u32, |number, letter| {
-            letter
-                .is_ascii_lowercase()
-                .then(|| number.checked_mul(26)?.checked_add(u32::from(letter - b'a') + 1))?
+            letter.is_ascii_lowercase().then(|| {
+                number
+                    .checked_mul(26)?
+                    .checked_add(u32::from(letter - b'a') + 1)
+            })?
         });
-        number.map(|number| number - 1).filter(|&id| id < VOCABULARY)
+        number
+            .map(|number| number - 1)
+            .filter(|&id| id < VOCABULARY)
     };
     text.split_whitespace()
         .map(|word| spelled(word).unwrap_or((hash(word) % u64::from(VOCABULARY)) as u32))
@@ -44,9 +48,15 @@ pub(crate) fn encode(text: &str) -> Vec<u32> {
 
 /// The chat template. The model's own has a system prompt, which an engine's built-in one lacks.
 pub(crate) fn render(messages: &Value, with_system_prompt: bool) -> String {
-    let mut text = if with_system_prompt { "<system> Be brief. " } else { "" }.to_owned();
+    let mut text = if with_system_prompt {
+        "<system> Be brief. "
+    } else {
+        ""
+    }
+    .to_owned();
     for message in messages.as_array().into_iter().flatten() {
-        let [role, content] = ["role", "content"].map(|key| message[key].as_str().unwrap_or_default());
+        let [role, content] =
+            ["role", "content"].map(|key| message[key].as_str().unwrap_or_default());
         text += &format!("<{role}> {content} ");
     }
     text + "<assistant>"

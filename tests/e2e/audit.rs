@@ -6,7 +6,11 @@ use crate::harness::*;
 
 /// The kinds of warning, and the verdict on TTFT, when an engine with `options` meets a sound one.
 fn audit(options: &str, arguments: &str) -> (Value, Value) {
-    let (sound, other, place) = (sim("--ttft 5ms"), sim(&format!("--ttft 5ms {options}")), Place::new());
+    let (sound, other, place) = (
+        sim("--ttft 5ms"),
+        sim(&format!("--ttft 5ms {options}")),
+        Place::new(),
+    );
     let arguments = format!(
         "--rounds 2 --prompt-tokens 40 --output-tokens 30 {arguments} --backend a={} --backend b={}",
         sound.url, other.url
@@ -18,7 +22,10 @@ fn audit(options: &str, arguments: &str) -> (Value, Value) {
             warning["kind"].as_str(),
             Some("few-samples" | "client-lag" | "load-not-reached" | "overloaded")
         )));
-    let mut kinds: Vec<Value> = warnings.iter().map(|warning| warning["kind"].clone()).collect();
+    let mut kinds: Vec<Value> = warnings
+        .iter()
+        .map(|warning| warning["kind"].clone())
+        .collect();
     kinds.dedup();
     (kinds.into(), summary["comparisons"][0]["verdict"].clone())
 }
@@ -43,7 +50,11 @@ fn unequal_work_is_named_and_gets_no_verdict() {
         ("--fault truncate --fault-every 10", "failures"),
         ("--model other", "model-mismatch"),
     ] {
-        assert_eq!(audit(options, ENOUGH), (json!([kind]), json!("not-comparable")), "{options}");
+        assert_eq!(
+            audit(options, ENOUGH),
+            (json!([kind]), json!("not-comparable")),
+            "{options}"
+        );
     }
 }
 
@@ -51,18 +62,34 @@ fn unequal_work_is_named_and_gets_no_verdict() {
 fn few_samples_and_a_late_client_are_told_of() {
     let (kinds, verdict) = audit("", "--requests 3");
     assert!(kinds == json!(["few-samples"]) && verdict != "not-comparable");
-    assert_eq!(audit("", "--rate 100000 --concurrency 2 --requests 60").0[0], "client-lag");
+    assert_eq!(
+        audit("", "--rate 100000 --concurrency 2 --requests 60").0[0],
+        "client-lag"
+    );
 }
 
 #[test]
 fn an_engine_that_answers_nothing_fails_the_job_and_does_not_look_fast() {
     let (sound, broken, place) = (sim(""), sim("--fault server-error"), Place::new());
-    place.write("c.toml", backend("a", &sound.url) + &backend("b", &broken.url));
-    assert!(place.run("bench smoke -c c.toml --out out", 1).contains("backend `b` answered nothing"));
+    place.write(
+        "c.toml",
+        backend("a", &sound.url) + &backend("b", &broken.url),
+    );
+    assert!(
+        place
+            .run("bench smoke -c c.toml --out out", 1)
+            .contains("backend `b` answered nothing")
+    );
     let summary = place.json("out/summary.json");
     assert_eq!(
-        (&summary["results"][1]["failures"], &summary["results"][1]["e2e_ms"]["p50"]),
+        (
+            &summary["results"][1]["failures"],
+            &summary["results"][1]["e2e_ms"]["p50"]
+        ),
         (&json!({"engine_500": 12}), &Value::Null)
     );
-    assert_eq!(column(items(&summary["comparisons"]), "verdict"), json!(vec!["not-comparable"; 4]));
+    assert_eq!(
+        column(items(&summary["comparisons"]), "verdict"),
+        json!(vec!["not-comparable"; 4])
+    );
 }

@@ -5,22 +5,39 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 fn of_backend(records: &[Value], name: &str) -> Vec<Value> {
-    let mut own: Vec<Value> = records.iter().filter(|record| record["backend"] == name).cloned().collect();
+    let mut own: Vec<Value> = records
+        .iter()
+        .filter(|record| record["backend"] == name)
+        .cloned()
+        .collect();
     own.sort_by_key(|record| ["round", "seq", "turn"].map(|key| record[key].as_u64()));
     own
 }
 
 #[tokio::test]
 async fn the_slower_engine_loses_directly_and_through_the_gateway() {
-    let (fast, slow, place) =
-        (sim("--ttft 50ms --itl 10ms"), sim("--ttft 200ms --itl 10ms --dialect llama.cpp-old"), Place::new());
+    let (fast, slow, place) = (
+        sim("--ttft 50ms --itl 10ms"),
+        sim("--ttft 200ms --itl 10ms --dialect llama.cpp-old"),
+        Place::new(),
+    );
     let backends = format!("--backend z={} --backend a={}", fast.url, slow.url);
-    let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 {backends}"));
-    for (out, target) in [("direct", backends.clone()), ("through", format!("--gateway {}", gateway.url))] {
+    let gateway = Server::start(
+        Place::new(),
+        &format!("serve --listen 127.0.0.1:0 {backends}"),
+    );
+    for (out, target) in [
+        ("direct", backends.clone()),
+        ("through", format!("--gateway {}", gateway.url)),
+    ] {
         let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
         let results = items(&summary["results"]);
         assert_eq!(
-            (column(results, "backend"), column(results, "exact"), &summary["seed"]),
+            (
+                column(results, "backend"),
+                column(results, "exact"),
+                &summary["seed"]
+            ),
             (json!(["z", "a"]), json!([16, 16]), &json!(7))
         );
         // The bounds above are loose because tests share the machine; `docs/performance.md` has the real accuracy.
@@ -41,30 +58,56 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             column(records.iter().step_by(4), "backend"),
             json!(["z", "a", "a", "z", "z", "a", "a", "z"])
         );
-        let outputs: std::collections::HashSet<_> =
-            records.iter().map(|record| record["output_digest"].to_string()).collect();
+        let outputs: std::collections::HashSet<_> = records
+            .iter()
+            .map(|record| record["output_digest"].to_string())
+            .collect();
         assert_eq!(outputs.len(), 16, "each round has fresh prompts");
     }
     let sent = 36 + place.lines("through/uncounted.jsonl").len();
-    assert_eq!(gateway.metric("paceline_requests_total", &["outcome=\"ok\""]).await, sent as f64);
     assert_eq!(
-        (&fast.last_body().await["temperature"], &slow.last_body().await["top_k"]),
+        gateway
+            .metric("paceline_requests_total", &["outcome=\"ok\""])
+            .await,
+        sent as f64
+    );
+    assert_eq!(
+        (
+            &fast.last_body().await["temperature"],
+            &slow.last_body().await["top_k"]
+        ),
         (&json!(0), &json!(0))
     );
 }
 
 #[tokio::test]
 async fn conversations_are_exact_after_the_template_and_the_same_everywhere() {
-    let (a, b, place) = (sim("--prefix-cache"), sim("--dialect llama.cpp"), Place::new());
+    let (a, b, place) = (
+        sim("--prefix-cache"),
+        sim("--dialect llama.cpp"),
+        Place::new(),
+    );
     let workload = "endpoint = 'Chat'\nturns = 3\nthink_time = '20ms'\nprompt_tokens = { min = 30, max = 60 }\noutput_tokens = { mean = 9, stddev = 3 }\nextra = { user = 'me' }";
-    place.write("p.toml", format!("rounds = 2\n[workload]\n{workload}\n[load]\nrequests = 3"));
-    let summary = place.bench("out", &format!("p.toml --backend a={} --backend b={}", a.url, b.url));
+    place.write(
+        "p.toml",
+        format!("rounds = 2\n[workload]\n{workload}\n[load]\nrequests = 3"),
+    );
+    let summary = place.bench(
+        "out",
+        &format!("p.toml --backend a={} --backend b={}", a.url, b.url),
+    );
     assert_eq!(column(items(&summary["results"]), "exact"), json!([18, 18]));
-    assert_eq!(column(items(&summary["warnings"]), "kind"), json!(["few-samples", "few-samples"]));
+    assert_eq!(
+        column(items(&summary["warnings"]), "kind"),
+        json!(["few-samples", "few-samples"])
+    );
     assert!(number(&summary["results"][0]["cached_tokens"]) > 0.0);
     assert_eq!(summary["agreement"][0]["identical"], 18);
     assert_eq!(
-        (items(&a.last_body().await["messages"]).len(), &b.last_body().await["user"]),
+        (
+            items(&a.last_body().await["messages"]).len(),
+            &b.last_body().await["user"]
+        ),
         (5, &json!("me"))
     );
 }
@@ -73,9 +116,15 @@ async fn conversations_are_exact_after_the_template_and_the_same_everywhere() {
 fn a_shared_prefix_is_hit_at_the_chosen_rate_and_raises_no_warning() {
     let (engine, place) = (sim("--prefix-cache"), Place::new());
     place.write("p.toml", "rounds = 2\nseed = 1\n[workload]\nprompt_tokens = 80\noutput_tokens = 1\nprefix_tokens = 64\nprefix_hit_rate = 0.7\n[load]\nrequests = 150");
-    assert_eq!(place.bench("out", &format!("p.toml --backend a={}", engine.url))["warnings"], json!([]));
-    let hits =
-        place.lines("out/requests.jsonl").iter().filter(|record| record["cached_tokens"] == 64).count();
+    assert_eq!(
+        place.bench("out", &format!("p.toml --backend a={}", engine.url))["warnings"],
+        json!([])
+    );
+    let hits = place
+        .lines("out/requests.jsonl")
+        .iter()
+        .filter(|record| record["cached_tokens"] == 64)
+        .count();
     assert!((190..230).contains(&hits), "{hits} of 300");
 }
 
@@ -90,7 +139,10 @@ fn embeddings_sweeps_and_durations_run() {
         ),
     );
     let results = items(&summary["results"]);
-    assert_eq!(column(results, "load"), json!([{"concurrency": 1}, {"concurrency": 3}]));
+    assert_eq!(
+        column(results, "load"),
+        json!([{"concurrency": 1}, {"concurrency": 3}])
+    );
     assert!(results.iter().all(|it| it["exact"] == it["requests"]
         && it["ttft_ms"]["p50"].is_null()
         && it["output_tokens_per_s"].is_null()));
@@ -98,11 +150,16 @@ fn embeddings_sweeps_and_durations_run() {
 
 #[test]
 fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
-    let (engine, place) = (sim("--ttft 20ms --stall-after 1s --stall-for 2s"), Place::new());
+    let (engine, place) = (
+        sim("--ttft 20ms --stall-after 1s --stall-for 2s"),
+        Place::new(),
+    );
     // Not probed, since that would start the wait for the stall.
     place.write("c.toml", backend("a", &engine.url));
-    let summary =
-        place.bench("out", "-c c.toml --rate 40 --duration 5s --rounds 1 --warmup 0 --output-tokens 2");
+    let summary = place.bench(
+        "out",
+        "-c c.toml --rate 40 --duration 5s --rounds 1 --warmup 0 --output-tokens 2",
+    );
     let result = &summary["results"][0];
     assert_eq!(result["requests"], 200);
     assert!(
@@ -110,7 +167,8 @@ fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
         "{result}"
     );
     assert!(
-        number(&result["lag_ms"]["max"]) < 1000.0 && number(&result["engine"]["running_max"]) > 30.0,
+        number(&result["lag_ms"]["max"]) < 1000.0
+            && number(&result["engine"]["running_max"]) > 30.0,
         "{result}"
     );
 }
@@ -119,11 +177,17 @@ fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
 fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
     let (small, large, place) = (sim("--context 1500 --prefix-cache"), sim(""), Place::new());
     let row = |at: u32, length: u32, blocks: &[u32]| {
-        json!({"timestamp": at, "input_length": length, "output_length": 2, "hash_ids": blocks}).to_string()
+        json!({"timestamp": at, "input_length": length, "output_length": 2, "hash_ids": blocks})
+            .to_string()
     };
     place.write(
         "trace",
-        [row(0, 600, &[1, 2]), row(100, 1499, &[1, 2, 3]), row(2000, 700, &[1, 4])].join("\n"),
+        [
+            row(0, 600, &[1, 2]),
+            row(100, 1499, &[1, 2, 3]),
+            row(2000, 700, &[1, 4]),
+        ]
+        .join("\n"),
     );
     let summary = place.bench(
         "out",
@@ -133,22 +197,42 @@ fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
         ),
     );
     assert_eq!(
-        (&summary["skipped_rows"], column(items(&summary["results"]), "exact")),
+        (
+            &summary["skipped_rows"],
+            column(items(&summary["results"]), "exact")
+        ),
         (&json!(1), json!([4, 4]))
     );
     let records = of_backend(&place.lines("out/requests.jsonl"), "small");
     assert_eq!(column(&records, "cached_tokens"), json!([0, 512, 0, 512]));
-    let micros = |record: &Value| record["started_at"].as_str().unwrap()[20..26].parse::<i64>().unwrap();
-    assert_eq!((micros(&records[1]) - micros(&records[0])).rem_euclid(1_000_000), 500_000);
+    let micros = |record: &Value| {
+        record["started_at"].as_str().unwrap()[20..26]
+            .parse::<i64>()
+            .unwrap()
+    };
+    assert_eq!(
+        (micros(&records[1]) - micros(&records[0])).rem_euclid(1_000_000),
+        500_000
+    );
 }
 
 #[tokio::test]
 async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all() {
-    let (vllm, llama, place) =
-        (sim("--dialect vllm --prefix-cache"), sim("--dialect llama.cpp --prefix-cache"), Place::new());
-    let (prompt, backends) =
-        ("word ".repeat(40) + "end", format!("--backend v={} --backend l={}", vllm.url, llama.url));
-    place.write("bad.jsonl", "{\"prompt\": \"a\"}\n{\"prompt\": [1, 999999]}").write("prompts.txt", &prompt);
+    let (vllm, llama, place) = (
+        sim("--dialect vllm --prefix-cache"),
+        sim("--dialect llama.cpp --prefix-cache"),
+        Place::new(),
+    );
+    let (prompt, backends) = (
+        "word ".repeat(40) + "end",
+        format!("--backend v={} --backend l={}", vllm.url, llama.url),
+    );
+    place
+        .write(
+            "bad.jsonl",
+            "{\"prompt\": \"a\"}\n{\"prompt\": [1, 999999]}",
+        )
+        .write("prompts.txt", &prompt);
     assert!(
         place
             .run(&format!("bench --file bad.jsonl --out out {backends}"), 2)
@@ -157,7 +241,10 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
     assert_eq!(vllm.state().await["requests"], 0);
     let summary = place.bench("out", &format!("--file prompts.txt --rounds 3 {backends}"));
     assert_eq!(
-        (column(items(&summary["results"]), "cached_tokens"), column(items(&summary["results"]), "exact")),
+        (
+            column(items(&summary["results"]), "cached_tokens"),
+            column(items(&summary["results"]), "exact")
+        ),
         (json!([0, 0]), json!([3, 3]))
     );
     assert_eq!(llama.last_body().await["prompt"], prompt);
@@ -168,9 +255,15 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
 fn a_share_of_requests_is_cancelled_alike_on_each_backend_and_is_no_failure() {
     let (engine, place) = (sim("--itl 20ms"), Place::new());
     place.write("p.toml", "rounds = 2\nseed = 3\n[workload]\noutput_tokens = 10\n[load]\nconcurrency = 20\nrequests = 20\ncancel = 0.3");
-    let summary = place.bench("out", &format!("p.toml --backend a={0} --backend b={0}", engine.url));
+    let summary = place.bench(
+        "out",
+        &format!("p.toml --backend a={0} --backend b={0}", engine.url),
+    );
     let records = place.lines("out/requests.jsonl");
-    assert_eq!(column(&of_backend(&records, "a"), "outcome"), column(&of_backend(&records, "b"), "outcome"));
+    assert_eq!(
+        column(&of_backend(&records, "a"), "outcome"),
+        column(&of_backend(&records, "b"), "outcome")
+    );
     assert!(
         (5.0..20.0).contains(&number(&summary["results"][0]["cancelled"]))
             && summary["results"][0]["failed"] == 0
@@ -185,7 +278,10 @@ fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
     place.write("p.toml", "rounds = 1\n[workload]\noutput_tokens = 1\n[load]\nrequests = 5\nsearch = { min = 8, max = 80 }\n[slo]\nttft = '300ms'");
     let summary = place.bench("out", &format!("p.toml --backend a={}", engine.url));
     let [rate, failed_at] = ["rate", "failed_at"].map(|key| number(&summary["capacity"][0][key]));
-    assert!((8.0..=11.0).contains(&rate) && failed_at / rate <= 1.1, "{rate} to {failed_at}");
+    assert!(
+        (8.0..=11.0).contains(&rate) && failed_at / rate <= 1.1,
+        "{rate} to {failed_at}"
+    );
     assert!(
         summary["results"][0]["slo_attainment"] == 1.0
             && number(&summary["results"][0]["goodput_per_s"]) > 0.0
@@ -195,10 +291,15 @@ fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
 #[test]
 fn a_precision_target_adds_rounds_up_to_the_limit() {
     let (engine, place) = (sim("--ttft 1ms"), Place::new());
-    place.write("p.toml", "rounds = 3\nprecision = 0.00001\nmax_rounds = 7\n[load]\nrequests = 1");
+    place.write(
+        "p.toml",
+        "rounds = 3\nprecision = 0.00001\nmax_rounds = 7\n[load]\nrequests = 1",
+    );
     assert_eq!(
-        place.bench("out", &format!("p.toml --backend a={0} --backend b={0}", engine.url))["comparisons"][0]
-            ["rounds"],
+        place.bench(
+            "out",
+            &format!("p.toml --backend a={0} --backend b={0}", engine.url)
+        )["comparisons"][0]["rounds"],
         7
     );
 }
@@ -216,18 +317,31 @@ fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
     for (profile, key) in [
         ("round = 3", "`round`"),
         ("backends = ['b']", "`backends`"),
-        ("[workload]\nprompt_tokens = { min = 9, max = 1 }", "`workload.prompt_tokens`"),
-        ("[workload]\nprompt_tokens = { mean = 9 }", "`workload.prompt_tokens`"),
+        (
+            "[workload]\nprompt_tokens = { min = 9, max = 1 }",
+            "`workload.prompt_tokens`",
+        ),
+        (
+            "[workload]\nprompt_tokens = { mean = 9 }",
+            "`workload.prompt_tokens`",
+        ),
         ("[load]\nconcurrency = 0", "`load.concurrency`"),
         ("[load]\nrate = -1.0", "`load.rate`"),
         ("[load]\nduration = 30", "`load.duration`"),
         ("[load]\nreplay = 1", "`load.replay`"),
     ] {
-        let output = place.write("p.toml", profile).run(&format!("bench p.toml {backend}"), 2);
-        assert!(output.contains("p.toml") && output.contains(key), "{output}");
+        let output = place
+            .write("p.toml", profile)
+            .run(&format!("bench p.toml {backend}"), 2);
+        assert!(
+            output.contains("p.toml") && output.contains(key),
+            "{output}"
+        );
     }
     assert!(
-        place.run(&format!("bench smoke --out out {backend}"), 1).contains("backend `a` is not available")
+        place
+            .run(&format!("bench smoke --out out {backend}"), 1)
+            .contains("backend `a` is not available")
     );
     assert!(!place.path("out").exists());
 }

@@ -13,7 +13,10 @@ fn may_refuse(engine: &str, feature: &str) -> bool {
         "ignore_eos" => matches!(engine, "ollama" | "ai-toolkit"),
         "logprobs" => engine == "ai-toolkit",
         "prompt logprobs" => !matches!(engine, "openai" | "vllm" | "sglang" | "local"),
-        _ => matches!(engine, "llama.cpp-old" | "llama-old" | "ai-toolkit" | "local"),
+        _ => matches!(
+            engine,
+            "llama.cpp-old" | "llama-old" | "ai-toolkit" | "local"
+        ),
     }
 }
 
@@ -27,9 +30,12 @@ pub(crate) struct Subject<'a> {
 impl Subject<'_> {
     pub(crate) async fn conforms(&self) {
         println!("conformance of {}", self.name);
-        let ids =
-            self.gateway.pinned(self.name, "/tokenize", json!({"prompt": self.text})).await.json()["tokens"]
-                .take();
+        let ids = self
+            .gateway
+            .pinned(self.name, "/tokenize", json!({"prompt": self.text}))
+            .await
+            .json()["tokens"]
+            .take();
         self.refusals().await;
         self.prompt_forms(&ids).await;
         self.streams(&ids).await;
@@ -41,10 +47,21 @@ impl Subject<'_> {
     /// Greedy, and three tokens long unless `body` says otherwise.
     async fn ask(&self, mut body: Value) -> Reply {
         for (key, value) in [("temperature", 0), ("max_tokens", 3)] {
-            body.as_object_mut().unwrap().entry(key).or_insert(value.into());
+            body.as_object_mut()
+                .unwrap()
+                .entry(key)
+                .or_insert(value.into());
         }
         self.gateway
-            .pinned(self.name, if body["messages"].is_null() { COMPLETIONS } else { CHAT }, body)
+            .pinned(
+                self.name,
+                if body["messages"].is_null() {
+                    COMPLETIONS
+                } else {
+                    CHAT
+                },
+                body,
+            )
             .await
     }
 
@@ -62,8 +79,12 @@ impl Subject<'_> {
         self.ask(json!({"prompt": [504, 999_999]}))
             .await
             .assert_error(400, &["999999", "prompt[1]", "vocabulary"]);
-        self.ask(json!({"prompt": [504, "hi", 282]})).await.assert_error(400, &["mixed"]);
-        self.ask(json!({"prompt": "a", "model": "nope"})).await.assert_error(404, &["nope"]);
+        self.ask(json!({"prompt": [504, "hi", 282]}))
+            .await
+            .assert_error(400, &["mixed"]);
+        self.ask(json!({"prompt": "a", "model": "nope"}))
+            .await
+            .assert_error(404, &["nope"]);
         // A real model makes eleven tokens of each word, so it takes a tokenizer to see the length.
         let digits = "1234567890 ".repeat(if self.text == SIM_TEXT { 9000 } else { 900 });
         for body in [
@@ -78,14 +99,19 @@ impl Subject<'_> {
     async fn prompt_forms(&self, ids: &Value) {
         let single = self.ask(json!({"prompt": self.text})).await;
         let expected = single.json();
-        let (text, prompt_tokens) =
-            (&expected["choices"][0]["text"], expected["usage"]["prompt_tokens"].as_u64().unwrap());
+        let (text, prompt_tokens) = (
+            &expected["choices"][0]["text"],
+            expected["usage"]["prompt_tokens"].as_u64().unwrap(),
+        );
         match self.name {
             "ai-toolkit" => assert_eq!(single.header("x-paceline-template"), Some("added")),
             _ => assert_eq!(prompt_tokens, items(ids).len() as u64),
         }
         assert_eq!(
-            (&expected["object"], &expected["choices"][0]["finish_reason"]),
+            (
+                &expected["object"],
+                &expected["choices"][0]["finish_reason"]
+            ),
             (&json!("text_completion"), &json!("length"))
         );
         for (prompt, prompts, n) in [
@@ -100,18 +126,28 @@ impl Subject<'_> {
                 .await;
             assert_eq!(reply.header("x-paceline-prompt-drift"), None);
             let reply = reply.json();
-            assert_eq!(column(items(&reply["choices"]), "index"), (0..prompts * n).collect::<Value>());
+            assert_eq!(
+                column(items(&reply["choices"]), "index"),
+                (0..prompts * n).collect::<Value>()
+            );
             assert!(
-                n > 1 || items(&reply["choices"]).iter().all(|choice| choice["text"] == *text),
+                n > 1
+                    || items(&reply["choices"])
+                        .iter()
+                        .all(|choice| choice["text"] == *text),
                 "{reply} against {text}"
             );
             assert_eq!(reply["usage"]["prompt_tokens"], prompts * prompt_tokens);
             assert_eq!(reply["usage"]["completion_tokens"], prompts * n * 3);
         }
-        let sampled =
-            self.ask(json!({"prompt": "a", "n": 4, "temperature": 1.5, "max_tokens": 6})).await.json();
+        let sampled = self
+            .ask(json!({"prompt": "a", "n": 4, "temperature": 1.5, "max_tokens": 6}))
+            .await
+            .json();
         assert!(
-            items(&sampled["choices"]).iter().any(|choice| choice["text"] != sampled["choices"][0]["text"]),
+            items(&sampled["choices"])
+                .iter()
+                .any(|choice| choice["text"] != sampled["choices"][0]["text"]),
             "{sampled}"
         );
     }
@@ -137,9 +173,9 @@ impl Subject<'_> {
                     );
                 }
                 assert!(
-                    chunks
-                        .iter()
-                        .all(|chunk| chunk["usage"].is_null() && items(&chunk["choices"]).len() == 1)
+                    chunks.iter().all(
+                        |chunk| chunk["usage"].is_null() && items(&chunk["choices"]).len() == 1
+                    )
                 );
                 for expected in items(&whole["choices"]) {
                     let pieces: Vec<&Value> = chunks
@@ -149,18 +185,30 @@ impl Subject<'_> {
                         .collect();
                     let text: String = pieces
                         .iter()
-                        .filter_map(|piece| piece["text"].as_str().or(piece["delta"]["content"].as_str()))
+                        .filter_map(|piece| {
+                            piece["text"]
+                                .as_str()
+                                .or(piece["delta"]["content"].as_str())
+                        })
                         .collect();
                     assert_eq!(
                         Some(text.as_str()),
-                        expected["text"].as_str().or(expected["message"]["content"].as_str())
+                        expected["text"]
+                            .as_str()
+                            .or(expected["message"]["content"].as_str())
                     );
                     assert_eq!(
-                        pieces.iter().filter_map(|piece| piece["finish_reason"].as_str()).collect::<Vec<_>>(),
+                        pieces
+                            .iter()
+                            .filter_map(|piece| piece["finish_reason"].as_str())
+                            .collect::<Vec<_>>(),
                         ["length"]
                     );
                     assert_eq!(
-                        pieces.iter().filter(|piece| piece["delta"]["role"].is_string()).count(),
+                        pieces
+                            .iter()
+                            .filter(|piece| piece["delta"]["role"].is_string())
+                            .count(),
                         usize::from(object != "text_completion")
                     );
                     assert!(expected.get("delta").is_none());
@@ -171,10 +219,17 @@ impl Subject<'_> {
 
     async fn lengths(&self) {
         let output = |reply: Reply| reply.json()["usage"]["completion_tokens"].take();
-        assert_eq!(output(self.ask(json!({"prompt": "1 2 3 4 5 6", "max_tokens": null})).await), 16);
+        assert_eq!(
+            output(
+                self.ask(json!({"prompt": "1 2 3 4 5 6", "max_tokens": null}))
+                    .await
+            ),
+            16
+        );
         assert_eq!(output(self.ask(json!({"messages": user("Count to twenty"), "max_tokens": null, "max_completion_tokens": 2})).await), 2);
-        let endless =
-            self.ask(json!({"messages": user("Say hi"), "ignore_eos": true, "max_tokens": 48})).await;
+        let endless = self
+            .ask(json!({"messages": user("Say hi"), "ignore_eos": true, "max_tokens": 48}))
+            .await;
         self.unless_refused(endless, "ignore_eos")
             .into_iter()
             .for_each(|reply| assert_eq!(output(reply), 48));
@@ -186,20 +241,27 @@ impl Subject<'_> {
             .unwrap()
             .to_owned();
         for prompt in [json!(self.text), ids.clone()] {
-            let echoed = self.ask(json!({"prompt": prompt, "echo": true})).await.json();
+            let echoed = self
+                .ask(json!({"prompt": prompt, "echo": true}))
+                .await
+                .json();
             assert_eq!(
                 echoed["choices"][0]["text"].as_str().unwrap().trim_start(),
                 format!("{}{plain}", self.text)
             );
         }
         for top in [0, 2] {
-            let Some(reply) =
-                self.unless_refused(self.ask(json!({"prompt": ids, "logprobs": top})).await, "logprobs")
-            else {
+            let Some(reply) = self.unless_refused(
+                self.ask(json!({"prompt": ids, "logprobs": top})).await,
+                "logprobs",
+            ) else {
                 continue;
             };
             let logprobs = &reply.json()["choices"][0]["logprobs"];
-            let tokens: Vec<&str> = items(&logprobs["tokens"]).iter().filter_map(Value::as_str).collect();
+            let tokens: Vec<&str> = items(&logprobs["tokens"])
+                .iter()
+                .filter_map(Value::as_str)
+                .collect();
             assert_eq!(tokens.concat(), plain);
             assert_eq!(
                 logprobs["text_offset"],
@@ -211,12 +273,17 @@ impl Subject<'_> {
                     .all(|score| score.as_f64() < Some(0.0) && score.is_f64())
             );
         }
-        let scored = self.ask(json!({"prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 1})).await;
+        let scored = self
+            .ask(json!({"prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 1}))
+            .await;
         if self.name != "ai-toolkit"
             && let Some(reply) = self.unless_refused(scored, "prompt logprobs")
         {
             let scores = reply.json()["choices"][0]["logprobs"]["token_logprobs"].take();
-            assert_eq!((items(&scores).len(), &scores[0]), (items(ids).len() + 1, &Value::Null));
+            assert_eq!(
+                (items(&scores).len(), &scores[0]),
+                (items(ids).len() + 1, &Value::Null)
+            );
         }
     }
 
@@ -233,14 +300,24 @@ impl Subject<'_> {
                 "event: message_stop",
             ),
         ] {
-            let Some(reply) = self.unless_refused(self.gateway.pinned(self.name, path, body).await, path)
+            let Some(reply) =
+                self.unless_refused(self.gateway.pinned(self.name, path, body).await, path)
             else {
                 continue;
             };
-            assert!(reply.text.contains(last_event) && !reply.text.contains("event: error"), "{reply:?}");
-            let is_ours = |record: &&Value| record["request_id"].as_str() == reply.header("x-request-id");
+            assert!(
+                reply.text.contains(last_event) && !reply.text.contains("event: error"),
+                "{reply:?}"
+            );
+            let is_ours =
+                |record: &&Value| record["request_id"].as_str() == reply.header("x-request-id");
             let record = eventually("it is logged", async || {
-                self.gateway.place.lines("log.jsonl").iter().find(is_ours).cloned()
+                self.gateway
+                    .place
+                    .lines("log.jsonl")
+                    .iter()
+                    .find(is_ours)
+                    .cloned()
             })
             .await;
             assert!(
@@ -253,14 +330,25 @@ impl Subject<'_> {
     }
 }
 
-const DIALECTS: [&str; 7] =
-    ["openai", "llama.cpp", "llama.cpp-old", "vllm", "sglang", "ollama", "ai-toolkit"];
+const DIALECTS: [&str; 7] = [
+    "openai",
+    "llama.cpp",
+    "llama.cpp-old",
+    "vllm",
+    "sglang",
+    "ollama",
+    "ai-toolkit",
+];
 
 fn all_dialects(model_settings: &str) -> (Vec<Server>, Server) {
-    let sims: Vec<Server> =
-        DIALECTS.iter().map(|dialect| sim(&format!("--dialect {dialect} --context 2048"))).collect();
-    let backends =
-        DIALECTS.iter().zip(&sims).map(|(name, sim)| format!("[backends.'{name}']\nurl = '{}'\n", sim.url));
+    let sims: Vec<Server> = DIALECTS
+        .iter()
+        .map(|dialect| sim(&format!("--dialect {dialect} --context 2048")))
+        .collect();
+    let backends = DIALECTS
+        .iter()
+        .zip(&sims)
+        .map(|(name, sim)| format!("[backends.'{name}']\nurl = '{}'\n", sim.url));
     let place = Place::new();
     place.write_sim_tokenizer();
     // AI Toolkit, the last, does not say what its context is.
@@ -277,31 +365,58 @@ async fn every_simulated_dialect_is_identified_and_conforms() {
     let listed = gateway.get("/v1/models").await.json()["data"][0]["backends"].take();
     assert_eq!(
         column(items(&listed), "engine"),
-        json!(["openai", "llama.cpp", "llama.cpp", "vllm", "sglang", "ollama", "ai-toolkit"])
+        json!([
+            "openai",
+            "llama.cpp",
+            "llama.cpp",
+            "vllm",
+            "sglang",
+            "ollama",
+            "ai-toolkit"
+        ])
     );
     assert_eq!(
         column(items(&listed), "prompts"),
-        json!(["tokens", "tokens", "text", "tokens", "tokens", "text", "chat"])
+        json!([
+            "tokens", "tokens", "text", "tokens", "tokens", "text", "chat"
+        ])
     );
     for name in DIALECTS {
-        Subject { gateway: &gateway, name, text: SIM_TEXT }.conforms().await;
+        Subject {
+            gateway: &gateway,
+            name,
+            text: SIM_TEXT,
+        }
+        .conforms()
+        .await;
     }
 }
 
 #[tokio::test]
 async fn with_the_gateways_template_every_engine_gets_the_same_tokens() {
     let (_sims, gateway) = all_dialects("template = 'gateway'");
-    let body = json!({"messages": user("hi you"), "max_tokens": 2, "logprobs": true, "top_logprobs": 1});
+    let body =
+        json!({"messages": user("hi you"), "max_tokens": 2, "logprobs": true, "top_logprobs": 1});
     for name in &DIALECTS[..6] {
         let reply = gateway.pinned(name, CHAT, body.clone()).await.json();
         assert_eq!(
-            (&reply["usage"]["prompt_tokens"], &reply["choices"][0]["message"]["role"]),
+            (
+                &reply["usage"]["prompt_tokens"],
+                &reply["choices"][0]["message"]["role"]
+            ),
             (&json!(7), &json!("assistant")),
             "{name}"
         );
-        assert_eq!(items(&reply["choices"][0]["logprobs"]["content"]).len(), 2, "{name}");
+        assert_eq!(
+            items(&reply["choices"][0]["logprobs"]["content"]).len(),
+            2,
+            "{name}"
+        );
     }
-    let unlimited = gateway.pinned("vllm", CHAT, json!({"messages": user("hi you")})).await.json();
+    let unlimited = gateway
+        .pinned("vllm", CHAT, json!({"messages": user("hi you")}))
+        .await
+        .json();
     assert_eq!(unlimited["usage"]["total_tokens"], 2048);
     gateway
         .pinned("ai-toolkit", CHAT, json!({"messages": user("hi")}))
@@ -315,13 +430,27 @@ async fn with_the_gateways_template_every_engine_gets_the_same_tokens() {
 
 #[test]
 fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
-    let (good, old, place) =
-        (sim("--dialect vllm --context 64"), sim("--dialect llama.cpp-old --context 64"), Place::new());
-    let arguments = format!("doctor --tokenizer words --backend good={} --backend old={}", good.url, old.url);
-    let report: Value =
-        serde_json::from_str(&place.write_sim_tokenizer().run(&format!("{arguments} --json"), 0)).unwrap();
+    let (good, old, place) = (
+        sim("--dialect vllm --context 64"),
+        sim("--dialect llama.cpp-old --context 64"),
+        Place::new(),
+    );
+    let arguments = format!(
+        "doctor --tokenizer words --backend good={} --backend old={}",
+        good.url, old.url
+    );
+    let report: Value = serde_json::from_str(
+        &place
+            .write_sim_tokenizer()
+            .run(&format!("{arguments} --json"), 0),
+    )
+    .unwrap();
     let status = |backend: usize, feature: &str| {
-        items(&report["backends"][backend]["findings"]).iter().find(|it| it["feature"] == feature).unwrap()["status"].clone()
+        items(&report["backends"][backend]["findings"])
+            .iter()
+            .find(|it| it["feature"] == feature)
+            .unwrap()["status"]
+            .clone()
     };
     for (feature, expected) in [
         ("token-array prompt", "mended"),
@@ -331,12 +460,22 @@ fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
         ("prompt past the context", "refused"),
         ("the model's chat template", "unmended"),
     ] {
-        assert_eq!((status(0, feature), status(1, feature)), (json!("works"), json!(expected)), "{feature}");
+        assert_eq!(
+            (status(0, feature), status(1, feature)),
+            (json!("works"), json!(expected)),
+            "{feature}"
+        );
     }
-    assert_eq!(report["agreement"], json!({"tokenizer": true, "template": false, "greedy_output": true}));
+    assert_eq!(
+        report["agreement"],
+        json!({"tokenizer": true, "template": false, "greedy_output": true})
+    );
     assert!(
         place
-            .run(&format!("{arguments} --backend gone={}", unused_address()), 1)
+            .run(
+                &format!("{arguments} --backend gone={}", unused_address()),
+                1
+            )
             .contains("backend `gone` is not available")
     );
 }

@@ -24,29 +24,48 @@ fn one_request_per_user_gives_the_figures_of_a_sustained_load() {
     assert_near(&b["output_tokens_per_s"], 2260.0, 0.05);
     assert_near(&b["in_flight_mean"], 32.0, 0.03);
     assert_near(&b["ttft_ms"]["p90"], 75.0, 0.4);
-    assert_eq!(comparison(&summary, "output_tokens_per_s")["verdict"], "better");
-    assert_eq!((&b["requests"], place.lines("out/requests.jsonl").len()), (&json!(96), 192));
+    assert_eq!(
+        comparison(&summary, "output_tokens_per_s")["verdict"],
+        "better"
+    );
+    assert_eq!(
+        (&b["requests"], place.lines("out/requests.jsonl").len()),
+        (&json!(96), 192)
+    );
 }
 
 #[test]
 fn each_load_of_a_sweep_is_reached_or_gets_no_verdict() {
     let (engine, place) = (sim("--ttft 600ms"), Place::new());
-    let arguments =
-        format!("--rounds 1 --warmup 0 --prompt-tokens 8 --output-tokens 1 {}", two(&engine, &engine));
+    let arguments = format!(
+        "--rounds 1 --warmup 0 --prompt-tokens 8 --output-tokens 1 {}",
+        two(&engine, &engine)
+    );
     let summary = place.bench("steady", &format!("--concurrency 32,256 {arguments}"));
     for (result, users) in [(&summary["results"][0], 32), (&summary["results"][2], 256)] {
         assert_eq!(result["requests"], 2 * users);
         assert_near(&result["in_flight_mean"], users.into(), 0.1);
     }
-    let summary = place.bench("cold", &format!("--concurrency 256 --requests 20 --burst {arguments}"));
+    let summary = place.bench(
+        "cold",
+        &format!("--concurrency 256 --requests 20 --burst {arguments}"),
+    );
     assert_eq!(warnings(&summary), ["load-not-reached"; 2]);
-    assert!(summary["comparisons"][0]["sentence"].as_str().unwrap().contains("the load was not reached"));
+    assert!(
+        summary["comparisons"][0]["sentence"]
+            .as_str()
+            .unwrap()
+            .contains("the load was not reached")
+    );
 }
 
 #[test]
 fn a_short_poisson_round_offers_the_rate_on_its_label() {
     let (engine, place) = (sim("--ttft 30ms"), Place::new());
-    place.write("p.toml", "rounds = 3\nwarmup = 0\n[load]\nrate = 18.3\narrivals = 'poisson'\nrequests = 8");
+    place.write(
+        "p.toml",
+        "rounds = 3\nwarmup = 0\n[load]\nrate = 18.3\narrivals = 'poisson'\nrequests = 8",
+    );
     let summary = place.bench("out", &format!("p.toml --backend a={}", engine.url));
     assert_near(&summary["results"][0]["offered_per_s"], 18.3, 0.05);
 }
@@ -57,7 +76,10 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
     place.write("p.toml", "rounds = 2\nwarmup = 0\n[workload]\noutput_tokens = 1\n[load]\nrate = [12, 28]\nrequests = 14\n[slo]\nttft = '1m'");
     let summary = place.bench("out", &format!("p.toml {}", two(&engine, &engine)));
     assert_eq!(warnings(&summary), ["overloaded"; 2]);
-    assert_eq!(summary["capacity"][0], json!({"backend": "a", "rate": 12.0, "failed_at": 28.0}));
+    assert_eq!(
+        summary["capacity"][0],
+        json!({"backend": "a", "rate": 12.0, "failed_at": 28.0})
+    );
     assert_near(&summary["results"][2]["requests_per_s"], 20.0, 0.15);
     let voided = |metric| {
         let at_28 = |it: &&serde_json::Value| it["load"]["rate"] == 28.0 && it["metric"] == metric;
@@ -68,50 +90,83 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
 
 #[test]
 fn tpot_is_true_with_blank_and_packed_tokens_and_itl_is_not_compared_across_packings() {
-    let (blank, packed, place) =
-        (sim("--itl 10ms --fault blank-tokens"), sim("--itl 10ms --tokens-per-event 4"), Place::new());
+    let (blank, packed, place) = (
+        sim("--itl 10ms --fault blank-tokens"),
+        sim("--itl 10ms --tokens-per-event 4"),
+        Place::new(),
+    );
     let summary = place.bench(
         "out",
-        &format!("--endpoint chat --rounds 2 --requests 3 --warmup 0 {}", two(&blank, &packed)),
+        &format!(
+            "--endpoint chat --rounds 2 --requests 3 --warmup 0 {}",
+            two(&blank, &packed)
+        ),
     );
     for result in items(&summary["results"]) {
         assert_near(&result["tpot_ms"]["p50"], 10.0, 0.1);
     }
     assert_eq!(warnings(&summary), ["token-packing"]);
     assert_eq!(comparison(&summary, "itl_p50")["verdict"], "not-comparable");
-    assert_ne!(comparison(&summary, "tpot_p50")["verdict"], "not-comparable");
+    assert_ne!(
+        comparison(&summary, "tpot_p50")["verdict"],
+        "not-comparable"
+    );
 }
 
 #[test]
 fn a_slow_start_is_warmed_away_or_warned_of() {
     let run = |arguments: &str| {
         let engine = sim("--ttft 25ms --slow-start 14");
-        Place::new()
-            .bench("out", &format!("--output-tokens 1 --rounds 2 {arguments} --backend a={}", engine.url))
+        Place::new().bench(
+            "out",
+            &format!(
+                "--output-tokens 1 --rounds 2 {arguments} --backend a={}",
+                engine.url
+            ),
+        )
     };
     let summary = run("");
-    assert!((25.0..100.0).contains(&number(&summary["results"][0]["ttft_ms"]["p90"])), "{summary}");
+    assert!(
+        (25.0..100.0).contains(&number(&summary["results"][0]["ttft_ms"]["p90"])),
+        "{summary}"
+    );
     assert_eq!(warnings(&summary), [""; 0]);
     assert_eq!(warnings(&run("--warmup 2")), ["still-warming"]);
 }
 
 #[test]
 fn an_engine_that_stops_when_it_likes_is_compared_on_its_pace_at_one_user() {
-    let (held, free, place) =
-        (sim("--ttft 5ms --itl 1ms"), sim("--ttft 60ms --itl 4ms --dialect ollama"), Place::new());
-    let summary = place.bench("out", &format!("--rounds 4 --requests 3 --warmup 1 {}", two(&held, &free)));
+    let (held, free, place) = (
+        sim("--ttft 5ms --itl 1ms"),
+        sim("--ttft 60ms --itl 4ms --dialect ollama"),
+        Place::new(),
+    );
+    let summary = place.bench(
+        "out",
+        &format!("--rounds 4 --requests 3 --warmup 1 {}", two(&held, &free)),
+    );
     let verdicts = ["ttft_p50", "tpot_p50", "e2e_p50", "output_tokens_per_s"]
         .map(|metric| &comparison(&summary, metric)["verdict"]);
-    assert_eq!(verdicts, ["worse", "worse", "not-comparable", "not-comparable"]);
+    assert_eq!(
+        verdicts,
+        ["worse", "worse", "not-comparable", "not-comparable"]
+    );
 }
 
 #[tokio::test]
 async fn requests_that_the_bench_did_not_send_withhold_the_verdict() {
-    let (quiet, shared, place) = (sim("--ttft 40ms"), sim("--ttft 40ms --itl 10ms"), Place::new());
+    let (quiet, shared, place) = (
+        sim("--ttft 40ms"),
+        sim("--ttft 40ms --itl 10ms"),
+        Place::new(),
+    );
     let _stranger = shared.open_stream("a", 100_000).await;
     let summary = place.bench(
         "out",
-        &format!("--rounds 2 --requests 4 --warmup 0 --output-tokens 2 {}", two(&quiet, &shared)),
+        &format!(
+            "--rounds 2 --requests 4 --warmup 0 --output-tokens 2 {}",
+            two(&quiet, &shared)
+        ),
     );
     assert_eq!(
         (warnings(&summary), &summary["comparisons"][0]["verdict"]),
@@ -121,9 +176,15 @@ async fn requests_that_the_bench_did_not_send_withhold_the_verdict() {
 
 #[test]
 fn one_name_does_not_hide_two_sizes_of_model() {
-    let [small, large] =
-        [135, 360].map(|millions| sim(&format!("--dialect llama.cpp --parameters {millions}000000")));
-    let printed = Place::new().run(&format!("bench smoke --model smol {}", two(&small, &large)), 0);
+    let [small, large] = [135, 360].map(|millions| {
+        sim(&format!(
+            "--dialect llama.cpp --parameters {millions}000000"
+        ))
+    });
+    let printed = Place::new().run(
+        &format!("bench smoke --model smol {}", two(&small, &large)),
+        0,
+    );
     assert!(
         unwrapped(&printed).contains("different models: they have 135M and 360M parameters"),
         "{printed}"

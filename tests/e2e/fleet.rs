@@ -25,7 +25,12 @@ fn image() -> Value {
 async fn a_clients_mistake_ejects_nobody_and_no_engines_words_reach_the_log() {
     let engine = sim("--dialect llama.cpp");
     let gateway = up(&probed("a", &engine), 1).await;
-    for body in [image(), image(), json!({"messages": [{"content": "my secret"}]}), image()] {
+    for body in [
+        image(),
+        image(),
+        json!({"messages": [{"content": "my secret"}]}),
+        image(),
+    ] {
         gateway.post(CHAT, body).await.assert_error(400, &[]);
     }
     gateway
@@ -35,19 +40,43 @@ async fn a_clients_mistake_ejects_nobody_and_no_engines_words_reach_the_log() {
     gateway.records(5).await;
     let stats = gateway.get("/stats").await;
     assert_eq!(stats.json()["backends"][0]["up"], true);
-    assert!(!(stats.text + &gateway.place.read("log.jsonl") + &gateway.process.log()).contains("secret"));
-    assert_eq!(gateway.post(COMPLETIONS, json!({"prompt": "!busy"})).await.header("retry-after"), Some("7"));
+    assert!(
+        !(stats.text + &gateway.place.read("log.jsonl") + &gateway.process.log())
+            .contains("secret")
+    );
+    assert_eq!(
+        gateway
+            .post(COMPLETIONS, json!({"prompt": "!busy"}))
+            .await
+            .header("retry-after"),
+        Some("7")
+    );
 }
 
 #[tokio::test]
 async fn images_and_long_prompts_go_to_a_backend_that_can_take_them() {
-    let (plain, seeing) = (sim("--dialect llama.cpp --context 8"), sim("--dialect llama.cpp --vision"));
-    let gateway =
-        up(&format!("[models.sim]\npolicy = 'failover'\n{}{}", probed("a", &plain), probed("b", &seeing)), 2)
-            .await;
+    let (plain, seeing) = (
+        sim("--dialect llama.cpp --context 8"),
+        sim("--dialect llama.cpp --vision"),
+    );
+    let gateway = up(
+        &format!(
+            "[models.sim]\npolicy = 'failover'\n{}{}",
+            probed("a", &plain),
+            probed("b", &seeing)
+        ),
+        2,
+    )
+    .await;
     assert_eq!(gateway.post(CHAT, image()).await.backend(), "b");
     assert_eq!(gateway.records(1).await.len(), 1, "it was not tried first");
-    assert_eq!(gateway.post(COMPLETIONS, json!({"prompt": "word ".repeat(20)})).await.backend(), "b");
+    assert_eq!(
+        gateway
+            .post(COMPLETIONS, json!({"prompt": "word ".repeat(20)}))
+            .await
+            .backend(),
+        "b"
+    );
 }
 
 #[tokio::test]
@@ -67,13 +96,24 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
         for pauses in [3, 5] {
             before = number(&bad.state().await["requests"]);
             while gateway.process.log().matches("ejected after").count() < pauses {
-                let _ =
-                    gateway.request(COMPLETIONS, &hello()).timeout(Duration::from_millis(250)).send().await;
+                let _ = gateway
+                    .request(COMPLETIONS, &hello())
+                    .timeout(Duration::from_millis(250))
+                    .send()
+                    .await;
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         }
-        assert_eq!(number(&bad.state().await["requests"]) - before, 2.0, "one trial after each pause");
-        assert!(gateway.process.log().contains("for 1.6s"), "{}", gateway.process.log());
+        assert_eq!(
+            number(&bad.state().await["requests"]) - before,
+            2.0,
+            "one trial after each pause"
+        );
+        assert!(
+            gateway.process.log().contains("for 1.6s"),
+            "{}",
+            gateway.process.log()
+        );
         assert!(gateway.get("/stats").await.json()["backends"][0]["reason"].is_string());
     }
 }
@@ -81,10 +121,16 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
 #[tokio::test]
 async fn running_out_of_descriptors_is_not_held_against_a_backend() {
     let (engine, place) = (sim("--itl 1s"), Place::new());
-    place.write("c.toml", backend("a", &engine.url) + "[limits]\nbatch_concurrency = 200");
+    place.write(
+        "c.toml",
+        backend("a", &engine.url) + "[limits]\nbatch_concurrency = 200",
+    );
     let mut command = std::process::Command::new("sh");
     command
-        .args(["-c", &format!("ulimit -n 64; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0")])
+        .args([
+            "-c",
+            &format!("ulimit -n 64; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0"),
+        ])
         .current_dir(place.path(""));
     let gateway = Server::from_command(place, command);
     gateway.until_logged(" up backend", 1).await;
@@ -110,24 +156,36 @@ async fn a_request_is_never_sent_again_unrecorded() {
                 let completion = |stream: &mut std::net::TcpStream| {
                     std::thread::sleep(std::time::Duration::from_millis(30));
                     let mut request = [0; 4096];
-                    stream.read(&mut request).is_ok() && request.starts_with(b"POST /v1/completions")
+                    stream.read(&mut request).is_ok()
+                        && request.starts_with(b"POST /v1/completions")
                 };
                 if completion(&mut stream) {
-                    _ = write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                    _ = write!(
+                        stream,
+                        "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}",
+                        body.len()
+                    );
                     completion(&mut stream);
                 } else {
-                    _ = write!(stream, "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n");
+                    _ = write!(
+                        stream,
+                        "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n"
+                    );
                 }
             });
         }
     });
-    for (retries, status, outcomes) in
-        [(0, 502, json!(["ok", "error"])), (1, 200, json!(["ok", "error", "ok"]))]
-    {
+    for (retries, status, outcomes) in [
+        (0, 502, json!(["ok", "error"])),
+        (1, 200, json!(["ok", "error", "ok"])),
+    ] {
         let gateway = gateway(&format!("retries = {retries}\n{}", backend("a", &url)));
         gateway.post(COMPLETIONS, hello()).await.json();
         assert_eq!(gateway.post(COMPLETIONS, hello()).await.status, status);
-        assert_eq!(column(&gateway.records(items(&outcomes).len()).await, "outcome"), outcomes);
+        assert_eq!(
+            column(&gateway.records(items(&outcomes).len()).await, "outcome"),
+            outcomes
+        );
     }
 }
 
@@ -136,7 +194,10 @@ async fn a_gateway_that_lists_itself_refuses_the_loop() {
     let (place, address) = (Place::new(), unused_address());
     place.write("c.toml", backend("a", &address));
     let gateway = Server::start(place, &format!("serve -c c.toml --listen {address}"));
-    gateway.post(COMPLETIONS, hello()).await.assert_error(508, &["came back"]);
+    gateway
+        .post(COMPLETIONS, hello())
+        .await
+        .assert_error(508, &["came back"]);
 }
 
 #[tokio::test]
@@ -149,34 +210,58 @@ async fn ids_in_any_field_are_checked_for_sglang() {
         ("stop_token_ids", json!([999_999])),
         ("logit_bias", json!({"-5": 1})),
     ] {
-        gateway.post(CHAT, json!({"messages": user("a"), key: ids})).await.assert_error(400, &[key]);
+        gateway
+            .post(CHAT, json!({"messages": user("a"), key: ids}))
+            .await
+            .assert_error(400, &[key]);
     }
-    gateway.post(CHAT, json!({"messages": user("a"), "logit_bias": {"5": -100}})).await.json();
+    gateway
+        .post(
+            CHAT,
+            json!({"messages": user("a"), "logit_bias": {"5": -100}}),
+        )
+        .await
+        .json();
 }
 
 #[tokio::test]
 async fn pings_do_not_defeat_the_idle_timeout_and_a_stream_kept_alive_can_still_be_retried() {
     let (late, good) = (sim("--fault late-error --ttft 200ms"), sim(""));
-    let settings = "[timeouts]\nidle = '300ms'\nkeep_alive = '50ms'\n[models.sim]\npolicy = 'failover'\n";
-    let gateway = gateway(&format!("{settings}{}{}", backend("a", &late.url), backend("b", &good.url)));
-    let reply = gateway.post(COMPLETIONS, json!({"prompt": "a", "stream": true})).await;
+    let settings =
+        "[timeouts]\nidle = '300ms'\nkeep_alive = '50ms'\n[models.sim]\npolicy = 'failover'\n";
+    let gateway = gateway(&format!(
+        "{settings}{}{}",
+        backend("a", &late.url),
+        backend("b", &good.url)
+    ));
+    let reply = gateway
+        .post(COMPLETIONS, json!({"prompt": "a", "stream": true}))
+        .await;
     assert!(
         reply.text.starts_with(": keep-alive\n\n")
             && reply.text.contains("\"length\"")
             && !reply.text.contains("error"),
         "{reply:?}"
     );
-    let reply = gateway.pinned("b", COMPLETIONS, json!({"prompt": "!ping", "stream": true})).await;
+    let reply = gateway
+        .pinned("b", COMPLETIONS, json!({"prompt": "!ping", "stream": true}))
+        .await;
     assert!(reply.text.contains("`timeouts.idle`"), "{reply:?}");
 }
 
 #[tokio::test]
 async fn a_limit_on_file_size_costs_lines_and_not_the_process() {
     let (engine, place) = (sim(""), Place::new());
-    place.write("c.toml", format!("request_log = 'log'\n{}", backend("a", &engine.url)));
+    place.write(
+        "c.toml",
+        format!("request_log = 'log'\n{}", backend("a", &engine.url)),
+    );
     let mut command = std::process::Command::new("sh");
     command
-        .args(["-c", &format!("ulimit -f 1; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0")])
+        .args([
+            "-c",
+            &format!("ulimit -f 1; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0"),
+        ])
         .current_dir(place.path(""));
     let gateway = Server::from_command(place, command);
     for _ in 0..5 {
@@ -187,35 +272,89 @@ async fn a_limit_on_file_size_costs_lines_and_not_the_process() {
 
 #[tokio::test]
 async fn a_pulled_model_is_served_and_a_silent_backend_holds_nothing_up() {
-    let (engine, silent) = (sim("--dialect ollama"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let gateway =
-        up(&(probed("a", &engine) + &backend("silent", &silent.local_addr().unwrap().to_string())), 1).await;
-    engine.post("/api/pull", json!({"model": "new"})).await.json();
-    assert_eq!(gateway.post(CHAT, json!({"model": "new", "messages": user("a")})).await.backend(), "a");
-    let arguments =
-        format!("--gateway {} --model new --endpoint chat --file prompts --rounds 1 --warmup 0", gateway.url);
+    let (engine, silent) = (
+        sim("--dialect ollama"),
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
+    let gateway = up(
+        &(probed("a", &engine) + &backend("silent", &silent.local_addr().unwrap().to_string())),
+        1,
+    )
+    .await;
+    engine
+        .post("/api/pull", json!({"model": "new"}))
+        .await
+        .json();
     assert_eq!(
-        column(items(&Place::new().write("prompts", "a").bench("out", &arguments)["results"]), "backend"),
+        gateway
+            .post(CHAT, json!({"model": "new", "messages": user("a")}))
+            .await
+            .backend(),
+        "a"
+    );
+    let arguments = format!(
+        "--gateway {} --model new --endpoint chat --file prompts --rounds 1 --warmup 0",
+        gateway.url
+    );
+    assert_eq!(
+        column(
+            items(&Place::new().write("prompts", "a").bench("out", &arguments)["results"]),
+            "backend"
+        ),
         json!(["a"])
     );
 }
 
 #[tokio::test]
 async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
-    let (first, second) =
-        (sim("--dialect llama.cpp --model /a.gguf"), sim("--dialect llama.cpp --model /a.gguf"));
-    let backends =
-        [("a", &first), ("b", &second)].map(|(name, engine)| probed(name, engine) + "model = 'm'\n").concat();
-    let mut gateway = up(&format!("api_keys = [{{ key = 'hidden', name = 'search' }}]\n{backends}"), 2).await;
-    let key = [("authorization".parse().unwrap(), "Bearer hidden".parse().unwrap())].into_iter().collect();
-    gateway.client = reqwest::Client::builder().no_proxy().default_headers(key).build().unwrap();
+    let (first, second) = (
+        sim("--dialect llama.cpp --model /a.gguf"),
+        sim("--dialect llama.cpp --model /a.gguf"),
+    );
+    let backends = [("a", &first), ("b", &second)]
+        .map(|(name, engine)| probed(name, engine) + "model = 'm'\n")
+        .concat();
+    let mut gateway = up(
+        &format!("api_keys = [{{ key = 'hidden', name = 'search' }}]\n{backends}"),
+        2,
+    )
+    .await;
+    let key = [(
+        "authorization".parse().unwrap(),
+        "Bearer hidden".parse().unwrap(),
+    )]
+    .into_iter()
+    .collect();
+    gateway.client = reqwest::Client::builder()
+        .no_proxy()
+        .default_headers(key)
+        .build()
+        .unwrap();
     assert_eq!(
-        gateway.post("/v1/messages/count_tokens", json!({"messages": user("a b")})).await.json(),
+        gateway
+            .post(
+                "/v1/messages/count_tokens",
+                json!({"messages": user("a b")})
+            )
+            .await
+            .json(),
         json!({"input_tokens": 7})
     );
-    assert_eq!(gateway.post("/rerank", json!({"query": "a", "documents": ["b"]})).await.json()["model"], "m");
-    let native = gateway.post("/completion", json!({"prompt": "a", "stream": true})).await.text;
-    assert!(native.contains("\"stop\":true") && !native.contains("gguf"), "{native}");
+    assert_eq!(
+        gateway
+            .post("/rerank", json!({"query": "a", "documents": ["b"]}))
+            .await
+            .json()["model"],
+        "m"
+    );
+    let native = gateway
+        .post("/completion", json!({"prompt": "a", "stream": true}))
+        .await
+        .text;
+    assert!(
+        native.contains("\"stop\":true") && !native.contains("gguf"),
+        "{native}"
+    );
     let form = |model: &str| {
         format!("--x\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\n{model}\r\n--x--\r\n")
     };
@@ -229,41 +368,83 @@ async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
         (&form("/a.gguf"), Some("text/plain; charset=utf-8"))
     );
 
-    let made = gateway.pinned("b", "/v1/responses", json!({"input": "a"})).await.json();
-    for id in [made["id"].as_str().unwrap(), &format!("resp_{}", first.process.child.id())] {
-        assert_eq!(gateway.get(&format!("/v1/responses/{id}")).await.json()["status"], "completed");
+    let made = gateway
+        .pinned("b", "/v1/responses", json!({"input": "a"}))
+        .await
+        .json();
+    for id in [
+        made["id"].as_str().unwrap(),
+        &format!("resp_{}", first.process.child.id()),
+    ] {
+        assert_eq!(
+            gateway.get(&format!("/v1/responses/{id}")).await.json()["status"],
+            "completed"
+        );
     }
-    let refusal: Value =
-        serde_json::from_str(&gateway.post("/v1/messages", json!({"model": "x"})).await.text).unwrap();
-    assert_eq!((&refusal["type"], &refusal["error"]["type"]), (&json!("error"), &json!("not_found_error")));
+    let refusal: Value = serde_json::from_str(
+        &gateway
+            .post("/v1/messages", json!({"model": "x"}))
+            .await
+            .text,
+    )
+    .unwrap();
+    assert_eq!(
+        (&refusal["type"], &refusal["error"]["type"]),
+        (&json!("error"), &json!("not_found_error"))
+    );
     assert!(gateway.get("/").await.text.contains("<title>Paceline"));
 
     let records = gateway.records(7).await;
     assert_eq!(
-        [&records[2]["key"], &records[2]["endpoint"], &records[2]["output_tokens"]],
+        [
+            &records[2]["key"],
+            &records[2]["endpoint"],
+            &records[2]["output_tokens"]
+        ],
         [&json!("search"), &json!("/completion"), &json!(1)]
     );
     assert_eq!(
-        gateway.metric("paceline_key_tokens_total", &["key=\"search\"", "/v1/rerank", "prompt"]).await,
+        gateway
+            .metric(
+                "paceline_key_tokens_total",
+                &["key=\"search\"", "/v1/rerank", "prompt"]
+            )
+            .await,
         2.0
     );
     assert!(!gateway.place.read("log.jsonl").contains("hidden"));
 }
 
 #[tokio::test]
-async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fields_that_it_refuses() {
+async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fields_that_it_refuses()
+ {
     let (engine, place) = (sim("--refuses ignore_eos,top_p,max_tokens"), Place::new());
     let config = format!(
         "[backends.a]\nengine = 'openai'\nprompts = 'chat'\napi_base = '{}/v1?api-version=1'\nheaders = {{ x-team = 'a', api-key = {{ env = 'UPSTREAM_KEY' }} }}",
         engine.url
     );
-    gateway(&config).post(CHAT, json!({"messages": user("a"), "max_completion_tokens": 2})).await.json();
+    gateway(&config)
+        .post(
+            CHAT,
+            json!({"messages": user("a"), "max_completion_tokens": 2}),
+        )
+        .await
+        .json();
     let headers = engine.state().await["headers"].take();
-    assert_eq!([&headers["x-team"], &headers["api-key"]], ["a", "upstream-secret"]);
+    assert_eq!(
+        [&headers["x-team"], &headers["api-key"]],
+        ["a", "upstream-secret"]
+    );
     let summary = place
         .write("c.toml", config)
         .write("prompts", "a\nb")
-        .bench("out", "-c c.toml --endpoint chat --file prompts --rounds 1 --warmup 0");
-    assert_eq!((&summary["results"][0]["failed"], warnings(&summary)), (&json!(0), vec!["refused-fields"]));
+        .bench(
+            "out",
+            "-c c.toml --endpoint chat --file prompts --rounds 1 --warmup 0",
+        );
+    assert_eq!(
+        (&summary["results"][0]["failed"], warnings(&summary)),
+        (&json!(0), vec!["refused-fields"])
+    );
     assert!(!place.read("out/run.json").contains("secret"));
 }

@@ -12,7 +12,11 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
     let (sound, hung, place) = (sim(""), sim("--fault hang"), Place::new());
     place.write(
         "c.toml",
-        format!("[timeouts]\nfirst_token = '500ms'\n{}{}", backend("a", &sound.url), backend("b", &hung.url)),
+        format!(
+            "[timeouts]\nfirst_token = '500ms'\n{}{}",
+            backend("a", &sound.url),
+            backend("b", &hung.url)
+        ),
     );
     let printed = unwrapped(&place.run("bench -c c.toml --positions 0 --out out", 1));
     assert!(
@@ -22,7 +26,13 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
     );
     assert_eq!(hung.state().await["requests"], 3);
     let summary = place.json("out/summary.json");
-    assert_eq!((&summary["results"][0]["exact"], &summary["results"][1]["failed"]), (&json!(100), &json!(2)));
+    assert_eq!(
+        (
+            &summary["results"][0]["exact"],
+            &summary["results"][1]["failed"]
+        ),
+        (&json!(100), &json!(2))
+    );
     assert!(!warnings(&summary).contains(&"incomplete"));
 }
 
@@ -34,7 +44,11 @@ fn a_command_that_dies_is_named_with_its_log() {
     );
     place.write(
         "c.toml",
-        format!("{}command = '{dies}'\n{}", backend("dies", &address), backend("sound", &sound.url)),
+        format!(
+            "{}command = '{dies}'\n{}",
+            backend("dies", &address),
+            backend("sound", &sound.url)
+        ),
     );
     let printed = unwrapped(&place.run("bench -c c.toml --out out --rounds 2 --warmup 0", 1));
     assert!(
@@ -49,12 +63,22 @@ async fn a_killed_bench_leaves_no_engine_running() {
     let (place, address) = (Place::new(), unused_address());
     place.write(
         "c.toml",
-        format!("{}command = '{BINARY} sim --listen {address} & wait'", backend("a", &address)),
+        format!(
+            "{}command = '{BINARY} sim --listen {address} & wait'",
+            backend("a", &address)
+        ),
     );
-    let (bench, _) = Process::start(place.command("bench -c c.toml --warmup 0 --requests 9999 --out out"));
-    eventually("a request is recorded", async || place.lines_so_far("out/requests.jsonl").pop()).await;
+    let (bench, _) =
+        Process::start(place.command("bench -c c.toml --warmup 0 --requests 9999 --out out"));
+    eventually("a request is recorded", async || {
+        place.lines_so_far("out/requests.jsonl").pop()
+    })
+    .await;
     bench.signal(Signal::KILL);
-    eventually("the engine is gone", async || TcpStream::connect(&address).err()).await;
+    eventually("the engine is gone", async || {
+        TcpStream::connect(&address).err()
+    })
+    .await;
 }
 
 #[test]
@@ -64,10 +88,16 @@ fn our_own_lack_of_descriptors_is_no_failure_of_the_engine() {
         "ulimit -n 64; exec {BINARY} bench --concurrency 200 --burst --warmup 0 --out out --backend a={}",
         engine.url
     );
-    let output =
-        std::process::Command::new("sh").args(["-c", &bench]).current_dir(place.path("")).output().unwrap();
+    let output = std::process::Command::new("sh")
+        .args(["-c", &bench])
+        .current_dir(place.path(""))
+        .output()
+        .unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && said.contains("raise `ulimit -n`"), "{said}");
+    assert!(
+        output.status.code() == Some(1) && said.contains("raise `ulimit -n`"),
+        "{said}"
+    );
     place.run("report out", 0);
     assert_eq!(place.json("out/summary.json")["results"][0]["failed"], 0);
 }

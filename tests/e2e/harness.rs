@@ -54,7 +54,11 @@ impl Place {
 
     /// For a file that is being waited for.
     pub(crate) fn lines_so_far(&self, name: &str) -> Vec<Value> {
-        if self.path(name).exists() { self.lines(name) } else { Vec::new() }
+        if self.path(name).exists() {
+            self.lines(name)
+        } else {
+            Vec::new()
+        }
     }
 
     pub(crate) fn command(&self, arguments: &str) -> Command {
@@ -71,7 +75,11 @@ impl Place {
     pub(crate) fn run(&self, arguments: &str, status: i32) -> String {
         let output = self.command(arguments).output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert_eq!(output.status.code(), Some(status), "paceline {arguments}\n{text}");
+        assert_eq!(
+            output.status.code(),
+            Some(status),
+            "paceline {arguments}\n{text}"
+        );
         text
     }
 
@@ -88,8 +96,10 @@ impl Place {
                 .map(|rest| char::from(b'a' + (rest % 26) as u8))
                 .collect::<String>()
         };
-        let vocab: Value =
-            (0..18_000).map(|id| (spell(id), id)).chain([("<unk>".to_owned(), 18_000)]).collect();
+        let vocab: Value = (0..18_000)
+            .map(|id| (spell(id), id))
+            .chain([("<unk>".to_owned(), 18_000)])
+            .collect();
         let template = "<system> Be brief. {% for m in messages %}<{{ m.role }}> {{ m.content }} {% endfor %}<assistant>";
         std::fs::create_dir_all(self.path("words")).unwrap();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"});
@@ -97,7 +107,10 @@ impl Place {
             "words/tokenizer.json",
             json!({"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}).to_string(),
         )
-        .write("words/tokenizer_config.json", json!({"chat_template": template}).to_string())
+        .write(
+            "words/tokenizer_config.json",
+            json!({"chat_template": template}).to_string(),
+        )
     }
 }
 
@@ -109,16 +122,28 @@ pub(crate) struct Process {
 impl Process {
     /// The receiver gets the address that it says it listens on.
     pub(crate) fn start(mut command: Command) -> (Self, mpsc::Receiver<String>) {
-        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-        let (stderr, log, (found, address)) =
-            (child.stderr.take().unwrap(), Arc::<Mutex<String>>::default(), mpsc::channel());
+        let mut child = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (stderr, log, (found, address)) = (
+            child.stderr.take().unwrap(),
+            Arc::<Mutex<String>>::default(),
+            mpsc::channel(),
+        );
         let kept = log.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(stderr).lines().map_while(Result::ok) {
                 kept.lock().unwrap().extend([&line, "\n"]);
                 if let Some(start) = line.find("listening on http") {
-                    let _ = found
-                        .send(line[start + "listening on ".len()..].split('"').next().unwrap().to_owned());
+                    let _ = found.send(
+                        line[start + "listening on ".len()..]
+                            .split('"')
+                            .next()
+                            .unwrap()
+                            .to_owned(),
+                    );
                 }
             }
         });
@@ -134,7 +159,9 @@ impl Process {
     }
 
     pub(crate) async fn exit_code(&mut self) -> Option<i32> {
-        eventually("the process exits", async || self.child.try_wait().unwrap()).await.code()
+        eventually("the process exits", async || self.child.try_wait().unwrap())
+            .await
+            .code()
     }
 }
 
@@ -157,7 +184,10 @@ pub(crate) fn sim(options: &str) -> Server {
     let defaults = ["--listen 127.0.0.1:0", "--ttft 0ms", "--itl 0ms"]
         .into_iter()
         .filter(|default| !options.contains(default.split(' ').next().unwrap()));
-    Server::start(Place::new(), &format!("sim {} {options}", defaults.collect::<Vec<_>>().join(" ")))
+    Server::start(
+        Place::new(),
+        &format!("sim {} {options}", defaults.collect::<Vec<_>>().join(" ")),
+    )
 }
 
 /// The config of a backend for the model `sim`, which is not probed.
@@ -171,7 +201,10 @@ pub(crate) fn gateway(config: &str) -> Server {
 
 /// Logs its requests to `log.jsonl`.
 pub(crate) fn gateway_in(place: Place, config: &str) -> Server {
-    place.write("config.toml", format!("request_log = 'log.jsonl'\n{config}"));
+    place.write(
+        "config.toml",
+        format!("request_log = 'log.jsonl'\n{config}"),
+    );
     Server::start(place, "serve -c config.toml --listen 127.0.0.1:0")
 }
 
@@ -227,7 +260,11 @@ impl Server {
     }
 
     pub(crate) async fn pinned(&self, backend: &str, path: &str, body: Value) -> Reply {
-        Reply::of(self.request(path, &body).header("x-paceline-backend", backend)).await
+        Reply::of(
+            self.request(path, &body)
+                .header("x-paceline-backend", backend),
+        )
+        .await
     }
 
     pub(crate) async fn get(&self, path: &str) -> Reply {
@@ -236,10 +273,13 @@ impl Server {
 
     /// A stream that has begun and will take `tokens` tokens to end.
     pub(crate) async fn open_stream(&self, prompt: &str, tokens: u32) -> reqwest::Response {
-        self.request(COMPLETIONS, &json!({"prompt": prompt, "stream": true, "max_tokens": tokens}))
-            .send()
-            .await
-            .unwrap()
+        self.request(
+            COMPLETIONS,
+            &json!({"prompt": prompt, "stream": true, "max_tokens": tokens}),
+        )
+        .send()
+        .await
+        .unwrap()
     }
 
     /// A simulator's counts, and the latest request that it got.
@@ -267,15 +307,19 @@ impl Server {
 
     async fn metric_so_far(&self, name: &str, labels: &[&str]) -> Option<f64> {
         let page = self.get("/metrics").await.text;
-        let lines = page
-            .lines()
-            .filter(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)
+        let lines = page.lines().filter(|line| {
+            line.starts_with(name) && labels.iter().all(|label| line.contains(label))
+        });
+        lines
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .reduce(|a, b| a + b)
     }
 
     pub(crate) async fn until_metric(&self, name: &str, labels: &[&str], value: f64) {
         eventually(&format!("{name} {labels:?} is {value}"), async || {
-            self.metric_so_far(name, labels).await.filter(|&seen| seen == value)
+            self.metric_so_far(name, labels)
+                .await
+                .filter(|&seen| seen == value)
         })
         .await;
     }
@@ -339,7 +383,9 @@ impl Reply {
             .strip_suffix("data: [DONE]\n\n")
             .unwrap_or_else(|| panic!("{self:?}"))
             .split_terminator("\n\n");
-        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+        events
+            .map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap())
+            .collect()
     }
 
     /// Checks the status, the envelope, and that the message has each of `words`.
@@ -352,7 +398,9 @@ impl Reply {
             ["message", "type", "param", "code"]
         );
         assert!(
-            words.iter().all(|word| error["message"].as_str().unwrap().contains(word)),
+            words
+                .iter()
+                .all(|word| error["message"].as_str().unwrap().contains(word)),
             "{error} lacks one of {words:?}"
         );
     }
@@ -384,24 +432,34 @@ pub(crate) fn column<'a>(rows: impl IntoIterator<Item = &'a Value>, key: &str) -
 
 #[track_caller]
 pub(crate) fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+    value
+        .as_f64()
+        .unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
 /// The kinds of a summary's warnings, but for the one that every short run has.
 pub(crate) fn warnings(summary: &Value) -> Vec<&str> {
-    let kinds = items(&summary["warnings"]).iter().filter_map(|warning| warning["kind"].as_str());
+    let kinds = items(&summary["warnings"])
+        .iter()
+        .filter_map(|warning| warning["kind"].as_str());
     kinds.filter(|kind| *kind != "few-samples").collect()
 }
 
 /// The first comparison on a metric.
 #[track_caller]
 pub(crate) fn comparison<'a>(summary: &'a Value, metric: &str) -> &'a Value {
-    items(&summary["comparisons"]).iter().find(|it| it["metric"] == metric).expect("the metric is compared")
+    items(&summary["comparisons"])
+        .iter()
+        .find(|it| it["metric"] == metric)
+        .expect("the metric is compared")
 }
 
 #[track_caller]
 pub(crate) fn assert_near(value: &Value, truth: f64, share: f64) {
-    assert!((number(value) / truth - 1.0).abs() <= share, "{value} is not within {share} of {truth}");
+    assert!(
+        (number(value) / truth - 1.0).abs() <= share,
+        "{value} is not within {share} of {truth}"
+    );
 }
 
 /// With each run of spaces and line breaks as one space.
@@ -410,7 +468,9 @@ pub(crate) fn unwrapped(text: &str) -> String {
 }
 
 pub(crate) fn items(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("{value} is not an array"))
+    value
+        .as_array()
+        .unwrap_or_else(|| panic!("{value} is not an array"))
 }
 
 pub(crate) fn repository() -> &'static Path {

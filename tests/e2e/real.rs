@@ -9,22 +9,33 @@ use crate::harness::*;
 const CAPITAL: [u32; 5] = [504, 3575, 282, 4649, 314];
 
 fn variable(name: &str) -> String {
-    std::env::var(name)
-        .unwrap_or_else(|_| panic!("{name} is not set: run this through scripts/ci/check-engines.sh"))
+    std::env::var(name).unwrap_or_else(|_| {
+        panic!("{name} is not set: run this through scripts/ci/check-engines.sh")
+    })
 }
 
 /// The names of the engines, the bundled one last, and a config with them all.
 fn engines(model_settings: &str) -> (Vec<String>, String) {
     let urls = variable("ENGINE_URLS");
-    let pairs: Vec<(&str, &str)> = urls.split(' ').filter_map(|pair| pair.split_once('=')).collect();
-    let backends: String =
-        pairs.iter().map(|(name, url)| format!("[backends.{name}]\nurl = '{url}'\n")).collect();
+    let pairs: Vec<(&str, &str)> = urls
+        .split(' ')
+        .filter_map(|pair| pair.split_once('='))
+        .collect();
+    let backends: String = pairs
+        .iter()
+        .map(|(name, url)| format!("[backends.{name}]\nurl = '{url}'\n"))
+        .collect();
     let local = format!(
         "[backends.local]\nengine = 'local'\nmodel = 'smol'\nweights = '{}'",
         variable("ENGINE_MODEL")
     );
     (
-        pairs.iter().map(|(name, _)| *name).chain(["local"]).map(str::to_owned).collect(),
+        pairs
+            .iter()
+            .map(|(name, _)| *name)
+            .chain(["local"])
+            .map(str::to_owned)
+            .collect(),
         format!("[models.smol]\n{model_settings}\n{backends}{local}"),
     )
 }
@@ -40,15 +51,28 @@ async fn every_engine_conforms_with_only_its_own_tokenizer() {
     let gateway = gateway(&config);
     for name in &names {
         let reply = gateway
-            .pinned(name, COMPLETIONS, json!({"prompt": CAPITAL, "temperature": 0, "max_tokens": 3}))
+            .pinned(
+                name,
+                COMPLETIONS,
+                json!({"prompt": CAPITAL, "temperature": 0, "max_tokens": 3}),
+            )
             .await
             .json();
         assert_eq!(
-            (&reply["choices"][0]["text"], &reply["usage"]["prompt_tokens"]),
+            (
+                &reply["choices"][0]["text"],
+                &reply["usage"]["prompt_tokens"]
+            ),
             (&json!(" Paris. Paris"), &json!(5)),
             "{name}"
         );
-        Subject { gateway: &gateway, name, text: "The capital of France is" }.conforms().await;
+        Subject {
+            gateway: &gateway,
+            name,
+            text: "The capital of France is",
+        }
+        .conforms()
+        .await;
     }
 }
 
@@ -59,11 +83,18 @@ async fn with_the_gateways_template_hi_is_31_tokens_everywhere() {
     let gateway = gateway(&config);
     for name in &names {
         let reply = gateway
-            .pinned(name, CHAT, json!({"messages": user("Hi"), "temperature": 0, "max_tokens": 3}))
+            .pinned(
+                name,
+                CHAT,
+                json!({"messages": user("Hi"), "temperature": 0, "max_tokens": 3}),
+            )
             .await
             .json();
         assert_eq!(
-            (&reply["choices"][0]["message"]["content"], &reply["usage"]["prompt_tokens"]),
+            (
+                &reply["choices"][0]["message"]["content"],
+                &reply["usage"]["prompt_tokens"]
+            ),
             (&json!("Hello! How"), &json!(31)),
             "{name}"
         );
@@ -83,52 +114,85 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
     for record in place.lines("out/requests.jsonl") {
         assert_eq!(record["prompt_tokens"], 128, "{record}");
     }
-    for result in items(&summary["results"]).iter().filter(|result| result["backend"] != "ollama") {
-        assert_eq!((&result["requests"], &result["exact"]), (&json!(8), &json!(8)), "{result}");
+    for result in items(&summary["results"])
+        .iter()
+        .filter(|result| result["backend"] != "ollama")
+    {
+        assert_eq!(
+            (&result["requests"], &result["exact"]),
+            (&json!(8), &json!(8)),
+            "{result}"
+        );
     }
     if names.iter().any(|name| name == "ollama") {
         // A row for each round: Ollama would have a repeated one in its cache.
-        let rows = ["hi", "no"]
-            .map(|word| format!("<|im_start|>user Say only: {word}<|im_end|> <|im_start|>assistant\n"));
-        place
-            .write("short.txt", rows.concat())
-            .write("p.toml", "backends = ['local', 'ollama']\nrounds = 2\nload.requests = 1");
-        let summary = place
-            .bench("short", "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0 --positions 0");
-        let warning =
-            items(&summary["warnings"]).iter().find(|warning| warning["kind"] == "output-length").unwrap();
+        let rows = ["hi", "no"].map(|word| {
+            format!("<|im_start|>user Say only: {word}<|im_end|> <|im_start|>assistant\n")
+        });
+        place.write("short.txt", rows.concat()).write(
+            "p.toml",
+            "backends = ['local', 'ollama']\nrounds = 2\nload.requests = 1",
+        );
+        let summary = place.bench(
+            "short",
+            "p.toml -c c.toml --file short.txt --output-tokens 200 --warmup 0 --positions 0",
+        );
+        let warning = items(&summary["warnings"])
+            .iter()
+            .find(|warning| warning["kind"] == "output-length")
+            .unwrap();
         assert!(
             warning["backend"] == "ollama"
-                && warning["message"].as_str().unwrap().contains("ignores `ignore_eos`")
+                && warning["message"]
+                    .as_str()
+                    .unwrap()
+                    .contains("ignores `ignore_eos`")
         );
         assert_eq!(comparison(&summary, "e2e_p50")["verdict"], "not-comparable");
-        assert_ne!(comparison(&summary, "ttft_p50")["verdict"], "not-comparable");
+        assert_ne!(
+            comparison(&summary, "ttft_p50")["verdict"],
+            "not-comparable"
+        );
     }
 }
 
 #[tokio::test]
 #[ignore = "needs real engines"]
 async fn a_ggufs_tokenizer_matches_llama_cpps() {
-    let tokenizer = LocalTokenizer::load(&variable("ENGINE_GGUF")).await.unwrap();
+    let tokenizer = LocalTokenizer::load(&variable("ENGINE_GGUF"))
+        .await
+        .unwrap();
     let text = std::fs::read_to_string(repository().join("README.md")).unwrap()
         + "<|im_start|>naïve 日本語 😀  12345\n\n\t x";
-    let theirs =
-        gateway(&engines("").1).pinned("llama", "/tokenize", json!({"prompt": text})).await.json()["tokens"]
-            .take();
+    let theirs = gateway(&engines("").1)
+        .pinned("llama", "/tokenize", json!({"prompt": text}))
+        .await
+        .json()["tokens"]
+        .take();
     let ids = tokenizer.encode(&text, true).unwrap();
-    assert_eq!((Value::from(ids.clone()), tokenizer.decode(&ids).unwrap()), (theirs, text));
+    assert_eq!(
+        (Value::from(ids.clone()), tokenizer.decode(&ids).unwrap()),
+        (theirs, text)
+    );
 }
 
 #[tokio::test]
 #[ignore = "downloads tokenizers"]
 async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokenizers() {
     let (engine, place) = (sim("--dialect ollama"), Place::new());
-    for (out, source) in [("bpe", "openai-community/gpt2"), ("sentencepiece", "FacebookAI/xlm-roberta-base")]
-    {
+    for (out, source) in [
+        ("bpe", "openai-community/gpt2"),
+        ("sentencepiece", "FacebookAI/xlm-roberta-base"),
+    ] {
         place.bench(out, &format!("--prompt-tokens 512 --output-tokens 1 --rounds 1 --requests 200 --tokenizer {source} --backend a={}", engine.url));
         let sent = engine.last_body().await["prompt"].take();
         assert_eq!(
-            LocalTokenizer::load(source).await.unwrap().encode(sent.as_str().unwrap(), true).unwrap().len(),
+            LocalTokenizer::load(source)
+                .await
+                .unwrap()
+                .encode(sent.as_str().unwrap(), true)
+                .unwrap()
+                .len(),
             512
         );
     }
@@ -145,8 +209,14 @@ fn three_ggufs_are_graded_same_close_and_far() {
         );
         format!("[backends.{kind}]\nurl = '{address}'\nmodel = 'smol'\ncommand = 'exec {server}'\n")
     };
-    let bundled = format!("[backends.bundled]\nengine = 'local'\nweights = '{}'", variable("ENGINE_GGUF"));
-    place.write("c.toml", ["f16", "q8_0", "q4_k_m", "q2_k"].map(backend).concat() + &bundled);
+    let bundled = format!(
+        "[backends.bundled]\nengine = 'local'\nweights = '{}'",
+        variable("ENGINE_GGUF")
+    );
+    place.write(
+        "c.toml",
+        ["f16", "q8_0", "q4_k_m", "q2_k"].map(backend).concat() + &bundled,
+    );
     let printed = place.run("verify -c c.toml --quick --positions 256 --out out", 0);
     let grades = column(items(&place.json("out/summary.json")["fidelity"]), "grade");
     assert_eq!(grades, json!(["same", "close", "far", "same"]), "{printed}");

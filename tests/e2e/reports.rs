@@ -11,19 +11,36 @@ const HOSTILE: &str = "=<img/src=x>|@me";
 #[test]
 fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
     let (engine, place) = (sim("--ttft 2ms"), Place::new());
-    place.write("c.toml", backend("a", &engine.url) + &backend(&format!("'{HOSTILE}'"), &engine.url));
-    let printed = place.run("bench -c c.toml --out out --concurrency 1,2 --rounds 2 --requests 3", 0);
+    place.write(
+        "c.toml",
+        backend("a", &engine.url) + &backend(&format!("'{HOSTILE}'"), &engine.url),
+    );
+    let printed = place.run(
+        "bench -c c.toml --out out --concurrency 1,2 --rounds 2 --requests 3",
+        0,
+    );
     assert!(
-        printed.lines().filter(|line| !line.starts_with("round ")).all(|line| line.chars().count() <= 100)
+        printed
+            .lines()
+            .filter(|line| !line.starts_with("round "))
+            .all(|line| line.chars().count() <= 100)
             && !printed.contains('\x1b'),
         "{printed}"
     );
 
-    let ttft = place.json("out/summary.json")["results"][1]["ttft_ms"]["p50"].as_f64().unwrap();
+    let ttft = place.json("out/summary.json")["results"][1]["ttft_ms"]["p50"]
+        .as_f64()
+        .unwrap();
     assert!(
-        place.read("out/results.csv").contains(&format!("\n'{HOSTILE},1,,,6,0,6,ttft_p50,{ttft:?},ms,a,"))
+        place
+            .read("out/results.csv")
+            .contains(&format!("\n'{HOSTILE},1,,,6,0,6,ttft_p50,{ttft:?},ms,a,"))
     );
-    assert!(place.read("out/report.md").contains("| a | =\\<img/src=x\\>\\|@\u{2060}me |"));
+    assert!(
+        place
+            .read("out/report.md")
+            .contains("| a | =\\<img/src=x\\>\\|@\u{2060}me |")
+    );
     for name in [
         "report.html",
         "charts/throughput-against-latency.svg",
@@ -33,7 +50,10 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
         let text = place.read(&format!("out/{name}"));
         assert!(text.contains("&lt;img") && !text.contains("<img"), "{name}");
     }
-    assert!(!place.read("out/report.html").contains("&lt;b"), "our own markup was escaped");
+    assert!(
+        !place.read("out/report.html").contains("&lt;b"),
+        "our own markup was escaped"
+    );
     // Two backends, two loads, two rounds and four latencies.
     assert_eq!(
         place
@@ -55,7 +75,9 @@ fn a_long_log_gives_exact_percentiles_and_a_small_page() {
         });
         writeln!(log, "{record}").unwrap();
     }
-    place.write("log.jsonl", log).run("report log.jsonl --out out", 0);
+    place
+        .write("log.jsonl", log)
+        .run("report log.jsonl --out out", 0);
     let result = &place.json("out/summary.json")["results"][0];
     assert_eq!(
         result["ttft_ms"],

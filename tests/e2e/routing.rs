@@ -17,8 +17,17 @@ fn pair(a: &Server, b: &Server, model_settings: &str) -> Server {
 async fn sequence(gateway: &Server, bodies: impl IntoIterator<Item = Value>) -> String {
     let mut names = String::new();
     for body in bodies {
-        names +=
-            gateway.post(if body["messages"].is_null() { COMPLETIONS } else { CHAT }, body).await.backend();
+        names += gateway
+            .post(
+                if body["messages"].is_null() {
+                    COMPLETIONS
+                } else {
+                    CHAT
+                },
+                body,
+            )
+            .await
+            .backend();
     }
     names
 }
@@ -27,7 +36,11 @@ async fn sequence(gateway: &Server, bodies: impl IntoIterator<Item = Value>) -> 
 async fn each_policy_spreads_requests_its_own_way() {
     let (first, second) = (sim(""), sim(""));
     let twenty = async |policy: &str| {
-        sequence(&pair(&first, &second, &format!("policy = '{policy}'")), vec![hello(); 20]).await
+        sequence(
+            &pair(&first, &second, &format!("policy = '{policy}'")),
+            vec![hello(); 20],
+        )
+        .await
     };
     assert_eq!(twenty("Round-Robin").await, "ba".repeat(10));
     assert_eq!(twenty("failover").await, "b".repeat(20));
@@ -45,8 +58,10 @@ async fn each_policy_spreads_requests_its_own_way() {
 #[tokio::test]
 async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
     let (first, second) = (sim(""), sim(""));
-    let (gateway, replica) =
-        (pair(&first, &second, "policy = 'prefix'"), pair(&second, &first, "policy = 'prefix'"));
+    let (gateway, replica) = (
+        pair(&first, &second, "policy = 'prefix'"),
+        pair(&second, &first, "policy = 'prefix'"),
+    );
     let forms: [fn(u32, u32) -> Value; 3] = [
         |prefix, tail| json!({"prompt": format!("{} {tail}", format!("{prefix} ").repeat(100))}),
         |prefix, tail| json!({"prompt": ([vec![prefix; 40], vec![tail]].concat())}),
@@ -55,7 +70,10 @@ async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
     for form in forms {
         let homes = sequence(&gateway, (0..12).map(|prefix| form(prefix, 1))).await;
         assert!(homes.contains('a') && homes.contains('b'), "{homes}");
-        assert_eq!(sequence(&replica, (0..12).map(|prefix| form(prefix, 2))).await, homes);
+        assert_eq!(
+            sequence(&replica, (0..12).map(|prefix| form(prefix, 2))).await,
+            homes
+        );
     }
     let mut streams = Vec::new();
     for _ in 0..8 {
@@ -69,7 +87,10 @@ async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
 
 #[tokio::test]
 async fn a_request_goes_to_the_backend_that_has_its_feature() {
-    let (ollama, vllm) = (sim("--dialect ollama --context 4096"), sim("--dialect vllm"));
+    let (ollama, vllm) = (
+        sim("--dialect ollama --context 4096"),
+        sim("--dialect vllm"),
+    );
     let gateway = gateway(&format!(
         "[models.sim]\npolicy = 'failover'\n[backends.o]\nurl = '{}'\n[backends.v]\nurl = '{}'",
         ollama.url, vllm.url
@@ -97,7 +118,9 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
     let settings = "[models.sim]\npolicy = 'failover'\n[health]\nfailures = 100\n";
     let gateway = gateway(&format!("{settings}{backends}"));
     gateway.until_metric("paceline_backend_up", &[], 3.0).await;
-    gateway.until_logged("backend `dead` is not available", 1).await;
+    gateway
+        .until_logged("backend `dead` is not available", 1)
+        .await;
     let large = json!({"prompt": vec![12_345; 100_000], "max_tokens": 1});
     assert_eq!(gateway.post(COMPLETIONS, large).await.backend(), "good");
     let records = gateway.records(3).await;
@@ -106,12 +129,23 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
         (json!(["broken", "busy", "good"]), json!([null, 1, 2]))
     );
 
-    gateway.pinned("dead", COMPLETIONS, hello()).await.assert_error(502, &["backend `dead`", "refused"]);
-    gateway.pinned("broken", COMPLETIONS, hello()).await.assert_error(500, &["simulated failure"]);
+    gateway
+        .pinned("dead", COMPLETIONS, hello())
+        .await
+        .assert_error(502, &["backend `dead`", "refused"]);
+    gateway
+        .pinned("broken", COMPLETIONS, hello())
+        .await
+        .assert_error(500, &["simulated failure"]);
     let frugal = self::gateway(&format!("retries = 1\n{settings}{backends}"));
-    frugal.until_logged("backend `dead` is not available", 1).await;
+    frugal
+        .until_logged("backend `dead` is not available", 1)
+        .await;
     let refused = frugal.post(COMPLETIONS, hello()).await;
-    assert_eq!((refused.status, refused.header("retry-after")), (429, Some("7")));
+    assert_eq!(
+        (refused.status, refused.header("retry-after")),
+        (429, Some("7"))
+    );
     assert_eq!(good.state().await["requests"], 1);
 }
 
@@ -120,10 +154,23 @@ async fn a_retry_is_timed_from_its_own_start() {
     let (failing, good) = (sim("--ttft 500ms --fault late-error"), sim("--ttft 20ms"));
     let gateway = pair(&failing, &good, "policy = 'failover'");
     gateway.until_metric("paceline_backend_up", &[], 2.0).await;
-    assert_eq!(Reply::read(gateway.open_stream("a", 1).await).await.backend(), "a");
+    assert_eq!(
+        Reply::read(gateway.open_stream("a", 1).await)
+            .await
+            .backend(),
+        "a"
+    );
     let retry = &gateway.records(2).await[1];
-    let ttft = gateway.metric("paceline_time_to_first_token_seconds_sum", &["backend=\"a\""]).await;
-    assert!((0.02..0.25).contains(&ttft) && retry["queue_ms"].as_f64() >= Some(500.0), "{ttft}: {retry}");
+    let ttft = gateway
+        .metric(
+            "paceline_time_to_first_token_seconds_sum",
+            &["backend=\"a\""],
+        )
+        .await;
+    assert!(
+        (0.02..0.25).contains(&ttft) && retry["queue_ms"].as_f64() >= Some(500.0),
+        "{ttft}: {retry}"
+    );
 }
 
 #[tokio::test]
@@ -131,7 +178,12 @@ async fn a_failure_after_the_first_byte_is_never_retried() {
     let (flaky, good) = (sim("--fault disconnect --itl 5ms"), sim(""));
     let gateway = pair(&flaky, &good, "policy = 'failover'");
     assert!(
-        Reply::read(gateway.open_stream("a", 9).await).await.chunks().last().unwrap()["error"].is_object()
+        Reply::read(gateway.open_stream("a", 9).await)
+            .await
+            .chunks()
+            .last()
+            .unwrap()["error"]
+            .is_object()
     );
     assert_eq!(good.state().await["requests"], 0);
 }
@@ -139,16 +191,34 @@ async fn a_failure_after_the_first_byte_is_never_retried() {
 #[tokio::test]
 async fn a_backend_may_start_late_die_and_come_back_as_another_engine() {
     let address = unused_address();
-    let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 --backend a={address}"));
-    assert_eq!((gateway.get("/health").await.status, gateway.get("/ready").await.status), (200, 503));
-    gateway.post(COMPLETIONS, hello()).await.assert_error(502, &["backend `a`"]);
+    let gateway = Server::start(
+        Place::new(),
+        &format!("serve --listen 127.0.0.1:0 --backend a={address}"),
+    );
+    assert_eq!(
+        (
+            gateway.get("/health").await.status,
+            gateway.get("/ready").await.status
+        ),
+        (200, 503)
+    );
+    gateway
+        .post(COMPLETIONS, hello())
+        .await
+        .assert_error(502, &["backend `a`"]);
     for (dialect, engine) in [("vllm", "vllm"), ("llama.cpp-old", "llama.cpp")] {
         let running = sim(&format!("--listen {address} --dialect {dialect}"));
         gateway.until_metric("paceline_backend_up", &[], 1.0).await;
-        assert_eq!(gateway.get("/v1/models").await.json()["data"][0]["backends"][0]["engine"], engine);
+        assert_eq!(
+            gateway.get("/v1/models").await.json()["data"][0]["backends"][0]["engine"],
+            engine
+        );
         assert_eq!(
             (
-                gateway.post(COMPLETIONS, json!({"prompt": [1]})).await.backend(),
+                gateway
+                    .post(COMPLETIONS, json!({"prompt": [1]}))
+                    .await
+                    .backend(),
                 gateway.get("/ready").await.status
             ),
             ("a", 200)
@@ -168,7 +238,13 @@ async fn health_checks_generate_nothing_and_failed_requests_eject() {
     ));
     gateway.until_metric("paceline_backend_up", &[], 2.0).await;
     assert_eq!(sequence(&gateway, vec![hello(); 8]).await, "y".repeat(8));
-    assert_eq!((&broken.state().await["requests"], &good.state().await["requests"]), (&json!(3), &json!(8)));
+    assert_eq!(
+        (
+            &broken.state().await["requests"],
+            &good.state().await["requests"]
+        ),
+        (&json!(3), &json!(8))
+    );
 }
 
 #[tokio::test]
@@ -188,30 +264,54 @@ async fn a_client_that_leaves_closes_all_its_upstream_requests() {
         engine.until_running(calls).await;
         if calls == 3 {
             let queued = tokio::spawn(Reply::of(gateway.request(COMPLETIONS, &hello())));
-            gateway.until_metric("paceline_requests_queued", &[], 1.0).await;
+            gateway
+                .until_metric("paceline_requests_queued", &[], 1.0)
+                .await;
             queued.abort();
-            gateway.until_metric("paceline_requests_queued", &[], 0.0).await;
+            gateway
+                .until_metric("paceline_requests_queued", &[], 0.0)
+                .await;
             recorded += 1;
         }
         client.abort();
         engine.until_running(0).await;
         recorded += calls as usize;
-        assert_eq!(column(&gateway.records(recorded).await, "outcome"), json!(vec!["cancelled"; recorded]));
+        assert_eq!(
+            column(&gateway.records(recorded).await, "outcome"),
+            json!(vec!["cancelled"; recorded])
+        );
     }
-    gateway.until_metric("paceline_requests_in_flight", &[], 0.0).await;
-    gateway.until_metric("paceline_buffered_bytes", &[], 0.0).await;
+    gateway
+        .until_metric("paceline_requests_in_flight", &[], 0.0)
+        .await;
+    gateway
+        .until_metric("paceline_buffered_bytes", &[], 0.0)
+        .await;
 }
 
 #[tokio::test]
 async fn past_the_cap_requests_queue_and_past_the_queue_they_get_429() {
     let engine = sim("");
-    let gateway = gateway(&format!("[limits]\nqueue = 1\n{}max_in_flight = 1", backend("a", &engine.url)));
+    let gateway = gateway(&format!(
+        "[limits]\nqueue = 1\n{}max_in_flight = 1",
+        backend("a", &engine.url)
+    ));
     let holder = gateway.open_stream("!stall", 9).await;
-    let waiting = tokio::spawn(Reply::of(gateway.request(COMPLETIONS, &json!({"prompt": vec!["a"; 5]}))));
-    gateway.until_metric("paceline_requests_queued", &[], 1.0).await;
+    let waiting = tokio::spawn(Reply::of(
+        gateway.request(COMPLETIONS, &json!({"prompt": vec!["a"; 5]})),
+    ));
+    gateway
+        .until_metric("paceline_requests_queued", &[], 1.0)
+        .await;
     let refused = gateway.post(COMPLETIONS, hello()).await;
     refused.assert_error(429, &["queue"]);
-    assert_eq!((refused.header("retry-after"), &engine.state().await["requests"]), (Some("1"), &json!(1)));
+    assert_eq!(
+        (
+            refused.header("retry-after"),
+            &engine.state().await["requests"]
+        ),
+        (Some("1"), &json!(1))
+    );
     drop(holder);
     assert_eq!(items(&waiting.await.unwrap().json()["choices"]).len(), 5);
 }
@@ -219,11 +319,19 @@ async fn past_the_cap_requests_queue_and_past_the_queue_they_get_429() {
 #[tokio::test]
 async fn a_slow_reader_holds_up_only_its_own_upstream() {
     let engine = sim("");
-    let gateway = gateway(&format!("[timeouts]\nclient_read = '1s'\n{}", backend("a", &engine.url)));
+    let gateway = gateway(&format!(
+        "[timeouts]\nclient_read = '1s'\n{}",
+        backend("a", &engine.url)
+    ));
     let _unread = gateway.open_stream("a", 100_000_000).await;
     assert_eq!(gateway.post(COMPLETIONS, hello()).await.backend(), "a");
     // It is cut off once the sockets are full, having drawn far less than it asked for.
-    let slow = gateway.records(2).await.into_iter().find(|record| record["outcome"] == "cancelled").unwrap();
+    let slow = gateway
+        .records(2)
+        .await
+        .into_iter()
+        .find(|record| record["outcome"] == "cancelled")
+        .unwrap();
     assert!(items(&slow["gaps_ms"]).len() < 500_000);
     engine.until_running(0).await;
 }
@@ -243,19 +351,41 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
     ));
     let mut body = json!({"prompt": "a b", "max_tokens": 3, "stream": true});
     for _ in 0..25 {
-        assert_eq!(gateway.post(COMPLETIONS, body.clone()).await.backend(), "live");
+        assert_eq!(
+            gateway.post(COMPLETIONS, body.clone()).await.backend(),
+            "live"
+        );
         tokio::time::sleep(Duration::from_millis(30)).await;
     }
-    gateway.until_metric("paceline_requests_total", &["slow", "traffic=\"mirror\""], 25.0).await;
-    assert_eq!(gateway.metric("paceline_mirror_dropped_total", &["stuck", "behind"]).await, 5.0);
+    gateway
+        .until_metric(
+            "paceline_requests_total",
+            &["slow", "traffic=\"mirror\""],
+            25.0,
+        )
+        .await;
+    assert_eq!(
+        gateway
+            .metric("paceline_mirror_dropped_total", &["stuck", "behind"])
+            .await,
+        5.0
+    );
     body["prompt"] = "pinned".into();
-    assert_eq!(gateway.pinned("live", COMPLETIONS, body).await.backend(), "live");
+    assert_eq!(
+        gateway.pinned("live", COMPLETIONS, body).await.backend(),
+        "live"
+    );
     assert_eq!(slow.state().await["requests"], 25);
 
     gateway.records(51).await;
     gateway.place.run("report log.jsonl --out out", 0);
     let comparisons = gateway.place.json("out/summary.json")["comparisons"].take();
-    let ttft =
-        items(&comparisons).iter().find(|it| it["backend"] == "slow" && it["metric"] == "ttft_p50").unwrap();
-    assert_eq!((&ttft["baseline"], &ttft["verdict"]), (&json!("live"), &json!("worse")));
+    let ttft = items(&comparisons)
+        .iter()
+        .find(|it| it["backend"] == "slow" && it["metric"] == "ttft_p50")
+        .unwrap();
+    assert_eq!(
+        (&ttft["baseline"], &ttft["verdict"]),
+        (&json!("live"), &json!("worse"))
+    );
 }

@@ -12,10 +12,17 @@ const SHORT: &str = "--requests 2 --concurrency 2 --rounds 4 --output-tokens 2 -
 #[test]
 fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
     let (engine, place) = (sim(""), Place::new());
-    place.write("c.toml", backend("a", &engine.url) + "api_key_env = 'UPSTREAM_KEY'");
+    place.write(
+        "c.toml",
+        backend("a", &engine.url) + "api_key_env = 'UPSTREAM_KEY'",
+    );
     let summary = place.bench("first", &format!("-c c.toml {SHORT}"));
     let records = place.read("first/requests.jsonl");
-    assert!(place.run("bench -c c.toml --out first", 2).contains("never overwritten"));
+    assert!(
+        place
+            .run("bench -c c.toml --out first", 2)
+            .contains("never overwritten")
+    );
     assert_eq!(place.read("first/requests.jsonl"), records);
     assert!(
         place.json("first/run.json")["hardware"]["cores"].as_u64() > Some(0)
@@ -25,36 +32,73 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
     place.run("report first --out again", 0);
     assert_eq!(place.json("again/summary.json"), summary);
     place.bench("second", "first/profile.toml -c c.toml");
-    assert!(place.run("report first --out second", 2).contains("holds a run"));
+    assert!(
+        place
+            .run("report first --out second", 2)
+            .contains("holds a run")
+    );
     place.run("report first second --out both", 0);
     let both = place.json("both/summary.json");
     assert_eq!(
-        (&both["agreement"][0]["identical"], &both["comparisons"][0]["backend"]),
+        (
+            &both["agreement"][0]["identical"],
+            &both["comparisons"][0]["backend"]
+        ),
         (&json!(8), &json!("a@second"))
     );
 }
 
 #[test]
 fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
-    let (fast, slow, place) = (sim("--ttft 60ms"), sim("--ttft 300ms --itl 100ms"), Place::new());
-    place.bench("fast", &format!("{SHORT} --seed 1 --backend a={}", fast.url));
+    let (fast, slow, place) = (
+        sim("--ttft 60ms"),
+        sim("--ttft 300ms --itl 100ms"),
+        Place::new(),
+    );
+    place.bench(
+        "fast",
+        &format!("{SHORT} --seed 1 --backend a={}", fast.url),
+    );
     let missed = place.run(
-        &format!("bench {SHORT} --seed 1 --out slow --gate fast --margin 50% --backend a={}", slow.url),
+        &format!(
+            "bench {SHORT} --seed 1 --out slow --gate fast --margin 50% --backend a={}",
+            slow.url
+        ),
         1,
     );
-    assert!(missed.contains("gate missed") && missed.contains("ttft_p50"), "{missed}");
-    let passes = place.bench("passes", &format!("{SHORT} --gate slow --backend a={}", fast.url));
+    assert!(
+        missed.contains("gate missed") && missed.contains("ttft_p50"),
+        "{missed}"
+    );
+    let passes = place.bench(
+        "passes",
+        &format!("{SHORT} --gate slow --backend a={}", fast.url),
+    );
     place.run("report slow passes --out reseeded", 0);
     assert_eq!(
-        (&passes["gate"]["outcome"], &place.json("reseeded/summary.json")["agreement"]),
+        (
+            &passes["gate"]["outcome"],
+            &place.json("reseeded/summary.json")["agreement"]
+        ),
         (&json!("pass"), &json!([]))
     );
-    let other = place
-        .run(&format!("bench {SHORT} --prompt-tokens 9 --out other --gate slow --backend a={}", fast.url), 1);
-    assert!(other.contains("cannot be compared with the saved run"), "{other}");
+    let other = place.run(
+        &format!(
+            "bench {SHORT} --prompt-tokens 9 --out other --gate slow --backend a={}",
+            fast.url
+        ),
+        1,
+    );
+    assert!(
+        other.contains("cannot be compared with the saved run"),
+        "{other}"
+    );
     for (second, verdict) in [("slow", "worse"), ("other", "not-comparable")] {
         let output = place.run(&format!("report fast {second} --out both"), 0);
-        assert_eq!(place.json("both/summary.json")["comparisons"][0]["verdict"], verdict);
+        assert_eq!(
+            place.json("both/summary.json")["comparisons"][0]["verdict"],
+            verdict
+        );
         assert_eq!(output.contains("workload-mismatch"), second == "other");
     }
 }
@@ -63,35 +107,78 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
 fn write_run(place: &Place, name: &str, template: &str, ttfts_ms: &[f64]) {
     std::fs::create_dir(place.path(name)).unwrap();
     let of_round = |line: &serde_json::Value| ttfts_ms[line["round"].as_u64().unwrap() as usize];
-    let records = place.lines(&format!("{template}/requests.jsonl")).into_iter().map(|mut record| {
-        let time = of_round(&record);
-        (record["ttft_ms"], record["tpot_ms"], record["e2e_ms"]) = (time.into(), 1.into(), 1000.into());
-        record["started_at"] = "2026-01-01T00:00:00Z".into();
-        format!("{record}\n")
-    });
-    place.write(&format!("{name}/requests.jsonl"), records.collect::<String>());
+    let records = place
+        .lines(&format!("{template}/requests.jsonl"))
+        .into_iter()
+        .map(|mut record| {
+            let time = of_round(&record);
+            (record["ttft_ms"], record["tpot_ms"], record["e2e_ms"]) =
+                (time.into(), 1.into(), 1000.into());
+            record["started_at"] = "2026-01-01T00:00:00Z".into();
+            format!("{record}\n")
+        });
+    place.write(
+        &format!("{name}/requests.jsonl"),
+        records.collect::<String>(),
+    );
     for file in ["run.json", "turns.jsonl"] {
-        place.write(&format!("{name}/{file}"), place.read(&format!("{template}/{file}")));
+        place.write(
+            &format!("{name}/{file}"),
+            place.read(&format!("{template}/{file}")),
+        );
     }
 }
 
 #[test]
 fn a_gate_fails_on_what_is_shown_and_says_what_would_settle_the_rest() {
     let (engine, place) = (sim(""), Place::new());
-    place.bench("real", &format!("--rounds 3 --requests 1 --backend a={}", engine.url));
+    place.bench(
+        "real",
+        &format!("--rounds 3 --requests 1 --backend a={}", engine.url),
+    );
     write_run(&place, "saved", "real", &[100.0; 3]);
     for (name, times, flags, status, outcome, said) in [
         ("same", [101.0, 99.0, 100.0], "", 0, "pass", "Gate: pass"),
-        ("noisy", [80.0, 114.0, 163.0], "", 0, "inconclusive", "rounds in both runs would settle it"),
-        ("strict", [80.0, 114.0, 163.0], "--strict", 1, "fail", "ttft_p50 is 14.1% worse"),
-        ("slower", [129.0, 130.0, 131.0], "", 1, "fail", "ttft_p50 is 30.0% worse"),
+        (
+            "noisy",
+            [80.0, 114.0, 163.0],
+            "",
+            0,
+            "inconclusive",
+            "rounds in both runs would settle it",
+        ),
+        (
+            "strict",
+            [80.0, 114.0, 163.0],
+            "--strict",
+            1,
+            "fail",
+            "ttft_p50 is 14.1% worse",
+        ),
+        (
+            "slower",
+            [129.0, 130.0, 131.0],
+            "",
+            1,
+            "fail",
+            "ttft_p50 is 30.0% worse",
+        ),
     ] {
         write_run(&place, name, "real", &times);
-        let printed =
-            unwrapped(&place.run(&format!("report {name} --gate saved --margin 10% {flags}"), status));
+        let printed = unwrapped(&place.run(
+            &format!("report {name} --gate saved --margin 10% {flags}"),
+            status,
+        ));
         assert!(printed.contains(said), "{printed}");
-        assert!(place.read(&format!("{name}/report.md")).contains(&said.replace('_', "\\_")));
-        assert_eq!(place.json(&format!("{name}/summary.json"))["gate"]["outcome"], outcome);
+        assert!(
+            place
+                .read(&format!("{name}/report.md"))
+                .contains(&said.replace('_', "\\_"))
+        );
+        assert_eq!(
+            place.json(&format!("{name}/summary.json"))["gate"]["outcome"],
+            outcome
+        );
     }
 }
 
@@ -100,8 +187,18 @@ fn a_gate_holds_a_run_to_its_slos_in_the_report_too() {
     let (engine, place) = (sim("--ttft 30ms"), Place::new());
     for (out, limit, status) in [("roomy", "10s", 0), ("tight", "20ms", 1)] {
         place.write("p.toml", format!("[gate]\n[slo]\nttft = '{limit}'"));
-        place.run(&format!("bench p.toml {SHORT} --out {out} --backend a={}", engine.url), status);
-        assert!(place.run(&format!("report {out}"), status).contains("% of requests met the SLOs"));
+        place.run(
+            &format!(
+                "bench p.toml {SHORT} --out {out} --backend a={}",
+                engine.url
+            ),
+            status,
+        );
+        assert!(
+            place
+                .run(&format!("report {out}"), status)
+                .contains("% of requests met the SLOs")
+        );
     }
 }
 
@@ -119,18 +216,31 @@ async fn after_a_kill_the_report_reads_what_is_there() {
     bench.signal(Signal::KILL);
     bench.exit_code().await;
     let whole_lines = place.lines("out/requests.jsonl").len();
-    place.write("out/requests.jsonl", place.read("out/requests.jsonl") + "{\"format\":1,\"id\":\"t");
+    place.write(
+        "out/requests.jsonl",
+        place.read("out/requests.jsonl") + "{\"format\":1,\"id\":\"t",
+    );
     let output = place.run("report out", 0);
-    assert!(output.contains("stopped early") && output.contains("1 incomplete line"), "{output}");
+    assert!(
+        output.contains("stopped early") && output.contains("1 incomplete line"),
+        "{output}"
+    );
     let summary = place.json("out/summary.json");
     assert_eq!(
-        items(&summary["results"]).iter().filter_map(|it| it["requests"].as_u64()).sum::<u64>(),
+        items(&summary["results"])
+            .iter()
+            .filter_map(|it| it["requests"].as_u64())
+            .sum::<u64>(),
         whole_lines as u64
     );
     assert!(summary["comparisons"][0]["rounds"].as_u64() >= Some(3));
 
     place.write("future.jsonl", "{\"format\": 2}\n");
-    assert!(place.run("report future.jsonl", 2).contains("newer Paceline"));
+    assert!(
+        place
+            .run("report future.jsonl", 2)
+            .contains("newer Paceline")
+    );
 }
 
 /// Each engine fails to start if the other is still running, as two on one GPU would.
@@ -157,7 +267,11 @@ fn engines_with_a_command_run_one_at_a_time() {
     assert!(TcpStream::connect(&address).is_err());
 
     let _squatter = sim(&format!("--listen {address}"));
-    assert!(place.run("bench -c c.toml", 1).contains("something already answers"));
+    assert!(
+        place
+            .run("bench -c c.toml", 1)
+            .contains("something already answers")
+    );
 }
 
 #[tokio::test]
@@ -165,7 +279,10 @@ async fn ctrl_c_stops_the_engine_and_still_reports() {
     let place = Place::new();
     let address = managed(&place, "--ttft 20ms");
     let (mut bench, _) = Process::start(place.command("bench -c c.toml --requests 9999 --out out"));
-    eventually("a request is recorded", async || place.lines_so_far("out/requests.jsonl").pop()).await;
+    eventually("a request is recorded", async || {
+        place.lines_so_far("out/requests.jsonl").pop()
+    })
+    .await;
     bench.signal(Signal::INT);
     assert_eq!(bench.exit_code().await, Some(130));
     assert!(TcpStream::connect(&address).is_err());

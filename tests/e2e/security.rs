@@ -12,19 +12,35 @@ async fn keys_guard_every_route_but_health_and_ready() {
         "api_keys = ['client-secret', {{ key = 'slow', requests_per_minute = 2 }}]\n{}",
         backend("a", &engine.url)
     ));
-    for path in ["/v1/models", "/metrics", "/stats", "/ui", "/tokenize", COMPLETIONS, "/nowhere"] {
+    for path in [
+        "/v1/models",
+        "/metrics",
+        "/stats",
+        "/ui",
+        "/tokenize",
+        COMPLETIONS,
+        "/nowhere",
+    ] {
         gateway.get(path).await.assert_error(401, &[]);
     }
     assert_eq!(gateway.get("/health").await.status, 200);
     assert_ne!(gateway.get("/ready").await.status, 401);
-    let with_key = async |key: &str| Reply::of(gateway.request(COMPLETIONS, &hello()).bearer_auth(key)).await;
+    let with_key =
+        async |key: &str| Reply::of(gateway.request(COMPLETIONS, &hello()).bearer_auth(key)).await;
     let mut statuses = Vec::new();
     for key in ["client-secre", "", "slow", "slow", "slow", "client-secret"] {
         statuses.push(with_key(key).await.status);
     }
     assert_eq!(statuses, [401, 401, 200, 200, 429, 200]);
     assert!(
-        (1..=30).contains(&with_key("slow").await.header("retry-after").unwrap().parse::<u32>().unwrap())
+        (1..=30).contains(
+            &with_key("slow")
+                .await
+                .header("retry-after")
+                .unwrap()
+                .parse::<u32>()
+                .unwrap()
+        )
     );
 }
 
@@ -37,8 +53,10 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
         backend("keyed", &engine.url),
         backend("open", &engine.url)
     );
-    place
-        .write("config.toml", format!("api_keys = ['client-secret']\nrequest_log = 'log.jsonl'\n{backends}"));
+    place.write(
+        "config.toml",
+        format!("api_keys = ['client-secret']\nrequest_log = 'log.jsonl'\n{backends}"),
+    );
     let mut command = place.command("serve -c config.toml --listen 127.0.0.1:0 --log-format json");
     command.env("RUST_LOG", "trace");
     let gateway = Server::from_command(place, command);
@@ -53,19 +71,32 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
             .bearer_auth("client-secret")
             .header("x-paceline-backend", name);
         let reply = Reply::of(
-            request.header("x-request-id", "r-1").header("traceparent", trace).header("cookie", "c"),
+            request
+                .header("x-request-id", "r-1")
+                .header("traceparent", trace)
+                .header("cookie", "c"),
         )
         .await;
         let seen = engine.state().await["headers"].take();
-        assert_eq!((&seen["authorization"], &seen["cookie"]), (&expected, &Value::Null));
         assert_eq!(
-            (&seen["x-request-id"], &seen["traceparent"], reply.header("x-request-id")),
+            (&seen["authorization"], &seen["cookie"]),
+            (&expected, &Value::Null)
+        );
+        assert_eq!(
+            (
+                &seen["x-request-id"],
+                &seen["traceparent"],
+                reply.header("x-request-id")
+            ),
             (&json!("r-1"), &json!(trace), Some("r-1"))
         );
     }
     gateway.records(3).await;
     let log = gateway.process.log();
-    assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
+    assert!(
+        log.lines()
+            .all(|line| serde_json::from_str::<Value>(line).is_ok())
+    );
     assert!(
         [log, gateway.place.read("log.jsonl")]
             .iter()
@@ -77,12 +108,24 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
 async fn an_engines_other_routes_stay_closed_and_requests_make_no_labels() {
     let engine = sim("");
     let gateway = gateway(&backend("a", &engine.url));
-    for path in ["/sim/state", "/v1/../sim/state", "/v1/completions/x", "/flush_cache", "/api/generate"] {
+    for path in [
+        "/sim/state",
+        "/v1/../sim/state",
+        "/v1/completions/x",
+        "/flush_cache",
+        "/api/generate",
+    ] {
         gateway.post(path, hello()).await.assert_error(404, &[]);
     }
     gateway.get(COMPLETIONS).await.assert_error(405, &["POST"]);
-    gateway.post(COMPLETIONS, json!({"model": "made-up", "prompt": "a"})).await.assert_error(404, &[]);
-    gateway.pinned("made-up", COMPLETIONS, hello()).await.assert_error(404, &[]);
+    gateway
+        .post(COMPLETIONS, json!({"model": "made-up", "prompt": "a"}))
+        .await
+        .assert_error(404, &[]);
+    gateway
+        .pinned("made-up", COMPLETIONS, hello())
+        .await
+        .assert_error(404, &[]);
     assert!(!gateway.get("/metrics").await.text.contains("made-up"));
     assert_eq!(engine.state().await["requests"], 0);
 }
@@ -106,7 +149,10 @@ async fn cors_is_off_until_an_origin_is_listed() {
         )
         .await;
         assert_eq!(
-            (reply.status == 204, reply.header("access-control-allow-origin")),
+            (
+                reply.status == 204,
+                reply.header("access-control-allow-origin")
+            ),
             (is_allowed, is_allowed.then_some(origin))
         );
     }
@@ -117,29 +163,45 @@ async fn tls_works_on_both_sides_and_is_verified() {
     let [identity, stranger] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap());
     let (engine, place) = (sim(""), Place::new());
-    place.write("cert.pem", identity.cert.pem()).write("key.pem", identity.signing_key.serialize_pem());
+    place
+        .write("cert.pem", identity.cert.pem())
+        .write("key.pem", identity.signing_key.serialize_pem());
     let inner = gateway_in(
         place,
-        &format!("[tls]\ncert = 'cert.pem'\nkey = 'key.pem'\n{}", backend("a", &engine.url)),
+        &format!(
+            "[tls]\ncert = 'cert.pem'\nkey = 'key.pem'\n{}",
+            backend("a", &engine.url)
+        ),
     );
     let by_name = inner.url.replace("127.0.0.1", "localhost");
     assert!(by_name.starts_with("https://"));
-    for (trusted, url, status) in
-        [(&identity, &by_name, 200), (&stranger, &by_name, 502), (&identity, &inner.url, 502)]
-    {
+    for (trusted, url, status) in [
+        (&identity, &by_name, 200),
+        (&stranger, &by_name, 502),
+        (&identity, &inner.url, 502),
+    ] {
         let place = Place::new();
         place.write("ca.pem", trusted.cert.pem());
-        let outer = gateway_in(place, &format!("upstream_ca = 'ca.pem'\n{}", backend("a", url)));
+        let outer = gateway_in(
+            place,
+            &format!("upstream_ca = 'ca.pem'\n{}", backend("a", url)),
+        );
         assert_eq!(outer.post(COMPLETIONS, hello()).await.status, status);
     }
 
     // Probes and requests have separate TLS clients. After a reload nothing is probed, so this is the requests' own check.
     let place = Place::new();
     place.write("ca.pem", identity.cert.pem());
-    let outer = gateway_in(place, &format!("upstream_ca = 'ca.pem'\n{}", backend("a", &by_name)));
+    let outer = gateway_in(
+        place,
+        &format!("upstream_ca = 'ca.pem'\n{}", backend("a", &by_name)),
+    );
     assert_eq!(outer.post(COMPLETIONS, hello()).await.status, 200);
     outer.place.write("ca.pem", stranger.cert.pem());
     outer.process.signal(rustix::process::Signal::HUP);
     outer.until_logged("reloaded", 1).await;
-    outer.post(COMPLETIONS, hello()).await.assert_error(502, &["cannot connect", "certificate"]);
+    outer
+        .post(COMPLETIONS, hello())
+        .await
+        .assert_error(502, &["cannot connect", "certificate"]);
 }

@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const SHORT: &str =
-    "--concurrency 4 --requests 8 --output-tokens 8 --prompt-tokens 16 --warmup 2 --rounds 4 --positions 32";
+const SHORT: &str = "--concurrency 4 --requests 8 --output-tokens 8 --prompt-tokens 16 --warmup 2 --rounds 4 --positions 32";
 
 fn varied(place: &Place, address: &str, options: &str, vary: &str) {
     let command = format!("exec {BINARY} sim --listen {address} {options}");
@@ -30,7 +29,10 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
         "slots = [1, 4], flaw = ['--noise=0', '--distort=2', '--crash-after=0']",
     );
     let plan = place.run("tune -c c.toml --dry-run", 0);
-    assert!(plan.contains("6 candidates") && plan.contains("sim[slots=4 flaw=--distort=2]"), "{plan}");
+    assert!(
+        plan.contains("6 candidates") && plan.contains("sim[slots=4 flaw=--distort=2]"),
+        "{plan}"
+    );
 
     let (mut tune, _) = Process::start(place.command(&format!("tune -c c.toml --out out {SHORT}")));
     let is_up = || std::net::TcpStream::connect(&address).is_ok();
@@ -43,21 +45,48 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
     eventually("the engine is gone", async || (!is_up()).then_some(())).await;
 
     let printed = unwrapped(&place.run("tune --resume out", 0));
-    let (summary, attempts) = (place.json("out/summary.json"), place.lines("out/candidates.jsonl"));
-    assert_eq!(attempts.iter().filter(|attempt| attempt["stage"] == 0).count(), 6);
-    assert_eq!(summary["tune"]["winner"]["settings"], json!({"slots": 4, "flaw": "--noise=0"}));
+    let (summary, attempts) = (
+        place.json("out/summary.json"),
+        place.lines("out/candidates.jsonl"),
+    );
+    assert_eq!(
+        attempts
+            .iter()
+            .filter(|attempt| attempt["stage"] == 0)
+            .count(),
+        6
+    );
+    assert_eq!(
+        summary["tune"]["winner"]["settings"],
+        json!({"slots": 4, "flaw": "--noise=0"})
+    );
     assert_near(&summary["tune"]["gain"], 3.6, 0.25);
-    assert_eq!(outcome(&summary, "sim[slots=4 flaw=--distort=2]")["outcome"], "far-answers");
-    assert!(
-        outcome(&summary, "sim[slots=1 flaw=--crash-after=0]")["why"].to_string().contains("out of memory")
+    assert_eq!(
+        outcome(&summary, "sim[slots=4 flaw=--distort=2]")["outcome"],
+        "far-answers"
     );
     assert!(
-        printed.contains("--slots 4 '--noise=0'") && !place.read("out/run.json").contains("--listen"),
+        outcome(&summary, "sim[slots=1 flaw=--crash-after=0]")["why"]
+            .to_string()
+            .contains("out of memory")
+    );
+    assert!(
+        printed.contains("--slots 4 '--noise=0'")
+            && !place.read("out/run.json").contains("--listen"),
         "{printed}"
     );
     let best = &place.bench("best", &format!("-c out/best.toml {SHORT}"))["results"][0];
-    assert_near(&best["cost_per_million_output_tokens"], 1000.0 / number(&best["output_tokens_per_s"]), 1e-3);
-    assert!(["ready_s", "peak_memory_mib"].iter().all(|key| number(&best[key]) > 0.0), "{best}");
+    assert_near(
+        &best["cost_per_million_output_tokens"],
+        1000.0 / number(&best["output_tokens_per_s"]),
+        1e-3,
+    );
+    assert!(
+        ["ready_s", "peak_memory_mib"]
+            .iter()
+            .all(|key| number(&best[key]) > 0.0),
+        "{best}"
+    );
 }
 
 #[test]
@@ -66,7 +95,10 @@ fn the_users_that_an_engine_carries_are_found_and_priced() {
     let (place, engine) = (Place::new(), sim("--step 2ms --per-stream 1ms"));
     place.write(
         "c.toml",
-        format!("[backends.a]\nurl = '{}'\nprice = {{ input = 1, output = 2 }}", engine.url),
+        format!(
+            "[backends.a]\nurl = '{}'\nprice = {{ input = 1, output = 2 }}",
+            engine.url
+        ),
     );
     let arguments = "--search-users 4:32 --slo-tpot 14.5ms --slo-attainment 80% --rounds 1 --warmup 0 --prompt-tokens 16 --output-tokens 16";
     let printed = unwrapped(&place.run(&format!("bench -c c.toml --out out {arguments}"), 0));
@@ -74,7 +106,10 @@ fn the_users_that_an_engine_carries_are_found_and_priced() {
     assert_near(&capacity["users"], 12.0, 0.1);
     assert_near(&capacity["cost_per_million_output_tokens"], 3.0, 0.1);
     assert!(
-        printed.contains(&format!("a carries {} users within the SLO, at $", capacity["users"])),
+        printed.contains(&format!(
+            "a carries {} users within the SLO, at $",
+            capacity["users"]
+        )),
         "{printed}"
     );
 }
@@ -91,8 +126,11 @@ fn users_think_between_their_requests() {
 #[test]
 fn power_comes_from_a_dcgm_exporter_or_from_rapl_and_is_null_otherwise() {
     use std::io::{Read, Write};
-    let (place, engine, exporter) =
-        (Place::new(), sim("--itl 10ms"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (place, engine, exporter) = (
+        Place::new(),
+        sim("--itl 10ms"),
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     let (url, counter) = (
         format!("http://{}/metrics", exporter.local_addr().unwrap()),
         place.path("rapl/intel-rapl:0/energy_uj"),
@@ -100,7 +138,9 @@ fn power_comes_from_a_dcgm_exporter_or_from_rapl_and_is_null_otherwise() {
     std::thread::spawn(move || {
         for mut stream in exporter.incoming().flatten() {
             let page = "DCGM_FI_DEV_POWER_USAGE{gpu=\"0\"} 100\nDCGM_FI_DEV_POWER_USAGE{gpu=\"1\"} 150.5\n";
-            let _ = stream.read(&mut [0; 1024]).and_then(|_| write!(stream, "HTTP/1.0 200 OK\r\n\r\n{page}"));
+            let _ = stream
+                .read(&mut [0; 1024])
+                .and_then(|_| write!(stream, "HTTP/1.0 200 OK\r\n\r\n{page}"));
         }
     });
     std::fs::create_dir_all(counter.parent().unwrap()).unwrap();
@@ -110,18 +150,35 @@ fn power_comes_from_a_dcgm_exporter_or_from_rapl_and_is_null_otherwise() {
     // 50 W, on a counter that starts over every 0.8 s.
     let (began, next) = (std::time::Instant::now(), counter.with_extension("next"));
     std::thread::spawn(move || {
-        while std::fs::write(&next, (began.elapsed().as_micros() * 50 % 40_000_000).to_string())
-            .and_then(|()| std::fs::rename(&next, &counter))
-            .is_ok()
+        while std::fs::write(
+            &next,
+            (began.elapsed().as_micros() * 50 % 40_000_000).to_string(),
+        )
+        .and_then(|()| std::fs::rename(&next, &counter))
+        .is_ok()
         {
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
     });
     let table = |(name, power)| backend(name, &engine.url) + &format!("power = '{power}'\n");
-    place.write("c.toml", [("gpu", &*url), ("cpu", "./rapl"), ("unread", "./missing")].map(table).concat());
-    let summary = place.bench("out", "-c c.toml --requests 4 --rounds 1 --warmup 0 --positions 0");
-    let [gpu, cpu, unread] = items(&summary["results"]) else { panic!("{summary}") };
-    assert_near(&gpu["joules_per_output_token"], 250.5 / number(&gpu["output_tokens_per_s"]), 1e-3);
+    place.write(
+        "c.toml",
+        [("gpu", &*url), ("cpu", "./rapl"), ("unread", "./missing")]
+            .map(table)
+            .concat(),
+    );
+    let summary = place.bench(
+        "out",
+        "-c c.toml --requests 4 --rounds 1 --warmup 0 --positions 0",
+    );
+    let [gpu, cpu, unread] = items(&summary["results"]) else {
+        panic!("{summary}")
+    };
+    assert_near(
+        &gpu["joules_per_output_token"],
+        250.5 / number(&gpu["output_tokens_per_s"]),
+        1e-3,
+    );
     assert_near(&cpu["power_watts"], 50.0, 0.1);
     assert!(unread["joules_per_output_token"].is_null());
 }
@@ -133,7 +190,8 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
         "--backend a={} --shapes 16:4,64:8 --concurrency 2 --burst --requests 6 --rounds 3 --warmup 0",
         engine.url
     );
-    let (mut bench, _) = Process::start(place.command(&format!("bench --out runs/one {arguments}")));
+    let (mut bench, _) =
+        Process::start(place.command(&format!("bench --out runs/one {arguments}")));
     eventually("a turn is under way", async || {
         (place.lines_so_far("runs/one/requests.jsonl").len() > 13).then_some(())
     })
@@ -148,7 +206,10 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
             && place.lines("runs/one/turns.jsonl").len() == 6
     );
     let results = place.json("runs/one/summary.json")["results"].take();
-    assert_eq!(results[1]["load"], json!({"concurrency": 2, "shape": "64:8"}));
+    assert_eq!(
+        results[1]["load"],
+        json!({"concurrency": 2, "shape": "64:8"})
+    );
     assert_eq!(
         ["prompt_tokens", "output_tokens"].map(|key| column(items(&results), key)),
         [json!([288, 1152]), json!([72, 144])]
@@ -157,17 +218,30 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
     place.bench("runs/two", &arguments);
     assert!(place.run("report runs", 0).contains("(two)"));
     assert_eq!(
-        column(items(&place.json("runs/trend/summary.json")["trend"][0]["points"]), "run"),
+        column(
+            items(&place.json("runs/trend/summary.json")["trend"][0]["points"]),
+            "run"
+        ),
         json!(["one", "two"])
     );
 }
 
 #[test]
 fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeats_the_run() {
-    let (place, engines) =
-        (Place::new(), ["--fault server-error", "--ttft 40ms", "--ttft 10ms --model other"].map(sim));
+    let (place, engines) = (
+        Place::new(),
+        [
+            "--fault server-error",
+            "--ttft 40ms",
+            "--ttft 10ms --model other",
+        ]
+        .map(sim),
+    );
     let backends = String::from_iter(
-        ["a", "b", "c"].iter().zip(&engines).map(|(name, it)| format!("--backend {name}={} ", it.url)),
+        ["a", "b", "c"]
+            .iter()
+            .zip(&engines)
+            .map(|(name, it)| format!("--backend {name}={} ", it.url)),
     );
     place.write("c.toml", "[backends.a]\nengine = 'openai'");
     let printed = place.run(
@@ -183,13 +257,30 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
     );
     let lead = unwrapped(&Vec::from_iter(printed.lines().take(10)).join(" "));
     assert!(
-        lead.contains("★ c 0.") && lead.contains("a at concurrency 1: 12 of its 12 requests failed"),
+        lead.contains("★ c 0.")
+            && lead.contains("a at concurrency 1: 12 of its 12 requests failed"),
         "{printed}"
     );
-    assert_eq!(printed.matches("warning (few-samples): b, c").count(), 1, "{printed}");
+    assert_eq!(
+        printed.matches("warning (few-samples): b, c").count(),
+        1,
+        "{printed}"
+    );
 
-    let page = place.read("out/report.html").replace("&#x2f;", "/").replace("&#x27;", "");
-    let command = page.split_once("<pre>paceline ").unwrap().1.split_once('<').unwrap().0;
+    let page = place
+        .read("out/report.html")
+        .replace("&#x2f;", "/")
+        .replace("&#x27;", "");
+    let command = page
+        .split_once("<pre>paceline ")
+        .unwrap()
+        .1
+        .split_once('<')
+        .unwrap()
+        .0;
     place.run(&format!("{command} --out again"), 1);
-    assert_eq!(place.json("again/summary.json")["rankings"][0]["order"], json!(["c", "b"]));
+    assert_eq!(
+        place.json("again/summary.json")["rankings"][0]["order"],
+        json!(["c", "b"])
+    );
 }

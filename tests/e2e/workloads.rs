@@ -9,10 +9,18 @@ const ONCE: &str = "--rounds 1 --warmup 0";
 /// The output's length and the body, for each row of a file in `tests/fixtures/datasets`.
 async fn sent(name: &str) -> Vec<(Value, Value)> {
     let (place, engine) = (Place::new(), sim(""));
-    let gateway =
-        gateway(&format!("capture = {{ path = 'seen.jsonl' }}\n[backends.a]\nurl = '{}'", engine.url));
-    place.write(name, std::fs::read(repository().join("tests/fixtures/datasets").join(name)).unwrap());
-    place.bench("out", &format!("--file {name} --gateway {} {ONCE}", gateway.url));
+    let gateway = gateway(&format!(
+        "capture = {{ path = 'seen.jsonl' }}\n[backends.a]\nurl = '{}'",
+        engine.url
+    ));
+    place.write(
+        name,
+        std::fs::read(repository().join("tests/fixtures/datasets").join(name)).unwrap(),
+    );
+    place.bench(
+        "out",
+        &format!("--file {name} --gateway {} {ONCE}", gateway.url),
+    );
     let lines = eventually("both are captured", async || {
         Some(gateway.place.lines_so_far("seen.jsonl")).filter(|it| it.len() == 2)
     })
@@ -20,8 +28,12 @@ async fn sent(name: &str) -> Vec<(Value, Value)> {
     let split = |mut line: Value| {
         let mut body = line["body"].take();
         let length = body["max_tokens"].take();
-        let own = ["prompt", "messages", "input", "task_id", "solution", "answer", "output", "id"];
-        body.as_object_mut().unwrap().retain(|key, _| own.contains(&key.as_str()));
+        let own = [
+            "prompt", "messages", "input", "task_id", "solution", "answer", "output", "id",
+        ];
+        body.as_object_mut()
+            .unwrap()
+            .retain(|key, _| own.contains(&key.as_str()));
         (length, body)
     };
     lines.into_iter().map(split).collect()
@@ -40,8 +52,16 @@ async fn public_layouts_are_read_as_their_makers_meant() {
             [2, 1],
             prompts(["Put these in order.\n\npear, apple", "Name one metal."]),
         ),
-        ("prompt-with-other-columns.jsonl", [4, 2], prompts(["def double(x):\n", "def negate(x):\n"])),
-        ("messages-with-answers.jsonl", [1, 1], questions.map(|text| json!({"messages": user(text)}))),
+        (
+            "prompt-with-other-columns.jsonl",
+            [4, 2],
+            prompts(["def double(x):\n", "def negate(x):\n"]),
+        ),
+        (
+            "messages-with-answers.jsonl",
+            [1, 1],
+            questions.map(|text| json!({"messages": user(text)})),
+        ),
         ("question-answer.jsonl", [1, 1], prompts(questions)),
         ("question-answer.jsonl.gz", [1, 1], prompts(questions)),
         ("prompts.csv", [32, 32], prompts(questions)),
@@ -60,34 +80,62 @@ fn a_trace_in_seconds_and_small_blocks_keeps_its_span_and_its_sharing() {
     let (place, engine) = (Place::new(), sim("--prefix-cache"));
     let trace = repository().join("tests/fixtures/datasets/seconds-and-16-token-blocks.jsonl");
     place.write("trace.jsonl", std::fs::read(trace).unwrap());
-    let arguments = format!("--file trace.jsonl --replay 1 --backend a={} {ONCE}", engine.url);
+    let arguments = format!(
+        "--file trace.jsonl --replay 1 --backend a={} {ONCE}",
+        engine.url
+    );
     let plan = place.run(&format!("bench --dry-run {arguments}"), 0);
     assert!(
-        ["1.500 s from first to last", "9.4% of", "blocks of 16 tokens"].iter().all(|it| plan.contains(it)),
+        [
+            "1.500 s from first to last",
+            "9.4% of",
+            "blocks of 16 tokens"
+        ]
+        .iter()
+        .all(|it| plan.contains(it)),
         "{plan}"
     );
     place.bench("out", &arguments);
     let records = place.lines("out/requests.jsonl");
     assert_eq!(column(&records, "cached_tokens"), json!([0, 16, 16, 16]));
-    let started = |record: &Value| humantime::parse_rfc3339(record["started_at"].as_str().unwrap()).unwrap();
-    assert_eq!(started(&records[3]).duration_since(started(&records[0])).unwrap().as_millis(), 1500);
+    let started =
+        |record: &Value| humantime::parse_rfc3339(record["started_at"].as_str().unwrap()).unwrap();
+    assert_eq!(
+        started(&records[3])
+            .duration_since(started(&records[0]))
+            .unwrap()
+            .as_millis(),
+        1500
+    );
 }
 
 #[tokio::test]
 async fn an_agents_transcript_is_replayed_step_by_step() {
     let (place, engine) = (Place::new(), sim(""));
-    let call = json!({"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}});
+    let call =
+        json!({"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}});
     let messages = json!([
         {"role": "user", "content": "go"}, {"role": "assistant", "content": null, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "a b c"}, {"role": "assistant", "content": "it is done"},
     ]);
     let tools = json!([{"type": "function", "function": {"name": "look"}}]);
-    place
-        .write("agent.jsonl", json!({"id": 7, "messages": messages, "tools": tools.to_string()}).to_string());
-    place.bench("out", &format!("--file agent.jsonl --backend a={} {ONCE}", engine.url));
+    place.write(
+        "agent.jsonl",
+        json!({"id": 7, "messages": messages, "tools": tools.to_string()}).to_string(),
+    );
+    place.bench(
+        "out",
+        &format!("--file agent.jsonl --backend a={} {ONCE}", engine.url),
+    );
     let (records, last) = (place.lines("out/requests.jsonl"), engine.last_body().await);
-    assert_eq!((column(&records, "turn"), column(&records, "output_tokens")), (json!([0, 1]), json!([1, 3])));
-    assert_eq!((items(&last["messages"]), &last["tools"]), (&items(&messages)[..3], &tools));
+    assert_eq!(
+        (column(&records, "turn"), column(&records, "output_tokens")),
+        (json!([0, 1]), json!([1, 3]))
+    );
+    assert_eq!(
+        (items(&last["messages"]), &last["tools"]),
+        (&items(&messages)[..3], &tools)
+    );
 }
 
 #[tokio::test]
@@ -99,11 +147,17 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
     );
     let (gateway, place) = (gateway(&config), Place::new());
     gateway
-        .post("/v1/messages", json!({"model": "small", "messages": user("hi"), "max_tokens": 3}))
+        .post(
+            "/v1/messages",
+            json!({"model": "small", "messages": user("hi"), "max_tokens": 3}),
+        )
         .await
         .json();
     gateway
-        .post("/v1/responses", json!({"model": "large", "input": "hi", "max_output_tokens": 5}))
+        .post(
+            "/v1/responses",
+            json!({"model": "large", "input": "hi", "max_output_tokens": 5}),
+        )
         .await
         .json();
     eventually("both are captured", async || {
@@ -111,7 +165,10 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
     })
     .await;
     place.write("seen.jsonl", gateway.place.read("seen.jsonl"));
-    place.bench("out", &format!("--file seen.jsonl --gateway {} {ONCE}", gateway.url));
+    place.bench(
+        "out",
+        &format!("--file seen.jsonl --gateway {} {ONCE}", gateway.url),
+    );
     let records = place.lines("out/requests.jsonl");
     assert_eq!(
         (column(&records, "model"), column(&records, "output_tokens")),
@@ -121,16 +178,34 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
 
 #[tokio::test]
 async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warned_of() {
-    let (place, plain, looping) = (Place::new(), sim("--dialect llama.cpp-old"), sim("--fault loop"));
-    let backends = format!("--backend a={} --backend b={} --positions 0", plain.url, looping.url);
-    let summary =
-        place.bench("out", &format!("--corpus builtin --requests 4 --rounds 2 --warmup 0 {backends}"));
+    let (place, plain, looping) = (
+        Place::new(),
+        sim("--dialect llama.cpp-old"),
+        sim("--fault loop"),
+    );
+    let backends = format!(
+        "--backend a={} --backend b={} --positions 0",
+        plain.url, looping.url
+    );
+    let summary = place.bench(
+        "out",
+        &format!("--corpus builtin --requests 4 --rounds 2 --warmup 0 {backends}"),
+    );
     assert_eq!(
-        (column(items(&summary["results"]), "exact"), warnings(&summary)),
+        (
+            column(items(&summary["results"]), "exact"),
+            warnings(&summary)
+        ),
         (json!([8, 8]), vec!["looping-output"])
     );
-    let prompt = plain.last_body().await["prompt"].as_str().unwrap().to_owned();
-    assert!(prompt.contains(" the ") && prompt.contains(". "), "{prompt}");
+    let prompt = plain.last_body().await["prompt"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    assert!(
+        prompt.contains(" the ") && prompt.contains(". "),
+        "{prompt}"
+    );
 }
 
 #[tokio::test]
@@ -138,10 +213,16 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
     let (place, engine) = (Place::new(), sim(""));
     let mut seen = Vec::new();
     for requests in [1, 2] {
-        place.write("p.toml", "seed = 1\n[workload]\nimages = { count = 2, width = 30, height = 20 }");
+        place.write(
+            "p.toml",
+            "seed = 1\n[workload]\nimages = { count = 2, width = 30, height = 20 }",
+        );
         let summary = place.bench(
             &format!("{requests}"),
-            &format!("p.toml --requests {requests} --backend a={} {ONCE}", engine.url),
+            &format!(
+                "p.toml --requests {requests} --backend a={} {ONCE}",
+                engine.url
+            ),
         );
         assert_eq!(warnings(&summary), [""; 0]);
         seen.extend(
@@ -155,8 +236,13 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
             .enumerate()
             .all(|(at, url)| url.contains("image/png;base64,iVBOR") && !seen[..at].contains(url))
     );
-    place.write("cat.gif", "GIF89a").write("rows.csv", "question,image\nWhat is it?,cat.gif");
-    place.bench("file", &format!("--file rows.csv --backend a={} {ONCE}", engine.url));
+    place
+        .write("cat.gif", "GIF89a")
+        .write("rows.csv", "question,image\nWhat is it?,cat.gif");
+    place.bench(
+        "file",
+        &format!("--file rows.csv --backend a={} {ONCE}", engine.url),
+    );
     assert_eq!(
         engine.last_body().await["messages"][0]["content"][0]["image_url"]["url"],
         "data:image/gif;base64,R0lGODlh"
@@ -173,44 +259,70 @@ fn encoders_report_inputs_and_input_tokens_a_second() {
         );
         let printed = place.run(&format!("bench --out {endpoint} {arguments}"), 0);
         assert!(
-            printed.matches("inputs/s").count() == 2 && printed.matches("input tokens/s").count() == 2,
+            printed.matches("inputs/s").count() == 2
+                && printed.matches("input tokens/s").count() == 2,
             "{printed}"
         );
         let figures = &place.json(&format!("{endpoint}/summary.json"))["results"][0];
-        assert_near(&figures["inputs_per_s"], 8.0 * number(&figures["requests_per_s"]), 1e-3);
-        assert_near(&figures["prompt_tokens_per_s"], tokens_each * number(&figures["inputs_per_s"]), 1e-3);
+        assert_near(
+            &figures["inputs_per_s"],
+            8.0 * number(&figures["requests_per_s"]),
+            1e-3,
+        );
+        assert_near(
+            &figures["prompt_tokens_per_s"],
+            tokens_each * number(&figures["inputs_per_s"]),
+            1e-3,
+        );
     }
 }
 
 #[test]
 fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
     use std::io::{BufRead, BufReader, Write};
-    let (place, hub) = (Place::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (place, hub) = (
+        Place::new(),
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     let address = format!("http://{}", hub.local_addr().unwrap());
     let asked = std::thread::spawn(move || {
         let mut stream = hub.accept().unwrap().0;
         let head = Vec::from_iter(
-            BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
+            BufReader::new(&stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty()),
         );
-        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 17\r\n\r\n{\"question\": \"q\"}").unwrap();
+        stream
+            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 17\r\n\r\n{\"question\": \"q\"}")
+            .unwrap();
         head.join("\n")
     });
     place.write("token", "secret\n");
     for offline in ["0", "1"] {
-        let mut command = place
-            .command("bench --dry-run --backend a=127.0.0.1:1 --file hf://datasets/me/set/main/test.jsonl");
+        let mut command = place.command(
+            "bench --dry-run --backend a=127.0.0.1:1 --file hf://datasets/me/set/main/test.jsonl",
+        );
         command.envs([
             ("HF_ENDPOINT", &*address),
             ("HF_HUB_CACHE", "cache/hub"),
             ("HF_TOKEN_PATH", "token"),
             ("HF_HUB_OFFLINE", offline),
         ]);
-        let output = command.env_remove("HF_TOKEN").env("NO_PROXY", "127.0.0.1").output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains("prompts from `question`"), "{output:?}");
+        let output = command
+            .env_remove("HF_TOKEN")
+            .env("NO_PROXY", "127.0.0.1")
+            .output()
+            .unwrap();
+        assert!(
+            String::from_utf8_lossy(&output.stdout).contains("prompts from `question`"),
+            "{output:?}"
+        );
     }
     let head = asked.join().unwrap();
     assert!(
-        head.contains("GET /datasets/me/set/resolve/main/main/test.jsonl") && head.contains("Bearer secret"),
+        head.contains("GET /datasets/me/set/resolve/main/main/test.jsonl")
+            && head.contains("Bearer secret"),
         "{head}"
     );
 }

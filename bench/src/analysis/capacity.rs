@@ -26,21 +26,26 @@ pub(crate) struct Capacity {
 
 impl Run {
     pub(crate) fn meets_slo(&self, backend: &str, load: Step) -> bool {
-        self.entries()
-            .any(|entry| entry.cell.backend == backend && entry.cell.load == load && entry.meets_slo())
+        self.entries().any(|entry| {
+            entry.cell.backend == backend && entry.cell.load == load && entry.meets_slo()
+        })
     }
 }
 
 pub(super) fn capacities(run: &Run) -> Vec<Capacity> {
-    let Some(manifest) = run.manifest.as_ref().filter(|it| it.profile.slo.is_some() && it.job == Job::Bench)
+    let Some(manifest) = run
+        .manifest
+        .as_ref()
+        .filter(|it| it.profile.slo.is_some() && it.job == Job::Bench)
     else {
         return Vec::new();
     };
     let spec = &manifest.profile.load;
     let capacity = |backend: &String, shape| {
         // Lightest first.
-        let own =
-            run.entries().filter(|entry| entry.cell.backend == *backend && entry.cell.load.shape == shape);
+        let own = run
+            .entries()
+            .filter(|entry| entry.cell.backend == *backend && entry.cell.load.shape == shape);
         let tried = Vec::from_iter(own.filter(|entry| entry.cell.load.replay.is_none()));
         let counts_users = users(&tried.first()?.cell.load).is_some();
         let passes = tried.iter().take_while(|entry| entry.meets_slo()).count();
@@ -58,5 +63,7 @@ pub(super) fn capacities(run: &Run) -> Vec<Capacity> {
         })
     };
     let names = run.backend_names();
-    spec.each_shape().flat_map(|shape| names.iter().filter_map(move |name| capacity(name, shape))).collect()
+    spec.each_shape()
+        .flat_map(|shape| names.iter().filter_map(move |name| capacity(name, shape)))
+        .collect()
 }

@@ -73,8 +73,16 @@ pub(crate) struct Point {
 }
 
 impl Mismatches {
-    fn note(&mut self, planned: Option<u32>, seen: Option<u32>, differs: impl Fn(u32, u32) -> bool) {
-        if let Some(pair) = planned.zip(seen).filter(|&(planned, seen)| differs(planned, seen)) {
+    fn note(
+        &mut self,
+        planned: Option<u32>,
+        seen: Option<u32>,
+        differs: impl Fn(u32, u32) -> bool,
+    ) {
+        if let Some(pair) = planned
+            .zip(seen)
+            .filter(|&(planned, seen)| differs(planned, seen))
+        {
             self.example = if self.count == 0 { pair } else { self.example };
             self.count += 1;
         }
@@ -114,7 +122,10 @@ impl Cell {
     pub(super) fn add(&mut self, record: &Record, slo: Option<Slo>, window: Option<(u32, Window)>) {
         let is_ours = record.error_kind == Some(ErrorKind::Local)
             || (record.outcome == Outcome::Cancelled
-                && matches!(record.error_code.as_deref(), Some(PLANNED_CANCEL | INTERRUPTED)));
+                && matches!(
+                    record.error_code.as_deref(),
+                    Some(PLANNED_CANCEL | INTERRUPTED)
+                ));
         self.add_point(record, record.outcome != Outcome::Ok && !is_ours);
         self.requests += 1;
         self.lags_ms.extend(record.lag_ms.map(|lag| lag as f32));
@@ -123,11 +134,18 @@ impl Cell {
         if is_ours {
             self.cancelled += 1;
         } else if record.outcome != Outcome::Ok {
-            self.refused +=
-                u64::from(matches!(record.error_kind, Some(ErrorKind::Client | ErrorKind::Unsupported)));
-            let cause = record.error_code.clone().unwrap_or_else(|| record.outcome.to_string());
-            self.failures.entry(cause).or_insert_with(|| (0, record.error.clone().unwrap_or_default())).0 +=
-                1;
+            self.refused += u64::from(matches!(
+                record.error_kind,
+                Some(ErrorKind::Client | ErrorKind::Unsupported)
+            ));
+            let cause = record
+                .error_code
+                .clone()
+                .unwrap_or_else(|| record.outcome.to_string());
+            self.failures
+                .entry(cause)
+                .or_insert_with(|| (0, record.error.clone().unwrap_or_default()))
+                .0 += 1;
         } else {
             round.add_times(record, slo);
             self.add_counts(record);
@@ -139,36 +157,59 @@ impl Cell {
             (record.prompt_tokens_sent, record.prompt_tokens),
             (record.output_tokens_asked, record.output_tokens),
         ];
-        self.exact += u64::from(lengths.iter().all(|(asked, reported)| asked.is_none() || asked == reported));
-        self.uncounted +=
-            u64::from(lengths.iter().any(|(asked, reported)| asked.is_some() && reported.is_none()));
+        self.exact += u64::from(
+            lengths
+                .iter()
+                .all(|(asked, reported)| asked.is_none() || asked == reported),
+        );
+        self.uncounted += u64::from(
+            lengths
+                .iter()
+                .any(|(asked, reported)| asked.is_some() && reported.is_none()),
+        );
         self.looping += u64::from(record.loops);
-        self.prompt_lengths.note(lengths[0].0, lengths[0].1, |sent, seen| sent != seen);
-        self.output_lengths.note(lengths[1].0, lengths[1].1, |asked, seen| asked != seen);
-        self.cache_hits.note(record.cached_tokens_planned, record.cached_tokens, |planned, seen| {
-            seen > planned.saturating_add(CACHE_SLACK_TOKENS)
-        });
+        self.prompt_lengths
+            .note(lengths[0].0, lengths[0].1, |sent, seen| sent != seen);
+        self.output_lengths
+            .note(lengths[1].0, lengths[1].1, |asked, seen| asked != seen);
+        self.cache_hits.note(
+            record.cached_tokens_planned,
+            record.cached_tokens,
+            |planned, seen| seen > planned.saturating_add(CACHE_SLACK_TOKENS),
+        );
         if let Some((drafted, accepted)) = record.draft_tokens.zip(record.draft_tokens_accepted) {
-            self.drafts = (self.drafts.0 + u64::from(drafted), self.drafts.1 + u64::from(accepted));
+            self.drafts = (
+                self.drafts.0 + u64::from(drafted),
+                self.drafts.1 + u64::from(accepted),
+            );
         }
         if let Some(tokens) = record.output_tokens.filter(|_| !record.gaps_ms.is_empty()) {
-            let events = record.tokens_without_event.map_or(tokens, |unseen| tokens.saturating_sub(unseen));
-            self.streamed = (self.streamed.0 + u64::from(tokens), self.streamed.1 + u64::from(events));
+            let events = record
+                .tokens_without_event
+                .map_or(tokens, |unseen| tokens.saturating_sub(unseen));
+            self.streamed = (
+                self.streamed.0 + u64::from(tokens),
+                self.streamed.1 + u64::from(events),
+            );
         }
         if let Some(cached) = record.cached_tokens {
             *self.cached_tokens.get_or_insert(0) += u64::from(cached);
         }
-        if let (Some(digest), Some(round), Some(seq)) = (&record.output_digest, record.round, record.seq)
+        if let (Some(digest), Some(round), Some(seq)) =
+            (&record.output_digest, record.round, record.seq)
             && self.digests.len() < MAX_DIGESTS
         {
-            self.digests.insert((round, seq, record.turn.unwrap_or(0)), digest.clone());
+            self.digests
+                .insert((round, seq, record.turn.unwrap_or(0)), digest.clone());
         }
     }
 
     fn add_point(&mut self, record: &Record, failed: bool) {
         if self.requests.is_multiple_of(self.point_stride) {
-            let (started_micros, prompt_tokens) =
-                (record.started_at.as_microsecond(), record.prompt_tokens.or(record.prompt_tokens_sent));
+            let (started_micros, prompt_tokens) = (
+                record.started_at.as_microsecond(),
+                record.prompt_tokens.or(record.prompt_tokens_sent),
+            );
             self.points.push(Point {
                 started_micros,
                 prompt_tokens,
@@ -185,8 +226,13 @@ impl Cell {
 
     pub(super) fn finish(&mut self, spec: Option<&LoadSpec>) {
         let spread = spec.map_or(0.0, LoadSpec::gap_spread);
-        let by_chance_ms = self.load.rate.map(|rate| QUEUED_BY_CHANCE * spread * 1e3 / rate);
-        self.rounds.values_mut().for_each(|round| round.finish(by_chance_ms));
+        let by_chance_ms = self
+            .load
+            .rate
+            .map(|rate| QUEUED_BY_CHANCE * spread * 1e3 / rate);
+        self.rounds
+            .values_mut()
+            .for_each(|round| round.finish(by_chance_ms));
         self.is_steady = spec.is_some_and(|spec| spec.is_steady(self.load));
         self.lags_ms.sort_unstable_by(f32::total_cmp);
     }
@@ -202,8 +248,13 @@ impl Cell {
     /// A failure misses the SLOs too.
     pub(crate) fn attainment(&self) -> Option<f64> {
         let counted = self.requests - self.cancelled;
-        (counted > 0)
-            .then(|| self.rounds.values().map(|round| round.within_slo).sum::<u64>() as f64 / counted as f64)
+        (counted > 0).then(|| {
+            self.rounds
+                .values()
+                .map(|round| round.within_slo)
+                .sum::<u64>() as f64
+                / counted as f64
+        })
     }
 
     /// All rounds as one, laid end to end.
@@ -213,7 +264,10 @@ impl Cell {
 
     pub(super) fn flow(&self) -> Flow {
         Flow::end_to_end(
-            self.rounds.values().filter(|round| self.has_throughput(round)).map(|round| &round.flow),
+            self.rounds
+                .values()
+                .filter(|round| self.has_throughput(round))
+                .map(|round| &round.flow),
         )
     }
 
@@ -225,9 +279,13 @@ impl Cell {
     /// The conversations a second that really went out, under a schedule.
     pub(super) fn offered_per_s(&self) -> Option<f64> {
         self.load.rate.or(self.load.replay)?;
-        let rounds = self.rounds.values().filter(|round| self.has_throughput(round));
-        let (gaps, seconds) =
-            rounds.map(|round| round.flow.offered()).reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
+        let rounds = self
+            .rounds
+            .values()
+            .filter(|round| self.has_throughput(round));
+        let (gaps, seconds) = rounds
+            .map(|round| round.flow.offered())
+            .reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
         (seconds > 0.0).then(|| gaps / seconds)
     }
 
@@ -237,22 +295,41 @@ impl Cell {
 
     /// The share of drafted tokens that were accepted, from the replies or else from the engine's metrics.
     pub(super) fn acceptance(&self) -> Option<f64> {
-        let scraped = self.engine.and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
+        let scraped = self
+            .engine
+            .and_then(|engine| engine.draft_tokens.zip(engine.draft_tokens_accepted));
         let counts = [Some((self.drafts.0 as f64, self.drafts.1 as f64)), scraped];
-        let counted = counts.into_iter().flatten().find(|&(drafted, _)| drafted > 0.0);
-        counted.map(|(drafted, accepted)| accepted / drafted).or_else(|| self.engine?.acceptance)
+        let counted = counts
+            .into_iter()
+            .flatten()
+            .find(|&(drafted, _)| drafted > 0.0);
+        counted
+            .map(|(drafted, accepted)| accepted / drafted)
+            .or_else(|| self.engine?.acceptance)
     }
 
     /// Whether the queue grew through most rounds.
     pub(super) fn is_overloaded(&self) -> bool {
-        2 * self.rounds.values().filter(|round| round.has_growing_queue).count() > self.rounds.len()
+        2 * self
+            .rounds
+            .values()
+            .filter(|round| round.has_growing_queue)
+            .count()
+            > self.rounds.len()
     }
 
     /// The quickest round's median time to a reply's first token, or to all of one that has none.
     pub(super) fn typical_wait_ms(&self) -> f64 {
         let median = |round: &Round| {
-            round.sample(Latency::Ttft).quantile(0.5).or(round.sample(Latency::E2e).quantile(0.5))
+            round
+                .sample(Latency::Ttft)
+                .quantile(0.5)
+                .or(round.sample(Latency::E2e).quantile(0.5))
         };
-        self.rounds.values().filter_map(median).reduce(f64::min).unwrap_or(0.0)
+        self.rounds
+            .values()
+            .filter_map(median)
+            .reduce(f64::min)
+            .unwrap_or(0.0)
     }
 }

@@ -62,8 +62,15 @@ pub(crate) struct Spread {
 
 impl Spread {
     fn of(sample: Sample) -> Self {
-        let [p50, p90, p99, max] = [0.5, 0.9, 0.99, 1.0].map(|quantile| sample.quantile(quantile).map(tidy));
-        Self { mean: sample.mean().map(tidy), p50, p90, p99, max }
+        let [p50, p90, p99, max] =
+            [0.5, 0.9, 0.99, 1.0].map(|quantile| sample.quantile(quantile).map(tidy));
+        Self {
+            mean: sample.mean().map(tidy),
+            p50,
+            p90,
+            p99,
+            max,
+        }
     }
 }
 
@@ -75,9 +82,11 @@ impl Figures {
             Some(per_second? / all.flow.per_second(count).filter(|&rate| rate > 0.0)?)
         };
         let per_million = |count| {
-            per_token(entry.cost_per_second(&all.flow), count).map(|cost| (cost * 1e12).round() / 1e6)
+            per_token(entry.cost_per_second(&all.flow), count)
+                .map(|cost| (cost * 1e12).round() / 1e6)
         };
-        let [ttft_ms, itl_ms, tpot_ms, e2e_ms] = Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
+        let [ttft_ms, itl_ms, tpot_ms, e2e_ms] =
+            Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
         let value = |&metric: &Metric| {
             let applies = has_slo || metric.source != Source::PerSecond(Count::GoodRequests);
             (metric, all.value(metric).filter(|_| applies).map(tidy))
@@ -90,12 +99,19 @@ impl Figures {
             failed: cell.failed(),
             cancelled: cell.cancelled,
             exact: cell.exact,
-            failures: cell.failures.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect(),
+            failures: cell
+                .failures
+                .iter()
+                .map(|(cause, (count, _))| (cause.clone(), *count))
+                .collect(),
             prompt_tokens: all.prompt_tokens,
             cached_tokens: cell.cached_tokens,
             output_tokens: all.output_tokens,
             metrics: Metric::ALL.iter().map(value).collect(),
-            output_tokens_per_s_per_user: tpot_ms.p50.filter(|&tpot| tpot > 0.0).map(|tpot| tidy(1e3 / tpot)),
+            output_tokens_per_s_per_user: tpot_ms
+                .p50
+                .filter(|&tpot| tpot > 0.0)
+                .map(|tpot| tidy(1e3 / tpot)),
             in_flight_mean: all.flow.rate_of(all.flow.busy_seconds).map(tidy),
             offered_per_s: cell.offered_per_s().map(tidy),
             tokens_per_event: cell.tokens_per_event().map(tidy),
@@ -110,7 +126,8 @@ impl Figures {
             joules_per_output_token: per_token(resources.power_watts, Count::OutputTokens)
                 .map(|joules| (joules * 1e6).round() / 1e6),
             resources,
-            is_sound: super::audit::own_objection(entry, Metric::per_second(Count::OutputTokens)).is_none()
+            is_sound: super::audit::own_objection(entry, Metric::per_second(Count::OutputTokens))
+                .is_none()
                 && (!has_slo || entry.meets_slo()),
             ttft_ms,
             itl_ms,
@@ -134,8 +151,13 @@ impl Entry<'_> {
             .facts(&self.cell.backend)
             .filter(|facts| facts.cost_per_hour.is_some() || facts.price.is_some())?;
         let of_tokens = facts.price.map_or(Some(0.0), |price| {
-            let output = flow.per_second(Count::OutputTokens).or(flow.per_second(Count::Inputs).map(|_| 0.0));
-            Some((price.input * flow.per_second(Count::PromptTokens)? + price.output * output?) / 1e6)
+            let output = flow
+                .per_second(Count::OutputTokens)
+                .or(flow.per_second(Count::Inputs).map(|_| 0.0));
+            Some(
+                (price.input * flow.per_second(Count::PromptTokens)? + price.output * output?)
+                    / 1e6,
+            )
         });
         Some(facts.cost_per_hour.unwrap_or(0.0) / 3600.0 + of_tokens?)
     }
@@ -158,8 +180,13 @@ fn only_rates<S: serde::Serializer>(
     metrics: &[(Metric, Option<f64>)],
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    let rates = metrics.iter().filter(|(metric, _)| matches!(metric.source, Source::PerSecond(_)));
-    rates.map(|(metric, value)| (metric.name, value)).collect::<IndexMap<_, _>>().serialize(serializer)
+    let rates = metrics
+        .iter()
+        .filter(|(metric, _)| matches!(metric.source, Source::PerSecond(_)));
+    rates
+        .map(|(metric, value)| (metric.name, value))
+        .collect::<IndexMap<_, _>>()
+        .serialize(serializer)
 }
 
 /// Drops the digits that are only floating-point noise.

@@ -49,27 +49,46 @@ impl Default for Flow {
 
 impl Flow {
     pub(crate) fn set_window(&mut self, window: Window) {
-        (self.span, self.is_windowed) = ((window.start.as_microsecond(), window.end.as_microsecond()), true);
+        (self.span, self.is_windowed) = (
+            (window.start.as_microsecond(), window.end.as_microsecond()),
+            true,
+        );
     }
 
     pub(crate) fn add(&mut self, record: &Record, window: Option<Window>) {
-        let (start, e2e_ms) = (record.started_at.as_microsecond(), record.e2e_ms.unwrap_or(0.0));
+        let (start, e2e_ms) = (
+            record.started_at.as_microsecond(),
+            record.e2e_ms.unwrap_or(0.0),
+        );
         match window {
             Some(window) => self.set_window(window),
             None => {
-                self.span =
-                    (self.span.0.min(start), self.span.1.max(start.saturating_add((e2e_ms * 1e3) as i64)))
+                self.span = (
+                    self.span.0.min(start),
+                    self.span.1.max(start.saturating_add((e2e_ms * 1e3) as i64)),
+                )
             }
         }
         // From here on, times are milliseconds from the request's start.
-        let [from, to] = [self.span.0, self.span.1].map(|edge| edge.saturating_sub(start) as f64 / 1e3);
-        let (from, to) = if window.is_some() { (from, to) } else { (f64::MIN, f64::MAX) };
+        let [from, to] =
+            [self.span.0, self.span.1].map(|edge| edge.saturating_sub(start) as f64 / 1e3);
+        let (from, to) = if window.is_some() {
+            (from, to)
+        } else {
+            (f64::MIN, f64::MAX)
+        };
         self.busy_seconds += (e2e_ms.min(to) - from.max(0.0)).max(0.0) / 1e3;
         let (lag_ms, is_later_turn) = (record.lag_ms.unwrap_or(0.0), record.turn > Some(0));
-        let is_first_call = record.id.rsplit_once('.').is_none_or(|(_, call)| call == "0");
+        let is_first_call = record
+            .id
+            .rsplit_once('.')
+            .is_none_or(|(_, call)| call == "0");
         if !is_later_turn && is_first_call && (from..to).contains(&lag_ms) {
             let sent = start.saturating_add((lag_ms * 1e3) as i64);
-            self.arrivals_span = (self.arrivals_span.0.min(sent), self.arrivals_span.1.max(sent));
+            self.arrivals_span = (
+                self.arrivals_span.0.min(sent),
+                self.arrivals_span.1.max(sent),
+            );
             self.arrivals += 1.0;
         }
         if record.outcome != Outcome::Ok {
@@ -78,7 +97,8 @@ impl Flow {
         let (prefill, all) = shares_within(record, from, to);
         self.requests += all;
         self.later_turns += if is_later_turn { all } else { 0.0 };
-        let add = |sum: Option<f64>, count: Option<u32>, share| Some(sum? + f64::from(count?) * share);
+        let add =
+            |sum: Option<f64>, count: Option<u32>, share| Some(sum? + f64::from(count?) * share);
         self.prompt_tokens = add(self.prompt_tokens, record.prompt_tokens, prefill);
         self.output_tokens = add(self.output_tokens, record.output_tokens, all);
         self.inputs = add(self.inputs.or(Some(0.0)), record.inputs, all).or(self.inputs);
@@ -116,18 +136,31 @@ impl Flow {
             true => (self.arrivals, self.seconds()),
             false => (
                 (self.arrivals - 1.0).max(0.0),
-                self.arrivals_span.1.saturating_sub(self.arrivals_span.0).max(0) as f64 / 1e6,
+                self.arrivals_span
+                    .1
+                    .saturating_sub(self.arrivals_span.0)
+                    .max(0) as f64
+                    / 1e6,
             ),
         }
     }
 
     /// Flows that followed one another.
     pub(super) fn end_to_end<'a>(flows: impl Iterator<Item = &'a Self>) -> Self {
-        flows.fold(Self { span: (0, 0), ..Self::default() }, |mut all, flow| {
-            all.span.1 = all.span.1.saturating_add(flow.span.1.saturating_sub(flow.span.0).max(0));
-            all.absorb(flow, 1.0);
-            all
-        })
+        flows.fold(
+            Self {
+                span: (0, 0),
+                ..Self::default()
+            },
+            |mut all, flow| {
+                all.span.1 = all
+                    .span
+                    .1
+                    .saturating_add(flow.span.1.saturating_sub(flow.span.0).max(0));
+                all.absorb(flow, 1.0);
+                all
+            },
+        )
     }
 
     /// Adds another shard's rates to these. Each shard has a window of its own.
@@ -192,14 +225,25 @@ mod tests {
         let mut record = Record::new("t0-u1".to_owned(), "a", "m", at(0));
         (record.ttft_ms, record.gaps_ms, record.e2e_ms) = (Some(100.0), vec![10.0; 9], Some(190.0));
         (record.prompt_tokens, record.output_tokens) = (Some(1000), Some(10));
-        for (start, end, prompt, output) in
-            [(0, 1000, 1000.0, 10.0), (145, 1145, 0.0, 4.5), (-950, 50, 500.0, 0.5)]
-        {
+        for (start, end, prompt, output) in [
+            (0, 1000, 1000.0, 10.0),
+            (145, 1145, 0.0, 4.5),
+            (-950, 50, 500.0, 0.5),
+        ] {
             let mut flow = Flow::default();
-            flow.add(&record, Some(Window { start: at(start), end: at(end) }));
-            let rates =
-                [Count::PromptTokens, Count::OutputTokens].map(|count| flow.per_second(count).unwrap());
-            assert!((rates[0] - prompt).abs() + (rates[1] - output).abs() < 1e-9, "{rates:?}");
+            flow.add(
+                &record,
+                Some(Window {
+                    start: at(start),
+                    end: at(end),
+                }),
+            );
+            let rates = [Count::PromptTokens, Count::OutputTokens]
+                .map(|count| flow.per_second(count).unwrap());
+            assert!(
+                (rates[0] - prompt).abs() + (rates[1] - output).abs() < 1e-9,
+                "{rates:?}"
+            );
         }
     }
 }

@@ -43,7 +43,15 @@ pub(crate) struct GateCheck {
 
 impl GateCheck {
     fn of_run(outcome: GateOutcome, sentence: String) -> Self {
-        Self { outcome, backend: None, load: None, metric: None, ratio: None, interval: None, sentence }
+        Self {
+            outcome,
+            backend: None,
+            load: None,
+            metric: None,
+            ratio: None,
+            interval: None,
+            sentence,
+        }
     }
 
     fn of_entry(outcome: GateOutcome, entry: Entry, what: &str) -> Self {
@@ -84,32 +92,57 @@ impl GateResult {
             Some(GateOutcome::Inconclusive) if !gate.strict => GateOutcome::Inconclusive,
             _ => GateOutcome::Fail,
         };
-        Self { outcome, margin: gate.margin, strict: gate.strict, checks }
+        Self {
+            outcome,
+            margin: gate.margin,
+            strict: gate.strict,
+            checks,
+        }
     }
 
     /// The checks that made it fail.
     pub(crate) fn misses(&self) -> impl Iterator<Item = &GateCheck> {
-        let least = if self.strict { GateOutcome::Inconclusive } else { GateOutcome::Fail };
-        self.checks.iter().filter(move |check| check.outcome >= least)
+        let least = if self.strict {
+            GateOutcome::Inconclusive
+        } else {
+            GateOutcome::Fail
+        };
+        self.checks
+            .iter()
+            .filter(move |check| check.outcome >= least)
     }
 }
 
 /// A search is meant to find loads that miss the SLOs, so only its lightest is held to them.
 fn limits(now: &Run) -> Vec<GateCheck> {
-    let Some((slo, manifest)) = now.slo().zip(now.manifest.as_ref()) else { return Vec::new() };
-    let is_held =
-        |entry: &Entry| manifest.profile.load.search.is_none() || entry.cell.load == now.cells[0].load;
+    let Some((slo, manifest)) = now.slo().zip(now.manifest.as_ref()) else {
+        return Vec::new();
+    };
+    let is_held = |entry: &Entry| {
+        manifest.profile.load.search.is_none() || entry.cell.load == now.cells[0].load
+    };
     let check = |entry: Entry| {
         let share = entry.cell.attainment().unwrap_or(0.0);
         let is_met = entry.meets_slo();
-        let but =
-            if !is_met && share >= slo.attainment { ", but it did not keep up with the load" } else { "" };
+        let but = if !is_met && share >= slo.attainment {
+            ", but it did not keep up with the load"
+        } else {
+            ""
+        };
         let what = format!(
             ": {:.1}% of requests met the SLOs, where {:.1}% must{but}",
             share * 100.0,
             slo.attainment * 100.0
         );
-        GateCheck::of_entry(if is_met { GateOutcome::Pass } else { GateOutcome::Fail }, entry, &what)
+        GateCheck::of_entry(
+            if is_met {
+                GateOutcome::Pass
+            } else {
+                GateOutcome::Fail
+            },
+            entry,
+            &what,
+        )
     };
     now.entries().filter(is_held).map(check).collect()
 }
@@ -129,8 +162,11 @@ fn regressions(gate: &Gate, saved: &Run, now: &Run) -> Vec<GateCheck> {
     });
     let mut checks = Vec::new();
     for (before, after) in pairs {
-        let mut own =
-            Vec::from_iter(metrics.iter().filter_map(|&metric| compare(before, after, metric, gate.margin)));
+        let mut own = Vec::from_iter(
+            metrics
+                .iter()
+                .filter_map(|&metric| compare(before, after, metric, gate.margin)),
+        );
         own.dedup_by(|a, b| a.sentence == b.sentence);
         if own.is_empty() {
             own.push(GateCheck::of_entry(
@@ -149,12 +185,18 @@ fn regressions(gate: &Gate, saved: &Run, now: &Run) -> Vec<GateCheck> {
 }
 
 /// `None` for a metric that these runs cannot be expected to have.
-pub(super) fn compare(before: Entry, after: Entry, metric: Metric, margin: f64) -> Option<GateCheck> {
+pub(super) fn compare(
+    before: Entry,
+    after: Entry,
+    metric: Metric,
+    margin: f64,
+) -> Option<GateCheck> {
     if let Some(cause) = audit::objection(before, after, metric) {
         let is_as_before = match cause.kind {
-            Kind::OutputLength => {
-                after.run.facts(&after.cell.backend).is_some_and(|facts| facts.ignores_eos_setting)
-            }
+            Kind::OutputLength => after
+                .run
+                .facts(&after.cell.backend)
+                .is_some_and(|facts| facts.ignores_eos_setting),
             Kind::Overloaded => before.cell.is_overloaded(),
             _ => false,
         };
@@ -162,12 +204,18 @@ pub(super) fn compare(before: Entry, after: Entry, metric: Metric, margin: f64) 
         return (!is_as_before).then(|| GateCheck::of_entry(GateOutcome::Fail, after, &what));
     }
     let logs = verdict::log_ratios(before.cell, after.cell, metric);
-    let (ratio, bounds) = ((!logs.is_empty()).then(|| logs.iter().mean().exp())?, interval::one_sided(&logs));
+    let (ratio, bounds) = (
+        (!logs.is_empty()).then(|| logs.iter().mean().exp())?,
+        interval::one_sided(&logs),
+    );
     let beyond = bounds.map(|bounds| bounds.map(|bound| metric.worse_by(bound) > margin));
     let (outcome, advice) = match beyond {
         Some([false, false]) => (GateOutcome::Pass, String::new()),
         Some([true, true]) => (GateOutcome::Fail, String::new()),
-        _ => (GateOutcome::Inconclusive, advice(&logs, ratio, metric, margin)),
+        _ => (
+            GateOutcome::Inconclusive,
+            advice(&logs, ratio, metric, margin),
+        ),
     };
     let worse_by = metric.worse_by(ratio) * 100.0;
     let what = format!(
@@ -175,7 +223,9 @@ pub(super) fn compare(before: Entry, after: Entry, metric: Metric, margin: f64) 
         metric.name,
         worse_by.abs(),
         if worse_by > 0.0 { "worse" } else { "better" },
-        bounds.map_or(String::new(), |[low, high]| format!(" [{low:.2}, {high:.2}]")),
+        bounds.map_or(String::new(), |[low, high]| format!(
+            " [{low:.2}, {high:.2}]"
+        )),
         tidy(margin * 100.0),
     );
     let interval = bounds.map(|bounds| bounds.map(tidy));
@@ -188,10 +238,18 @@ pub(super) fn compare(before: Entry, after: Entry, metric: Metric, margin: f64) 
 }
 
 fn advice(logs: &[f64], ratio: f64, metric: Metric, margin: f64) -> String {
-    let limit = if metric.better == Better::Lower { 1.0 + margin } else { 1.0 - margin };
+    let limit = if metric.better == Better::Lower {
+        1.0 + margin
+    } else {
+        1.0 - margin
+    };
     match interval::rounds_to_settle(logs, (ratio / limit).ln().abs()) {
-        _ if logs.len() < 2 => ". One round gives no interval: 5 rounds in both runs would".to_owned(),
+        _ if logs.len() < 2 => {
+            ". One round gives no interval: 5 rounds in both runs would".to_owned()
+        }
         Some(rounds) => format!(". About {rounds} rounds in both runs would settle it"),
-        None => ". It is too near the margin for more rounds to settle it: choose another".to_owned(),
+        None => {
+            ". It is too near the margin for more rounds to settle it: choose another".to_owned()
+        }
     }
 }

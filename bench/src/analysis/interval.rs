@@ -18,11 +18,16 @@ pub(super) fn ratio(logs: &[f64], pilot: Option<usize>) -> Option<(f64, Option<[
     let mean = (!logs.is_empty()).then(|| logs.mean())?;
     let reach = scatter(&logs[..pilot.unwrap_or(usize::MAX).min(logs.len())])
         .map(|scatter| scatter / (logs.len() as f64).sqrt());
-    Some((mean.exp(), reach.map(|reach| [(mean - reach).exp(), (mean + reach).exp()])))
+    Some((
+        mean.exp(),
+        reach.map(|reach| [(mean - reach).exp(), (mean + reach).exp()]),
+    ))
 }
 
 pub(super) fn rounds_for(pilot: &[f64], precision: f64) -> u32 {
-    scatter(pilot).map_or(0, |scatter| (scatter / precision.ln_1p()).powi(2).ceil() as u32)
+    scatter(pilot).map_or(0, |scatter| {
+        (scatter / precision.ln_1p()).powi(2).ceil() as u32
+    })
 }
 
 /// The bounds that the ratio is above, and below, each with 95% confidence.
@@ -33,8 +38,9 @@ pub(super) fn one_sided(logs: &[f64]) -> Option<[f64; 2]> {
 
 /// How many rounds like these would bring a one-sided bound within `distance` of the mean.
 pub(super) fn rounds_to_settle(logs: &[f64], distance: f64) -> Option<usize> {
-    (logs.len() + 1..=1000)
-        .find(|&rounds| one_sided_reach(rounds, logs.std_dev()).is_some_and(|reach| reach < distance))
+    (logs.len() + 1..=1000).find(|&rounds| {
+        one_sided_reach(rounds, logs.std_dev()).is_some_and(|reach| reach < distance)
+    })
 }
 
 fn one_sided_reach(rounds: usize, deviation: f64) -> Option<f64> {
@@ -46,5 +52,8 @@ fn one_sided_reach(rounds: usize, deviation: f64) -> Option<f64> {
 pub(super) fn among(values: &[f64], claims: usize) -> Option<(f64, f64)> {
     let students = StudentsT::new(0.0, 1.0, values.len().checked_sub(1)? as f64).ok()?;
     let quantile = students.inverse_cdf(1.0 - 0.025 / claims.max(1) as f64);
-    Some((values.mean(), quantile * values.std_dev() / (values.len() as f64).sqrt()))
+    Some((
+        values.mean(),
+        quantile * values.std_dev() / (values.len() as f64).sqrt(),
+    ))
 }

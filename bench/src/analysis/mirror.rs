@@ -10,7 +10,9 @@ use crate::profile::Step;
 
 /// Throughput is the clients' doing here, not the engines'.
 pub(super) fn metrics() -> impl Iterator<Item = Metric> {
-    [Latency::Ttft, Latency::Tpot, Latency::E2e].into_iter().map(Metric::median)
+    [Latency::Ttft, Latency::Tpot, Latency::E2e]
+        .into_iter()
+        .map(Metric::median)
 }
 
 /// Neighbouring requests share a queue, so stretches of time stand in for rounds.
@@ -37,8 +39,11 @@ impl Pairing {
     }
 
     pub(super) fn add_live(&mut self, record: Record) {
-        if let Some(group) =
-            record.request_id.as_ref().and_then(|id| self.0.get_mut(id)).filter(|_| !record.mirror)
+        if let Some(group) = record
+            .request_id
+            .as_ref()
+            .and_then(|id| self.0.get_mut(id))
+            .filter(|_| !record.mirror)
         {
             group.push(without_gaps(record));
         }
@@ -48,12 +53,15 @@ impl Pairing {
     pub(super) fn into_cells(self) -> Vec<[Cell; 2]> {
         let mut by_backends: std::collections::BTreeMap<_, Vec<[Record; 2]>> = Default::default();
         for group in self.0.into_values() {
-            let (copies, live): (Vec<_>, Vec<_>) = group.into_iter().partition(|record| record.mirror);
+            let (copies, live): (Vec<_>, Vec<_>) =
+                group.into_iter().partition(|record| record.mirror);
             // A batch, a retry or a reused id has several, and no one of them is the copy's twin.
             let [live] = &live[..] else { continue };
             // A client that hung up says nothing about either engine.
             for copy in copies.into_iter().filter(|copy| {
-                [live, copy].iter().all(|record| record.outcome != paceline_protocol::Outcome::Cancelled)
+                [live, copy]
+                    .iter()
+                    .all(|record| record.outcome != paceline_protocol::Outcome::Cancelled)
             }) {
                 by_backends
                     .entry((live.backend.clone(), copy.backend.clone()))
@@ -67,8 +75,12 @@ impl Pairing {
 
 fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
     pairs.sort_by_key(|[live, _]| live.started_at);
-    let (count, mut cells) =
-        (pairs.len(), pairs[0].each_ref().map(|record| Cell::new(&record.backend, Step::default())));
+    let (count, mut cells) = (
+        pairs.len(),
+        pairs[0]
+            .each_ref()
+            .map(|record| Cell::new(&record.backend, Step::default())),
+    );
     for (position, mut pair) in pairs.into_iter().enumerate() {
         let live_prompt = pair[0].prompt_tokens;
         for (cell, record) in cells.iter_mut().zip(&mut pair) {

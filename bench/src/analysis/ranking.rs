@@ -33,10 +33,20 @@ pub(crate) struct LeftOut {
 /// with more equal backends, it only gets rarer for one to beat them all.
 pub(super) fn rank(entries: &[Entry], metric: Metric) -> Option<Ranking> {
     let level = |entry: &Entry| {
-        let rounds = entry.cell.rounds.values().filter(|round| round.is_complete && round.supports(metric));
-        Some(rounds.filter_map(|round| round.value(metric)).geometric_mean()).filter(|level| !level.is_nan())
+        let rounds = entry
+            .cell
+            .rounds
+            .values()
+            .filter(|round| round.is_complete && round.supports(metric));
+        Some(
+            rounds
+                .filter_map(|round| round.value(metric))
+                .geometric_mean(),
+        )
+        .filter(|level| !level.is_nan())
     };
-    let applies = |entry: &Entry| level(entry).is_some() && verdict::applies(metric, *entry, *entry);
+    let applies =
+        |entry: &Entry| level(entry).is_some() && verdict::applies(metric, *entry, *entry);
     entries.iter().find(|entry| applies(entry))?;
     let (mut ranked, mut left_out) = (Vec::<(Entry, f64)>::new(), Vec::new());
     for &entry in entries {
@@ -48,21 +58,34 @@ pub(super) fn rank(entries: &[Entry], metric: Metric) -> Option<Ranking> {
         match (objection, level(&entry)) {
             (None, Some(level)) => ranked.push((entry, level)),
             (objection, _) => {
-                let why = objection
-                    .map_or("it finished no round with this figure", |warning| warning.kind.reason());
-                left_out.push(LeftOut { backend: entry.cell.backend.clone(), why });
+                let why = objection.map_or("it finished no round with this figure", |warning| {
+                    warning.kind.reason()
+                });
+                left_out.push(LeftOut {
+                    backend: entry.cell.backend.clone(),
+                    why,
+                });
             }
         }
     }
-    ranked.sort_by(
-        |a, b| if metric.better == Better::Lower { a.1.total_cmp(&b.1) } else { b.1.total_cmp(&a.1) },
-    );
+    ranked.sort_by(|a, b| {
+        if metric.better == Better::Lower {
+            a.1.total_cmp(&b.1)
+        } else {
+            b.1.total_cmp(&a.1)
+        }
+    });
     let name = |entry: Entry| entry.cell.backend.clone();
     let duels = Vec::from_iter(
-        ranked.iter().skip(1).map(|&(other, _)| (other, verdict::compare(other, ranked[0].0, metric))),
+        ranked
+            .iter()
+            .skip(1)
+            .map(|&(other, _)| (other, verdict::compare(other, ranked[0].0, metric))),
     );
-    let unbeaten =
-        duels.iter().filter(|(_, duel)| duel.as_ref().is_none_or(|duel| duel.verdict != Verdict::Better));
+    let unbeaten = duels.iter().filter(|(_, duel)| {
+        duel.as_ref()
+            .is_none_or(|duel| duel.verdict != Verdict::Better)
+    });
     let (tied, closest) = (
         Vec::from_iter(unbeaten.map(|(other, _)| name(*other))),
         duels.first().and_then(|(_, duel)| duel.as_ref()),

@@ -70,7 +70,12 @@ impl Default for Round {
             within_slo: 0,
             prompt_tokens: Some(0),
             output_tokens: Some(0),
-            sent: Sent { requests: 0, prompt_tokens: 0, planned_cache: Some(0), output_tokens: Some(0) },
+            sent: Sent {
+                requests: 0,
+                prompt_tokens: 0,
+                planned_cache: Some(0),
+                output_tokens: Some(0),
+            },
             flow: Flow::default(),
             windowed_flows: BTreeMap::new(),
             paces: Vec::new(),
@@ -95,9 +100,10 @@ impl Round {
             Source::Percentile(latency, percentile) => {
                 self.sample(latency).quantile(f64::from(percentile) / 100.0)
             }
-            Source::PerSecond(Count::GoodRequests) => {
-                Some(self.flow.per_second(Count::Requests)? * self.within_slo as f64 / self.ok.max(1) as f64)
-            }
+            Source::PerSecond(Count::GoodRequests) => Some(
+                self.flow.per_second(Count::Requests)? * self.within_slo as f64
+                    / self.ok.max(1) as f64,
+            ),
             Source::PerSecond(count) => self.flow.per_second(count),
         }
     }
@@ -114,14 +120,22 @@ impl Round {
 
     /// The first few requests, and the last few, of a round that has enough to tell them apart.
     pub(super) fn ends(&self) -> Option<[&[Pace]; 2]> {
-        let last = self.paces.len().checked_sub(CLOSING).filter(|&last| last >= OPENING)?;
+        let last = self
+            .paces
+            .len()
+            .checked_sub(CLOSING)
+            .filter(|&last| last >= OPENING)?;
         Some([&self.paces[..OPENING], &self.paces[last..]])
     }
 
     /// For every request, counted or not. `window` is that of the shard which sent it.
     pub(super) fn add_work(&mut self, record: &Record, window: Option<(u32, Window)>) {
         match window {
-            Some((shard, window)) => self.windowed_flows.entry(shard).or_default().add(record, Some(window)),
+            Some((shard, window)) => self
+                .windowed_flows
+                .entry(shard)
+                .or_default()
+                .add(record, Some(window)),
             None => self.flow.add(record, None),
         }
         self.sent.requests += 1;
@@ -134,12 +148,24 @@ impl Round {
     pub(super) fn add_times(&mut self, record: &Record, slo: Option<Slo>) {
         let from_gaps = || {
             let is_one_to_one = !record.gaps_ms.is_empty() && record.tokens_without_event.is_none();
-            let later_tokens =
-                record.output_tokens?.checked_sub(1).filter(|&tokens| tokens > 0 && is_one_to_one)?;
-            Some(record.gaps_ms.iter().map(|&gap| f64::from(gap)).sum::<f64>() / f64::from(later_tokens))
+            let later_tokens = record
+                .output_tokens?
+                .checked_sub(1)
+                .filter(|&tokens| tokens > 0 && is_one_to_one)?;
+            Some(
+                record
+                    .gaps_ms
+                    .iter()
+                    .map(|&gap| f64::from(gap))
+                    .sum::<f64>()
+                    / f64::from(later_tokens),
+            )
         };
         // A whole reply's first token arrives with its last.
-        let (tpot_ms, first_ms) = (record.tpot_ms.or_else(from_gaps), record.ttft_ms.or(record.e2e_ms));
+        let (tpot_ms, first_ms) = (
+            record.tpot_ms.or_else(from_gaps),
+            record.ttft_ms.or(record.e2e_ms),
+        );
         self.ok += 1;
         for (times, time) in [
             (&mut self.ttft_ms, record.ttft_ms),
@@ -148,14 +174,21 @@ impl Round {
         ] {
             times.extend(time.map(|time| time as f32));
         }
-        record.gaps_ms.iter().for_each(|&gap| _ = self.itl.record((f64::from(gap) * 1e3).round() as u64));
+        record
+            .gaps_ms
+            .iter()
+            .for_each(|&gap| _ = self.itl.record((f64::from(gap) * 1e3).round() as u64));
         add_count(&mut self.prompt_tokens, record.prompt_tokens);
         add_count(&mut self.output_tokens, record.output_tokens);
         let within = |limit: Option<Duration>, time: Option<f64>| {
-            limit.zip(time).is_none_or(|(limit, time)| time <= limit.as_secs_f64() * 1e3)
+            limit
+                .zip(time)
+                .is_none_or(|(limit, time)| time <= limit.as_secs_f64() * 1e3)
         };
         let meets = |slo: Slo| {
-            within(slo.ttft, first_ms) && within(slo.tpot, tpot_ms) && within(slo.e2e, record.e2e_ms)
+            within(slo.ttft, first_ms)
+                && within(slo.tpot, tpot_ms)
+                && within(slo.e2e, record.e2e_ms)
         };
         self.within_slo += u64::from(slo.is_some_and(meets));
 
@@ -165,7 +198,11 @@ impl Round {
                 self.paces.remove(OPENING);
             }
             let [first_ms, tpot_ms] = [first_ms, tpot_ms].map(|time| time.unwrap_or(0.0) as f32);
-            self.paces.push(Pace { started_micros: record.started_at.as_microsecond(), first_ms, tpot_ms });
+            self.paces.push(Pace {
+                started_micros: record.started_at.as_microsecond(),
+                first_ms,
+                tpot_ms,
+            });
         }
     }
 
@@ -174,8 +211,10 @@ impl Round {
         for times in [&mut self.ttft_ms, &mut self.tpot_ms, &mut self.e2e_ms] {
             times.sort_unstable_by(f32::total_cmp);
         }
-        self.flow =
-            std::mem::take(&mut self.windowed_flows).into_values().reduce(Flow::beside).unwrap_or(self.flow);
+        self.flow = std::mem::take(&mut self.windowed_flows)
+            .into_values()
+            .reduce(Flow::beside)
+            .unwrap_or(self.flow);
         self.paces.sort_by_key(|pace| pace.started_micros);
         // One engine makes newcomers wait, and another lets them in and slows everyone down.
         let typical_output = self.output_tokens.unwrap_or(0) as f64 / self.ok.max(1) as f64;
@@ -197,8 +236,14 @@ impl Round {
         rounds: impl Iterator<Item = &'a Self> + Clone,
         timed: impl Fn(&Self) -> bool,
     ) -> Self {
-        let flows = rounds.clone().filter(|round| timed(round)).map(|round| &round.flow);
-        let mut all = Self { flow: Flow::end_to_end(flows), ..Self::default() };
+        let flows = rounds
+            .clone()
+            .filter(|round| timed(round))
+            .map(|round| &round.flow);
+        let mut all = Self {
+            flow: Flow::end_to_end(flows),
+            ..Self::default()
+        };
         for round in rounds {
             all.ttft_ms.extend(&round.ttft_ms);
             all.tpot_ms.extend(&round.tpot_ms);

@@ -14,7 +14,10 @@ const TOLERANCE_MS: f64 = 250.0;
 pub(super) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<StoredRun>)>, SetupError> {
     let mut runs: Vec<(&Path, Vec<StoredRun>)> = Vec::new();
     for path in paths {
-        for part in shard_folders(path).iter().map(|folder| StoredRun::open(folder)) {
+        for part in shard_folders(path)
+            .iter()
+            .map(|folder| StoredRun::open(folder))
+        {
             let part = part?;
             let is_same_run = |(named, parts): &&mut (&Path, Vec<StoredRun>)| {
                 // Two folders of shards are two runs, even with one seed.
@@ -37,10 +40,17 @@ pub(super) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<StoredRun>)>, S
 fn shard_folders(path: &Path) -> Vec<PathBuf> {
     let entries = path.read_dir().into_iter().flatten().flatten();
     let shards = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("shard-"));
-    let mut folders =
-        Vec::from_iter(shards.map(|entry| entry.path()).filter(|folder| folder.join(REQUESTS).exists()));
+    let mut folders = Vec::from_iter(
+        shards
+            .map(|entry| entry.path())
+            .filter(|folder| folder.join(REQUESTS).exists()),
+    );
     folders.sort();
-    if folders.is_empty() || path.join(REQUESTS).exists() { vec![path.to_owned()] } else { folders }
+    if folders.is_empty() || path.join(REQUESTS).exists() {
+        vec![path.to_owned()]
+    } else {
+        folders
+    }
 }
 
 pub(super) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
@@ -56,7 +66,11 @@ pub(super) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
         );
         warnings.push(Warning::of_run(Kind::MissingShard, message, true));
     }
-    let clocks = spread(parts.iter().filter_map(|part| part.manifest.as_ref()?.clock_offset_ms));
+    let clocks = spread(
+        parts
+            .iter()
+            .filter_map(|part| part.manifest.as_ref()?.clock_offset_ms),
+    );
     if clocks > TOLERANCE_MS {
         let message = format!(
             "clock skew: the shards' clocks differ by {clocks:.0} ms, so their turns were out of step"
@@ -67,7 +81,9 @@ pub(super) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
         let is_same = |other: &&FinishedTurn| {
             (&other.backend, other.load, other.round) == (&turn.backend, turn.load, turn.round)
         };
-        let same = parts.iter().filter_map(|part| part.turns.iter().find(is_same));
+        let same = parts
+            .iter()
+            .filter_map(|part| part.turns.iter().find(is_same));
         spread(same.map(|turn| turn.started_at.as_millisecond() as f64))
     });
     let starts = starts.fold(0.0, f64::max);

@@ -26,8 +26,11 @@ fn simulate_all(seed: u64, engines: &[(&str, f64)], rounds: u32) -> Run {
             let level = 100.0 * speed * drift * noise(0.03);
             for _ in 0..20 {
                 let mut record = Record::new(String::new(), name, "m", Timestamp::UNIX_EPOCH);
-                (record.round, record.load, record.ttft_ms) =
-                    (Some(round), Some(Default::default()), Some(level * noise(0.05)));
+                (record.round, record.load, record.ttft_ms) = (
+                    Some(round),
+                    Some(Default::default()),
+                    Some(level * noise(0.05)),
+                );
                 run.add(&record, None);
             }
         }
@@ -39,8 +42,13 @@ fn simulate_all(seed: u64, engines: &[(&str, f64)], rounds: u32) -> Run {
 fn share_of(wanted: &[Verdict], slowdown: f64) -> f64 {
     let verdicts = (0..TRIALS).map(|seed| {
         let run = simulate(seed, slowdown, 5);
-        let [a, b] = [0, 1].map(|position| Entry { run: &run, cell: &run.cells[position] });
-        verdict::compare(a, b, Metric::median(Latency::Ttft)).unwrap().verdict
+        let [a, b] = [0, 1].map(|position| Entry {
+            run: &run,
+            cell: &run.cells[position],
+        });
+        verdict::compare(a, b, Metric::median(Latency::Ttft))
+            .unwrap()
+            .verdict
     });
     let share = verdicts.filter(|verdict| wanted.contains(verdict)).count() as f64 / TRIALS as f64;
     println!("{wanted:?} at {slowdown}×: {share}");
@@ -52,7 +60,12 @@ const FALSE_VERDICT_LIMIT: f64 = 0.064;
 
 #[test]
 fn equal_engines_seldom_get_a_verdict() {
-    assert!(share_of(&[Verdict::Better, Verdict::Worse, Verdict::NotComparable], 1.0) <= FALSE_VERDICT_LIMIT);
+    assert!(
+        share_of(
+            &[Verdict::Better, Verdict::Worse, Verdict::NotComparable],
+            1.0
+        ) <= FALSE_VERDICT_LIMIT
+    );
 }
 
 #[test]
@@ -60,9 +73,16 @@ fn four_equal_engines_seldom_have_a_winner_and_a_faster_one_is_found() {
     let share = |speed| {
         let winners = (0..TRIALS).filter_map(|seed| {
             let run = simulate_all(seed, &[("a", 1.0), ("b", 1.0), ("c", speed), ("d", 1.0)], 5);
-            super::ranking::rank(&Vec::from_iter(run.entries()), Metric::median(Latency::Ttft))?.winner
+            super::ranking::rank(
+                &Vec::from_iter(run.entries()),
+                Metric::median(Latency::Ttft),
+            )?
+            .winner
         });
-        let share = winners.filter(|winner| speed == 1.0 || winner == "c").count() as f64 / TRIALS as f64;
+        let share = winners
+            .filter(|winner| speed == 1.0 || winner == "c")
+            .count() as f64
+            / TRIALS as f64;
         println!("a winner among four, one at {speed}×: {share}");
         share
     };
@@ -79,8 +99,13 @@ fn a_gate_of_a_tenth_passes_an_unchanged_engine_and_fails_one_a_fifth_slower() {
     let failures = |slowdown| {
         let fails = |&seed: &u64| {
             let run = simulate(seed, slowdown, 5);
-            let [saved, now] = [0, 1].map(|position| Entry { run: &run, cell: &run.cells[position] });
-            gate::compare(saved, now, Metric::median(Latency::Ttft), 0.1).unwrap().outcome
+            let [saved, now] = [0, 1].map(|position| Entry {
+                run: &run,
+                cell: &run.cells[position],
+            });
+            gate::compare(saved, now, Metric::median(Latency::Ttft), 0.1)
+                .unwrap()
+                .outcome
                 == GateOutcome::Fail
         };
         let share = (0..TRIALS).filter(fails).count() as f64 / TRIALS as f64;
@@ -94,8 +119,9 @@ fn a_gate_of_a_tenth_passes_an_unchanged_engine_and_fails_one_a_fifth_slower() {
 fn going_on_until_the_interval_is_narrow_reaches_it_and_adds_no_false_verdicts() {
     let mut false_verdicts = 0;
     for seed in 0..TRIALS {
-        let mut logs =
-            ChaCha8Rng::seed_from_u64(seed).sample_iter(StandardNormal).map(|noise: f64| 0.04 * noise);
+        let mut logs = ChaCha8Rng::seed_from_u64(seed)
+            .sample_iter(StandardNormal)
+            .map(|noise: f64| 0.04 * noise);
         let mut seen: Vec<f64> = logs.by_ref().take(5).collect();
         seen.extend(logs.take((interval::rounds_for(&seen, 0.02) as usize).saturating_sub(5)));
         let (ratio, Some([low, high])) = interval::ratio(&seen, Some(5)).unwrap() else {
@@ -112,7 +138,9 @@ fn going_on_until_the_interval_is_narrow_reaches_it_and_adds_no_false_verdicts()
 fn the_interval_matches_a_worked_example() {
     // Mean log -0.2, s 0.1, t(4) 2.7764: exp(-0.2 ± 0.12417).
     let logs = [-0.3, -0.3, -0.2, -0.1, -0.1];
-    let (ratio, Some([low, high])) = interval::ratio(&logs, None).unwrap() else { panic!("no interval") };
+    let (ratio, Some([low, high])) = interval::ratio(&logs, None).unwrap() else {
+        panic!("no interval")
+    };
     assert!(
         [(ratio, 0.81873), (low, 0.72313), (high, 0.92697)]
             .iter()

@@ -68,34 +68,52 @@ fn scores(entry: Entry) -> Result<IndexMap<u32, f64>, String> {
         .incidents
         .iter()
         .filter(|it| it.kind == IncidentKind::GaveUp && it.backend == entry.cell.backend);
-    let death =
-        incidents.filter(|it| it.load == entry.cell.load).map(|incident| incident.message.clone()).next();
-    if let Some(why) =
-        death.or_else(|| Some(audit::own_objection(entry, Metric::per_second(Count::OutputTokens))?.message))
-    {
+    let death = incidents
+        .filter(|it| it.load == entry.cell.load)
+        .map(|incident| incident.message.clone())
+        .next();
+    if let Some(why) = death.or_else(|| {
+        Some(audit::own_objection(entry, Metric::per_second(Count::OutputTokens))?.message)
+    }) {
         return Err(why);
     }
     let score = |round: &Round| {
         Some(
             round.value(objective(entry))?
-                / entry.cost_per_second(&round.flow).filter(|&cost| cost > 0.0).unwrap_or(1.0),
+                / entry
+                    .cost_per_second(&round.flow)
+                    .filter(|&cost| cost > 0.0)
+                    .unwrap_or(1.0),
         )
     };
-    let finished = entry.cell.rounds.iter().filter(|(_, round)| round.is_complete);
-    let scores: IndexMap<_, _> =
-        finished.filter_map(|(&number, round)| Some((number, score(round)?))).collect();
-    if scores.is_empty() { Err("it finished no round".to_owned()) } else { Ok(scores) }
+    let finished = entry
+        .cell
+        .rounds
+        .iter()
+        .filter(|(_, round)| round.is_complete);
+    let scores: IndexMap<_, _> = finished
+        .filter_map(|(&number, round)| Some((number, score(round)?)))
+        .collect();
+    if scores.is_empty() {
+        Err("it finished no round".to_owned())
+    } else {
+        Ok(scores)
+    }
 }
 
 /// Of a trial: the load with the highest score.
 pub(crate) fn best_load(run: &Run) -> Result<(Step, f64), String> {
-    let scored = run.entries().map(|entry| Ok((entry.cell.load, scores(entry)?.values().mean())));
+    let scored = run
+        .entries()
+        .map(|entry| Ok((entry.cell.load, scores(entry)?.values().mean())));
     let better = |a: Result<(Step, f64), String>, b: Result<(Step, f64), String>| match (a, b) {
         (Ok(a), Ok(b)) => Ok(if b.1 > a.1 { b } else { a }),
         (Err(_), Ok(b)) => Ok(b),
         (a, _) => a,
     };
-    scored.reduce(better).unwrap_or(Err("it answered nothing".to_owned()))
+    scored
+        .reduce(better)
+        .unwrap_or(Err("it answered nothing".to_owned()))
 }
 
 struct Duel {
@@ -106,31 +124,60 @@ struct Duel {
 
 /// Paired by round. A score of zero has no logarithm, so then the differences decide.
 fn duel(own: &IndexMap<u32, f64>, other: &IndexMap<u32, f64>, claims: usize) -> Duel {
-    let pairs = Vec::from_iter(own.iter().filter_map(|(round, &own)| Some((own, *other.get(round)?))));
+    let pairs = Vec::from_iter(
+        own.iter()
+            .filter_map(|(round, &own)| Some((own, *other.get(round)?))),
+    );
     if pairs.iter().all(|&(own, other)| own > 0.0 && other > 0.0) {
-        let known =
-            interval::among(&Vec::from_iter(pairs.iter().map(|(own, other)| (own / other).ln())), claims);
+        let known = interval::among(
+            &Vec::from_iter(pairs.iter().map(|(own, other)| (own / other).ln())),
+            claims,
+        );
         let (ratio, interval) = known
-            .map(|(mean, reach)| (tidy(mean.exp()), [mean - reach, mean + reach].map(|end| tidy(end.exp()))))
+            .map(|(mean, reach)| {
+                (
+                    tidy(mean.exp()),
+                    [mean - reach, mean + reach].map(|end| tidy(end.exp())),
+                )
+            })
             .unzip();
         return Duel {
             ratio,
             interval,
-            is_won: ratio > Some(1.0 + SMALLEST_DIFFERENCE) && interval.is_some_and(|[low, _]| low > 1.0),
+            is_won: ratio > Some(1.0 + SMALLEST_DIFFERENCE)
+                && interval.is_some_and(|[low, _]| low > 1.0),
         };
     }
-    let known = interval::among(&Vec::from_iter(pairs.iter().map(|(own, other)| own - other)), claims);
-    let ratio = Some(tidy(own.values().mean() / other.values().mean())).filter(|ratio| ratio.is_finite());
-    Duel { ratio, interval: None, is_won: known.is_some_and(|(mean, reach)| mean > reach) }
+    let known = interval::among(
+        &Vec::from_iter(pairs.iter().map(|(own, other)| own - other)),
+        claims,
+    );
+    let ratio =
+        Some(tidy(own.values().mean() / other.values().mean())).filter(|ratio| ratio.is_finite());
+    Duel {
+        ratio,
+        interval: None,
+        is_won: known.is_some_and(|(mean, reach)| mean > reach),
+    }
 }
 
 /// `None` for a run that is no tune.
 pub(crate) fn tuning(run: &Run) -> Option<Tuning> {
-    let manifest = run.manifest.as_ref().filter(|manifest| manifest.job == Job::Tune)?;
-    let (mut fates, mut finals) =
-        (Vec::from_iter(manifest.candidates.iter().map(|it| fate(it, &run.attempts))), IndexMap::new());
+    let manifest = run
+        .manifest
+        .as_ref()
+        .filter(|manifest| manifest.job == Job::Tune)?;
+    let (mut fates, mut finals) = (
+        Vec::from_iter(manifest.candidates.iter().map(|it| fate(it, &run.attempts))),
+        IndexMap::new(),
+    );
     for facts in &manifest.backends {
-        let Some(fate) = fates.iter_mut().find(|fate| fate.candidate.name == facts.name) else { continue };
+        let Some(fate) = fates
+            .iter_mut()
+            .find(|fate| fate.candidate.name == facts.name)
+        else {
+            continue;
+        };
         let entry = run
             .entries()
             .find(|entry| entry.cell.backend == facts.name && Some(entry.cell.load) == fate.load);
@@ -144,11 +191,18 @@ pub(crate) fn tuning(run: &Run) -> Option<Tuning> {
             None => {}
         }
     }
-    let has_cost =
-        manifest.backends.iter().any(|facts| facts.cost_per_hour > Some(0.0) || facts.price.is_some());
-    let label = run.entries().next().map_or("work/s", |entry| objective(entry).label);
+    let has_cost = manifest
+        .backends
+        .iter()
+        .any(|facts| facts.cost_per_hour > Some(0.0) || facts.price.is_some());
+    let label = run
+        .entries()
+        .next()
+        .map_or("work/s", |entry| objective(entry).label);
     let objective = if has_cost {
-        label.replace("goodput", "good requests").replace("/s", " per $")
+        label
+            .replace("goodput", "good requests")
+            .replace("/s", " per $")
     } else {
         label.to_owned()
     };
@@ -175,9 +229,16 @@ impl Tuning {
         let level = |scores: &IndexMap<u32, f64>| scores.values().mean();
         let (objective, claims) = (self.objective.clone(), finals.len() - 1);
         let mut rivals = Vec::from_iter(
-            finals.iter().skip(1).map(|(name, scores)| (name, scores, duel(scores, baseline, claims))),
+            finals
+                .iter()
+                .skip(1)
+                .map(|(name, scores)| (name, scores, duel(scores, baseline, claims))),
         );
-        rivals.sort_by(|a, b| b.2.is_won.cmp(&a.2.is_won).then(level(b.1).total_cmp(&level(a.1))));
+        rivals.sort_by(|a, b| {
+            b.2.is_won
+                .cmp(&a.2.is_won)
+                .then(level(b.1).total_cmp(&level(a.1)))
+        });
         if finals.values().all(|scores| level(scores) == 0.0) {
             return format!(
                 "No candidate served any request within the SLO, so {first} is kept. Try a lighter load."
@@ -190,20 +251,31 @@ impl Tuning {
             );
         };
         (self.gain, self.interval) = (result.ratio, result.interval);
-        let ends =
-            result.interval.map_or(String::new(), |[low, high]| format!("95% interval {low:.2}–{high:.2}, "));
-        let ratio =
-            result.ratio.map_or("some, where there was none, of".to_owned(), |ratio| format!("{ratio:.2}×"));
+        let ends = result.interval.map_or(String::new(), |[low, high]| {
+            format!("95% interval {low:.2}–{high:.2}, ")
+        });
+        let ratio = result
+            .ratio
+            .map_or("some, where there was none, of".to_owned(), |ratio| {
+                format!("{ratio:.2}×")
+            });
         let figures = format!(
             "{ratio} the {objective} of {first} ({ends}{} fresh paired rounds)",
             scores.len().min(baseline.len())
         );
         if result.is_won {
             self.crown(leader);
-            let level_with = rivals.get(1).filter(|(_, other, _)| !duel(scores, other, 1).is_won);
-            let tie = level_with.map_or(String::new(), |(other, ..)| format!(" It ties with {other}."));
+            let level_with = rivals
+                .get(1)
+                .filter(|(_, other, _)| !duel(scores, other, 1).is_won);
+            let tie = level_with.map_or(String::new(), |(other, ..)| {
+                format!(" It ties with {other}.")
+            });
             format!("{leader} wins, with {figures}.{tie}")
-        } else if rivals.iter().all(|(_, scores, _)| duel(baseline, scores, 1).is_won) {
+        } else if rivals
+            .iter()
+            .all(|(_, scores, _)| duel(baseline, scores, 1).is_won)
+        {
             self.crown(first);
             format!("{first}, the first candidate, stays best: the next, {leader}, has {figures}.")
         } else {
@@ -212,9 +284,16 @@ impl Tuning {
     }
 
     fn crown(&mut self, name: &str) {
-        for fate in self.candidates.iter_mut().filter(|fate| fate.candidate.name == name) {
-            (fate.outcome, self.winner, self.best) =
-                (Outcome::Winner, Some(fate.candidate.clone()), Some(name.to_owned()));
+        for fate in self
+            .candidates
+            .iter_mut()
+            .filter(|fate| fate.candidate.name == name)
+        {
+            (fate.outcome, self.winner, self.best) = (
+                Outcome::Winner,
+                Some(fate.candidate.clone()),
+                Some(name.to_owned()),
+            );
         }
     }
 }
@@ -222,7 +301,10 @@ impl Tuning {
 /// As far as the trials decided it.
 fn fate(candidate: &Candidate, attempts: &[Attempt]) -> Fate {
     let (mut outcome, mut why, mut scores) = (Outcome::NotTried, None, Vec::new());
-    for attempt in attempts.iter().filter(|attempt| attempt.name == candidate.name) {
+    for attempt in attempts
+        .iter()
+        .filter(|attempt| attempt.name == candidate.name)
+    {
         (outcome, why) = match &attempt.result {
             Showing::Measured { score, .. } => {
                 scores.push(*score);
@@ -232,7 +314,16 @@ fn fate(candidate: &Candidate, attempts: &[Attempt]) -> Fate {
             Showing::FarAnswers { why } => (Outcome::FarAnswers, Some(why.clone())),
         };
     }
-    let (trial_score, load) =
-        ((!scores.is_empty()).then(|| tidy(scores.mean())), Attempt::last_load(attempts, &candidate.name));
-    Fate { candidate: candidate.clone(), outcome, trial_score, final_score: None, load, why }
+    let (trial_score, load) = (
+        (!scores.is_empty()).then(|| tidy(scores.mean())),
+        Attempt::last_load(attempts, &candidate.name),
+    );
+    Fate {
+        candidate: candidate.clone(),
+        outcome,
+        trial_score,
+        final_score: None,
+        load,
+        why,
+    }
 }

@@ -48,7 +48,10 @@ pub(crate) struct Agreement {
 /// One for each round that both backends got through.
 pub(super) fn log_ratios(baseline: &Cell, other: &Cell, metric: Metric) -> Vec<f64> {
     let value = |cell: &Cell, number: &u32| {
-        let round = cell.rounds.get(number).filter(|round| round.is_complete && round.supports(metric))?;
+        let round = cell
+            .rounds
+            .get(number)
+            .filter(|round| round.is_complete && round.supports(metric))?;
         round.value(metric).filter(|&value| value > 0.0)
     };
     baseline
@@ -81,7 +84,13 @@ pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<C
     let (interval, ratio_or_one) = (interval.flatten(), ratio.unwrap_or(1.0));
     // A round with no good request has no ratio, and leaving it out would flatter the backend.
     let hides_rounds = metric == Metric::per_second(Count::GoodRequests)
-        && logs.len() < log_ratios(baseline.cell, other.cell, Metric::per_second(Count::Requests)).len();
+        && logs.len()
+            < log_ratios(
+                baseline.cell,
+                other.cell,
+                Metric::per_second(Count::Requests),
+            )
+            .len();
     let objection = objection
         .or(hides_rounds.then_some("in some rounds no request met the SLOs"))
         .or((metric == Metric::median(Latency::E2e)
@@ -91,7 +100,9 @@ pub(super) fn compare(baseline: Entry, other: Entry, metric: Metric) -> Option<C
         .or(interval.is_none().then_some("one round gives no interval"));
     let verdict = match interval {
         Some([low, high]) if objection.is_none() => match metric.worse_by(ratio_or_one) {
-            _ if (low..=high).contains(&1.0) || (ratio_or_one - 1.0).abs() < SMALLEST_DIFFERENCE => {
+            _ if (low..=high).contains(&1.0)
+                || (ratio_or_one - 1.0).abs() < SMALLEST_DIFFERENCE =>
+            {
                 Verdict::NoDifference
             }
             ..0.0 => Verdict::Better,
@@ -121,15 +132,34 @@ pub(super) fn applies(metric: Metric, baseline: Entry, other: Entry) -> bool {
 }
 
 fn outputs_match(baseline: &Cell, other: &Cell) -> bool {
-    let tokens = |cell: &Cell| cell.rounds.values().map(|round| round.output_tokens).sum::<Option<u64>>();
-    tokens(baseline).zip(tokens(other)).is_some_and(|(a, b)| a.abs_diff(b) * 100 <= a)
+    let tokens = |cell: &Cell| {
+        cell.rounds
+            .values()
+            .map(|round| round.output_tokens)
+            .sum::<Option<u64>>()
+    };
+    tokens(baseline)
+        .zip(tokens(other))
+        .is_some_and(|(a, b)| a.abs_diff(b) * 100 <= a)
 }
 
 impl Comparison {
     fn in_words(&self, objection: Option<&str>) -> String {
-        let Self { baseline, backend, load, rounds, .. } = self;
-        let (metric, setting) =
-            (self.metric.label, if *load == Step::default() { "On".to_owned() } else { "At".to_owned() });
+        let Self {
+            baseline,
+            backend,
+            load,
+            rounds,
+            ..
+        } = self;
+        let (metric, setting) = (
+            self.metric.label,
+            if *load == Step::default() {
+                "On".to_owned()
+            } else {
+                "At".to_owned()
+            },
+        );
         let (Some(ratio), Some([low, high]), None) = (self.ratio, self.interval, objection) else {
             return format!(
                 "{setting} {load}, {backend} cannot be compared with {baseline} on {metric}: {}.",
@@ -143,7 +173,11 @@ impl Comparison {
                  {ratio:.2}× ({evidence})."
             ),
             verdict => {
-                let word = if verdict == Verdict::Better { "better" } else { "worse" };
+                let word = if verdict == Verdict::Better {
+                    "better"
+                } else {
+                    "worse"
+                };
                 format!(
                     "{setting} {load}, {backend} is {word} than {baseline} on {metric}: {ratio:.2}× \
                      ({evidence})."
@@ -154,14 +188,20 @@ impl Comparison {
 }
 
 pub(super) fn agreement(baseline: &Cell, other: &Cell) -> Option<Agreement> {
-    let pairs: Vec<(&String, &String)> =
-        other.digests.iter().filter_map(|(key, digest)| Some((baseline.digests.get(key)?, digest))).collect();
+    let pairs: Vec<(&String, &String)> = other
+        .digests
+        .iter()
+        .filter_map(|(key, digest)| Some((baseline.digests.get(key)?, digest)))
+        .collect();
     (!pairs.is_empty()).then(|| Agreement {
         baseline: baseline.backend.clone(),
         backend: other.backend.clone(),
         load: other.load,
         compared: pairs.len(),
-        same_opening: pairs.iter().filter(|(a, b)| a.split('-').next() == b.split('-').next()).count(),
+        same_opening: pairs
+            .iter()
+            .filter(|(a, b)| a.split('-').next() == b.split('-').next())
+            .count(),
         identical: pairs.iter().filter(|(a, b)| a == b).count(),
     })
 }

@@ -84,12 +84,17 @@ impl Warning {
             withholds_verdict: false,
             withholds: Vec::new(),
         };
-        if withholds_all { harmless.voiding(Flaw::UnequalWork) } else { harmless }
+        if withholds_all {
+            harmless.voiding(Flaw::UnequalWork)
+        } else {
+            harmless
+        }
     }
 
     /// Withholds the verdicts that this flaw voids, and no others.
     pub(super) fn voiding(self, flaw: Flaw) -> Self {
-        let voided = |prominence| Metric::at_least(prominence).filter(|metric| metric.is_voided_by(flaw));
+        let voided =
+            |prominence| Metric::at_least(prominence).filter(|metric| metric.is_voided_by(flaw));
         Self {
             withholds_verdict: voided(Prominence::Headline).next().is_some(),
             withholds: voided(Prominence::Compared).collect(),

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
-use paceline_protocol::{ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits};
+use paceline_protocol::{
+    ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits,
+};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -51,7 +53,11 @@ impl Contender {
             .collect::<Option<_>>()
             .unwrap_or_default();
         let served = match (
-            profile.model.as_ref().and_then(|model| identity.find(model)).or(by_name.first()),
+            profile
+                .model
+                .as_ref()
+                .and_then(|model| identity.find(model))
+                .or(by_name.first()),
             &identity.served[..],
         ) {
             (Some(served), _) => served.clone(),
@@ -90,8 +96,19 @@ impl Contender {
         spec: &WorkloadSpec,
         cache: Option<CacheScope>,
     ) -> Prepared {
-        let Turn { endpoint, mut fields, prompt_tokens, output_tokens, planned_cache, model, pause } = turn;
-        let served = model.and_then(|model| self.by_name.get(model)).unwrap_or(&self.served).clone();
+        let Turn {
+            endpoint,
+            mut fields,
+            prompt_tokens,
+            output_tokens,
+            planned_cache,
+            model,
+            pause,
+        } = turn;
+        let served = model
+            .and_then(|model| self.by_name.get(model))
+            .unwrap_or(&self.served)
+            .clone();
         let mut own = json!({});
         if endpoint.generates() {
             // Always sent, because the engines' defaults differ.
@@ -100,8 +117,14 @@ impl Contender {
             if !served.dialect.quirks.ignores.contains(&"ignore_eos") {
                 settings.insert("ignore_eos".to_owned(), true.into());
             }
-            settings.into_iter().for_each(|(key, value)| _ = fields.entry(key).or_insert(raw(&value)));
-            let limit = if endpoint == Endpoint::Responses { "max_output_tokens" } else { "max_tokens" };
+            settings
+                .into_iter()
+                .for_each(|(key, value)| _ = fields.entry(key).or_insert(raw(&value)));
+            let limit = if endpoint == Endpoint::Responses {
+                "max_output_tokens"
+            } else {
+                "max_tokens"
+            };
             own = json!({limit: output_tokens, "stream": true});
             match (served.dialect.quirks.cache, cache) {
                 (CacheSwitch::CachePrompt, Some(scope)) if !scope.is_shared => {
@@ -121,7 +144,8 @@ impl Contender {
                 .chain(&spec.extra)
                 .map(|(key, value)| (key.clone(), raw(value))),
         );
-        let (body, limits, no_defaults) = (raw(&fields), RequestLimits::default(), Object::default());
+        let (body, limits, no_defaults) =
+            (raw(&fields), RequestLimits::default(), Object::default());
         let fitting = async {
             let request = Request::new(
                 endpoint,
@@ -147,13 +171,21 @@ impl Contender {
         };
         let with_lengths = |mut call: Call| {
             call.prompt_tokens_sent = prompt_tokens.or(call.prompt_tokens_sent);
-            call.output_tokens_asked =
-                call.output_tokens_asked.or(endpoint.generates().then_some(output_tokens));
+            call.output_tokens_asked = call
+                .output_tokens_asked
+                .or(endpoint.generates().then_some(output_tokens));
             call
         };
-        let documents = || request.fields.get::<Vec<IgnoredAny>>("documents").map_or(0, |all| all.len());
+        let documents = || {
+            request
+                .fields
+                .get::<Vec<IgnoredAny>>("documents")
+                .map_or(0, |all| all.len())
+        };
         Prepared {
-            calls: Ok((0..plan.call_count()).map(|number| with_lengths(plan.call(number))).collect()),
+            calls: Ok((0..plan.call_count())
+                .map(|number| with_lengths(plan.call(number)))
+                .collect()),
             inputs: (!endpoint.generates()).then(|| request.prompts.len().max(documents()) as u32),
             // Samples of one prompt share it, by design.
             planned_cache: planned_cache.filter(|_| request.n == 1),
@@ -178,7 +210,11 @@ impl Contender {
             other.backend.config.command.is_empty()
                 || matches!(other.details.tokenizer, Some(Tokenizer::Local(_)))
         };
-        let others = || all.iter().filter(is_at_hand).find_map(|other| other.details.tokenizer.as_ref());
+        let others = || {
+            all.iter()
+                .filter(is_at_hand)
+                .find_map(|other| other.details.tokenizer.as_ref())
+        };
         self.details.tokenizer.as_ref().or_else(others)
     }
 
@@ -221,7 +257,15 @@ pub(crate) async fn meet(
         }
         contenders.insert(
             0,
-            Arc::new(Contender::new(backend.clone(), &*backend.identify().await?, profile, models).await?),
+            Arc::new(
+                Contender::new(
+                    backend.clone(),
+                    &*backend.identify().await?,
+                    profile,
+                    models,
+                )
+                .await?,
+            ),
         );
     }
     Ok(contenders)
@@ -231,24 +275,38 @@ pub(crate) async fn meet(
 pub(crate) fn constraints(contenders: &[Arc<Contender>]) -> (Constraints, Option<usize>) {
     // The configured tokenizer first, then an engine that uses the model's own template.
     let preference = |contender: &Contender| {
-        (contender.served.model.tokenizer.is_none(), contender.served.dialect.quirks.own_template)
+        (
+            contender.served.model.tokenizer.is_none(),
+            contender.served.dialect.quirks.own_template,
+        )
     };
     // Several models have no one tokenizer, context or vocabulary.
-    let known = || contenders.iter().filter(|contender| contender.has_one_model());
-    let with_tokenizer = contenders
-        .iter()
-        .enumerate()
-        .filter(|(_, contender)| contender.details.tokenizer.is_some() && contender.has_one_model());
+    let known = || {
+        contenders
+            .iter()
+            .filter(|contender| contender.has_one_model())
+    };
+    let with_tokenizer = contenders.iter().enumerate().filter(|(_, contender)| {
+        contender.details.tokenizer.is_some() && contender.has_one_model()
+    });
     let preferred = with_tokenizer.min_by_key(|(_, contender)| preference(contender));
     let tokenizer = preferred.and_then(|(_, contender)| contender.details.tokenizer.clone());
-    let must_be_up =
-        preferred.map(|(position, _)| position).filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
+    let must_be_up = preferred
+        .map(|(position, _)| position)
+        .filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
     let constraints = Constraints {
         tokenizer,
-        context: known().filter_map(|contender| contender.details.context).min(),
-        vocabulary: known().filter_map(|contender| contender.details.vocabulary).min(),
+        context: known()
+            .filter_map(|contender| contender.details.context)
+            .min(),
+        vocabulary: known()
+            .filter_map(|contender| contender.details.vocabulary)
+            .min(),
         caches_without_salt: contenders.iter().any(|contender| {
-            matches!(contender.served.dialect.quirks.cache, CacheSwitch::CachePrompt | CacheSwitch::Missing)
+            matches!(
+                contender.served.dialect.quirks.cache,
+                CacheSwitch::CachePrompt | CacheSwitch::Missing
+            )
         }),
         text_only: contenders
             .iter()

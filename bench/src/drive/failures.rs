@@ -39,9 +39,13 @@ impl FailureStreak {
             Some(ErrorKind::Cancelled | ErrorKind::Local) => {}
             Some(_) if !is_oldest => {}
             Some(kind) => {
-                let is_silence =
-                    matches!(kind, ErrorKind::Timeout | ErrorKind::Network) || record.e2e_ms > Some(SLOW_MS);
-                self.weight += if is_silence { WEIGHT_OF_SILENCE } else { is_counted.into() };
+                let is_silence = matches!(kind, ErrorKind::Timeout | ErrorKind::Network)
+                    || record.e2e_ms > Some(SLOW_MS);
+                self.weight += if is_silence {
+                    WEIGHT_OF_SILENCE
+                } else {
+                    is_counted.into()
+                };
                 self.failures += 1;
                 self.last_error = record.error.clone().unwrap_or_default();
                 return is_counted && self.weight >= LIMIT;
@@ -60,7 +64,10 @@ impl FailureStreak {
     }
 
     pub(super) fn cause(&self) -> String {
-        format!("{} requests in a row failed, the last with: {:.200}", self.failures, self.last_error)
+        format!(
+            "{} requests in a row failed, the last with: {:.200}",
+            self.failures, self.last_error
+        )
     }
 }
 
@@ -78,7 +85,10 @@ mod tests {
 
     #[test]
     fn three_timeouts_or_twenty_errors_in_a_row_are_enough_and_a_success_forgives() {
-        for (error, limit) in [(ApiError::timeout(""), 3), (ApiError::from_engine(500, b""), 20)] {
+        for (error, limit) in [
+            (ApiError::timeout(""), 3),
+            (ApiError::from_engine(500, b""), 20),
+        ] {
             let mut streak = FailureStreak::default();
             let mut end = |record: &Record| {
                 let ticket = streak.begin_request();
@@ -91,7 +101,10 @@ mod tests {
 
     #[test]
     fn refusals_do_not_count_while_an_older_request_may_yet_succeed() {
-        let (mut streak, busy) = (FailureStreak::default(), failure(&ApiError::from_engine(429, b"")));
+        let (mut streak, busy) = (
+            FailureStreak::default(),
+            failure(&ApiError::from_engine(429, b"")),
+        );
         streak.begin_request();
         for _ in 0..100 {
             let ticket = streak.begin_request();

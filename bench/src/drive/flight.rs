@@ -48,7 +48,9 @@ impl Flight {
     }
 
     pub(super) fn timestamp(&self, since_origin: Duration) -> Timestamp {
-        self.started_at.saturating_add(since_origin).unwrap_or(self.started_at)
+        self.started_at
+            .saturating_add(since_origin)
+            .unwrap_or(self.started_at)
     }
 
     pub(super) fn stop(&self, halt: impl Into<Halt>) {
@@ -59,8 +61,11 @@ impl Flight {
     /// `due` is when its first turn should have been sent, under a schedule.
     pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
         let (trial, is_counted) = (&self.trial, matches!(ready.place, Place::Counted(_)));
-        let leaves =
-            if is_counted || trial.purpose != Purpose::Measure { &trial.stop } else { &self.is_draining };
+        let leaves = if is_counted || trial.purpose != Purpose::Measure {
+            &trial.stop
+        } else {
+            &self.is_draining
+        };
         for (position, prepared) in ready.turns.iter().enumerate() {
             if position > 0
                 && leaves
@@ -77,16 +82,24 @@ impl Flight {
             let blank = |call| self.blank_record(ready, position, call, start, sent);
             let ticket = trial.streak.lock().begin_request();
             let records = self.send(prepared, ready.cancel, start, blank).await;
-            let worst = records.iter().find(|record| record.error.is_some()).unwrap_or(&records[0]);
+            let worst = records
+                .iter()
+                .find(|record| record.error.is_some())
+                .unwrap_or(&records[0]);
             self.judge(ticket, worst, is_counted);
             let window = *self.window.lock();
-            if let Err(error) = records.iter().try_for_each(|record| (trial.sink)(record, is_counted, window))
+            if let Err(error) = records
+                .iter()
+                .try_for_each(|record| (trial.sink)(record, is_counted, window))
             {
                 self.stop(error);
             }
             let is_endless = trial.conversations.is_none() || !is_counted;
             if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
-                trial.stop.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_FAILURE)).await;
+                trial
+                    .stop
+                    .run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_FAILURE))
+                    .await;
             }
         }
     }
@@ -107,16 +120,31 @@ impl Flight {
                 return vec![record];
             }
         };
-        let (trial, choices) =
-            (&self.trial, prepared.request.as_ref().map_or(1, |request| request.choices()));
-        self.peak_sequences.fetch_max(self.sequences.fetch_add(choices, Relaxed) + choices, Relaxed);
+        let (trial, choices) = (
+            &self.trial,
+            prepared
+                .request
+                .as_ref()
+                .map_or(1, |request| request.choices()),
+        );
+        self.peak_sequences.fetch_max(
+            self.sequences.fetch_add(choices, Relaxed) + choices,
+            Relaxed,
+        );
         // Its own token, so that streams do not contend for one lock.
         let stop = trial.stop.child_token();
         let sends = calls.iter().enumerate().map(async |(number, call)| {
             let mut record = blank(number);
-            let sending =
-                Sending { config: &trial.config, extra: &trial.workload.spec.extra, prepared, call, cancel };
-            sending.run(self.origin + start, &mut record, stop.cancelled()).await;
+            let sending = Sending {
+                config: &trial.config,
+                extra: &trial.workload.spec.extra,
+                prepared,
+                call,
+                cancel,
+            };
+            sending
+                .run(self.origin + start, &mut record, stop.cancelled())
+                .await;
             record
         });
         let records = futures::future::join_all(sends.collect::<Vec<_>>()).await;
@@ -155,8 +183,15 @@ impl Flight {
             Place::Counted(seq) => ("", seq),
             Place::Uncounted(number) => ("u", number),
         };
-        let suffix = if has_turns || call > 0 { format!("-{position}.{call}") } else { String::new() };
-        let (id, served) = (format!("{}-{kind}{seq}{suffix}", trial.label), &ready.turns[position].served);
+        let suffix = if has_turns || call > 0 {
+            format!("-{position}.{call}")
+        } else {
+            String::new()
+        };
+        let (id, served) = (
+            format!("{}-{kind}{seq}{suffix}", trial.label),
+            &ready.turns[position].served,
+        );
         let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
         trial.load.stamp(&mut record);
         (record.round, record.seq) = (Some(trial.round), Some(seq));

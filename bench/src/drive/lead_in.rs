@@ -25,12 +25,20 @@ impl LeadIn {
     ) -> bool {
         let sent = self.in_flight.len();
         self.in_flight.push(in_flight as f64);
-        let Some(unloaded) = unloaded.filter(|&unloaded| sent > 0 && elapsed >= unloaded * SHORTEST) else {
+        let Some(unloaded) =
+            unloaded.filter(|&unloaded| sent > 0 && elapsed >= unloaded * SHORTEST)
+        else {
             return false;
         };
         let third = self.in_flight.len().div_ceil(3);
-        let [last, earlier] =
-            [0, 1].map(|back| self.in_flight.iter().rev().skip(back * third).take(third).mean());
+        let [last, earlier] = [0, 1].map(|back| {
+            self.in_flight
+                .iter()
+                .rev()
+                .skip(back * third)
+                .take(third)
+                .mean()
+        });
         let is_level = last <= 1.1 * earlier + 0.5 && 2 * in_flight <= sent;
         let is_swamped = 3 * in_flight > 2 * sent;
         is_level || is_swamped || elapsed >= unloaded * LONGEST
@@ -47,7 +55,11 @@ mod tests {
         let is_over = |&sent: &u32| {
             let (now, seconds) = (f64::from(sent) / 100.0, Duration::from_secs_f64);
             let in_flight = sent - (served(now).max(0.0) as u32).min(sent);
-            lead_in.is_over(seconds(now), in_flight as usize, (now >= unloaded).then(|| seconds(unloaded)))
+            lead_in.is_over(
+                seconds(now),
+                in_flight as usize,
+                (now >= unloaded).then(|| seconds(unloaded)),
+            )
         };
         (0..).find(is_over).unwrap()
     }
@@ -57,6 +69,10 @@ mod tests {
         assert_eq!(end(2.0, |now| (now - 2.0) * 100.0), 600);
         assert_eq!(end(0.001, |now| now * 100.0 + 0.5), 1);
         assert_eq!(end(0.25, |now| now * 10.0), 75);
-        assert_eq!(end(0.25, |now| now * 80.0), 300, "a queue that grows slowly");
+        assert_eq!(
+            end(0.25, |now| now * 80.0),
+            300,
+            "a queue that grows slowly"
+        );
     }
 }

@@ -33,15 +33,33 @@ const NAP: Duration = Duration::from_millis(20);
 pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     let trial = Arc::new(trial);
     let (counted, uncounted) = tokio::join!(Supply::counted(&trial), Supply::uncounted(&trial));
-    trial.stop.run_until_cancelled(tokio::time::sleep(trial.starts_in().saturating_sub(5 * NAP))).await;
+    trial
+        .stop
+        .run_until_cancelled(tokio::time::sleep(
+            trial.starts_in().saturating_sub(5 * NAP),
+        ))
+        .await;
     // Every shard would see the same engine.
     let is_watched = trial.shard.index == 0 && trial.purpose == Purpose::Measure;
-    let scraper = if is_watched { Scraper::start(&trial.contender.served.link).await } else { None };
-    trial.stop.run_until_cancelled(tokio::time::sleep(trial.starts_in())).await;
+    let scraper = if is_watched {
+        Scraper::start(&trial.contender.served.link).await
+    } else {
+        None
+    };
+    trial
+        .stop
+        .run_until_cancelled(tokio::time::sleep(trial.starts_in()))
+        .await;
 
-    let (flight, tasks, over) =
-        (Arc::new(Flight::begin(trial.clone())), TaskTracker::new(), CancellationToken::new());
-    let slots = trial.load.concurrency.map_or(Semaphore::MAX_PERMITS, |all| trial.shard.streams(all));
+    let (flight, tasks, over) = (
+        Arc::new(Flight::begin(trial.clone())),
+        TaskTracker::new(),
+        CancellationToken::new(),
+    );
+    let slots = trial
+        .load
+        .concurrency
+        .map_or(Semaphore::MAX_PERMITS, |all| trial.shard.streams(all));
     let pacer = Pacer {
         flight: flight.clone(),
         tasks: tasks.clone(),
@@ -52,7 +70,9 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     };
     let sending = async {
         let released = tokio::task::spawn_blocking(move || pacer.release_all()).await;
-        if let Err(halt) = released.unwrap_or_else(|panic| Err(BenchError::Failed(panic.to_string()))) {
+        if let Err(halt) =
+            released.unwrap_or_else(|panic| Err(BenchError::Failed(panic.to_string())))
+        {
             flight.stop(halt);
         }
         flight.is_draining.cancel();
@@ -71,8 +91,11 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
             Default::default()
         }
     };
-    let (engine, readings, ()) =
-        tokio::join!(async { Some(scraper?.watch(&over, our_peak).await) }, metering, sending);
+    let (engine, readings, ()) = tokio::join!(
+        async { Some(scraper?.watch(&over, our_peak).await) },
+        metering,
+        sending
+    );
     let window = *flight.window.lock();
     match flight.halt.lock().take() {
         Some(halt) => Err(halt),
@@ -119,14 +142,22 @@ impl Pacer {
             (_, Some(speed)) => {
                 let times = (0..).map_while(|row| trial.workload.arrival(row));
                 self.on_schedule(
-                    &mut times.map(|at| seconds(at.as_secs_f64() / speed)).enumerate(),
+                    &mut times
+                        .map(|at| seconds(at.as_secs_f64() / speed))
+                        .enumerate(),
                     Duration::ZERO,
                 )
             }
             _ => self.user_by_user(&trial),
         };
         // Being stopped is told by the trial's token.
-        released.or_else(|error| if matches!(error, BenchError::Interrupted) { Ok(()) } else { Err(error) })
+        released.or_else(|error| {
+            if matches!(error, BenchError::Interrupted) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
     fn user_by_user(&mut self, trial: &Trial) -> Result<(), BenchError> {
@@ -144,7 +175,10 @@ impl Pacer {
         }
         let start = self.now();
         self.open_window(start, None);
-        while trial.spec.duration.is_none_or(|duration| self.now() - start < duration)
+        while trial
+            .spec
+            .duration
+            .is_none_or(|duration| self.now() - start < duration)
             && let Some(ready) = self.counted.next()?
         {
             self.send(ready, Wave::Counted, None, slot);
@@ -164,7 +198,8 @@ impl Pacer {
 
     fn at_rate(&mut self, trial: &Trial, rate: f64) -> Result<(), BenchError> {
         let count = schedule::count(&trial.spec, rate, trial.conversations);
-        let arrivals = |seed| schedule::arrivals(&trial.spec, rate, seed, count.unwrap_or(1)).enumerate();
+        let arrivals =
+            |seed| schedule::arrivals(&trial.spec, rate, seed, count.unwrap_or(1)).enumerate();
         let (mut start, mut lead_in) = (Duration::ZERO, LeadIn::default());
         // Shards decide at the same arrivals, so that theirs go on interleaving.
         let shards = trial.shard.count.get() as usize;
@@ -174,23 +209,35 @@ impl Pacer {
                 let first = self.tally(Wave::First);
                 start = due;
                 if !self.needs_company()
-                    || lead_in.is_over(self.now(), self.out(), (first.out == 0).then_some(first.longest))
+                    || lead_in.is_over(
+                        self.now(),
+                        self.out(),
+                        (first.out == 0).then_some(first.longest),
+                    )
                 {
                     break;
                 }
             }
             if seq % shards == trial.shard.index as usize {
                 self.sleep_until(due)?;
-                let wave = if ((seq / shards) as u64) < FIRST_REQUESTS { Wave::First } else { Wave::Filler };
+                let wave = if ((seq / shards) as u64) < FIRST_REQUESTS {
+                    Wave::First
+                } else {
+                    Wave::Filler
+                };
                 self.send_uncounted(wave, Some(due), self.slot()?)?;
             }
         }
 
-        let length = count.map(|count| seconds(count as f64 / rate)).or(trial.spec.duration);
+        let length = count
+            .map(|count| seconds(count as f64 / rate))
+            .or(trial.spec.duration);
         self.open_window(start, length.map(|length| start + length));
         let mut arrivals = arrivals(trial.seeds.prompts);
         self.on_schedule(
-            &mut arrivals.by_ref().take(count.map_or(usize::MAX, |count| count as usize)),
+            &mut arrivals
+                .by_ref()
+                .take(count.map_or(usize::MAX, |count| count as usize)),
             start,
         )?;
 
@@ -216,9 +263,12 @@ impl Pacer {
         start: Duration,
     ) -> Result<(), BenchError> {
         let trial = self.flight.trial.clone();
-        let in_time = times.take_while(|&(_, due)| trial.spec.duration.is_none_or(|duration| due < duration));
+        let in_time =
+            times.take_while(|&(_, due)| trial.spec.duration.is_none_or(|duration| due < duration));
         for (_, due) in in_time.filter(|&(seq, _)| trial.shard.sends(seq as u64, trial.load)) {
-            let Some(ready) = self.counted.next()? else { break };
+            let Some(ready) = self.counted.next()? else {
+                break;
+            };
             self.sleep_until(start + due)?;
             self.send(ready, Wave::Counted, Some(start + due), self.slot()?);
         }
@@ -241,7 +291,10 @@ impl Pacer {
 
     fn open_window(&self, start: Duration, end: Option<Duration>) {
         let end = end.map_or(Timestamp::MAX, |end| self.flight.timestamp(end.max(start)));
-        let window = Window { start: self.flight.timestamp(start), end };
+        let window = Window {
+            start: self.flight.timestamp(start),
+            end,
+        };
         *self.flight.window.lock() = self.flight.trial.is_steady().then_some(window);
     }
 
@@ -263,12 +316,19 @@ impl Pacer {
             flight.converse(&ready, due).await;
             let end = || {
                 let (now, tally) = (flight.origin.elapsed(), &mut waves.lock()[wave as usize]);
-                *tally = Tally { out: tally.out - 1, longest: tally.longest.max(now - sent), last_end: now };
+                *tally = Tally {
+                    out: tally.out - 1,
+                    longest: tally.longest.max(now - sent),
+                    last_end: now,
+                };
             };
             // The first wave is over when its users have been spread over their pauses too.
             (wave != Wave::First).then(end);
             if !ready.rest.is_zero() {
-                flight.is_draining.run_until_cancelled(tokio::time::sleep(ready.rest)).await;
+                flight
+                    .is_draining
+                    .run_until_cancelled(tokio::time::sleep(ready.rest))
+                    .await;
             }
             (wave == Wave::First).then(end);
             // Last, so that whoever gets the slot sees this one as ended.
@@ -284,7 +344,9 @@ impl Pacer {
 
     fn sleep_until(&self, due: Duration) -> Result<(), BenchError> {
         while !self.flight.trial.stop.is_cancelled() {
-            let Some(wait) = due.checked_sub(self.now()) else { return Ok(()) };
+            let Some(wait) = due.checked_sub(self.now()) else {
+                return Ok(());
+            };
             std::thread::sleep(wait.min(NAP));
         }
         Err(BenchError::Interrupted)

@@ -32,7 +32,11 @@ impl PowerSource {
             "rapl" => Self::rapl(POWERCAP.as_ref()),
             name if let Some(numbers) = name.strip_prefix("nvml") => Self::nvml(numbers),
             name if name.starts_with("http") => Some(Self::Dcgm(
-                reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().ok()?,
+                reqwest::Client::builder()
+                    .no_proxy()
+                    .timeout(PATIENCE)
+                    .build()
+                    .ok()?,
                 named.to_owned(),
             )),
             _ => Self::rapl(named.as_ref()),
@@ -43,7 +47,10 @@ impl PowerSource {
         static LIBRARY: OnceLock<Option<Nvml>> = OnceLock::new();
         let nvml = LIBRARY.get_or_init(|| Nvml::init().ok()).as_ref()?;
         let numbers = match numbers.strip_prefix(':') {
-            Some(list) => list.split(',').map(|number| number.trim().parse().ok()).collect::<Option<_>>()?,
+            Some(list) => list
+                .split(',')
+                .map(|number| number.trim().parse().ok())
+                .collect::<Option<_>>()?,
             None => (0..nvml.device_count().ok()?).collect(),
         };
         Some(Self::Nvml(nvml, numbers))
@@ -53,12 +60,22 @@ impl PowerSource {
     fn rapl(folder: &Path) -> Option<Self> {
         let is_package = |zone: &PathBuf| {
             zone.file_name()
-                .and_then(|name| name.to_str()?.strip_prefix("intel-rapl:")?.parse::<u32>().ok())
+                .and_then(|name| {
+                    name.to_str()?
+                        .strip_prefix("intel-rapl:")?
+                        .parse::<u32>()
+                        .ok()
+                })
                 .is_some()
                 && !fs::read_to_string(zone.join("name")).is_ok_and(|name| name.starts_with("psys"))
         };
-        let zones =
-            Vec::from_iter(fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path()).filter(is_package));
+        let zones = Vec::from_iter(
+            fs::read_dir(folder)
+                .ok()?
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(is_package),
+        );
         (!zones.is_empty()).then_some(Self::Rapl(zones, None))
     }
 
@@ -66,7 +83,8 @@ impl PowerSource {
     pub(super) async fn watts(&mut self) -> Option<f64> {
         match self {
             Self::Nvml(nvml, numbers) => {
-                let milliwatts = |&number: &u32| nvml.device_by_index(number).ok()?.power_usage().ok();
+                let milliwatts =
+                    |&number: &u32| nvml.device_by_index(number).ok()?.power_usage().ok();
                 numbers
                     .iter()
                     .map(milliwatts)
@@ -75,18 +93,31 @@ impl PowerSource {
                     .map(|all| f64::from(all) / 1e3)
             }
             Self::Dcgm(client, url) => {
-                MetricsPage(client.get(&*url).send().await.ok()?.text().await.ok()?).total(DCGM_WATTS)
+                MetricsPage(client.get(&*url).send().await.ok()?.text().await.ok()?)
+                    .total(DCGM_WATTS)
             }
             Self::Rapl(zones, last) => {
-                let read =
-                    |zone: &Path, name| fs::read_to_string(zone.join(name)).ok()?.trim().parse::<u64>().ok();
-                let now: Vec<u64> =
-                    zones.iter().map(|zone| read(zone, "energy_uj")).collect::<Option<_>>()?;
+                let read = |zone: &Path, name| {
+                    fs::read_to_string(zone.join(name))
+                        .ok()?
+                        .trim()
+                        .parse::<u64>()
+                        .ok()
+                };
+                let now: Vec<u64> = zones
+                    .iter()
+                    .map(|zone| read(zone, "energy_uj"))
+                    .collect::<Option<_>>()?;
                 let (then, before) = last.replace((Instant::now(), now.clone()))?;
-                let rises = zones.iter().zip(now).zip(before).map(|((zone, now), before)| {
-                    now.checked_sub(before)
-                        .or_else(|| (now + read(zone, "max_energy_range_uj")?).checked_sub(before))
-                });
+                let rises = zones
+                    .iter()
+                    .zip(now)
+                    .zip(before)
+                    .map(|((zone, now), before)| {
+                        now.checked_sub(before).or_else(|| {
+                            (now + read(zone, "max_energy_range_uj")?).checked_sub(before)
+                        })
+                    });
                 Some(rises.sum::<Option<u64>>()? as f64 / 1e6 / then.elapsed().as_secs_f64())
             }
         }

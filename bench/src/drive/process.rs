@@ -23,8 +23,7 @@ const ORPHAN_PATIENCE: Duration = Duration::from_millis(2500);
 const POLL: Duration = Duration::from_millis(50);
 
 /// Reads a process group's id, and ends that group when its input closes: which it does however we die.
-const WATCHDOG: &str =
-    r#"read group || exit; read _; kill -s TERM -- "-$group" && sleep 2 && kill -s KILL -- "-$group""#;
+const WATCHDOG: &str = r#"read group || exit; read _; kill -s TERM -- "-$group" && sleep 2 && kill -s KILL -- "-$group""#;
 
 pub(crate) struct Supervisor {
     log_folder: PathBuf,
@@ -44,7 +43,10 @@ struct Process {
 
 impl Supervisor {
     pub(crate) fn new(log_folder: &Path) -> Self {
-        Self { log_folder: log_folder.to_owned(), running: None }
+        Self {
+            log_folder: log_folder.to_owned(),
+            running: None,
+        }
     }
 
     /// Makes `backend` the only managed one that runs. Returns whether it has just been started.
@@ -56,15 +58,20 @@ impl Supervisor {
             return Ok(false);
         }
         self.stop().await;
-        let Some((program, arguments)) = backend.config.command.split_first() else { return Ok(false) };
-        let failed = |problem: String| BenchError::Failed(format!("backend `{}`: {problem}", backend.name));
+        let Some((program, arguments)) = backend.config.command.split_first() else {
+            return Ok(false);
+        };
+        let failed =
+            |problem: String| BenchError::Failed(format!("backend `{}`: {problem}", backend.name));
         // One that was killed with the run before takes a moment to go.
         let falls_silent = async {
             while backend.check_health().await.is_ok() {
                 sleep(POLL).await;
             }
         };
-        if timeout(ORPHAN_PATIENCE, falls_silent).await.is_err() && backend.check_health().await.is_ok() {
+        if timeout(ORPHAN_PATIENCE, falls_silent).await.is_err()
+            && backend.check_health().await.is_ok()
+        {
             return Err(failed(format!(
                 "something already answers at {}, and would be measured instead of its `command`",
                 backend.link.base()
@@ -82,7 +89,8 @@ impl Supervisor {
                 .spawn()
         };
         tracing::info!(backend = backend.name, "starting");
-        let mut watchdog = watchdog().map_err(|error| failed(format!("cannot run `sh`: {error}")))?;
+        let mut watchdog =
+            watchdog().map_err(|error| failed(format!("cannot run `sh`: {error}")))?;
         let child = spawn().map_err(|error| failed(format!("cannot run `{program}`: {error}")))?;
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
         if let Some((input, id)) = watchdog.stdin.as_mut().zip(child.id()) {
@@ -99,7 +107,10 @@ impl Supervisor {
         });
 
         let started = std::time::Instant::now();
-        let patience = backend.config.start_timeout.unwrap_or(DEFAULT_START_TIMEOUT);
+        let patience = backend
+            .config
+            .start_timeout
+            .unwrap_or(DEFAULT_START_TIMEOUT);
         let ready = async {
             while backend.check_health().await.is_err() || backend.identify().await.is_err() {
                 sleep(POLL).await;
@@ -113,7 +124,10 @@ impl Supervisor {
             }
         };
         if let Some(problem) = problem {
-            let error = failed(format!("{problem}; its output is in {}", process.log_path.display()));
+            let error = failed(format!(
+                "{problem}; its output is in {}",
+                process.log_path.display()
+            ));
             self.stop().await;
             return Err(error);
         }
@@ -123,14 +137,18 @@ impl Supervisor {
 
     /// The running engine's process group, and how long it took to be ready.
     pub(super) fn current(&self) -> Option<(Pid, Duration)> {
-        self.running.as_ref().and_then(|process| process.group.zip(process.ready_in))
+        self.running
+            .as_ref()
+            .and_then(|process| process.group.zip(process.ready_in))
     }
 
     /// The last lines that a backend's command wrote.
     pub(crate) fn end_of_log(&self, backend: &str) -> Option<String> {
         let (mut log, mut end) = (File::open(self.log_path(backend)).ok()?, Vec::new());
         let skipped = log.metadata().ok()?.len().saturating_sub(LOG_END_BYTES);
-        log.seek(SeekFrom::Start(skipped)).and_then(|_| log.read_to_end(&mut end)).ok()?;
+        log.seek(SeekFrom::Start(skipped))
+            .and_then(|_| log.read_to_end(&mut end))
+            .ok()?;
         let text = String::from_utf8_lossy(&end);
         let lines = Vec::from_iter(text.lines().filter(|line| !line.trim().is_empty()));
         (!lines.is_empty()).then(|| lines[lines.len().saturating_sub(3)..].join(" | "))
@@ -148,13 +166,23 @@ impl Supervisor {
         let process = self.running.as_mut()?;
         // Its sockets close a moment before it can be waited for.
         let status = timeout(4 * POLL, process.child.wait()).await.ok()?.ok()?;
-        Some(format!("its `command` died ({status}); its output is in {}", process.log_path.display()))
+        Some(format!(
+            "its `command` died ({status}); its output is in {}",
+            process.log_path.display()
+        ))
     }
 
     /// Returns once the engine's memory is free.
     pub(crate) async fn stop(&mut self) {
         // It stays in `self` meanwhile, so that a stop which is interrupted can be taken up again.
-        let Some(Process { child, group: Some(group), .. }) = &mut self.running else { return };
+        let Some(Process {
+            child,
+            group: Some(group),
+            ..
+        }) = &mut self.running
+        else {
+            return;
+        };
         for signal in [Signal::TERM, Signal::KILL] {
             let _ = kill_process_group(*group, signal);
             let gone = async {
@@ -163,9 +191,16 @@ impl Supervisor {
                     sleep(POLL).await;
                 }
             };
-            if timeout(if signal == Signal::TERM { STOP_PATIENCE } else { STOP_PATIENCE / 10 }, gone)
-                .await
-                .is_ok()
+            if timeout(
+                if signal == Signal::TERM {
+                    STOP_PATIENCE
+                } else {
+                    STOP_PATIENCE / 10
+                },
+                gone,
+            )
+            .await
+            .is_ok()
             {
                 break;
             }
@@ -180,7 +215,11 @@ impl Supervisor {
 /// In a group of its own, which Ctrl-C does not reach. Dropping it kills it before it can act.
 fn watchdog() -> std::io::Result<Child> {
     let mut command = Command::new("/bin/sh");
-    command.args(["-c", WATCHDOG]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .args(["-c", WATCHDOG])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     command.process_group(0).kill_on_drop(true).spawn()
 }
 

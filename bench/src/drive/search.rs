@@ -18,27 +18,44 @@ pub(crate) struct Search {
 
 impl Search {
     pub(crate) fn new(range: SearchRange, backends: usize) -> Self {
-        Self { range, brackets: vec![Bracket::default(); backends] }
+        Self {
+            range,
+            brackets: vec![Bracket::default(); backends],
+        }
     }
 
     /// The next rate, and every backend that has something to learn from it.
     pub(crate) fn next(&self) -> Option<(f64, Vec<usize>)> {
-        let rate = self.brackets.iter().find_map(|bracket| self.wanted(bracket))?;
+        let rate = self
+            .brackets
+            .iter()
+            .find_map(|bracket| self.wanted(bracket))?;
         let learns = |bracket: &Bracket| {
             self.wanted(bracket).is_some()
                 && bracket.passed < Some(rate)
                 && bracket.failed.is_none_or(|failed| rate < failed)
         };
-        Some((rate, (0..self.brackets.len()).filter(|&backend| learns(&self.brackets[backend])).collect()))
+        Some((
+            rate,
+            (0..self.brackets.len())
+                .filter(|&backend| learns(&self.brackets[backend]))
+                .collect(),
+        ))
     }
 
     pub(crate) fn note(&mut self, backend: usize, rate: f64, passed: bool) {
         let bracket = &mut self.brackets[backend];
-        *(if passed { &mut bracket.passed } else { &mut bracket.failed }) = Some(rate);
+        *(if passed {
+            &mut bracket.passed
+        } else {
+            &mut bracket.failed
+        }) = Some(rate);
     }
 
     fn wanted(&self, bracket: &Bracket) -> Option<f64> {
-        let Some(low) = bracket.passed else { return bracket.failed.is_none().then_some(self.range.min) };
+        let Some(low) = bracket.passed else {
+            return bracket.failed.is_none().then_some(self.range.min);
+        };
         let high = bracket.failed.unwrap_or(self.range.max);
         if self.range.over == Over::Users {
             let middle = (low * high).sqrt().round().max(low + 1.0);
@@ -61,14 +78,32 @@ mod tests {
     #[test]
     fn each_backends_capacity_is_found_in_few_steps() {
         let capacities = [7.0, 40.0, 0.5, 500.0];
-        let (mut search, mut steps) =
-            (Search::new(SearchRange { min: 1.0, max: 100.0, over: Over::Rate }, 4), 0);
+        let (mut search, mut steps) = (
+            Search::new(
+                SearchRange {
+                    min: 1.0,
+                    max: 100.0,
+                    over: Over::Rate,
+                },
+                4,
+            ),
+            0,
+        );
         while let Some((rate, backends)) = search.next() {
-            backends.into_iter().for_each(|backend| search.note(backend, rate, rate <= capacities[backend]));
+            backends
+                .into_iter()
+                .for_each(|backend| search.note(backend, rate, rate <= capacities[backend]));
             steps += 1;
         }
-        let found: Vec<f64> = search.brackets.iter().map(|bracket| bracket.passed.unwrap_or(0.0)).collect();
-        assert!((6.3..=7.0).contains(&found[0]) && (36.0..=40.0).contains(&found[1]), "{found:?}");
+        let found: Vec<f64> = search
+            .brackets
+            .iter()
+            .map(|bracket| bracket.passed.unwrap_or(0.0))
+            .collect();
+        assert!(
+            (6.3..=7.0).contains(&found[0]) && (36.0..=40.0).contains(&found[1]),
+            "{found:?}"
+        );
         assert_eq!(found[2..], [0.0, 100.0]);
         assert!(steps <= 18, "{steps} steps");
     }

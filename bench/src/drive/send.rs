@@ -41,8 +41,9 @@ impl Sending<'_> {
         record: &mut Record,
         interrupted: impl Future<Output = ()>,
     ) {
-        let (served, fresh) =
-            (&self.prepared.served, |start| Reader::new(self.call, start, self.config.limits.reply()));
+        let (served, fresh) = (&self.prepared.served, |start| {
+            Reader::new(self.call, start, self.config.limits.reply())
+        });
         let mut reader = fresh(start);
         let deadline = async {
             match self.cancel {
@@ -55,12 +56,20 @@ impl Sending<'_> {
             loop {
                 let omitted = served.omitted_fields().len();
                 match served
-                    .send(self.call, &mut reader, &self.config.timeouts, leaves_early, |_| Ok(()))
+                    .send(
+                        self.call,
+                        &mut reader,
+                        &self.config.timeouts,
+                        leaves_early,
+                        |_| Ok(()),
+                    )
                     .await
                 {
                     // The refusal was of our own making, so its time is not the engine's.
                     Err(error)
-                        if served.omits_after(&error, omitted, |field| !self.extra.contains_key(field)) =>
+                        if served.omits_after(&error, omitted, |field| {
+                            !self.extra.contains_key(field)
+                        }) =>
                     {
                         reader = fresh(Instant::now())
                     }
@@ -77,7 +86,10 @@ impl Sending<'_> {
         let ended = Instant::now();
         match (result, &self.prepared.request) {
             (Ok(()), Some(request)) => {
-                self.prepared.served.count_missing_usage(request, self.call, &mut reader).await;
+                self.prepared
+                    .served
+                    .count_missing_usage(request, self.call, &mut reader)
+                    .await;
                 if let Some(text) = reader.texts().unwrap_or_default().first() {
                     record.output_digest = self.prepared.is_greedy.then(|| digest(text));
                     record.loops = loops(text);
@@ -100,13 +112,20 @@ impl Sending<'_> {
 /// Hashes of an output's opening and of all of it: enough to compare, and no text.
 fn digest(text: &str) -> String {
     let text = text.trim().as_bytes();
-    let [opening, whole] = [&text[..text.len().min(OPENING_BYTES)], text].map(|part| xxh3_64(part) as u32);
+    let [opening, whole] =
+        [&text[..text.len().min(OPENING_BYTES)], text].map(|part| xxh3_64(part) as u32);
     format!("{opening:08x}-{whole:08x}")
 }
 
 /// Whether a third of the output's end repeats what it has said before.
 fn loops(text: &str) -> bool {
-    let (phrases, mut seen) =
-        (text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES), HashSet::new());
-    3 * phrases.clone().filter(|phrase| !seen.insert(*phrase)).count() > phrases.len()
+    let (phrases, mut seen) = (
+        text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES),
+        HashSet::new(),
+    );
+    3 * phrases
+        .clone()
+        .filter(|phrase| !seen.insert(*phrase))
+        .count()
+        > phrases.len()
 }

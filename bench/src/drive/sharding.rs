@@ -14,8 +14,10 @@ use crate::store::Shard;
 
 /// The variables with this process's number and with how many there are. Slurm sets its second only
 /// under `srun`; Kubernetes has none, so the Job must.
-const SCHEDULERS: [[&str; 2]; 2] =
-    [["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"], ["JOB_COMPLETION_INDEX", "PACELINE_SHARDS"]];
+const SCHEDULERS: [[&str; 2]; 2] = [
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ["JOB_COMPLETION_INDEX", "PACELINE_SHARDS"],
+];
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Load from several machines")]
@@ -32,7 +34,8 @@ pub struct Sharding {
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, jiff::Error> {
-    text.parse().map_or_else(|_| text.parse(), Timestamp::from_second)
+    text.parse()
+        .map_or_else(|_| text.parse(), Timestamp::from_second)
 }
 
 impl Sharding {
@@ -52,7 +55,10 @@ impl Sharding {
                     return Ok(self.shard.map(|shard| format!("shard-{}", shard.index)));
                 }
                 [Ok(_), Err(_)] if count == "PACELINE_SHARDS" => {
-                    return Err(SetupError::new(count, "must be set to the indexed Job's `completions`"));
+                    return Err(SetupError::new(
+                        count,
+                        "must be set to the indexed Job's `completions`",
+                    ));
                 }
                 _ => {}
             }
@@ -66,7 +72,9 @@ impl Sharding {
 
     /// When the turn that follows `turns_done` others begins, if there is a timetable.
     pub(crate) fn start_of(&self, turns_done: u64) -> Option<Timestamp> {
-        self.start_at?.checked_add(self.turn_every?.checked_mul(turns_done.try_into().ok()?)?).ok()
+        self.start_at?
+            .checked_add(self.turn_every?.checked_mul(turns_done.try_into().ok()?)?)
+            .ok()
     }
 
     /// Refuses what shards cannot do together, and gives them one seed.
@@ -78,7 +86,9 @@ impl Sharding {
         if count == 1 {
             return Ok(());
         }
-        profile.seed = profile.seed.or(self.start_at.map(|start| start.as_second().unsigned_abs()));
+        profile.seed = profile
+            .seed
+            .or(self.start_at.map(|start| start.as_second().unsigned_abs()));
         let decides_alone = "needs every shard's results, which one shard does not have".to_owned();
         let too_few = format!("must be at least the number of shards, {count}");
         let faults = [
@@ -87,25 +97,32 @@ impl Sharding {
                 profile.seed.is_none(),
                 "must be the same for all shards: give it, or --start-at".to_owned(),
             ),
-            ("precision", profile.precision.is_some(), decides_alone.clone()),
-            ("load.search", profile.load.search.is_some(), decides_alone.clone()),
+            (
+                "precision",
+                profile.precision.is_some(),
+                decides_alone.clone(),
+            ),
+            (
+                "load.search",
+                profile.load.search.is_some(),
+                decides_alone.clone(),
+            ),
             ("gate", profile.gate.is_some(), decides_alone),
             (
                 "load.requests",
-                profile
-                    .load
-                    .steps()
-                    .into_iter()
-                    .any(|load| profile.requests(load).is_some_and(|requests| requests < count)),
+                profile.load.steps().into_iter().any(|load| {
+                    profile
+                        .requests(load)
+                        .is_some_and(|requests| requests < count)
+                }),
                 too_few.clone(),
             ),
             (
                 "load.concurrency",
-                profile
-                    .load
-                    .steps()
-                    .iter()
-                    .any(|load| load.concurrency.is_some_and(|streams| (streams as u64) < count)),
+                profile.load.steps().iter().any(|load| {
+                    load.concurrency
+                        .is_some_and(|streams| (streams as u64) < count)
+                }),
                 too_few,
             ),
         ];
@@ -121,8 +138,15 @@ impl Sharding {
 pub(crate) async fn clock_offset_ms(link: &Link) -> Option<f64> {
     const PATIENCE: Duration = Duration::from_secs(3);
     let ask = async || {
-        let response = link.request(Method::GET, "/v1/models").timeout(PATIENCE).send().await.ok()?;
-        DateTimeParser::new().parse_timestamp(response.headers().get("date")?.as_bytes()).ok()
+        let response = link
+            .request(Method::GET, "/v1/models")
+            .timeout(PATIENCE)
+            .send()
+            .await
+            .ok()?;
+        DateTimeParser::new()
+            .parse_timestamp(response.headers().get("date")?.as_bytes())
+            .ok()
     };
     let (began, first) = (Instant::now(), ask().await?);
     while began.elapsed() < PATIENCE {

@@ -23,14 +23,21 @@ pub(super) struct Ready {
     pub(super) rest: std::time::Duration,
 }
 
-pub(super) struct Supply(mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>);
+pub(super) struct Supply(
+    mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>,
+);
 
 impl Supply {
     /// The conversations that this shard counts.
     pub(super) async fn counted(trial: &Arc<Trial>) -> Self {
         let (shard, load, purpose) = (trial.shard, trial.load, trial.purpose);
-        let place = if purpose == Purpose::Measure { Place::Counted } else { Place::Uncounted };
-        let own = (0..trial.conversations.unwrap_or(u64::MAX)).filter(move |&seq| shard.sends(seq, load));
+        let place = if purpose == Purpose::Measure {
+            Place::Counted
+        } else {
+            Place::Uncounted
+        };
+        let own =
+            (0..trial.conversations.unwrap_or(u64::MAX)).filter(move |&seq| shard.sends(seq, load));
         Self::start(trial.clone(), own.map(place), 1000).await
     }
 
@@ -38,7 +45,12 @@ impl Supply {
     pub(super) async fn uncounted(trial: &Arc<Trial>) -> Self {
         let count = if trial.is_steady() { u64::MAX } else { 0 };
         let own = (trial.shard.index.into()..count).step_by(trial.shard.count.get() as usize);
-        Self::start(trial.clone(), own.map(Place::Uncounted), 3 * trial.own_users().unwrap_or(0) + 32).await
+        Self::start(
+            trial.clone(),
+            own.map(Place::Uncounted),
+            3 * trial.own_users().unwrap_or(0) + 32,
+        )
+        .await
     }
 
     /// Returns when `most_ahead` are built, or all, or as many as fit.
@@ -47,13 +59,16 @@ impl Supply {
         places: impl Iterator<Item = Place> + Send + 'static,
         most_ahead: usize,
     ) -> Self {
-        let ((built, supply), (filling, is_filled)) = (mpsc::unbounded_channel(), oneshot::channel::<()>());
+        let ((built, supply), (filling, is_filled)) =
+            (mpsc::unbounded_channel(), oneshot::channel::<()>());
         let building = async move {
             let (room, mut filling) = (Arc::new(Semaphore::new(LOOKAHEAD_BYTES)), Some(filling));
             for place in places {
                 let ready = prepare(&trial, place).await;
-                let calls =
-                    ready.iter().flat_map(|ready| &ready.turns).flat_map(|turn| turn.calls.iter().flatten());
+                let calls = ready
+                    .iter()
+                    .flat_map(|ready| &ready.turns)
+                    .flat_map(|turn| turn.calls.iter().flatten());
                 let cost = calls
                     .map(|call| call.body.len())
                     .sum::<usize>()
@@ -65,7 +80,9 @@ impl Supply {
                     Ok(space) = room.clone().acquire_many_owned(cost as u32) => space,
                     () = built.closed() => return,
                 };
-                if trial.stop.is_cancelled() || built.send(ready.map(|ready| (ready, space))).is_err() {
+                if trial.stop.is_cancelled()
+                    || built.send(ready.map(|ready| (ready, space))).is_err()
+                {
                     return;
                 }
             }
@@ -78,16 +95,32 @@ impl Supply {
 
     /// Blocks if the builder has fallen behind.
     pub(super) fn next(&mut self) -> Result<Option<Ready>, BenchError> {
-        Ok(self.0.blocking_recv().transpose()?.map(|(ready, _space)| ready))
+        Ok(self
+            .0
+            .blocking_recv()
+            .transpose()?
+            .map(|(ready, _space)| ready))
     }
 }
 
 async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
-    let Conversation { mut turns, cache_scopes } =
-        trial.workload.conversation(trial.seeds, place, trial.contender.form(), trial.load.shape)?;
+    let Conversation {
+        mut turns,
+        cache_scopes,
+    } = trial.workload.conversation(
+        trial.seeds,
+        place,
+        trial.contender.form(),
+        trial.load.shape,
+    )?;
     let mut rest = trial.rest;
     match (trial.purpose, place, crate::profile::users(&trial.load)) {
-        (Purpose::WarmUp { longest_output: Some(longest) }, ..) => {
+        (
+            Purpose::WarmUp {
+                longest_output: Some(longest),
+            },
+            ..,
+        ) => {
             turns.truncate(1);
             turns[0].output_tokens = turns[0].output_tokens.min(longest);
         }
@@ -101,17 +134,30 @@ async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
     }
     let mut prepared = Vec::new();
     for (turn, cache) in turns.into_iter().zip(cache_scopes) {
-        prepared.push(trial.contender.prepare(turn, &trial.workload.spec, cache).await);
+        prepared.push(
+            trial
+                .contender
+                .prepare(turn, &trial.workload.spec, cache)
+                .await,
+        );
     }
     let dice = match place {
         Place::Counted(seq) => trial.seeds.prompts.with("cancel", seq),
         Place::Uncounted(number) => trial.seeds.prompts.with("cancel uncounted", number),
     };
     let cancel = match dice.rng().random_bool(trial.spec.cancel) {
-        true => trial.spec.cancel_after.map_or(Cancel::AtFirstToken, Cancel::After),
+        true => trial
+            .spec
+            .cancel_after
+            .map_or(Cancel::AtFirstToken, Cancel::After),
         false => Cancel::Never,
     };
-    Ok(Ready { place, turns: prepared, cancel, rest })
+    Ok(Ready {
+        place,
+        turns: prepared,
+        cancel,
+        rest,
+    })
 }
 
 /// Keeps the first `share` of a conversation.

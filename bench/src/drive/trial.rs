@@ -17,7 +17,8 @@ use crate::store::{EngineLoad, Resources, Shard, Window};
 use crate::workload::{RoundSeeds, Workload};
 
 /// Takes each record, whether it is counted, and the window as far as that is known.
-pub(super) type Sink = dyn Fn(&Record, bool, Option<Window>) -> Result<(), BenchError> + Send + Sync;
+pub(super) type Sink =
+    dyn Fn(&Record, bool, Option<Window>) -> Result<(), BenchError> + Send + Sync;
 
 pub(super) struct Trial {
     pub(super) contender: Arc<Contender>,
@@ -75,7 +76,9 @@ impl<E: Into<BenchError>> From<E> for Halt {
 
 impl Trial {
     pub(super) fn starts_in(&self) -> Duration {
-        self.starts_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok()).unwrap_or_default()
+        self.starts_at
+            .and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())
+            .unwrap_or_default()
     }
 
     pub(super) fn is_steady(&self) -> bool {

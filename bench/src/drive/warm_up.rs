@@ -29,13 +29,20 @@ pub(super) async fn run(
     for number in 0..if requests.is_some() { 1 } else { MAX_BATCHES } {
         let (mut batch, times) = (trial(number), Arc::new(Mutex::new(Vec::new())));
         let (kept, streak) = (times.clone(), batch.streak.clone());
-        batch.conversations = requests.or(Some(batch.own_users().unwrap_or(0).max(WARM_UP_BATCH) as u64));
-        batch.purpose = Purpose::WarmUp { longest_output: requests.is_none().then_some(LONGEST_OUTPUT) };
+        batch.conversations = requests.or(Some(
+            batch.own_users().unwrap_or(0).max(WARM_UP_BATCH) as u64
+        ));
+        batch.purpose = Purpose::WarmUp {
+            longest_output: requests.is_none().then_some(LONGEST_OUTPUT),
+        };
         let complaint = std::sync::Once::new();
         batch.sink = Arc::new(move |record: &Record, _, _| {
             match &record.error {
                 Some(error) => complaint.call_once(|| {
-                    tracing::warn!(backend = record.backend, "a warm-up request failed: {error}")
+                    tracing::warn!(
+                        backend = record.backend,
+                        "a warm-up request failed: {error}"
+                    )
                 }),
                 None => kept.lock().extend(record.e2e_ms),
             }
@@ -45,7 +52,9 @@ pub(super) async fn run(
             return Err(error);
         }
         let mean = times.lock().iter().mean();
-        let is_level = means.last().is_some_and(|&last| mean >= (last * LEVEL).min(last - LEVEL_MS));
+        let is_level = means
+            .last()
+            .is_some_and(|&last| mean >= (last * LEVEL).min(last - LEVEL_MS));
         if is_level || mean.is_nan() || streak.lock().is_stuck() {
             return Ok(None);
         }

@@ -97,32 +97,59 @@ pub(crate) fn assess(lines: &[AnswerLine], backends: &[String]) -> Vec<Fidelity>
         return Vec::new();
     };
     let sheet = |name: &String| {
-        Sheet(lines.iter().filter(|line| line.backend == *name).map(|line| &line.answer).collect())
+        Sheet(
+            lines
+                .iter()
+                .filter(|line| line.backend == *name)
+                .map(|line| &line.answer)
+                .collect(),
+        )
     };
     let reference = sheet(baseline);
     let entry = |backend: &String| {
         let own = sheet(backend);
-        let suite = if own.took(Suite::Chat) { Suite::Chat } else { Suite::Plain };
-        let (followed, embeddings) = (own.followed(&reference, suite), similarity(&reference, &own));
+        let suite = if own.took(Suite::Chat) {
+            Suite::Chat
+        } else {
+            Suite::Plain
+        };
+        let (followed, embeddings) = (
+            own.followed(&reference, suite),
+            similarity(&reference, &own),
+        );
         let apart = |suite| own.took(suite).then(|| graded(&reference, &own, suite));
         let mut overall = graded(&reference, &own, suite);
-        if let Some(Similarity { cosine_mean, .. }) =
-            embeddings.as_ref().filter(|_| reference.references(suite).next().is_none())
+        if let Some(Similarity { cosine_mean, .. }) = embeddings
+            .as_ref()
+            .filter(|_| reference.references(suite).next().is_none())
         {
             let grade = [(SAME_COSINE, Grade::Same), (CLOSE_COSINE, Grade::Close)]
                 .into_iter()
                 .find(|(least, _)| cosine_mean >= least);
             overall.grade = grade.map_or(Grade::Far, |(_, grade)| grade);
-            overall.why = Some(format!("its embeddings have a cosine similarity of {cosine_mean:.4}"));
+            overall.why = Some(format!(
+                "its embeddings have a cosine similarity of {cosine_mean:.4}"
+            ));
         }
-        let topics: IndexSet<&String> = followed.iter().map(|(reference, _)| &reference.topic).collect();
-        let of_topic =
-            |topic: &String| distance(followed.iter().filter(|(reference, _)| reference.topic == *topic));
+        let topics: IndexSet<&String> = followed
+            .iter()
+            .map(|(reference, _)| &reference.topic)
+            .collect();
+        let of_topic = |topic: &String| {
+            distance(
+                followed
+                    .iter()
+                    .filter(|(reference, _)| reference.topic == *topic),
+            )
+        };
         Fidelity {
             baseline: baseline.clone(),
             backend: backend.clone(),
             overall,
-            topics: topics.into_iter().map(|topic| (topic.clone(), of_topic(topic))).collect(),
+            topics: topics
+                .into_iter()
+                .map(|topic| (topic.clone(), of_topic(topic)))
+                .collect(),
             worst: worst(&followed),
             long_context: apart(Suite::LongContext),
             under_load: apart(Suite::UnderLoad),
@@ -137,20 +164,42 @@ pub(crate) fn assess(lines: &[AnswerLine], backends: &[String]) -> Vec<Fidelity>
 impl Fidelity {
     /// What a gain in speed costs, if anything. It is a distance, and says nothing of which is better.
     pub(crate) fn price(&self) -> Option<String> {
-        let Graded { distance, grade, why, .. } = &self.overall;
+        let Graded {
+            distance,
+            grade,
+            why,
+            ..
+        } = &self.overall;
         let how = match grade {
             Grade::Far => "differ",
             Grade::Close => "differ a little",
             Grade::Same | Grade::Unknown => return None,
         };
-        let agreement = || format!("{:.0}% same top token", distance.top1.unwrap_or(0.0) * 100.0);
-        Some(format!("its answers {how} from {}'s: {}", self.baseline, why.clone().unwrap_or_else(agreement)))
+        let agreement = || {
+            format!(
+                "{:.0}% same top token",
+                distance.top1.unwrap_or(0.0) * 100.0
+            )
+        };
+        Some(format!(
+            "its answers {how} from {}'s: {}",
+            self.baseline,
+            why.clone().unwrap_or_else(agreement)
+        ))
     }
 
     /// Why it is not shown to be within a limit. The smaller suites are held to it by their intervals.
     pub(crate) fn excess(&self, max_kl: f64) -> Option<String> {
-        let Graded { distance, grade, why, .. } = &self.overall;
-        if let Some(why) = why.as_ref().filter(|_| matches!(grade, Grade::Far | Grade::Unknown)) {
+        let Graded {
+            distance,
+            grade,
+            why,
+            ..
+        } = &self.overall;
+        if let Some(why) = why
+            .as_ref()
+            .filter(|_| matches!(grade, Grade::Far | Grade::Unknown))
+        {
             return Some(why.clone());
         }
         let apart = |graded: &Option<Graded>| Some(graded.as_ref()?.distance.kl_interval?[0]);
@@ -160,14 +209,21 @@ impl Fidelity {
             (" under load", apart(&self.under_load)),
         ];
         suites.into_iter().find_map(|(place, kl)| {
-            Some(format!("its KL divergence{place} is {:.4}, above {max_kl}", kl.filter(|&kl| kl > max_kl)?))
+            Some(format!(
+                "its KL divergence{place} is {:.4}, above {max_kl}",
+                kl.filter(|&kl| kl > max_kl)?
+            ))
         })
     }
 }
 
 impl<'a> Sheet<'a> {
     fn references(&self, suite: Suite) -> impl Iterator<Item = &'a Reference> {
-        let suite = if suite == Suite::UnderLoad { Suite::Plain } else { suite };
+        let suite = if suite == Suite::UnderLoad {
+            Suite::Plain
+        } else {
+            suite
+        };
         self.0.iter().filter_map(move |answer| match answer {
             Answer::Reference(reference) if reference.suite == suite => Some(reference),
             _ => None,
@@ -175,12 +231,16 @@ impl<'a> Sheet<'a> {
     }
 
     fn followed(&self, baseline: &Self, wanted: Suite) -> Vec<Followed<'a>> {
-        let references: IndexMap<usize, &Reference> =
-            baseline.references(wanted).map(|it| (it.prompt, it)).collect();
+        let references: IndexMap<usize, &Reference> = baseline
+            .references(wanted)
+            .map(|it| (it.prompt, it))
+            .collect();
         let pair = |answer: &&'a Answer| match answer {
-            Answer::Choices { suite, prompt, choices } if *suite == wanted => {
-                Some((*references.get(prompt)?, &choices[..]))
-            }
+            Answer::Choices {
+                suite,
+                prompt,
+                choices,
+            } if *suite == wanted => Some((*references.get(prompt)?, &choices[..])),
             _ => None,
         };
         self.0.iter().filter_map(pair).collect()
@@ -200,17 +260,28 @@ impl<'a> Sheet<'a> {
     fn outcomes(&self, suite: Suite) -> Vec<Option<Outcome>> {
         let outcome = |task: &tasks::Task| {
             self.0.iter().find_map(|answer| match answer {
-                Answer::Message { task: name, message } if name == task.name => Some(task.judge(message)),
+                Answer::Message {
+                    task: name,
+                    message,
+                } if name == task.name => Some(task.judge(message)),
                 _ => None,
             })
         };
-        tasks::all().iter().filter(|task| task.suite == suite).map(outcome).collect()
+        tasks::all()
+            .iter()
+            .filter(|task| task.suite == suite)
+            .map(outcome)
+            .collect()
     }
 
     fn vectors(&self) -> Option<&'a Vec<Vec<f32>>> {
-        self.0
-            .iter()
-            .find_map(|answer| if let Answer::Embeddings { vectors } = answer { Some(vectors) } else { None })
+        self.0.iter().find_map(|answer| {
+            if let Answer::Embeddings { vectors } = answer {
+                Some(vectors)
+            } else {
+                None
+            }
+        })
     }
 }
 
@@ -220,34 +291,57 @@ fn distance<'a>(followed: impl Iterator<Item = &'a Followed<'a>>) -> Distance {
 
 fn graded(baseline: &Sheet, own: &Sheet, suite: Suite) -> Graded {
     let distance = distance(own.followed(baseline, suite).iter());
-    let asked: usize = baseline.references(suite).map(|reference| reference.choices.len()).sum();
+    let asked: usize = baseline
+        .references(suite)
+        .map(|reference| reference.choices.len())
+        .sum();
     let unknown = |why: String| (Grade::Unknown, Some(why));
-    let Distance { positions, broken, scored, skipped, .. } = distance;
+    let Distance {
+        positions,
+        broken,
+        scored,
+        skipped,
+        ..
+    } = distance;
     let (grade, why) = match distance.kl {
         _ if asked == 0 => unknown(match baseline.failure(suite) {
             Some(why) => format!("the baseline failed: {why}"),
             None => "the baseline gave no text to compare with".to_owned(),
         }),
-        _ if broken * 10 > positions => {
-            (Grade::Far, Some(format!("it gave no text, or NaN, at {broken} of {positions} positions")))
-        }
+        _ if broken * 10 > positions => (
+            Grade::Far,
+            Some(format!(
+                "it gave no text, or NaN, at {broken} of {positions} positions"
+            )),
+        ),
         Some(CLOSE_KL..) => (Grade::Far, None),
         // What could not be checked is never passed.
-        Some(kl) if 2 * scored >= asked => (if kl < SAME_KL { Grade::Same } else { Grade::Close }, None),
+        Some(kl) if 2 * scored >= asked => (
+            if kl < SAME_KL {
+                Grade::Same
+            } else {
+                Grade::Close
+            },
+            None,
+        ),
         _ if let Some(why) = own.failure(suite) => unknown(format!("it failed: {why}")),
         None if positions > 0 => unknown(
-            "one of the two gives no top logprobs, so only the chosen tokens were compared".to_owned(),
+            "one of the two gives no top logprobs, so only the chosen tokens were compared"
+                .to_owned(),
         ),
-        _ if skipped > 0 => {
-            unknown(format!("only {positions} of {asked} positions could be given the same prefix"))
-        }
+        _ if skipped > 0 => unknown(format!(
+            "only {positions} of {asked} positions could be given the same prefix"
+        )),
         _ => unknown("it was not asked".to_owned()),
     };
     Graded {
         distance,
         grade,
         why,
-        prompt_tokens: baseline.references(suite).filter_map(|it| it.prompt_tokens).max(),
+        prompt_tokens: baseline
+            .references(suite)
+            .filter_map(|it| it.prompt_tokens)
+            .max(),
     }
 }
 
@@ -255,7 +349,12 @@ fn worst(followed: &[Followed]) -> Vec<Parting> {
     let positions = followed.iter().flat_map(|&(reference, own)| {
         let pairs = reference.choices.iter().zip(own).enumerate();
         pairs.filter_map(move |(at, (expected, own))| {
-            Some((divergence(expected, own.as_ref()?), reference, at, own.as_ref()?))
+            Some((
+                divergence(expected, own.as_ref()?),
+                reference,
+                at,
+                own.as_ref()?,
+            ))
         })
     });
     let mut parted = Vec::from_iter(positions.filter(|(kl, reference, at, own)| {
@@ -272,11 +371,19 @@ fn worst(followed: &[Followed]) -> Vec<Parting> {
             .collect(),
     };
     let describe = |&(kl, reference, at, own): &(Option<f64>, &Reference, usize, &Choice)| {
-        let before =
-            reference.choices[..at].iter().fold(reference.text.clone(), |text, choice| text + &choice.token);
-        let context =
-            before.chars().skip(before.chars().count().saturating_sub(CONTEXT_CHARACTERS)).collect();
-        Parting { context, kl, baseline: likeliest(&reference.choices[at]), backend: likeliest(own) }
+        let before = reference.choices[..at]
+            .iter()
+            .fold(reference.text.clone(), |text, choice| text + &choice.token);
+        let context = before
+            .chars()
+            .skip(before.chars().count().saturating_sub(CONTEXT_CHARACTERS))
+            .collect();
+        Parting {
+            context,
+            kl,
+            baseline: likeliest(&reference.choices[at]),
+            backend: likeliest(own),
+        }
     };
     parted.iter().take(WORST_POSITIONS).map(describe).collect()
 }
@@ -287,7 +394,12 @@ fn compare_tasks(baseline: &Sheet, own: &Sheet, suite: Suite) -> Option<Tasks> {
     };
     let tally = |sheet: &Sheet| {
         let outcomes = sheet.outcomes(suite);
-        let count = |wanted| outcomes.iter().filter(|&&outcome| outcome == Some(wanted)).count();
+        let count = |wanted| {
+            outcomes
+                .iter()
+                .filter(|&&outcome| outcome == Some(wanted))
+                .count()
+        };
         Tally {
             answered: outcomes.iter().flatten().count(),
             calls: outcomes.iter().filter(|outcome| is_call(outcome)).count(),
@@ -310,7 +422,12 @@ fn compare_tasks(baseline: &Sheet, own: &Sheet, suite: Suite) -> Option<Tasks> {
 }
 
 fn similarity(baseline: &Sheet, own: &Sheet) -> Option<Similarity> {
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+    let dot = |a: &[f32], b: &[f32]| {
+        a.iter()
+            .zip(b)
+            .map(|(&a, &b)| f64::from(a) * f64::from(b))
+            .sum::<f64>()
+    };
     // Vectors of other lengths, or with a NaN, have nothing in common.
     let cosine = |(a, b): (&Vec<f32>, &Vec<f32>)| {
         Some(dot(a, b) / (dot(a, a) * dot(b, b)).sqrt())

@@ -55,16 +55,27 @@ struct Sitting<'a> {
 
 impl Exam {
     pub(crate) fn new(scope: Scope, folder: Arc<Folder>) -> Self {
-        Self { scope, folder, references: Vec::new(), vocabulary: None, has_baseline: false }
+        Self {
+            scope,
+            folder,
+            references: Vec::new(),
+            vocabulary: None,
+            has_baseline: false,
+        }
     }
 
     /// For a job that is resumed, whose folder has these lines already.
     pub(crate) fn remembering(mut self, lines: &[AnswerLine], vocabulary: Option<u32>) -> Self {
-        self.references.extend(lines.iter().filter_map(|line| match &line.answer {
-            Answer::Reference(reference) => Some(reference.clone()),
-            _ => None,
-        }));
-        Self { vocabulary, has_baseline: lines.iter().any(AnswerLine::is_baseline), ..self }
+        self.references
+            .extend(lines.iter().filter_map(|line| match &line.answer {
+                Answer::Reference(reference) => Some(reference.clone()),
+                _ => None,
+            }));
+        Self {
+            vocabulary,
+            has_baseline: lines.iter().any(AnswerLine::is_baseline),
+            ..self
+        }
     }
 
     pub(crate) fn has_baseline(&self) -> bool {
@@ -97,20 +108,36 @@ impl Exam {
     ) -> Result<(), BenchError> {
         tracing::info!(backend = subject.backend(), "asking the baseline");
         self.vocabulary = subject.served.known_details().vocabulary;
-        let (folder, Scope { questions, positions, has_chat, long_context, .. }) =
-            (self.folder.clone(), self.scope.clone());
+        let (
+            folder,
+            Scope {
+                questions,
+                positions,
+                has_chat,
+                long_context,
+                ..
+            },
+        ) = (self.folder.clone(), self.scope.clone());
         let mut sitting = Sitting::new(subject, &folder);
         if subject.form() != PromptForm::Chat {
-            self.take_down(&mut sitting, tokenizer, Suite::Plain, &questions, positions).await?;
+            self.take_down(&mut sitting, tokenizer, Suite::Plain, &questions, positions)
+                .await?;
         }
         let has_plain = !self.references.is_empty();
         if has_chat || !has_plain {
-            self.take_down(&mut sitting, tokenizer, Suite::Chat, &questions, positions).await?;
+            self.take_down(&mut sitting, tokenizer, Suite::Chat, &questions, positions)
+                .await?;
         }
         if let Some(tokens) = long_context.filter(|_| has_plain) {
             let questions = Question::after_long_text(tokens, tokenizer).await;
-            self.take_down(&mut sitting, tokenizer, Suite::LongContext, &questions, questions.len() * SPREAD)
-                .await?;
+            self.take_down(
+                &mut sitting,
+                tokenizer,
+                Suite::LongContext,
+                &questions,
+                questions.len() * SPREAD,
+            )
+            .await?;
         }
         self.scope.has_embeddings = self.ask_the_rest(&mut sitting).await?;
         self.has_baseline = self.scope.has_embeddings || !self.references.is_empty();
@@ -119,15 +146,24 @@ impl Exam {
 
     pub(crate) async fn ask_other(&self, subject: &Subject) -> Result<(), BenchError> {
         tracing::info!(backend = subject.backend(), "comparing answers");
-        let of = |suite| Vec::from_iter(self.references.iter().filter(|reference| reference.suite == suite));
+        let of = |suite| {
+            Vec::from_iter(
+                self.references
+                    .iter()
+                    .filter(|reference| reference.suite == suite),
+            )
+        };
         let (mut sitting, plain) = (Sitting::new(subject, &self.folder), of(Suite::Plain));
         if subject.form() == PromptForm::Chat || plain.is_empty() {
-            self.follow(&mut sitting, Suite::Chat, &of(Suite::Chat), 1).await?;
+            self.follow(&mut sitting, Suite::Chat, &of(Suite::Chat), 1)
+                .await?;
         } else {
             self.follow(&mut sitting, Suite::Plain, &plain, 1).await?;
             if self.scope.is_thorough {
-                self.follow(&mut sitting, Suite::LongContext, &of(Suite::LongContext), 1).await?;
-                self.follow(&mut sitting, Suite::UnderLoad, &plain, LOAD).await?;
+                self.follow(&mut sitting, Suite::LongContext, &of(Suite::LongContext), 1)
+                    .await?;
+                self.follow(&mut sitting, Suite::UnderLoad, &plain, LOAD)
+                    .await?;
             }
         }
         self.ask_the_rest(&mut sitting).await.map(drop)
@@ -141,7 +177,9 @@ impl Exam {
         questions: &[Question],
         positions: usize,
     ) -> Result<(), BenchError> {
-        let each = positions.div_ceil(questions.len().max(1)).max(positions.div_ceil(SPREAD).min(SPREAD));
+        let each = positions
+            .div_ceil(questions.len().max(1))
+            .max(positions.div_ceil(SPREAD).min(SPREAD));
         let mut left = positions;
         sitting.failures_in_a_row = 0;
         for (number, question) in questions.iter().enumerate() {
@@ -149,11 +187,22 @@ impl Exam {
                 break;
             }
             // Later prompts make up for those that the model ended early.
-            let wanted = each.max(left.div_ceil(questions.len() - number)).min(2 * each).min(left);
-            let recorded =
-                reference::record(sitting.subject, tokenizer, (suite, number), question, wanted).await;
-            if let Some(reference) =
-                sitting.judge(suite, recorded)?.flatten().filter(|it| !it.choices.is_empty())
+            let wanted = each
+                .max(left.div_ceil(questions.len() - number))
+                .min(2 * each)
+                .min(left);
+            let recorded = reference::record(
+                sitting.subject,
+                tokenizer,
+                (suite, number),
+                question,
+                wanted,
+            )
+            .await;
+            if let Some(reference) = sitting
+                .judge(suite, recorded)?
+                .flatten()
+                .filter(|it| !it.choices.is_empty())
             {
                 left -= reference.choices.len();
                 sitting.write(Answer::Reference(reference.clone()))?;
@@ -170,12 +219,19 @@ impl Exam {
         references: &[&Reference],
         at_once: usize,
     ) -> Result<(), BenchError> {
-        let (subject, own) = (sitting.subject, sitting.subject.served.known_details().vocabulary);
+        let (subject, own) = (
+            sitting.subject,
+            sitting.subject.served.known_details().vocabulary,
+        );
         // Engines pad a vocabulary by a few hundred ids.
-        let shares_ids =
-            own.zip(self.vocabulary).is_none_or(|(own, baseline)| own.abs_diff(baseline) <= 1024);
+        let shares_ids = own
+            .zip(self.vocabulary)
+            .is_none_or(|(own, baseline)| own.abs_diff(baseline) <= 1024);
         let asking = references.iter().map(|reference| async move {
-            (reference.prompt, compare::follow(subject, reference, shares_ids).await)
+            (
+                reference.prompt,
+                compare::follow(subject, reference, shares_ids).await,
+            )
         });
         let mut answers = stream::iter(Vec::from_iter(asking)).buffer_unordered(at_once);
         sitting.failures_in_a_row = 0;
@@ -183,7 +239,11 @@ impl Exam {
             && let Some((prompt, choices)) = answers.next().await
         {
             if let Some(choices) = sitting.judge(suite, choices)? {
-                sitting.write(Answer::Choices { suite, prompt, choices })?;
+                sitting.write(Answer::Choices {
+                    suite,
+                    prompt,
+                    choices,
+                })?;
             }
         }
         Ok(())
@@ -208,10 +268,21 @@ impl Exam {
         }
         let mut vectors = Vec::new();
         // Always the built-in texts, which a saved baseline was given too.
-        for text in Question::built_in().iter().take(EMBEDDED_TEXTS).map(Question::plain_text) {
-            let reply = sitting.subject.ask(Endpoint::Embeddings, json!({"input": text})).await;
-            let Some(reply) = sitting.judge(Suite::Embeddings, reply)? else { return Ok(false) };
-            vectors.push(serde_json::from_value(reply["data"][0]["embedding"].clone()).unwrap_or_default());
+        for text in Question::built_in()
+            .iter()
+            .take(EMBEDDED_TEXTS)
+            .map(Question::plain_text)
+        {
+            let reply = sitting
+                .subject
+                .ask(Endpoint::Embeddings, json!({"input": text}))
+                .await;
+            let Some(reply) = sitting.judge(Suite::Embeddings, reply)? else {
+                return Ok(false);
+            };
+            vectors.push(
+                serde_json::from_value(reply["data"][0]["embedding"].clone()).unwrap_or_default(),
+            );
         }
         sitting.write(Answer::Embeddings { vectors }).map(|()| true)
     }
@@ -219,7 +290,12 @@ impl Exam {
 
 impl<'a> Sitting<'a> {
     fn new(subject: &'a Subject, folder: &'a Folder) -> Self {
-        Self { subject, folder, is_lost: false, failures_in_a_row: 0 }
+        Self {
+            subject,
+            folder,
+            is_lost: false,
+            failures_in_a_row: 0,
+        }
     }
 
     fn goes_on(&self) -> bool {
@@ -227,14 +303,21 @@ impl<'a> Sitting<'a> {
     }
 
     /// Writes down a failure.
-    fn judge<T>(&mut self, suite: Suite, result: Result<T, ApiError>) -> Result<Option<T>, BenchError> {
+    fn judge<T>(
+        &mut self,
+        suite: Suite,
+        result: Result<T, ApiError>,
+    ) -> Result<Option<T>, BenchError> {
         match &result {
             Ok(_) => self.failures_in_a_row = 0,
             Err(error) => {
                 self.failures_in_a_row += 1;
                 self.is_lost |= error.kind == ErrorKind::Timeout
                     || (error.kind == ErrorKind::Network && self.failures_in_a_row > 1);
-                self.write(Answer::Failure { suite, why: format!("{:.200}", error.message) })?;
+                self.write(Answer::Failure {
+                    suite,
+                    why: format!("{:.200}", error.message),
+                })?;
             }
         }
         Ok(result.ok())
@@ -243,7 +326,11 @@ impl<'a> Sitting<'a> {
     fn write(&self, answer: Answer) -> Result<(), BenchError> {
         self.folder.append(
             ANSWERS,
-            &AnswerLine { format: FORMAT, backend: self.subject.backend().to_owned(), answer },
+            &AnswerLine {
+                format: FORMAT,
+                backend: self.subject.backend().to_owned(),
+                answer,
+            },
         )
     }
 }

@@ -40,15 +40,20 @@ impl Question {
             toml::from_str(include_str!("prompts.toml")).expect("our prompts are valid");
         let longest = topics.values().map(Vec::len).max().unwrap_or(0);
         let nth = |number: usize| {
-            topics
-                .iter()
-                .filter_map(move |(topic, texts)| Some(Self::text(topic, texts.get(number)?.clone())))
+            topics.iter().filter_map(move |(topic, texts)| {
+                Some(Self::text(topic, texts.get(number)?.clone()))
+            })
         };
         (0..longest).flat_map(nth).collect()
     }
 
     pub(crate) fn from_file(openings: impl Iterator<Item = Opening>) -> Vec<Self> {
-        openings.map(|opening| Self { topic: "file".to_owned(), opening }).collect()
+        openings
+            .map(|opening| Self {
+                topic: "file".to_owned(),
+                opening,
+            })
+            .collect()
     }
 
     /// Questions that follow about `tokens` of text, and whose answers stand at its start.
@@ -56,7 +61,10 @@ impl Question {
         // Without a tokenizer, a safe guess.
         let counted = async { Some(tokenizer?.encode(CORPUS, false).await.ok()?.len()) }.await;
         let bytes = tokens as usize * CORPUS.len() / counted.unwrap_or(CORPUS.len() / 3).max(1);
-        let mut text: String = NOTES.iter().map(|(start, rest)| format!("Note: {start} {rest}\n")).collect();
+        let mut text: String = NOTES
+            .iter()
+            .map(|(start, rest)| format!("Note: {start} {rest}\n"))
+            .collect();
         for (number, passage) in (1..).zip(CORPUS.split("\n\n").cycle()) {
             if text.len() + passage.len() > bytes * 19 / 20 {
                 break;
@@ -74,7 +82,10 @@ impl Question {
     }
 
     fn text(topic: &str, text: String) -> Self {
-        Self { topic: topic.to_owned(), opening: Opening::Prompt(Prompt::Text(text)) }
+        Self {
+            topic: topic.to_owned(),
+            opening: Opening::Prompt(Prompt::Text(text)),
+        }
     }
 
     /// `None` for token ids.

@@ -34,19 +34,36 @@ pub(super) async fn record(
         reference.messages = question.as_messages();
         reference.messages.clone()
     } else {
-        as_prompt(&mut reference, &question.opening, tokenizer, baseline.form()).await?
+        as_prompt(
+            &mut reference,
+            &question.opening,
+            tokenizer,
+            baseline.form(),
+        )
+        .await?
     };
     let Some(input) = input else { return Ok(None) };
     let said = baseline.go_on(&input, positions).await?;
     reference.prompt_tokens = said.prompt_tokens.or(reference.prompt_tokens);
-    reference.choices =
-        if said.choices.is_empty() { split(&said.text, tokenizer).await } else { said.choices };
+    reference.choices = if said.choices.is_empty() {
+        split(&said.text, tokenizer).await
+    } else {
+        said.choices
+    };
     // After half a character, engines no longer list the same positions.
     let is_whole = |choice: &&Choice| {
-        let is_listed = choice.top.is_empty() || choice.top.iter().any(|(token, _)| *token == choice.token);
+        let is_listed =
+            choice.top.is_empty() || choice.top.iter().any(|(token, _)| *token == choice.token);
         Choice::is_spelled_alike(&choice.token) && is_listed && !choice.is_nan
     };
-    reference.choices.truncate(reference.choices.iter().take_while(is_whole).count().min(positions));
+    reference.choices.truncate(
+        reference
+            .choices
+            .iter()
+            .take_while(is_whole)
+            .count()
+            .min(positions),
+    );
     match tokenizer.filter(|_| reference.ids.is_some()) {
         Some(tokenizer) => add_ids(&mut reference, tokenizer).await?,
         None => reference.prefixes_as_text = reference.choices.len(),
@@ -62,9 +79,8 @@ async fn as_prompt(
     form: PromptForm,
 ) -> Result<Option<Value>, ApiError> {
     let Some(tokenizer) = tokenizer else {
-        return Ok(
-            matches!(opening, Opening::Prompt(Prompt::Text(_))).then(|| reference.text.as_str().into())
-        );
+        return Ok(matches!(opening, Opening::Prompt(Prompt::Text(_)))
+            .then(|| reference.text.as_str().into()));
     };
     let ids = match opening {
         Opening::Prompt(Prompt::Text(text)) => tokenizer.encode(text, true).await?,
@@ -72,7 +88,9 @@ async fn as_prompt(
         Opening::Messages(messages) => {
             let mut body = Object::default();
             body.set("messages", messages);
-            let Ok(ids) = tokenizer.encode_chat(&body).await else { return Ok(None) };
+            let Ok(ids) = tokenizer.encode_chat(&body).await else {
+                return Ok(None);
+            };
             ids
         }
     };
@@ -83,8 +101,11 @@ async fn as_prompt(
         }
         reference.text = text;
     }
-    let input =
-        if form == PromptForm::Tokens { ids.as_slice().into() } else { reference.text.as_str().into() };
+    let input = if form == PromptForm::Tokens {
+        ids.as_slice().into()
+    } else {
+        reference.text.as_str().into()
+    };
     (reference.prompt_tokens, reference.ids) = (Some(ids.len() as u32), Some(ids));
     Ok(Some(input))
 }
@@ -93,10 +114,17 @@ async fn as_prompt(
 async fn add_ids(reference: &mut Reference, tokenizer: &Tokenizer) -> Result<(), ApiError> {
     // After a line break, so that SentencePiece does not take the token for the start of a word.
     let anchor = tokenizer.encode("\n", false).await?;
-    let (mut ids, mut text) = (reference.ids.take().unwrap_or_default(), reference.text.clone());
+    let (mut ids, mut text) = (
+        reference.ids.take().unwrap_or_default(),
+        reference.text.clone(),
+    );
     let prompt_length = ids.len();
     for Choice { token, .. } in &reference.choices {
-        let own = match tokenizer.encode(&format!("\n{token}"), false).await?.strip_prefix(&anchor[..]) {
+        let own = match tokenizer
+            .encode(&format!("\n{token}"), false)
+            .await?
+            .strip_prefix(&anchor[..])
+        {
             Some(&[id]) => vec![id],
             _ => tokenizer.encode(token, false).await?,
         };
@@ -106,7 +134,11 @@ async fn add_ids(reference: &mut Reference, tokenizer: &Tokenizer) -> Result<(),
     }
     reference.choices.truncate(ids.len() - prompt_length + 1);
     let again = tokenizer.encode(&text, true).await?;
-    let alike = ids.iter().zip(&again).take_while(|(id, again)| id == again).count();
+    let alike = ids
+        .iter()
+        .zip(&again)
+        .take_while(|(id, again)| id == again)
+        .count();
     reference.prefixes_as_text = (alike + 1).saturating_sub(prompt_length);
     // The prompt's last token may have joined with the first of the continuation.
     if reference.prefixes_as_text == 0
@@ -128,14 +160,24 @@ async fn split(text: &str, tokenizer: Option<&Tokenizer>) -> Vec<Choice> {
         (pieces.concat() == text).then_some(pieces)
     };
     let words = || {
-        let starts = Vec::from_iter(text.match_indices(' ').map(|(at, _)| at).filter(|&at| at > 0));
+        let starts = Vec::from_iter(
+            text.match_indices(' ')
+                .map(|(at, _)| at)
+                .filter(|&at| at > 0),
+        );
         let bounds = [&[0], &starts[..], &[text.len()]].concat();
-        bounds.windows(2).map(|word| text[word[0]..word[1]].to_owned()).collect()
+        bounds
+            .windows(2)
+            .map(|word| text[word[0]..word[1]].to_owned())
+            .collect()
     };
     tokens
         .await
         .unwrap_or_else(words)
         .into_iter()
-        .map(|token| Choice { token, ..Choice::default() })
+        .map(|token| Choice {
+            token,
+            ..Choice::default()
+        })
         .collect()
 }

@@ -33,13 +33,24 @@ impl Profile {
             ("workload.prompt_tokens", workload.prompt_lengths()),
             ("workload.output_tokens", workload.output_lengths()),
         ] {
-            lengths.check().map_err(|problem| self.error(key, problem))?;
+            lengths
+                .check()
+                .map_err(|problem| self.error(key, problem))?;
         }
-        if let Some(key) = RESERVED_FIELDS.iter().find(|key| workload.extra.contains_key(**key)) {
-            return Err(self.error(&format!("workload.extra.{key}"), "is set by the bench itself"));
+        if let Some(key) = RESERVED_FIELDS
+            .iter()
+            .find(|key| workload.extra.contains_key(**key))
+        {
+            return Err(self.error(
+                &format!("workload.extra.{key}"),
+                "is set by the bench itself",
+            ));
         }
-        if let Some(name) =
-            self.gate.iter().flat_map(|gate| &gate.metrics).find(|name| Metric::named(name).is_none())
+        if let Some(name) = self
+            .gate
+            .iter()
+            .flat_map(|gate| &gate.metrics)
+            .find(|name| Metric::named(name).is_none())
         {
             return Err(self.error(
                 "gate.metrics",
@@ -49,21 +60,42 @@ impl Profile {
                 ),
             ));
         }
-        let schedules = [!load.rate.is_empty(), !load.replay.is_empty(), load.search.is_some()]
-            .into_iter()
-            .filter(|&given| given)
-            .count();
+        let schedules = [
+            !load.rate.is_empty(),
+            !load.replay.is_empty(),
+            load.search.is_some(),
+        ]
+        .into_iter()
+        .filter(|&given| given)
+        .count();
         let is_share = |share: f64| (0.0..=1.0).contains(&share);
         let has_file = workload.file.is_some();
         let rules = [
-            ("backends", !repeats(&self.backends), "names a backend twice"),
-            ("fidelity.positions", self.fidelity.positions <= MAX_POSITIONS, "must be at most 100,000"),
-            ("fidelity.max_kl", self.fidelity.max_kl.is_none_or(|nats| nats >= 0.0), "must be 0 or more"),
+            (
+                "backends",
+                !repeats(&self.backends),
+                "names a backend twice",
+            ),
+            (
+                "fidelity.positions",
+                self.fidelity.positions <= MAX_POSITIONS,
+                "must be at most 100,000",
+            ),
+            (
+                "fidelity.max_kl",
+                self.fidelity.max_kl.is_none_or(|nats| nats >= 0.0),
+                "must be 0 or more",
+            ),
             ("rounds", self.rounds > 0, "must be 1 or more"),
-            ("seed", self.seed <= Some(i64::MAX as u64), "must be below 2^63"),
+            (
+                "seed",
+                self.seed <= Some(i64::MAX as u64),
+                "must be below 2^63",
+            ),
             (
                 "precision",
-                self.precision.is_none_or(|share| share > 0.0 && share < 1.0),
+                self.precision
+                    .is_none_or(|share| share > 0.0 && share < 1.0),
                 "must be between 0 and 1: 0.02 is ±2%",
             ),
             (
@@ -71,13 +103,21 @@ impl Profile {
                 self.precision.is_none() || (3..=self.max_rounds).contains(&self.rounds),
                 "needs `rounds` of 3 or more, and no more than `max_rounds`",
             ),
-            ("workload.turns", workload.turn_count() <= MAX_TURNS, "must be at most 100"),
+            (
+                "workload.turns",
+                workload.turn_count() <= MAX_TURNS,
+                "must be at most 100",
+            ),
             (
                 "workload.turns",
                 workload.turn_count() == 1 || workload.default_endpoint() == Endpoint::Chat,
                 "needs `endpoint = \"chat\"`",
             ),
-            ("workload.turns", workload.turns.is_none() || !has_file, "does not apply to a `file`"),
+            (
+                "workload.turns",
+                workload.turns.is_none() || !has_file,
+                "does not apply to a `file`",
+            ),
             (
                 "workload.prefix_tokens",
                 workload.prefix_tokens == 0 || !has_file,
@@ -99,7 +139,11 @@ impl Profile {
                     || (workload.prefix_hit_rate.is_none() && workload.prefix_groups.is_none()),
                 "is needed by `prefix_hit_rate` and `prefix_groups`",
             ),
-            ("workload.column", workload.column.is_none() || has_file, "needs a `file`"),
+            (
+                "workload.column",
+                workload.column.is_none() || has_file,
+                "needs a `file`",
+            ),
             (
                 "workload.images",
                 workload.images.is_none() || !has_file,
@@ -114,11 +158,17 @@ impl Profile {
                 "workload.images",
                 workload.images.is_none_or(|it| {
                     (1..=MAX_IMAGES).contains(&it.count)
-                        && [it.width, it.height].iter().all(|side| (1..=MAX_IMAGE_SIDE).contains(side))
+                        && [it.width, it.height]
+                            .iter()
+                            .all(|side| (1..=MAX_IMAGE_SIDE).contains(side))
                 }),
                 "needs a `count` from 1 to 64, and sides from 1 to 4096 pixels",
             ),
-            ("workload.batch_size", workload.batch_size() <= MAX_BATCH, "must be at most 2048"),
+            (
+                "workload.batch_size",
+                workload.batch_size() <= MAX_BATCH,
+                "must be at most 2048",
+            ),
             (
                 "workload.batch_size",
                 workload.batch_size() == 1
@@ -126,10 +176,16 @@ impl Profile {
                     || (has_file && workload.endpoint.is_none()),
                 "needs `endpoint = \"embeddings\"` or `\"rerank\"`",
             ),
-            ("load", schedules <= 1, "takes only one of `rate`, `replay` and `search`"),
+            (
+                "load",
+                schedules <= 1,
+                "takes only one of `rate`, `replay` and `search`",
+            ),
             (
                 "load.concurrency",
-                load.concurrency.iter().all(|streams| (1..=MAX_CONCURRENCY).contains(streams)),
+                load.concurrency
+                    .iter()
+                    .all(|streams| (1..=MAX_CONCURRENCY).contains(streams)),
                 "must be between 1 and 1,000,000",
             ),
             (
@@ -148,11 +204,17 @@ impl Profile {
                 "must be between 0.0001 and 10,000,000",
             ),
             ("load", !repeats(&load.steps()), "has the same step twice"),
-            ("load.replay", load.replay.is_empty() || has_file, "needs a `workload.file` with times in it"),
+            (
+                "load.replay",
+                load.replay.is_empty() || has_file,
+                "needs a `workload.file` with times in it",
+            ),
             (
                 "load.search",
                 load.search.is_none_or(|range| {
-                    RATES.contains(&range.min) && RATES.contains(&range.max) && range.min < range.max
+                    RATES.contains(&range.min)
+                        && RATES.contains(&range.max)
+                        && range.min < range.max
                 }),
                 "needs 0 < min < max",
             ),
@@ -177,12 +239,16 @@ impl Profile {
             ),
             (
                 "load.shapes",
-                load.shapes.iter().all(|shape| workload.prefix_tokens < shape.prompt),
+                load.shapes
+                    .iter()
+                    .all(|shape| workload.prefix_tokens < shape.prompt),
                 "has a prompt no longer than `prefix_tokens`",
             ),
             (
                 "load.arrivals",
-                load.arrivals == Arrivals::Constant || !load.rate.is_empty() || load.search.is_some(),
+                load.arrivals == Arrivals::Constant
+                    || !load.rate.is_empty()
+                    || load.search.is_some(),
                 "needs a `rate` or a `search`",
             ),
             (
@@ -197,10 +263,15 @@ impl Profile {
                 load.duration.is_none_or(|duration| !duration.is_zero()),
                 "must be more than zero",
             ),
-            ("load.cancel", (0.0..1.0).contains(&load.cancel), "must be at least 0 and below 1"),
+            (
+                "load.cancel",
+                (0.0..1.0).contains(&load.cancel),
+                "must be at least 0 and below 1",
+            ),
             (
                 "slo",
-                self.slo.is_none_or(|slo| slo.ttft.or(slo.tpot).or(slo.e2e).is_some()),
+                self.slo
+                    .is_none_or(|slo| slo.ttft.or(slo.tpot).or(slo.e2e).is_some()),
                 "needs `ttft`, `tpot` or `e2e`",
             ),
             (
@@ -210,7 +281,9 @@ impl Profile {
             ),
             (
                 "gate",
-                self.gate.as_ref().is_none_or(|gate| gate.against.is_some() || self.slo.is_some()),
+                self.gate
+                    .as_ref()
+                    .is_none_or(|gate| gate.against.is_some() || self.slo.is_some()),
                 "needs a saved run to be `against`, or an [slo] table",
             ),
             (
@@ -227,5 +300,8 @@ impl Profile {
 }
 
 fn repeats<T: PartialEq>(values: &[T]) -> bool {
-    values.iter().enumerate().any(|(position, value)| values[..position].contains(value))
+    values
+        .iter()
+        .enumerate()
+        .any(|(position, value)| values[..position].contains(value))
 }

@@ -37,7 +37,9 @@ impl Lengths {
         let problem = match self {
             Self::Mixed(shares)
                 if shares.is_empty()
-                    || shares.iter().any(|share| !(share.weight > 0.0 && share.weight.is_finite())) =>
+                    || shares
+                        .iter()
+                        .any(|share| !(share.weight > 0.0 && share.weight.is_finite())) =>
             {
                 "needs parts with weights above 0"
             }
@@ -47,7 +49,9 @@ impl Lengths {
                 "needs a `mean` of 1 or more and a `stddev` of 0 or more"
             }
             Self::Fixed(0) | Self::Uniform { min: 0, .. } => "must be 1 or more",
-            _ if self.longest() > MAX_TOKENS => return Err(format!("must be at most {MAX_TOKENS}")),
+            _ if self.longest() > MAX_TOKENS => {
+                return Err(format!("must be at most {MAX_TOKENS}"));
+            }
             _ => return Ok(()),
         };
         Err(problem.to_owned())
@@ -57,7 +61,11 @@ impl Lengths {
         match *self {
             Self::Fixed(max) | Self::Uniform { max, .. } => max,
             Self::Normal { mean, stddev } => (mean + NORMAL_REACH * stddev).round() as u32,
-            Self::Mixed(ref shares) => shares.iter().map(|share| share.tokens.longest()).max().unwrap_or(0),
+            Self::Mixed(ref shares) => shares
+                .iter()
+                .map(|share| share.tokens.longest())
+                .max()
+                .unwrap_or(0),
         }
     }
 
@@ -66,12 +74,14 @@ impl Lengths {
             Self::Fixed(tokens) => tokens,
             Self::Uniform { min, max } => rng.random_range(min..=max),
             Self::Normal { mean, stddev } => {
-                let deviations = rng.sample::<f64, _>(StandardNormal).clamp(-NORMAL_REACH, NORMAL_REACH);
+                let deviations = rng
+                    .sample::<f64, _>(StandardNormal)
+                    .clamp(-NORMAL_REACH, NORMAL_REACH);
                 ((mean + deviations * stddev).round() as u32).max(1)
             }
-            Self::Mixed(ref shares) => {
-                shares.choose_weighted(rng, |share| share.weight).map_or(1, |share| share.tokens.draw(rng))
-            }
+            Self::Mixed(ref shares) => shares
+                .choose_weighted(rng, |share| share.weight)
+                .map_or(1, |share| share.tokens.draw(rng)),
         }
     }
 }
@@ -83,7 +93,11 @@ impl fmt::Display for Lengths {
             Self::Uniform { min, max } => write!(f, "{min}–{max}"),
             Self::Normal { mean, stddev } => write!(f, "{mean}±{stddev}"),
             Self::Mixed(shares) => f.write_str(
-                &shares.iter().map(|share| share.tokens.to_string()).collect::<Vec<_>>().join(" or "),
+                &shares
+                    .iter()
+                    .map(|share| share.tokens.to_string())
+                    .collect::<Vec<_>>()
+                    .join(" or "),
             ),
         }
     }
@@ -102,16 +116,28 @@ mod tests {
             ("7", 7.0, 0.0),
             (r#"{"min": 100, "max": 200}"#, 150.0, 29.2),
             (r#"{"mean": 500, "stddev": 50}"#, 500.0, 50.0),
-            (r#"[{"tokens": 10, "weight": 3}, {"tokens": 110, "weight": 1}]"#, 35.0, 43.3),
+            (
+                r#"[{"tokens": 10, "weight": 3}, {"tokens": 110, "weight": 1}]"#,
+                35.0,
+                43.3,
+            ),
         ] {
-            let (lengths, mut rng) =
-                (serde_json::from_str::<Lengths>(spec).unwrap(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+            let (lengths, mut rng) = (
+                serde_json::from_str::<Lengths>(spec).unwrap(),
+                rand_chacha::ChaCha8Rng::seed_from_u64(1),
+            );
             let drawn: Vec<f64> = (0..10_000).map(|_| lengths.draw(&mut rng).into()).collect();
             assert!(
-                (drawn.iter().mean() - mean).abs() < 1.5 && (drawn.iter().std_dev() - deviation).abs() < 1.5,
+                (drawn.iter().mean() - mean).abs() < 1.5
+                    && (drawn.iter().std_dev() - deviation).abs() < 1.5,
                 "{spec}"
             );
-            assert!(drawn.iter().all(|&length| length <= lengths.longest().into()), "{spec}");
+            assert!(
+                drawn
+                    .iter()
+                    .all(|&length| length <= lengths.longest().into()),
+                "{spec}"
+            );
         }
     }
 }

@@ -11,11 +11,20 @@ use super::{Shape, Step};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct LoadSpec {
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub(crate) concurrency: Vec<usize>,
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub(crate) rate: Vec<f64>,
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub(crate) replay: Vec<f64>,
     pub(crate) search: Option<SearchRange>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -38,15 +47,25 @@ impl LoadSpec {
     /// The loads of the sweep. A search finds its own.
     pub(crate) fn steps(&self) -> Vec<Step> {
         self.each_shape()
-            .flat_map(|shape| self.loads().into_iter().map(move |load| Step { shape, ..load }))
+            .flat_map(|shape| {
+                self.loads()
+                    .into_iter()
+                    .map(move |load| Step { shape, ..load })
+            })
             .collect()
     }
 
     /// Drops the steps of the sweep that are not wanted.
     pub(crate) fn keep(&mut self, is_wanted: impl Fn(Step) -> bool) {
-        let sizes = Vec::from_iter(self.steps().into_iter().filter(|&step| is_wanted(step)).map(Step::size));
+        let sizes = Vec::from_iter(
+            self.steps()
+                .into_iter()
+                .filter(|&step| is_wanted(step))
+                .map(Step::size),
+        );
         if self.rate.is_empty() && self.replay.is_empty() {
-            self.concurrency.retain(|&users| sizes.contains(&(users as f64)));
+            self.concurrency
+                .retain(|&users| sizes.contains(&(users as f64)));
         }
         self.rate.retain(|rate| sizes.contains(rate));
         self.replay.retain(|speed| sizes.contains(speed));
@@ -54,27 +73,51 @@ impl LoadSpec {
 
     /// A lone `None` where lengths are not swept.
     pub(crate) fn each_shape(&self) -> impl Iterator<Item = Option<Shape>> {
-        self.shapes.iter().copied().map(Some).chain(self.shapes.is_empty().then_some(None))
+        self.shapes
+            .iter()
+            .copied()
+            .map(Some)
+            .chain(self.shapes.is_empty().then_some(None))
     }
 
     /// The load at one value of a search.
     pub(crate) fn searched(&self, value: f64, shape: Option<Shape>) -> Step {
         match self.search.map(|range| range.over) {
-            Some(Over::Users) => Step { concurrency: Some(value as usize), shape, ..Step::default() },
-            _ => Step { shape, ..self.at_rate(value) },
+            Some(Over::Users) => Step {
+                concurrency: Some(value as usize),
+                shape,
+                ..Step::default()
+            },
+            _ => Step {
+                shape,
+                ..self.at_rate(value)
+            },
         }
     }
 
     fn loads(&self) -> Vec<Step> {
         let rates = self.rate.iter().map(|&rate| self.at_rate(rate));
-        let speeds =
-            self.replay.iter().map(|&speed| Step { replay: Some(speed), rate: None, ..self.at_rate(0.0) });
+        let speeds = self.replay.iter().map(|&speed| Step {
+            replay: Some(speed),
+            rate: None,
+            ..self.at_rate(0.0)
+        });
         let scheduled: Vec<Step> = rates.chain(speeds).collect();
         if !scheduled.is_empty() || self.search.is_some() {
             return scheduled;
         }
-        let streams = if self.concurrency.is_empty() { &[1] } else { &self.concurrency[..] };
-        streams.iter().map(|&streams| Step { concurrency: Some(streams), ..Step::default() }).collect()
+        let streams = if self.concurrency.is_empty() {
+            &[1]
+        } else {
+            &self.concurrency[..]
+        };
+        streams
+            .iter()
+            .map(|&streams| Step {
+                concurrency: Some(streams),
+                ..Step::default()
+            })
+            .collect()
     }
 
     /// Whether uncounted requests bring this load up and keep it there. One user and a trace need none.
@@ -99,13 +142,18 @@ impl LoadSpec {
     }
 
     pub(crate) fn at_rate(&self, rate: f64) -> Step {
-        Step { concurrency: self.concurrency.first().copied(), rate: Some(rate), ..Step::default() }
+        Step {
+            concurrency: self.concurrency.first().copied(),
+            rate: Some(rate),
+            ..Step::default()
+        }
     }
 }
 
 /// How many send one request after another. `None` for a load that keeps a schedule.
 pub(crate) fn users(load: &Step) -> Option<usize> {
-    load.concurrency.filter(|_| load.rate.is_none() && load.replay.is_none())
+    load.concurrency
+        .filter(|_| load.rate.is_none() && load.replay.is_none())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,7 +185,9 @@ pub(crate) enum Over {
 }
 
 /// A list is a sweep.
-fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Vec<T>, D::Error> {
     #[derive(Deserialize)]
     #[serde(
         untagged,
@@ -149,7 +199,9 @@ fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) 
     }
     match Values::deserialize(deserializer)? {
         Values::One(value) => Ok(vec![value]),
-        Values::Many(values) if values.is_empty() => Err(serde::de::Error::custom("the list is empty")),
+        Values::Many(values) if values.is_empty() => {
+            Err(serde::de::Error::custom("the list is empty"))
+        }
         Values::Many(values) => Ok(values),
     }
 }

@@ -77,9 +77,18 @@ impl Profile {
     pub fn load(path: &Path) -> Result<Self, SetupError> {
         let mut profile = Self::parse(&read_toml(path)?, &path.display().to_string())?;
         let saved_run = profile.gate.iter_mut().flat_map(|gate| &mut gate.against);
-        let (has_corpus_file, workload) = (profile.workload.corpus_file().is_some(), &mut profile.workload);
-        let files = workload.file.iter_mut().chain(workload.corpus.iter_mut().filter(|_| has_corpus_file));
-        for relative in saved_run.chain(files).filter(|path| !HubFile::names_one(path)) {
+        let (has_corpus_file, workload) = (
+            profile.workload.corpus_file().is_some(),
+            &mut profile.workload,
+        );
+        let files = workload
+            .file
+            .iter_mut()
+            .chain(workload.corpus.iter_mut().filter(|_| has_corpus_file));
+        for relative in saved_run
+            .chain(files)
+            .filter(|path| !HubFile::names_one(path))
+        {
             *relative = path.with_file_name("").join(&relative);
         }
         Ok(profile)
@@ -88,27 +97,49 @@ impl Profile {
     /// `origin` names the text in messages.
     pub fn parse(toml: &str, origin: &str) -> Result<Self, SetupError> {
         let profile: Self = extract(&Figment::from(Toml::string(toml)), origin)?;
-        Ok(Self { origin: origin.to_owned(), ..profile })
+        Ok(Self {
+            origin: origin.to_owned(),
+            ..profile
+        })
     }
 
     /// Downloads its file, if that is on the hub and not in the cache.
     pub async fn fetch(&self) -> Result<(), SetupError> {
-        match self.workload.file.as_deref().map(HubFile::of_dataset).transpose()?.flatten() {
-            Some(file) => {
-                file.fetch().await.map(drop).map_err(|problem| self.error("workload.file", problem))
-            }
+        match self
+            .workload
+            .file
+            .as_deref()
+            .map(HubFile::of_dataset)
+            .transpose()?
+            .flatten()
+        {
+            Some(file) => file
+                .fetch()
+                .await
+                .map(drop)
+                .map_err(|problem| self.error("workload.file", problem)),
             None => Ok(()),
         }
     }
 
     /// Gives each backend that has `vary` as all its combinations, in the config and among those named here.
     pub fn expand(&mut self, config: &mut Config) {
-        let each =
-            |name: String| match config.backends.get(&name).filter(|backend| !backend.variants.is_empty()) {
-                Some(backend) => backend.variants.iter().map(|(own, _)| own.clone()).collect(),
-                None => vec![name],
-            };
-        self.backends = std::mem::take(&mut self.backends).into_iter().flat_map(each).collect();
+        let each = |name: String| match config
+            .backends
+            .get(&name)
+            .filter(|backend| !backend.variants.is_empty())
+        {
+            Some(backend) => backend
+                .variants
+                .iter()
+                .map(|(own, _)| own.clone())
+                .collect(),
+            None => vec![name],
+        };
+        self.backends = std::mem::take(&mut self.backends)
+            .into_iter()
+            .flat_map(each)
+            .collect();
         config.expand();
     }
 
@@ -134,7 +165,10 @@ impl Profile {
 
     /// Whether a user also thinks after a conversation's last turn.
     pub(crate) fn rests(&self, load: Step) -> bool {
-        let seeks_users = self.load.search.is_some_and(|range| range.over == Over::Users);
+        let seeks_users = self
+            .load
+            .search
+            .is_some_and(|range| range.over == Over::Users);
         users(&load).is_some()
             && (seeks_users || (self.workload.turn_count() == 1 && self.workload.file.is_none()))
     }
@@ -145,14 +179,19 @@ impl Profile {
     }
 
     pub(crate) fn most_rounds(&self) -> u32 {
-        if self.precision.is_some() { self.max_rounds } else { self.rounds }
+        if self.precision.is_some() {
+            self.max_rounds
+        } else {
+            self.rounds
+        }
     }
 
     /// Takes over how a saved run was measured, where this profile does not say.
     pub(crate) fn measure_like(&mut self, saved: &Self) {
         let load = &mut self.load;
         if saved.predates_steady_state() {
-            (load.steady, load.exact_rate) = (load.steady.or(Some(false)), load.exact_rate.or(Some(false)));
+            (load.steady, load.exact_rate) =
+                (load.steady.or(Some(false)), load.exact_rate.or(Some(false)));
             self.load.requests = self.base_requests().and_then(NonZero::new);
         }
         self.load.steady = self.load.steady.or(saved.load.steady);
@@ -182,7 +221,12 @@ pub(crate) struct Slo {
 
 impl Default for Slo {
     fn default() -> Self {
-        Self { ttft: None, tpot: None, e2e: None, attainment: 0.95 }
+        Self {
+            ttft: None,
+            tpot: None,
+            e2e: None,
+            attainment: 0.95,
+        }
     }
 }
 
@@ -200,7 +244,12 @@ pub(crate) struct Gate {
 
 impl Default for Gate {
     fn default() -> Self {
-        Self { against: None, margin: DEFAULT_MARGIN, metrics: Vec::new(), strict: false }
+        Self {
+            against: None,
+            margin: DEFAULT_MARGIN,
+            metrics: Vec::new(),
+            strict: false,
+        }
     }
 }
 
@@ -215,7 +264,10 @@ pub(crate) struct FidelitySpec {
 
 impl Default for FidelitySpec {
     fn default() -> Self {
-        Self { positions: 256, max_kl: None }
+        Self {
+            positions: 256,
+            max_kl: None,
+        }
     }
 }
 

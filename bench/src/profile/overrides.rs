@@ -51,7 +51,12 @@ pub struct Overrides {
     #[arg(long, value_name = "R,...", value_delimiter = ',')]
     rate: Vec<f64>,
     /// Keep the file's own times, sped up by this
-    #[arg(long, value_name = "SPEED,...", value_delimiter = ',', conflicts_with = "rate")]
+    #[arg(
+        long,
+        value_name = "SPEED,...",
+        value_delimiter = ',',
+        conflicts_with = "rate"
+    )]
     replay: Vec<f64>,
     /// Sweep these prompt and output lengths
     #[arg(long, value_name = "PROMPT:OUTPUT,...", value_delimiter = ',', conflicts_with_all = ["prompt_tokens", "output_tokens"])]
@@ -130,9 +135,15 @@ impl GateFlags {
     pub(crate) fn over(&self, own: Option<Gate>) -> Option<Gate> {
         let strict = self.strict || own.as_ref().is_some_and(|gate| gate.strict);
         let margin = self.margin.unwrap_or(Gate::default().margin);
-        let given =
-            self.gate.clone().map(|against| Gate { against: Some(against), margin, ..Gate::default() });
-        given.or(own).or(strict.then(Gate::default)).map(|gate| Gate { strict, ..gate })
+        let given = self.gate.clone().map(|against| Gate {
+            against: Some(against),
+            margin,
+            ..Gate::default()
+        });
+        given
+            .or(own)
+            .or(strict.then(Gate::default))
+            .map(|gate| Gate { strict, ..gate })
     }
 }
 
@@ -142,7 +153,11 @@ impl Profile {
         let (workload, load) = (&mut self.workload, &mut self.load);
         workload.endpoint = flags.endpoint.or(workload.endpoint);
         if flags.file.is_some() {
-            (workload.file, workload.prompt_tokens, workload.output_tokens) = (flags.file, None, None);
+            (
+                workload.file,
+                workload.prompt_tokens,
+                workload.output_tokens,
+            ) = (flags.file, None, None);
         }
         workload.column = flags.column.or(workload.column.take());
         workload.time_unit = flags.time_unit.or(workload.time_unit);
@@ -150,11 +165,20 @@ impl Profile {
         workload.corpus = flags.corpus.or(workload.corpus.take());
         workload.images = flags
             .images
-            .map(|count| ImageSpec { count, ..workload.images.unwrap_or_default() })
+            .map(|count| ImageSpec {
+                count,
+                ..workload.images.unwrap_or_default()
+            })
             .or(workload.images);
         workload.batch_size = flags.batch_size.or(workload.batch_size);
-        workload.prompt_tokens = flags.prompt_tokens.map(Lengths::Fixed).or(workload.prompt_tokens.take());
-        workload.output_tokens = flags.output_tokens.map(Lengths::Fixed).or(workload.output_tokens.take());
+        workload.prompt_tokens = flags
+            .prompt_tokens
+            .map(Lengths::Fixed)
+            .or(workload.prompt_tokens.take());
+        workload.output_tokens = flags
+            .output_tokens
+            .map(Lengths::Fixed)
+            .or(workload.output_tokens.take());
         let has_cap = !flags.concurrency.is_empty();
         // These replace the profile's load as a whole: its concurrency must not turn into a cap.
         if !(flags.concurrency.is_empty() && flags.rate.is_empty() && flags.replay.is_empty()) {
@@ -177,7 +201,13 @@ impl Profile {
             load.shapes = flags.shapes;
         }
         workload.think_time = flags.think_time.unwrap_or(workload.think_time);
-        if flags.slo_ttft.or(flags.slo_tpot).or(flags.slo_e2e).is_some() || flags.slo_attainment.is_some() {
+        if flags
+            .slo_ttft
+            .or(flags.slo_tpot)
+            .or(flags.slo_e2e)
+            .is_some()
+            || flags.slo_attainment.is_some()
+        {
             let own = self.slo.unwrap_or_default();
             self.slo = Some(Slo {
                 ttft: flags.slo_ttft.or(own.ttft),
@@ -209,7 +239,10 @@ fn parse_endpoint(name: &str) -> Result<Api, Error> {
 }
 
 fn parse_share(text: &str) -> Result<f64, std::num::ParseFloatError> {
-    text.strip_suffix('%').map_or_else(|| text.parse(), |percent| Ok(percent.trim().parse::<f64>()? / 100.0))
+    text.strip_suffix('%').map_or_else(
+        || text.parse(),
+        |percent| Ok(percent.trim().parse::<f64>()? / 100.0),
+    )
 }
 
 fn parse_range(text: &str) -> Result<(f64, f64), &'static str> {

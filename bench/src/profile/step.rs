@@ -22,34 +22,51 @@ pub(crate) struct Step {
 
 impl Step {
     pub(crate) fn of(record: &Record) -> Self {
-        let Load { concurrency, rate, replay } = record.load.unwrap_or_default();
+        let Load {
+            concurrency,
+            rate,
+            replay,
+        } = record.load.unwrap_or_default();
         Self {
             concurrency,
             rate,
             replay,
-            shape: record.shape.map(|[prompt, output]| Shape { prompt, output }),
+            shape: record
+                .shape
+                .map(|[prompt, output]| Shape { prompt, output }),
         }
     }
 
     pub(crate) fn stamp(self, record: &mut Record) {
-        (record.load, record.shape) =
-            (Some(self.load()), self.shape.map(|shape| [shape.prompt, shape.output]));
+        (record.load, record.shape) = (
+            Some(self.load()),
+            self.shape.map(|shape| [shape.prompt, shape.output]),
+        );
     }
 
     pub(crate) fn load(self) -> Load {
-        Load { concurrency: self.concurrency, rate: self.rate, replay: self.replay }
+        Load {
+            concurrency: self.concurrency,
+            rate: self.rate,
+            replay: self.replay,
+        }
     }
 
     /// Its rate, its speed of replay, or its users.
     pub(crate) fn size(self) -> f64 {
-        self.rate.or(self.replay).or(self.concurrency.map(|users| users as f64)).unwrap_or(0.0)
+        self.rate
+            .or(self.replay)
+            .or(self.concurrency.map(|users| users as f64))
+            .unwrap_or(0.0)
     }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.load().fmt(f)?;
-        self.shape.map_or(Ok(()), |shape| write!(f, ", {} tokens", String::from(shape)))
+        self.shape.map_or(Ok(()), |shape| {
+            write!(f, ", {} tokens", String::from(shape))
+        })
     }
 }
 
@@ -65,11 +82,23 @@ impl FromStr for Shape {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let length = |text: &str| text.trim().parse().ok().filter(|tokens| (1..=MAX_TOKENS).contains(tokens));
+        let length = |text: &str| {
+            text.trim()
+                .parse()
+                .ok()
+                .filter(|tokens| (1..=MAX_TOKENS).contains(tokens))
+        };
         let read = text
             .split_once([':', 'x', 'X', '/'])
-            .and_then(|(prompt, output)| Some(Self { prompt: length(prompt)?, output: length(output)? }));
-        read.ok_or_else(|| format!("a shape is PROMPT:OUTPUT, such as 2048:256, each from 1 to {MAX_TOKENS}"))
+            .and_then(|(prompt, output)| {
+                Some(Self {
+                    prompt: length(prompt)?,
+                    output: length(output)?,
+                })
+            });
+        read.ok_or_else(|| {
+            format!("a shape is PROMPT:OUTPUT, such as 2048:256, each from 1 to {MAX_TOKENS}")
+        })
     }
 }
 

@@ -23,7 +23,10 @@ pub(crate) struct WorkloadSpec {
     pub(crate) file: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) column: Option<String>,
-    #[serde(deserialize_with = "maybe_any_case", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        deserialize_with = "maybe_any_case",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub(crate) time_unit: Option<TimeUnit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) block_tokens: Option<NonZero<u32>>,
@@ -52,7 +55,9 @@ impl WorkloadSpec {
     }
 
     pub(crate) fn shaped(&self, shape: Option<Shape>) -> Cow<'_, Self> {
-        let Some(Shape { prompt, output }) = shape else { return Cow::Borrowed(self) };
+        let Some(Shape { prompt, output }) = shape else {
+            return Cow::Borrowed(self);
+        };
         Cow::Owned(Self {
             prompt_tokens: Some(Lengths::Fixed(prompt)),
             output_tokens: Some(Lengths::Fixed(output)),
@@ -65,7 +70,9 @@ impl WorkloadSpec {
     }
 
     pub(crate) fn corpus_file(&self) -> Option<&Path> {
-        self.corpus.as_deref().filter(|path| !path.as_os_str().eq_ignore_ascii_case("builtin"))
+        self.corpus
+            .as_deref()
+            .filter(|path| !path.as_os_str().eq_ignore_ascii_case("builtin"))
     }
 
     pub(crate) fn default_endpoint(&self) -> Endpoint {
@@ -106,7 +113,11 @@ pub(crate) struct ImageSpec {
 
 impl Default for ImageSpec {
     fn default() -> Self {
-        Self { count: 1, width: 512, height: 512 }
+        Self {
+            count: 1,
+            width: 512,
+            height: 512,
+        }
     }
 }
 
@@ -144,5 +155,7 @@ impl FromStr for TimeUnit {
 fn maybe_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
-    Option::<String>::deserialize(deserializer)?.map(|name| any_case(name.into_deserializer())).transpose()
+    Option::<String>::deserialize(deserializer)?
+        .map(|name| any_case(name.into_deserializer()))
+        .transpose()
 }

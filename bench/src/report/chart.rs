@@ -59,7 +59,12 @@ pub(super) struct Mark {
 
 impl Mark {
     pub(super) fn new(at: (f64, f64), tooltip: String) -> Self {
-        Self { at, tooltip, failed: false, label: None }
+        Self {
+            at,
+            tooltip,
+            failed: false,
+            label: None,
+        }
     }
 }
 
@@ -72,7 +77,13 @@ impl Chart {
     /// `None` if there is nothing to draw.
     pub(super) fn to_svg(&self) -> Option<String> {
         let (mut drawing, mut tooltips) = (String::new(), String::new());
-        self.draw(&mut drawing, &mut tooltips, self.extent(|at| at.0)?, self.extent(|at| at.1)?).ok()?;
+        self.draw(
+            &mut drawing,
+            &mut tooltips,
+            self.extent(|at| at.0)?,
+            self.extent(|at| at.1)?,
+        )
+        .ok()?;
         let title = format!("<title>{}</title>", HtmlEscape(&self.title));
         Some(
             drawing
@@ -98,7 +109,9 @@ impl Chart {
         let (mut used, mut top) = (0, 6);
         let place = |series: &'_ Series| {
             let lines = Vec::from_iter(
-                textwrap::wrap(&series.backend, LEGEND_CHARACTERS).into_iter().map(String::from),
+                textwrap::wrap(&series.backend, LEGEND_CHARACTERS)
+                    .into_iter()
+                    .map(String::from),
             );
             let width = series.backend.chars().count() + 3;
             if used > 0 && used + width > LEGEND_CHARACTERS {
@@ -123,9 +136,13 @@ impl Chart {
         y: Range<f64>,
     ) -> Result<(), Box<dyn std::error::Error>> {
         let legend = self.legend();
-        let legend_height =
-            legend.last().map_or(0, |(_, (_, y), lines)| y + LINE_HEIGHT * lines.len() as i32) as u32 + 4;
-        let root = SVGBackend::with_string(drawing, (SIZE.0, SIZE.1 + legend_height)).into_drawing_area();
+        let legend_height = legend
+            .last()
+            .map_or(0, |(_, (_, y), lines)| y + LINE_HEIGHT * lines.len() as i32)
+            as u32
+            + 4;
+        let root =
+            SVGBackend::with_string(drawing, (SIZE.0, SIZE.1 + legend_height)).into_drawing_area();
         let (font, reach) = (("sans-serif", 17).into_font().color(&INK), x.end);
         let mut chart = ChartBuilder::on(&root)
             .margin_top(legend_height)
@@ -151,8 +168,9 @@ impl Chart {
             .draw()?;
 
         let mut last_label = i32::MIN;
-        for percentile in
-            [0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99, 99.999].into_iter().filter(|_| x_ticks == 0)
+        for percentile in [0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99, 99.999]
+            .into_iter()
+            .filter(|_| x_ticks == 0)
         {
             let (x, y) = chart.backend_coord(&(nines(percentile), 0.0));
             let is_round = percentile != 75.0 && percentile != 95.0;
@@ -176,20 +194,35 @@ impl Chart {
             for (line, below) in lines.into_iter().zip((0..).step_by(LINE_HEIGHT as usize)) {
                 root.draw(&Text::new(line, (x + 10, y + below), font.clone()))?;
             }
-            for stretch in series.marks.split(|mark| mark.failed).filter(|_| self.has_lines) {
+            for stretch in series
+                .marks
+                .split(|mark| mark.failed)
+                .filter(|_| self.has_lines)
+            {
                 chart.draw_series(LineSeries::new(
                     stretch.iter().map(|mark| mark.at),
                     paint.stroke_width(2),
                 ))?;
             }
-            let (failed, sound): (Vec<&Mark>, Vec<&Mark>) = series.marks.iter().partition(|mark| mark.failed);
+            let (failed, sound): (Vec<&Mark>, Vec<&Mark>) =
+                series.marks.iter().partition(|mark| mark.failed);
             chart.draw_series(sound.iter().map(|mark| {
-                Circle::new(mark.at, 3, paint.mix(if self.has_lines { 1.0 } else { 0.55 }).filled())
+                Circle::new(
+                    mark.at,
+                    3,
+                    paint.mix(if self.has_lines { 1.0 } else { 0.55 }).filled(),
+                )
             }))?;
-            chart.draw_series(failed.iter().map(|mark| Cross::new(mark.at, 4, paint.stroke_width(2))))?;
+            chart.draw_series(
+                failed
+                    .iter()
+                    .map(|mark| Cross::new(mark.at, 4, paint.stroke_width(2))),
+            )?;
             for mark in &series.marks {
-                let ((x, y), text) =
-                    (chart.backend_coord(&mark.at), format!("{}: {}", series.backend, mark.tooltip));
+                let ((x, y), text) = (
+                    chart.backend_coord(&mark.at),
+                    format!("{}: {}", series.backend, mark.tooltip),
+                );
                 if let Some(label) = &mark.label {
                     root.draw(&Text::new(label.as_str(), (x + 5, y - 15), font.clone()))?;
                 }

@@ -6,8 +6,9 @@ use crate::analysis::{Cell, Entry, Figures, Point, Summary};
 use crate::metric::{Count, Latency, Metric};
 use crate::profile::Step;
 
-const PERCENTILES: [f64; 13] =
-    [0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999];
+const PERCENTILES: [f64; 13] = [
+    0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999,
+];
 /// These two keep the page small, however long the run.
 const MAX_MARKS: usize = 2000;
 const MAX_LOADS: usize = 12;
@@ -22,7 +23,11 @@ impl Charts<'_> {
     /// For each load, each latency as far into the tail as its samples reach.
     pub(super) fn by_percentile(&self, loads: &[Step]) -> Vec<(Step, Vec<Chart>)> {
         let at_load = |(step, &load): (usize, &Step)| {
-            let cells = self.entries.iter().map(|entry| entry.cell).filter(|cell| cell.load == load);
+            let cells = self
+                .entries
+                .iter()
+                .map(|entry| entry.cell)
+                .filter(|cell| cell.load == load);
             let pooled: Vec<_> = cells.map(|cell| (&cell.backend, cell.pooled())).collect();
             let chart = |latency: Latency| Chart {
                 name: format!("{}-by-percentile-{}", latency.name(), step + 1),
@@ -49,58 +54,113 @@ impl Charts<'_> {
                         .results
                         .iter()
                         .any(|it| it.backend == backend && it.load == load && it.failed > 0);
-                    reached.filter_map(mark).map(|mark| Mark { failed, ..mark }).collect()
+                    reached
+                        .filter_map(mark)
+                        .map(|mark| Mark { failed, ..mark })
+                        .collect()
                 }),
             };
             (load, Latency::ALL.map(chart).into())
         };
-        loads.iter().enumerate().step_by(loads.len().div_ceil(MAX_LOADS).max(1)).map(at_load).collect()
+        loads
+            .iter()
+            .enumerate()
+            .step_by(loads.len().div_ceil(MAX_LOADS).max(1))
+            .map(at_load)
+            .collect()
     }
 
     /// A set for each shape.
     pub(super) fn sweeps(&self, loads: &[Step]) -> Vec<Chart> {
         let unit = match loads.first() {
             Some(Step { rate: Some(_), .. }) => "requests/s asked for",
-            Some(Step { replay: Some(_), .. }) => "speed of replay",
+            Some(Step {
+                replay: Some(_), ..
+            }) => "speed of replay",
             _ => "users at once",
         };
         let load: Reading = (unit, |figures| Some(figures.load.size()));
-        let tokens: Reading =
-            ("output tokens/s", |figures| figures.get(Metric::per_second(Count::OutputTokens)));
-        let per_user: Reading = ("tokens/s per user", |figures| figures.output_tokens_per_s_per_user);
-        let ttft: Reading = ("TTFT p50, ms", |figures| figures.get(Metric::median(Latency::Ttft)));
-        let requests: Reading = ("requests/s", |figures| figures.get(Metric::per_second(Count::Requests)));
-        let e2e: Reading = ("end-to-end p50, ms", |figures| figures.get(Metric::median(Latency::E2e)));
-        let cost: Reading = ("$ per million tokens", |figures| figures.cost_per_million_output_tokens);
+        let tokens: Reading = ("output tokens/s", |figures| {
+            figures.get(Metric::per_second(Count::OutputTokens))
+        });
+        let per_user: Reading = ("tokens/s per user", |figures| {
+            figures.output_tokens_per_s_per_user
+        });
+        let ttft: Reading = ("TTFT p50, ms", |figures| {
+            figures.get(Metric::median(Latency::Ttft))
+        });
+        let requests: Reading = ("requests/s", |figures| {
+            figures.get(Metric::per_second(Count::Requests))
+        });
+        let e2e: Reading = ("end-to-end p50, ms", |figures| {
+            figures.get(Metric::median(Latency::E2e))
+        });
+        let cost: Reading = ("$ per million tokens", |figures| {
+            figures.cost_per_million_output_tokens
+        });
         let kinds = [
-            ("throughput-against-load", "Throughput at each load", load, tokens),
+            (
+                "throughput-against-load",
+                "Throughput at each load",
+                load,
+                tokens,
+            ),
             ("ttft-against-load", "TTFT at each load", load, ttft),
-            ("total-against-per-user", "The frontier: total against per-user speed", per_user, tokens),
-            ("cost-against-per-user", "The frontier: cost against per-user speed", per_user, cost),
-            ("throughput-against-latency", "Throughput against latency", requests, e2e),
+            (
+                "total-against-per-user",
+                "The frontier: total against per-user speed",
+                per_user,
+                tokens,
+            ),
+            (
+                "cost-against-per-user",
+                "The frontier: cost against per-user speed",
+                per_user,
+                cost,
+            ),
+            (
+                "throughput-against-latency",
+                "Throughput against latency",
+                requests,
+                e2e,
+            ),
         ];
         let mut charts = Vec::new();
         for steps in loads.chunk_by(|a, b| a.shape == b.shape) {
             let shape = steps[0].shape.map(String::from);
-            for (name, title, x, y) in
-                kinds.into_iter().filter(|(name, ..)| steps.len() > 1 || name.ends_with("per-user"))
+            for (name, title, x, y) in kinds
+                .into_iter()
+                .filter(|(name, ..)| steps.len() > 1 || name.ends_with("per-user"))
             {
                 let is_by_load = x.0 == unit;
                 let marks = |backend: &str| {
-                    let own =
-                        self.results.iter().filter(|it| it.backend == backend && steps.contains(&it.load));
-                    let marks =
-                        Vec::from_iter(own.filter_map(|figures| sweep_mark(figures, x, y, is_by_load)));
-                    if self.results.iter().any(|figures| y.1(figures).is_some()) { marks } else { Vec::new() }
+                    let own = self
+                        .results
+                        .iter()
+                        .filter(|it| it.backend == backend && steps.contains(&it.load));
+                    let marks = Vec::from_iter(
+                        own.filter_map(|figures| sweep_mark(figures, x, y, is_by_load)),
+                    );
+                    if self.results.iter().any(|figures| y.1(figures).is_some()) {
+                        marks
+                    } else {
+                        Vec::new()
+                    }
                 };
-                let labels = if is_by_load { String::new() } else { format!(", by {unit}") };
+                let labels = if is_by_load {
+                    String::new()
+                } else {
+                    format!(", by {unit}")
+                };
                 charts.push(Chart {
-                    name: shape
-                        .as_ref()
-                        .map_or(name.to_owned(), |shape| format!("{name}-{}", shape.replace(':', "x"))),
+                    name: shape.as_ref().map_or(name.to_owned(), |shape| {
+                        format!("{name}-{}", shape.replace(':', "x"))
+                    }),
                     title: format!(
                         "{title}{labels}{}",
-                        shape.as_ref().map_or(String::new(), |shape| format!(", {shape} tokens"))
+                        shape
+                            .as_ref()
+                            .map_or(String::new(), |shape| format!(", {shape} tokens"))
                     ),
                     x: Axis::Linear(x.0),
                     y_label: y.0.to_owned(),
@@ -123,13 +183,22 @@ impl Charts<'_> {
             } else {
                 summary.fidelity_of(backend)?.overall.distance.kl?
             };
-            let figures = self.results.iter().find(|it| it.backend == backend && it.load == heaviest.load)?;
+            let figures = self
+                .results
+                .iter()
+                .find(|it| it.backend == backend && it.load == heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
-            Some(Mark::new((kl, speed), format!("{} tokens/s, KL {kl:.4}", number(speed))))
+            Some(Mark::new(
+                (kl, speed),
+                format!("{} tokens/s, KL {kl:.4}", number(speed)),
+            ))
         };
         vec![Chart {
             name: "speed-against-distance".to_owned(),
-            title: format!("Speed against distance from the baseline, at {}", heaviest.load),
+            title: format!(
+                "Speed against distance from the baseline, at {}",
+                heaviest.load
+            ),
             x: Axis::Linear("KL divergence, nats"),
             y_label: "output tokens/s".to_owned(),
             has_lines: true,
@@ -147,7 +216,10 @@ impl Charts<'_> {
             .max(1);
         let scatter = |place: &dyn Fn(&Cell, &Point, i64) -> Option<Mark>| {
             self.series(|backend| {
-                let own = self.entries.iter().filter(|entry| entry.cell.backend == backend);
+                let own = self
+                    .entries
+                    .iter()
+                    .filter(|entry| entry.cell.backend == backend);
                 let marks = own.flat_map(|entry| {
                     // Each run has its own start, so that runs of different days lie side by side.
                     let start = entry
@@ -169,21 +241,30 @@ impl Charts<'_> {
             })
         };
         let by_length = scatter(&|cell, point, _| {
-            let (tokens, ttft) = (point.prompt_tokens?, point.ttft_ms.filter(|_| !point.failed)?);
+            let (tokens, ttft) = (
+                point.prompt_tokens?,
+                point.ttft_ms.filter(|_| !point.failed)?,
+            );
             Some(Mark::new(
                 (tokens.into(), ttft),
                 format!("{tokens} tokens, {} ms ({})", number(ttft), cell.load),
             ))
         });
         let timeline = scatter(&|_, point, start| {
-            let at = ((point.started_micros - start) as f64 / 1e6, point.e2e_ms.unwrap_or(0.0));
+            let at = (
+                (point.started_micros - start) as f64 / 1e6,
+                point.e2e_ms.unwrap_or(0.0),
+            );
             let tooltip = format!(
                 "at {} s, {} {} ms",
                 number(at.0),
                 if point.failed { "failed after" } else { "took" },
                 number(at.1)
             );
-            Some(Mark { failed: point.failed, ..Mark::new(at, tooltip) })
+            Some(Mark {
+                failed: point.failed,
+                ..Mark::new(at, tooltip)
+            })
         });
         let chart = |name: &str, title: &str, x, y_label: &str, series| Chart {
             name: name.to_owned(),
@@ -212,11 +293,15 @@ impl Charts<'_> {
     }
 
     fn series(&self, marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
-        let all = self.backends.iter().enumerate().map(|(position, backend)| Series {
-            backend: backend.clone(),
-            position,
-            marks: marks(backend),
-        });
+        let all = self
+            .backends
+            .iter()
+            .enumerate()
+            .map(|(position, backend)| Series {
+                backend: backend.clone(),
+                position,
+                marks: marks(backend),
+            });
         all.filter(|series| !series.marks.is_empty()).collect()
     }
 }
@@ -232,10 +317,22 @@ fn sweep_mark(
     is_by_load: bool,
 ) -> Option<Mark> {
     let (failed, load) = (figures.failed > 0, figures.load);
-    let at = (x(figures).or(failed.then_some(0.0))?, y(figures).or(failed.then_some(0.0))?);
+    let at = (
+        x(figures).or(failed.then_some(0.0))?,
+        y(figures).or(failed.then_some(0.0))?,
+    );
     let tooltip = match figures.failed {
-        0 => format!("{load}: {} {x_label}, {} {y_label}", number(at.0), number(at.1)),
+        0 => format!(
+            "{load}: {} {x_label}, {} {y_label}",
+            number(at.0),
+            number(at.1)
+        ),
         count => format!("{load}: {count} of {} requests failed", figures.requests),
     };
-    Some(Mark { at, tooltip, failed, label: (!is_by_load).then(|| load.size().to_string()) })
+    Some(Mark {
+        at,
+        tooltip,
+        failed,
+        label: (!is_by_load).then(|| load.size().to_string()),
+    })
 }

@@ -32,15 +32,29 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "shape",
     ])?;
     for figures in &summary.results {
-        for (metric, value) in Metric::ALL.iter().filter_map(|&metric| Some((metric, figures.get(metric)?))) {
-            let versus = summary
-                .comparisons
-                .iter()
-                .find(|it| it.backend == figures.backend && it.load == figures.load && it.metric == metric);
+        for (metric, value) in Metric::ALL
+            .iter()
+            .filter_map(|&metric| Some((metric, figures.get(metric)?)))
+        {
+            let versus = summary.comparisons.iter().find(|it| {
+                it.backend == figures.backend && it.load == figures.load && it.metric == metric
+            });
             let [low, high] = [0, 1].map(|end| Some(versus?.interval?[end]));
             table.serialize((
-                (as_text(&figures.backend), figures.load.concurrency, figures.load.rate, figures.load.replay),
-                (figures.requests, figures.failed, figures.exact, metric, value, metric.unit),
+                (
+                    as_text(&figures.backend),
+                    figures.load.concurrency,
+                    figures.load.rate,
+                    figures.load.replay,
+                ),
+                (
+                    figures.requests,
+                    figures.failed,
+                    figures.exact,
+                    metric,
+                    value,
+                    metric.unit,
+                ),
                 (
                     versus.map(|it| as_text(&it.baseline)),
                     versus.and_then(|it| it.ratio),
@@ -57,7 +71,11 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
 
 /// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
 fn as_text(name: &str) -> String {
-    if name.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{name}") } else { name.to_owned() }
+    if name.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{name}")
+    } else {
+        name.to_owned()
+    }
 }
 
 /// A histogram per round, in microseconds, tagged `BACKEND/LOAD/LATENCY`.
@@ -67,15 +85,22 @@ pub(super) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
         .add_comment("Values are in microseconds")
         .with_max_value_divisor(1e3)
         .begin_log_with(&mut log, &mut serializer)?;
-    for (cell, round) in
-        entries.iter().flat_map(|entry| entry.cell.rounds.values().map(move |round| (entry.cell, round)))
-    {
-        for latency in Latency::ALL.into_iter().filter(|&latency| round.sample(latency).len() > 0) {
+    for (cell, round) in entries.iter().flat_map(|entry| {
+        entry
+            .cell
+            .rounds
+            .values()
+            .map(move |round| (entry.cell, round))
+    }) {
+        for latency in Latency::ALL
+            .into_iter()
+            .filter(|&latency| round.sample(latency).len() > 0)
+        {
             let mut histogram = Histogram::<u64>::new(3)?;
             match round.sample(latency) {
-                Sample::Sorted(times) => times
-                    .iter()
-                    .try_for_each(|&millis| histogram.record((f64::from(millis) * 1e3).round() as u64))?,
+                Sample::Sorted(times) => times.iter().try_for_each(|&millis| {
+                    histogram.record((f64::from(millis) * 1e3).round() as u64)
+                })?,
                 Sample::Micros(gaps) => histogram.add(gaps)?,
             }
             let tag = format!(

@@ -46,20 +46,33 @@ impl Report {
             [only] => only.manifest.as_ref().map(|manifest| &manifest.profile),
             _ => None,
         };
-        let enforces_gate = flags.are_given() || own.is_some_and(|profile| !profile.predates_steady_state());
+        let enforces_gate =
+            flags.are_given() || own.is_some_and(|profile| !profile.predates_steady_state());
         let gate = flags.over(own.and_then(|profile| profile.gate.clone()));
-        let saved = match gate.as_ref().and_then(|gate| gate.against.as_deref()).map(Run::read) {
+        let saved = match gate
+            .as_ref()
+            .and_then(|gate| gate.against.as_deref())
+            .map(Run::read)
+        {
             Some(Err(error)) if flags.are_given() => return Err(error),
             saved => saved,
         };
         let gate = gate.map(|gate| GateResult::new(&gate, saved.as_ref(), &runs));
         let names: Vec<Vec<String>> = runs.iter().map(Run::backend_names).collect();
-        let stem =
-            |run: &Run| Path::new(&run.label).file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let stem = |run: &Run| {
+            Path::new(&run.label)
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
         let stems: indexmap::IndexSet<String> = runs.iter().map(stem).collect();
         for (position, run) in runs.iter_mut().enumerate() {
-            let tag =
-                if stems.len() == names.len() { stems[position].clone() } else { (position + 1).to_string() };
+            let tag = if stems.len() == names.len() {
+                stems[position].clone()
+            } else {
+                (position + 1).to_string()
+            };
             for name in names[position]
                 .iter()
                 .filter(|name| names.iter().filter(|others| others.contains(name)).count() > 1)
@@ -69,7 +82,10 @@ impl Report {
         }
         Ok(Self {
             paths: paths.to_vec(),
-            summary: Summary { gate, ..analysis::summarize(&runs) },
+            summary: Summary {
+                gate,
+                ..analysis::summarize(&runs)
+            },
             runs,
             enforces_gate,
         })
@@ -78,7 +94,8 @@ impl Report {
     /// Writes `summary.json` and the other forms. Another run's folder is refused.
     pub fn write(&self, folder: &Path) -> Result<(), SetupError> {
         let own = [folder, &folder.join(REQUESTS)].map(|path| fs::canonicalize(path).ok());
-        let is_own = matches!(&self.paths[..], [only] if own.contains(&fs::canonicalize(only).ok()));
+        let is_own =
+            matches!(&self.paths[..], [only] if own.contains(&fs::canonicalize(only).ok()));
         if folder.join(MANIFEST).exists() && !is_own {
             return Err(SetupError::new(
                 folder.display(),
@@ -87,9 +104,15 @@ impl Report {
         }
         let write = || -> Result<(), Box<dyn std::error::Error>> {
             fs::create_dir_all(folder.join("charts"))?;
-            fs::write(folder.join("summary.json"), serde_json::to_string_pretty(&self.summary)? + "\n")?;
+            fs::write(
+                folder.join("summary.json"),
+                serde_json::to_string_pretty(&self.summary)? + "\n",
+            )?;
             fs::write(folder.join("results.csv"), export::csv(&self.summary)?)?;
-            fs::write(folder.join("latencies.hlog"), export::histogram_log(&analysis::entries(&self.runs))?)?;
+            fs::write(
+                folder.join("latencies.hlog"),
+                export::histogram_log(&analysis::entries(&self.runs))?,
+            )?;
             for (name, text) in page::files(&self.runs, &self.summary)? {
                 fs::write(folder.join(name), text)?;
             }
@@ -111,7 +134,9 @@ impl Report {
             return Ok(Vec::new());
         }
         let mut cells = self.runs.iter().flat_map(|run| &run.cells);
-        if cells.clone().all(|cell| cell.ok() == 0 && cell.refused > 0 && cell.refused == cell.failed())
+        if cells
+            .clone()
+            .all(|cell| cell.ok() == 0 && cell.refused > 0 && cell.refused == cell.failed())
             && let Some((backend, (_, why))) =
                 cells.find_map(|cell| Some((&cell.backend, cell.failures.values().next()?)))
         {
@@ -134,7 +159,10 @@ impl Report {
                     .filter(|name| !run.cells.is_empty() && is_silent(name))
                     .map(|name| format!("backend `{name}` answered nothing")),
             );
-            let given_up = run.incidents.iter().filter(|incident| incident.kind == IncidentKind::GaveUp);
+            let given_up = run
+                .incidents
+                .iter()
+                .filter(|incident| incident.kind == IncidentKind::GaveUp);
             failures.extend(given_up.map(|incident| format!("backend {}", incident.message)));
         }
         failures.extend(self.gate_misses());
@@ -143,8 +171,9 @@ impl Report {
 
     pub fn gate_misses(&self) -> Vec<String> {
         let gate = self.summary.gate.iter().filter(|_| self.enforces_gate);
-        let slower =
-            gate.flat_map(GateResult::misses).map(|check| format!("gate missed: {}", check.sentence));
+        let slower = gate
+            .flat_map(GateResult::misses)
+            .map(|check| format!("gate missed: {}", check.sentence));
         let max_kl = self
             .runs
             .iter()

@@ -22,12 +22,25 @@ struct Figure {
 }
 
 /// File names and contents: the two pages, and each chart by itself.
-pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, String)>, minijinja::Error> {
+pub(super) fn files(
+    runs: &[Run],
+    summary: &Summary,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
     let entries = analysis::entries(runs);
-    let backends: Vec<String> =
-        runs.iter().flat_map(Run::backend_names).collect::<IndexSet<_>>().into_iter().collect();
-    let (charts, loads) =
-        (Charts { backends: &backends, entries: &entries, results: &summary.results }, summary.loads());
+    let backends: Vec<String> = runs
+        .iter()
+        .flat_map(Run::backend_names)
+        .collect::<IndexSet<_>>()
+        .into_iter()
+        .collect();
+    let (charts, loads) = (
+        Charts {
+            backends: &backends,
+            entries: &entries,
+            results: &summary.results,
+        },
+        summary.loads(),
+    );
     let mut files = Vec::new();
     let mut draw = |charts| draw(charts, &mut files);
     let tails: Vec<Value> = charts
@@ -44,7 +57,8 @@ pub(super) fn files(runs: &[Run], summary: &Summary) -> Result<Vec<(String, Stri
             .take(20)
             .map(move |(cause, (count, message))| context!(backend, load, cause, count, message))
     });
-    let colours: IndexMap<&String, String> = backends.iter().zip((0..).map(chart::colour)).collect();
+    let colours: IndexMap<&String, String> =
+        backends.iter().zip((0..).map(chart::colour)).collect();
     let facts = context! {
         backends,
         colours,
@@ -75,17 +89,23 @@ pub(super) fn trend_files(
     notes: Vec<String>,
 ) -> Result<Vec<(String, String)>, minijinja::Error> {
     let mut files = Vec::new();
-    let section = |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
+    let section =
+        |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
     let trend = Vec::from_iter(sections.into_iter().map(section));
     render(&context!(trend, notes, colours => context!()), files)
 }
 
 /// Each is also a file by itself.
 fn draw(charts: Vec<Chart>, files: &mut Vec<(String, String)>) -> Vec<Figure> {
-    let drawn = charts.into_iter().filter_map(|chart| Some((chart.to_svg()?, chart)));
+    let drawn = charts
+        .into_iter()
+        .filter_map(|chart| Some((chart.to_svg()?, chart)));
     let figures = drawn.map(|(svg, chart)| {
         files.push((format!("charts/{}.svg", chart.name), svg.clone()));
-        Figure { title: chart.title, svg: Value::from_safe_string(svg) }
+        Figure {
+            title: chart.title,
+            svg: Value::from_safe_string(svg),
+        }
     });
     figures.collect()
 }
@@ -96,41 +116,69 @@ fn render(
 ) -> Result<Vec<(String, String)>, minijinja::Error> {
     let mut templates = Environment::new();
     templates.set_trim_blocks(true);
-    templates.set_auto_escape_callback(|name| if name == HTML { AutoEscape::Html } else { AutoEscape::None });
+    templates.set_auto_escape_callback(|name| {
+        if name == HTML {
+            AutoEscape::Html
+        } else {
+            AutoEscape::None
+        }
+    });
     templates.add_filter("text", markdown_text);
-    for (name, source) in
-        [(HTML, include_str!("report.html.jinja")), (MARKDOWN, include_str!("report.md.jinja"))]
-    {
-        files.push((name.to_owned(), templates.render_named_str(name, source, facts)? + "\n"));
+    for (name, source) in [
+        (HTML, include_str!("report.html.jinja")),
+        (MARKDOWN, include_str!("report.md.jinja")),
+    ] {
+        files.push((
+            name.to_owned(),
+            templates.render_named_str(name, source, facts)? + "\n",
+        ));
     }
     Ok(files)
 }
 
 fn describe(run: &Run) -> Value {
-    let Some(manifest) = &run.manifest else { return context!(label => run.label) };
+    let Some(manifest) = &run.manifest else {
+        return context!(label => run.label);
+    };
     // The profile has the names as they were, before any renaming for this report.
-    let targets = manifest.profile.backends.iter().zip(&manifest.backends).map(|(name, backend)| {
-        match manifest.through_gateway {
+    let targets = manifest
+        .profile
+        .backends
+        .iter()
+        .zip(&manifest.backends)
+        .map(|(name, backend)| match manifest.through_gateway {
             true => ["--gateway".to_owned(), backend.url.clone()],
             false => ["--backend".to_owned(), format!("{name}={}", backend.url)],
-        }
-    });
-    let model = manifest.profile.model.iter().map(|model| ["--model".to_owned(), model.clone()]);
+        });
+    let model = manifest
+        .profile
+        .model
+        .iter()
+        .map(|model| ["--model".to_owned(), model.clone()]);
     let targets = match manifest.arguments.clone() {
-        stored if stored.is_empty() => {
-            targets.chain(model).collect::<IndexSet<_>>().into_iter().flatten().collect()
-        }
+        stored if stored.is_empty() => targets
+            .chain(model)
+            .collect::<IndexSet<_>>()
+            .into_iter()
+            .flatten()
+            .collect(),
         stored => stored,
     };
-    let profile =
-        std::path::absolute(&run.label).unwrap_or_default().join("profile.toml").display().to_string();
+    let profile = std::path::absolute(&run.label)
+        .unwrap_or_default()
+        .join("profile.toml")
+        .display()
+        .to_string();
     let positions = manifest.profile.fidelity.positions.to_string();
     let job = match manifest.job {
         Job::Bench => vec!["bench", &profile],
         Job::Tune => vec!["tune", &profile],
         Job::Verify => vec!["verify", "--positions", &positions],
     };
-    let words = ["paceline"].into_iter().chain(job).chain(targets.iter().map(String::as_str));
+    let words = ["paceline"]
+        .into_iter()
+        .chain(job)
+        .chain(targets.iter().map(String::as_str));
     context! {
         label => run.label,
         manifest,

@@ -42,7 +42,11 @@ struct Point {
 impl Trend {
     /// `None` for a path that is not a folder of runs.
     pub fn read(folder: &Path) -> Result<Option<Self>, SetupError> {
-        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let entries = std::fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         let paths = Vec::from_iter(entries.filter(|path| path.join(MANIFEST).exists()));
         if paths.is_empty() || folder.join(REQUESTS).exists() {
             return Ok(None);
@@ -52,7 +56,11 @@ impl Trend {
         let mut runs = Run::read_all(&paths).unwrap_or_else(|_| {
             paths
                 .iter()
-                .filter_map(|path| Run::read(path).inspect_err(|error| skipped.push(error.to_string())).ok())
+                .filter_map(|path| {
+                    Run::read(path)
+                        .inspect_err(|error| skipped.push(error.to_string()))
+                        .ok()
+                })
                 .collect()
         });
         if matches!(&runs[..], [only] if only.manifest.as_ref().is_some_and(|manifest| manifest.shard != Shard::WHOLE))
@@ -60,33 +68,55 @@ impl Trend {
             return Ok(None);
         }
         runs.sort_by_key(|run| run.manifest.as_ref().map(|manifest| manifest.started_at));
-        for (run, manifest) in runs.iter().filter_map(|run| Some((run, run.manifest.as_ref()?))) {
+        for (run, manifest) in runs
+            .iter()
+            .filter_map(|run| Some((run, run.manifest.as_ref()?)))
+        {
             for figures in summarize(std::slice::from_ref(run)).results {
                 let is_steady = manifest.profile.load.is_steady(figures.load);
                 let track = tracks
                     .entry((&manifest.fingerprint, figures.load.to_string(), is_steady))
                     .or_insert_with(|| Track {
                         fingerprint: manifest.fingerprint.clone(),
-                        workload: format!("{}; {}", plan::workload(&manifest.profile), figures.load),
+                        workload: format!(
+                            "{}; {}",
+                            plan::workload(&manifest.profile),
+                            figures.load
+                        ),
                         points: Vec::new(),
                     });
-                let name =
-                    Path::new(&run.label).file_name().unwrap_or_default().to_string_lossy().into_owned();
-                track.points.push(Point { run: name, started_at: manifest.started_at, figures });
+                let name = Path::new(&run.label)
+                    .file_name()
+                    .unwrap_or_default()
+                    .to_string_lossy()
+                    .into_owned();
+                track.points.push(Point {
+                    run: name,
+                    started_at: manifest.started_at,
+                    figures,
+                });
             }
         }
         if tracks.is_empty() {
-            return Err(SetupError::new(folder.display(), "holds no run that measured anything"));
+            return Err(SetupError::new(
+                folder.display(),
+                "holds no run that measured anything",
+            ));
         }
-        Ok(Some(Self { format: FORMAT, trend: tracks.into_values().collect(), skipped }))
+        Ok(Some(Self {
+            format: FORMAT,
+            trend: tracks.into_values().collect(),
+            skipped,
+        }))
     }
 
     pub fn to_terminal(&self) -> String {
-        let tables = self
-            .trend
-            .iter()
-            .map(|track| terminal::wrap(&track.workload) + &terminal::section(&track.grid(), false));
-        tables.chain(self.notes().iter().map(|note| terminal::wrap(note))).collect()
+        let tables = self.trend.iter().map(|track| {
+            terminal::wrap(&track.workload) + &terminal::section(&track.grid(), false)
+        });
+        tables
+            .chain(self.notes().iter().map(|note| terminal::wrap(note)))
+            .collect()
     }
 
     pub fn write(&self, folder: &Path) -> Result<(), SetupError> {
@@ -96,14 +126,16 @@ impl Trend {
                 "holds a run, whose own report this would replace; choose another --out",
             ));
         }
-        let sections = self
-            .trend
-            .iter()
-            .enumerate()
-            .map(|(number, track)| (track.workload.clone(), track.grid(), track.charts(number)));
+        let sections =
+            self.trend.iter().enumerate().map(|(number, track)| {
+                (track.workload.clone(), track.grid(), track.charts(number))
+            });
         let write = || -> Result<(), Box<dyn std::error::Error>> {
             std::fs::create_dir_all(folder.join("charts"))?;
-            std::fs::write(folder.join("summary.json"), serde_json::to_string_pretty(self)? + "\n")?;
+            std::fs::write(
+                folder.join("summary.json"),
+                serde_json::to_string_pretty(self)? + "\n",
+            )?;
             for (name, text) in page::trend_files(sections.collect(), self.notes())? {
                 std::fs::write(folder.join(name), text)?;
             }
@@ -123,13 +155,21 @@ impl Trend {
 
 impl Track {
     fn metrics(&self) -> impl Iterator<Item = Metric> + Clone {
-        Metric::at_least(Prominence::Headline)
-            .filter(|&metric| self.points.iter().any(|point| point.figures.get(metric).is_some()))
+        Metric::at_least(Prominence::Headline).filter(|&metric| {
+            self.points
+                .iter()
+                .any(|point| point.figures.get(metric).is_some())
+        })
     }
 
     fn by_backend(&self) -> IndexMap<&String, Vec<&Point>> {
         let mut backends = IndexMap::<_, Vec<_>>::new();
-        self.points.iter().for_each(|point| backends.entry(&point.figures.backend).or_default().push(point));
+        self.points.iter().for_each(|point| {
+            backends
+                .entry(&point.figures.backend)
+                .or_default()
+                .push(point)
+        });
         backends
     }
 
@@ -140,16 +180,28 @@ impl Track {
                 let cell = |metric| {
                     let (now, before) = (
                         point.figures.get(metric),
-                        points[..position].last().and_then(|it| it.figures.get(metric)),
+                        points[..position]
+                            .last()
+                            .and_then(|it| it.figures.get(metric)),
                     );
                     let ratio = now
                         .zip(before.filter(|&it| it > 0.0))
                         .map(|(now, before)| format!("{:.2}×", now / before));
-                    Value { ratio, is_failure: !point.figures.is_sound, ..Value::plain(now.map(number)) }
+                    Value {
+                        ratio,
+                        is_failure: !point.figures.is_sound,
+                        ..Value::plain(now.map(number))
+                    }
                 };
-                let label =
-                    format!("{backend}, {} ({})", point.started_at.strftime("%Y-%m-%d %H:%M"), point.run);
-                rows.push(Row { label, cells: self.metrics().map(cell).collect() });
+                let label = format!(
+                    "{backend}, {} ({})",
+                    point.started_at.strftime("%Y-%m-%d %H:%M"),
+                    point.run
+                );
+                rows.push(Row {
+                    label,
+                    cells: self.metrics().map(cell).collect(),
+                });
             }
         }
         Grid::new("run", self.metrics().map(Metric::heading).collect(), rows)
@@ -157,37 +209,49 @@ impl Track {
 
     fn charts(&self, number_of_track: usize) -> Vec<Chart> {
         let days = |point: &Point| {
-            point.started_at.duration_since(self.points[0].started_at).as_secs_f64() / 86_400.0
+            point
+                .started_at
+                .duration_since(self.points[0].started_at)
+                .as_secs_f64()
+                / 86_400.0
         };
         let (scale, unit) = if self.points.iter().any(|point| days(point) > 2.0) {
             (1.0, "days since the first run")
         } else {
             (24.0, "hours since the first run")
         };
-        let chart = |metric: Metric| {
-            let mark = |point: &&Point| {
-                let value = point.figures.get(metric)?;
-                Some(Mark {
-                    failed: !point.figures.is_sound,
-                    ..Mark::new((days(point) * scale, value), format!("{} in {}", number(value), point.run))
-                })
+        let chart =
+            |metric: Metric| {
+                let mark = |point: &&Point| {
+                    let value = point.figures.get(metric)?;
+                    Some(Mark {
+                        failed: !point.figures.is_sound,
+                        ..Mark::new(
+                            (days(point) * scale, value),
+                            format!("{} in {}", number(value), point.run),
+                        )
+                    })
+                };
+                let series = self.by_backend().into_iter().enumerate().map(
+                    |(position, (backend, points))| Series {
+                        backend: backend.clone(),
+                        position,
+                        marks: points.iter().filter_map(mark).collect(),
+                    },
+                );
+                let (name, title) = (
+                    format!("{}-over-time-{}", metric.name, number_of_track + 1),
+                    format!("{} over time", metric.label),
+                );
+                Chart {
+                    name,
+                    title,
+                    x: Axis::Linear(unit),
+                    y_label: metric.heading(),
+                    has_lines: true,
+                    series: series.collect(),
+                }
             };
-            let series = self.by_backend().into_iter().enumerate().map(|(position, (backend, points))| {
-                Series { backend: backend.clone(), position, marks: points.iter().filter_map(mark).collect() }
-            });
-            let (name, title) = (
-                format!("{}-over-time-{}", metric.name, number_of_track + 1),
-                format!("{} over time", metric.label),
-            );
-            Chart {
-                name,
-                title,
-                x: Axis::Linear(unit),
-                y_label: metric.heading(),
-                has_lines: true,
-                series: series.collect(),
-            }
-        };
         self.metrics().map(chart).collect()
     }
 }

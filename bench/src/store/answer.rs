@@ -94,6 +94,9 @@ impl Choice {
 impl AnswerLine {
     /// Whether the first line of which this holds is the baseline's.
     pub(crate) fn is_baseline(&self) -> bool {
-        matches!(self.answer, Answer::Reference(_) | Answer::Embeddings { .. })
+        matches!(
+            self.answer,
+            Answer::Reference(_) | Answer::Embeddings { .. }
+        )
     }
 }

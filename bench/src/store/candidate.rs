@@ -43,9 +43,12 @@ pub(crate) enum Showing {
 impl Attempt {
     /// The load that suited a candidate best in its latest trial.
     pub(crate) fn last_load(attempts: &[Self], name: &str) -> Option<Step> {
-        attempts.iter().rev().find_map(|attempt| match attempt.result {
-            Showing::Measured { load, .. } if attempt.name == name => Some(load),
-            _ => None,
-        })
+        attempts
+            .iter()
+            .rev()
+            .find_map(|attempt| match attempt.result {
+                Showing::Measured { load, .. } if attempt.name == name => Some(load),
+                _ => None,
+            })
     }
 }

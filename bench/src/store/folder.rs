@@ -39,22 +39,28 @@ pub(crate) struct Folder {
 pub fn new_folder_name() -> PathBuf {
     let stamp = Timestamp::now().strftime("%Y-%m-%d_%H-%M-%S").to_string();
     let numbered = (2..).map(|number| format!("{stamp}_{number}"));
-    let mut paths = std::iter::once(stamp.clone()).chain(numbered).map(|name| Path::new("runs").join(name));
+    let mut paths = std::iter::once(stamp.clone())
+        .chain(numbered)
+        .map(|name| Path::new("runs").join(name));
     paths.find(|path| !path.exists()).unwrap_or_default()
 }
 
 impl Folder {
     pub(crate) fn create(path: &Path) -> Result<Self, SetupError> {
         let was_created = !path.exists();
-        let taken =
-            [REQUESTS, MANIFEST, TURNS, "summary.json"].into_iter().find(|name| path.join(name).exists());
+        let taken = [REQUESTS, MANIFEST, TURNS, "summary.json"]
+            .into_iter()
+            .find(|name| path.join(name).exists());
         if let Some(name) = taken {
             return Err(SetupError::new(
                 path.display(),
-                format!("already holds a run ({name}), which is never overwritten; choose another --out"),
+                format!(
+                    "already holds a run ({name}), which is never overwritten; choose another --out"
+                ),
             ));
         }
-        let requests = fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
+        let requests =
+            fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
         requests.map_err(|error| SetupError::new(path.display(), error))?;
         Self::take(path, was_created)
     }
@@ -62,14 +68,25 @@ impl Folder {
     pub(super) fn take(path: &Path, was_created: bool) -> Result<Self, SetupError> {
         let lock = File::open(path).map_err(|error| SetupError::new(path.display(), error))?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(SetupError::new(path.display(), "is being written by a run that is still going"));
+            return Err(SetupError::new(
+                path.display(),
+                "is being written by a run that is still going",
+            ));
         }
-        Ok(Self { path: path.to_owned(), logs: Mutex::default(), was_created, _lock: lock })
+        Ok(Self {
+            path: path.to_owned(),
+            logs: Mutex::default(),
+            was_created,
+            _lock: lock,
+        })
     }
 
     pub(crate) fn describe(&self, manifest: &Manifest) -> Result<(), BenchError> {
         let write = || {
-            replace(&self.path.join(MANIFEST), (serde_json::to_string_pretty(manifest)? + "\n").as_bytes())?;
+            replace(
+                &self.path.join(MANIFEST),
+                (serde_json::to_string_pretty(manifest)? + "\n").as_bytes(),
+            )?;
             let profile = toml::to_string(&manifest.profile).map_err(io::Error::other)?;
             // The user's own profile may be here under this name; `run.json` has the resolved one too.
             match File::create_new(self.path.join(PROFILE)) {
@@ -81,14 +98,21 @@ impl Folder {
     }
 
     /// Adds a line to one of the files of lines.
-    pub(crate) fn append(&self, name: &'static str, value: &impl Serialize) -> Result<(), BenchError> {
+    pub(crate) fn append(
+        &self,
+        name: &'static str,
+        value: &impl Serialize,
+    ) -> Result<(), BenchError> {
         let append = || {
             let (line, mut logs) = (line(value)?, self.logs.lock());
             match logs.entry(name) {
                 Entry::Occupied(open) => open.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(File::options().create(true).append(true).open(self.path.join(name))?)
-                }
+                Entry::Vacant(new) => new.insert(
+                    File::options()
+                        .create(true)
+                        .append(true)
+                        .open(self.path.join(name))?,
+                ),
             }
             .write_all(&line)
         };

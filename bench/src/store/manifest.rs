@@ -40,7 +40,11 @@ pub(crate) struct Manifest {
     /// What became of the prefix caches, where a file's own text was sent.
     pub(crate) cache_use: Option<CacheUse>,
     /// Between a conversation's turns, where a file has delays of its own.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        with = "humantime_serde",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub(crate) mean_pause: Option<Duration>,
     pub(crate) shard: Shard,
     /// Of a shard's machine, ahead of the first backend that tells its time.
@@ -145,14 +149,22 @@ impl Hardware {
                 .with_cpu(CpuRefreshKind::nothing())
                 .with_memory(MemoryRefreshKind::nothing().with_ram()),
         );
-        let cards = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
+        let cards = fs::read_dir("/proc/driver/nvidia/gpus")
+            .into_iter()
+            .flatten()
+            .flatten();
         let gpus = cards.filter_map(|card| {
             let facts = fs::read_to_string(card.path().join("information")).ok()?;
-            facts.lines().find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
+            facts
+                .lines()
+                .find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
         });
         Self {
             os: System::long_os_version(),
-            cpu: system.cpus().first().map(|cpu| cpu.brand().trim().to_owned()),
+            cpu: system
+                .cpus()
+                .first()
+                .map(|cpu| cpu.brand().trim().to_owned()),
             cores: system.cpus().len(),
             memory_gib: (system.total_memory() as f64 / f64::from(1 << 30) * 10.0).round() / 10.0,
             gpus: gpus.collect(),

@@ -30,30 +30,59 @@ pub(crate) struct StoredRun {
 
 impl StoredRun {
     pub(crate) fn open(path: &Path) -> Result<Self, SetupError> {
-        let log = if path.is_dir() { path.join(REQUESTS) } else { path.to_owned() };
+        let log = if path.is_dir() {
+            path.join(REQUESTS)
+        } else {
+            path.to_owned()
+        };
         let beside = |name: &str| {
             Some(log.with_file_name(name)).filter(|file| log.ends_with(REQUESTS) && file.exists())
         };
         let read = |file: PathBuf| {
-            let text = std::io::read_to_string(open_text(&file)?).map_err(|error| error.to_string());
-            text.and_then(|text| parse(&text)).map_err(|problem| SetupError::new(file.display(), problem))
+            let text =
+                std::io::read_to_string(open_text(&file)?).map_err(|error| error.to_string());
+            text.and_then(|text| parse(&text))
+                .map_err(|problem| SetupError::new(file.display(), problem))
         };
         let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
-        beside(TURNS).map(|file| each_line(&file, |turn| turns.push(turn))).transpose()?;
+        beside(TURNS)
+            .map(|file| each_line(&file, |turn| turns.push(turn)))
+            .transpose()?;
         let (mut incidents, mut answers, mut attempts) = (Vec::new(), Vec::new(), Vec::new());
-        beside(CANDIDATES).map(|file| each_line(&file, |attempt| attempts.push(attempt))).transpose()?;
-        beside(ANSWERS).map(|file| each_line(&file, |answer| answers.push(answer))).transpose()?;
-        beside(INCIDENTS).map(|file| each_line(&file, |incident| incidents.push(incident))).transpose()?;
-        Ok(Self { uncounted: beside(UNCOUNTED), log, manifest, turns, incidents, answers, attempts })
+        beside(CANDIDATES)
+            .map(|file| each_line(&file, |attempt| attempts.push(attempt)))
+            .transpose()?;
+        beside(ANSWERS)
+            .map(|file| each_line(&file, |answer| answers.push(answer)))
+            .transpose()?;
+        beside(INCIDENTS)
+            .map(|file| each_line(&file, |incident| incidents.push(incident)))
+            .transpose()?;
+        Ok(Self {
+            uncounted: beside(UNCOUNTED),
+            log,
+            manifest,
+            turns,
+            incidents,
+            answers,
+            attempts,
+        })
     }
 
     pub(crate) fn shard(&self) -> Shard {
-        self.manifest.as_ref().map_or(Shard::WHOLE, |manifest| manifest.shard)
+        self.manifest
+            .as_ref()
+            .map_or(Shard::WHOLE, |manifest| manifest.shard)
     }
 
     pub(crate) fn is_shard_of(&self, other: &Self) -> bool {
         let plan = |part: &Self| {
-            let Manifest { fingerprint, profile, shard, .. } = part.manifest.as_ref()?;
+            let Manifest {
+                fingerprint,
+                profile,
+                shard,
+                ..
+            } = part.manifest.as_ref()?;
             Some((
                 fingerprint.clone(),
                 profile.seed,
@@ -80,9 +109,9 @@ fn parse<T: DeserializeOwned + HasFormat>(text: &str) -> Result<T, String> {
         .ok()
         .or_else(|| Some(serde_json::from_str::<Versioned>(text).ok()?.format));
     match format {
-        Some(format) if format > FORMAT => {
-            Err(format!("has format {format}, from a newer Paceline; this one reads up to {FORMAT}"))
-        }
+        Some(format) if format > FORMAT => Err(format!(
+            "has format {format}, from a newer Paceline; this one reads up to {FORMAT}"
+        )),
         _ => parsed.map_err(|error| format!("is not as Paceline wrote it: {error}")),
     }
 }
@@ -100,7 +129,14 @@ macro_rules! has_format {
         }
     )*};
 }
-has_format!(Record, Manifest, FinishedTurn, Incident, AnswerLine, Attempt);
+has_format!(
+    Record,
+    Manifest,
+    FinishedTurn,
+    Incident,
+    AnswerLine,
+    Attempt
+);
 
 /// A line that was cut short, by a kill or a full disk, is passed over and told of.
 pub(crate) fn each_line<T: DeserializeOwned + HasFormat>(
@@ -118,7 +154,8 @@ pub(crate) fn each_line<T: DeserializeOwned + HasFormat>(
             Ok(value) => visit(value),
             Err(_) if line.is_empty() => {}
             Err(_)
-                if line.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(&line).is_err() =>
+                if line.starts_with('{')
+                    && serde_json::from_str::<serde::de::IgnoredAny>(&line).is_err() =>
             {
                 broken.push(index + 1)
             }
@@ -126,6 +163,9 @@ pub(crate) fn each_line<T: DeserializeOwned + HasFormat>(
         }
     }
     Ok(broken.first().map(|first| {
-        format!("{} incomplete line(s) were passed over, the first being line {first}", broken.len())
+        format!(
+            "{} incomplete line(s) were passed over, the first being line {first}",
+            broken.len()
+        )
     }))
 }

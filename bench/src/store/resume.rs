@@ -25,23 +25,35 @@ impl Folder {
         let is_finished = |line: &[u8]| {
             serde_json::from_slice(line).is_ok_and(|record: Record| {
                 let place = (&record.backend, Step::of(&record), record.round);
-                stored.turns.iter().any(|turn| (&turn.backend, turn.load, Some(turn.round)) == place)
+                stored
+                    .turns
+                    .iter()
+                    .any(|turn| (&turn.backend, turn.load, Some(turn.round)) == place)
             })
         };
         let has_answered = |line: &Value| {
             let names = stored.attempts.iter().map(|attempt| &attempt.name);
-            names.chain(stored.turns.iter().map(|turn| &turn.backend)).any(|name| line["backend"] == **name)
+            names
+                .chain(stored.turns.iter().map(|turn| &turn.backend))
+                .any(|name| line["backend"] == **name)
         };
         let json = |line: &[u8]| serde_json::from_slice::<Value>(line).ok();
         let rules: [(&str, Rule); 6] = [
             (REQUESTS, &is_finished),
             (UNCOUNTED, &is_finished),
-            (ANSWERS, &|line| json(line).as_ref().is_some_and(has_answered)),
-            (INCIDENTS, &|line| json(line).is_some_and(|incident| incident["kind"] != "gave-up")),
+            (ANSWERS, &|line| {
+                json(line).as_ref().is_some_and(has_answered)
+            }),
+            (INCIDENTS, &|line| {
+                json(line).is_some_and(|incident| incident["kind"] != "gave-up")
+            }),
             (TURNS, &|line| json(line).is_some()),
             (CANDIDATES, &|line| json(line).is_some()),
         ];
-        for (name, keeps) in rules.into_iter().filter(|(name, _)| path.join(name).exists()) {
+        for (name, keeps) in rules
+            .into_iter()
+            .filter(|(name, _)| path.join(name).exists())
+        {
             sift(&path.join(name), keeps)
                 .map_err(|error| SetupError::new(path.join(name).display(), error))?;
         }
@@ -54,11 +66,19 @@ fn sift(path: &Path, keeps: Rule) -> io::Result<()> {
     let mut kept = BufWriter::new(File::create(&partial)?);
     for line in BufReader::new(File::open(path)?).split(b'\n') {
         let line = [&line?[..], b"\n"].concat();
-        if keeps(&line) { kept.write_all(&line)? } else { others.extend(line) }
+        if keeps(&line) {
+            kept.write_all(&line)?
+        } else {
+            others.extend(line)
+        }
     }
     kept.flush()?;
     if !others.is_empty() {
-        File::options().create(true).append(true).open(path.with_file_name(SET_ASIDE))?.write_all(&others)?;
+        File::options()
+            .create(true)
+            .append(true)
+            .open(path.with_file_name(SET_ASIDE))?
+            .write_all(&others)?;
     }
     fs::rename(partial, path)
 }

@@ -24,12 +24,17 @@ impl FromStr for Shard {
             .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
         let shard = numbers.map(|(index, count)| Self { index, count });
         (shard.filter(|shard| shard.index < shard.count.get() && shard.count.get() <= MAX_SHARDS))
-            .ok_or_else(|| format!("`{text}` is not I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS}"))
+            .ok_or_else(|| {
+                format!("`{text}` is not I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS}")
+            })
     }
 }
 
 impl Shard {
-    pub(crate) const WHOLE: Self = Self { index: 0, count: NonZero::<u32>::MIN };
+    pub(crate) const WHOLE: Self = Self {
+        index: 0,
+        count: NonZero::<u32>::MIN,
+    };
 
     /// Requests are dealt to the streams and the streams to the shards, so all finish together.
     pub(crate) fn sends(self, seq: u64, load: Step) -> bool {
@@ -38,7 +43,8 @@ impl Shard {
     }
 
     pub(crate) fn streams(self, all: usize) -> usize {
-        all.saturating_sub(self.index as usize).div_ceil(self.count.get() as usize)
+        all.saturating_sub(self.index as usize)
+            .div_ceil(self.count.get() as usize)
     }
 }
 
@@ -51,9 +57,18 @@ mod tests {
         let shards = ["0/3", "1/3", "2/3"].map(|text| text.parse::<Shard>().unwrap());
         assert_eq!(shards.map(|shard| shard.streams(4)), [2, 1, 1]);
         for (concurrency, expected) in [(None, [4, 4, 4]), (Some(4), [6, 3, 3])] {
-            let load = Step { concurrency, ..Step::default() };
-            assert!((0..12).all(|seq| shards.iter().filter(|shard| shard.sends(seq, load)).count() == 1));
-            assert_eq!(shards.map(|shard| (0..12).filter(|&seq| shard.sends(seq, load)).count()), expected);
+            let load = Step {
+                concurrency,
+                ..Step::default()
+            };
+            assert!(
+                (0..12)
+                    .all(|seq| shards.iter().filter(|shard| shard.sends(seq, load)).count() == 1)
+            );
+            assert_eq!(
+                shards.map(|shard| (0..12).filter(|&seq| shard.sends(seq, load)).count()),
+                expected
+            );
         }
     }
 }

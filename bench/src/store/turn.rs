@@ -75,8 +75,9 @@ pub(crate) struct EngineLoad {
 
 impl EngineLoad {
     pub(crate) fn merge(self, other: Self) -> Self {
-        let either =
-            |a: Option<f64>, b: Option<f64>, join: fn(f64, f64) -> f64| a.into_iter().chain(b).reduce(join);
+        let either = |a: Option<f64>, b: Option<f64>, join: fn(f64, f64) -> f64| {
+            a.into_iter().chain(b).reduce(join)
+        };
         Self {
             running_max: either(self.running_max, other.running_max, f64::max),
             waiting_max: either(self.waiting_max, other.waiting_max, f64::max),
@@ -84,7 +85,11 @@ impl EngineLoad {
             cache_hit_tokens: either(self.cache_hit_tokens, other.cache_hit_tokens, f64::add),
             output_tokens: either(self.output_tokens, other.output_tokens, f64::add),
             draft_tokens: either(self.draft_tokens, other.draft_tokens, f64::add),
-            draft_tokens_accepted: either(self.draft_tokens_accepted, other.draft_tokens_accepted, f64::add),
+            draft_tokens_accepted: either(
+                self.draft_tokens_accepted,
+                other.draft_tokens_accepted,
+                f64::add,
+            ),
             acceptance: other.acceptance.or(self.acceptance),
             other_requests: either(self.other_requests, other.other_requests, f64::max),
         }

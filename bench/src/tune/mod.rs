@@ -34,10 +34,23 @@ impl Tune {
     /// What a tune among `backends` would do, in words.
     pub fn describe(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
         let candidates = bench.choose(backends, |name| name)?;
-        let budget = self.budget.or(bench.profile.budget).unwrap_or(search::DEFAULT_BUDGET);
-        let is_of_trials = |line: &&str| !["backends", "in all"].iter().any(|label| line.starts_with(label));
-        let plan = Vec::from_iter(bench.describe(backends)?.lines().filter(is_of_trials).map(str::to_owned))
-            .join("\n");
+        let budget = self
+            .budget
+            .or(bench.profile.budget)
+            .unwrap_or(search::DEFAULT_BUDGET);
+        let is_of_trials = |line: &&str| {
+            !["backends", "in all"]
+                .iter()
+                .any(|label| line.starts_with(label))
+        };
+        let plan = Vec::from_iter(
+            bench
+                .describe(backends)?
+                .lines()
+                .filter(is_of_trials)
+                .map(str::to_owned),
+        )
+        .join("\n");
         let budget = humantime_serde::re::humantime::format_duration(budget);
         Ok(format!(
             "{plan}\nbudget      {budget}\n{} candidates, the first being the baseline:\n  {}\n",
@@ -60,19 +73,33 @@ impl Tune {
         bench.profile.fidelity.max_kl = self.max_kl.or(bench.profile.fidelity.max_kl);
         bench.profile.budget = self.budget.or(bench.profile.budget);
         let mut supervisor = Supervisor::new(out);
-        let searching =
-            Search::run(bench, &candidates, &catalog.config, out, &mut supervisor, progress, stop);
+        let searching = Search::run(
+            bench,
+            &candidates,
+            &catalog.config,
+            out,
+            &mut supervisor,
+            progress,
+            stop,
+        );
         let result = searching.await;
         supervisor.stop().await;
         result?;
 
         let chosen = tuning(&Run::read(out)?).and_then(|tuning| tuning.best);
-        let best = candidates.iter().find(|backend| Some(&backend.name) == chosen.as_ref());
-        let best =
-            best.ok_or_else(|| BenchError::Failed("no candidate got through the final rounds".to_owned()))?;
+        let best = candidates
+            .iter()
+            .find(|backend| Some(&backend.name) == chosen.as_ref());
+        let best = best.ok_or_else(|| {
+            BenchError::Failed("no candidate got through the final rounds".to_owned())
+        })?;
         // A command may hold a key.
-        let file =
-            std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(out.join(BEST));
+        let file = std::fs::File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(out.join(BEST));
         file.and_then(|mut file| file.write_all(catalog.config.with_only(&best.config).as_bytes()))
             .map_err(|error| BenchError::Failed(format!("cannot write {BEST}: {error}")))?;
         Ok(match &best.config.command[..] {
@@ -84,8 +111,9 @@ impl Tune {
 }
 
 fn check(bench: &Bench, candidates: &[Arc<Backend>], catalog: &Catalog) -> Result<(), SetupError> {
-    let has_cost =
-        |backend: &Backend| backend.config.cost_per_hour > Some(0.0) || backend.config.price.is_some();
+    let has_cost = |backend: &Backend| {
+        backend.config.cost_per_hour > Some(0.0) || backend.config.price.is_some()
+    };
     if candidates.len() < 2 {
         return Err(catalog.config.error(
             "backends",
@@ -98,18 +126,19 @@ fn check(bench: &Bench, candidates: &[Arc<Backend>], catalog: &Catalog) -> Resul
         .filter(|_| candidates.iter().any(|it| has_cost(it)))
     {
         let key = format!("backends.{}", free.config.written.name);
-        return Err(catalog
-            .config
-            .error(&key, "needs `cost_per_hour` or `price`, to be compared with the others that have one"));
+        return Err(catalog.config.error(
+            &key,
+            "needs `cost_per_hour` or `price`, to be compared with the others that have one",
+        ));
     }
     match bench.profile.load.search {
         Some(_) => Err(bench.profile.error(
             "load.search",
             "is for `bench`; give a tune a list of loads, and each candidate is judged at its best",
         )),
-        None if bench.profile.load.shapes.len() > 1 => {
-            Err(bench.profile.error("load.shapes", "is for `bench`; a tune takes one workload"))
-        }
+        None if bench.profile.load.shapes.len() > 1 => Err(bench
+            .profile
+            .error("load.shapes", "is for `bench`; a tune takes one workload")),
         None => Ok(()),
     }
 }

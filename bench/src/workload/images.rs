@@ -25,8 +25,8 @@ pub(super) fn invent(spec: ImageSpec, rng: &mut impl Rng) -> String {
     let (width, height) = (spec.width as usize, spec.height as usize);
     let mut pixels = Vec::with_capacity(3 * width * height);
     for top in (0..height).step_by(SQUARE_PIXELS) {
-        let squares =
-            (0..width.div_ceil(SQUARE_PIXELS)).flat_map(|_| rng.random::<[u8; 3]>().repeat(SQUARE_PIXELS));
+        let squares = (0..width.div_ceil(SQUARE_PIXELS))
+            .flat_map(|_| rng.random::<[u8; 3]>().repeat(SQUARE_PIXELS));
         let line = Vec::from_iter(squares);
         pixels.extend(line[..3 * width].repeat(SQUARE_PIXELS.min(height - top)));
     }
@@ -43,15 +43,23 @@ pub(super) fn invent(spec: ImageSpec, rng: &mut impl Rng) -> String {
 
 /// Puts each local image's bytes in place of its path.
 pub(super) fn inline(body: &mut Fields, folder: &Path) -> Result<(), BenchError> {
-    let Some(written) = body.get_mut("messages").filter(|messages| messages.get().contains("image_url"))
+    let Some(written) = body
+        .get_mut("messages")
+        .filter(|messages| messages.get().contains("image_url"))
     else {
         return Ok(());
     };
     let mut messages: Vec<Value> = serde_json::from_str(written.get()).unwrap_or_default();
-    let parts =
-        messages.iter_mut().filter_map(|message| message.get_mut("content")?.as_array_mut()).flatten();
+    let parts = messages
+        .iter_mut()
+        .filter_map(|message| message.get_mut("content")?.as_array_mut())
+        .flatten();
     for url in parts.filter_map(|part| part.pointer_mut("/image_url/url")) {
-        let Some(path) = url.as_str().filter(|url| is_local(url)).map(|name| folder.join(name)) else {
+        let Some(path) = url
+            .as_str()
+            .filter(|url| is_local(url))
+            .map(|name| folder.join(name))
+        else {
             continue;
         };
         let bytes = std::fs::read(&path)
@@ -67,7 +75,10 @@ pub(super) fn is_local(url: &str) -> bool {
 }
 
 pub(super) fn media_type(head: &[u8]) -> Option<&'static str> {
-    SIGNATURES.iter().find(|(signature, _)| head.starts_with(signature)).map(|(_, kind)| *kind)
+    SIGNATURES
+        .iter()
+        .find(|(signature, _)| head.starts_with(signature))
+        .map(|(_, kind)| *kind)
 }
 
 pub(super) fn media_type_of_base64(text: &str) -> Option<&'static str> {

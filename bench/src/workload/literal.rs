@@ -14,7 +14,9 @@ use crate::profile::{Api, WorkloadSpec};
 /// Of English, where there is no tokenizer to ask.
 pub(super) const BYTES_PER_TOKEN: usize = 4;
 /// Stands in for a reply that a dataset does not have. Each word is one token to most models.
-const FILLER: [&str; 8] = ["Here", "is", "what", "I", "think", "about", "that", "question"];
+const FILLER: [&str; 8] = [
+    "Here", "is", "what", "I", "think", "about", "that", "question",
+];
 
 #[derive(Debug)]
 pub(super) struct Literal {
@@ -64,12 +66,17 @@ pub(crate) enum Opening {
 
 impl Script {
     /// A bare prompt goes to the profile's endpoint.
-    pub(super) fn request(mut body: Fields, endpoint: Option<Endpoint>, spec: &WorkloadSpec) -> Self {
+    pub(super) fn request(
+        mut body: Fields,
+        endpoint: Option<Endpoint>,
+        spec: &WorkloadSpec,
+    ) -> Self {
         let own = [Endpoint::Chat, Endpoint::Embeddings]
             .into_iter()
             .find(|endpoint| body.contains_key(endpoint.input_key()));
-        let target =
-            endpoint.or(own.filter(|_| !body.contains_key("prompt"))).unwrap_or(spec.default_endpoint());
+        let target = endpoint
+            .or(own.filter(|_| !body.contains_key("prompt")))
+            .unwrap_or(spec.default_endpoint());
         if endpoint.is_none()
             && target != Endpoint::Completions
             && let Some(prompt) = body.shift_remove("prompt")
@@ -91,7 +98,12 @@ impl Script {
             };
             body.insert(target.input_key().to_owned(), input);
         }
-        Self::Request { endpoint: target, body: raw(&body), answer: None, model: None }
+        Self::Request {
+            endpoint: target,
+            body: raw(&body),
+            answer: None,
+            model: None,
+        }
     }
 
     pub(super) fn endpoint(&self, spec: &WorkloadSpec) -> Endpoint {
@@ -114,22 +126,32 @@ impl Script {
             before.concat() + &chat_text(body)
         };
         match self {
-            Self::Dialogue { system, exchanges } => {
-                system.iter().chain([&exchanges[0].question]).cloned().collect()
-            }
-            Self::Transcript { fields, messages, ends } => {
+            Self::Dialogue { system, exchanges } => system
+                .iter()
+                .chain([&exchanges[0].question])
+                .cloned()
+                .collect(),
+            Self::Transcript {
+                fields,
+                messages,
+                ends,
+            } => {
                 let mut body = Object::parse(fields.get()).unwrap_or_default();
                 body.set("messages", &messages[..ends[0]]);
                 of_chat(&body)
             }
             Self::Request { endpoint, body, .. } => {
-                let (body, key) = (Object::parse(body.get()).unwrap_or_default(), endpoint.input_key());
+                let (body, key) = (
+                    Object::parse(body.get()).unwrap_or_default(),
+                    endpoint.input_key(),
+                );
                 if key == "messages" {
                     return of_chat(&body);
                 }
                 // Each id becomes a word.
-                let input =
-                    body.get(key).unwrap_or_else(|| body.raw(key).unwrap_or_default().replace(',', " "));
+                let input = body
+                    .get(key)
+                    .unwrap_or_else(|| body.raw(key).unwrap_or_default().replace(',', " "));
                 body.get::<String>("instructions").unwrap_or_default() + &input
             }
         }
@@ -137,24 +159,47 @@ impl Script {
 
     /// Of a prompt that is token ids.
     pub(super) fn id_count(&self) -> Option<u32> {
-        let Self::Request { endpoint, body, .. } = self else { return None };
-        Some(Object::parse(body.get()).ok()?.get::<Vec<u32>>(endpoint.input_key())?.len() as u32)
+        let Self::Request { endpoint, body, .. } = self else {
+            return None;
+        };
+        Some(
+            Object::parse(body.get())
+                .ok()?
+                .get::<Vec<u32>>(endpoint.input_key())?
+                .len() as u32,
+        )
     }
 
     /// Everything that it says.
     pub(super) fn visit_text(&self, mut visit: impl FnMut(&str)) {
         match self {
-            Self::Request { body, answer, .. } => {
-                [body.get()].into_iter().chain(answer.as_deref()).for_each(visit)
-            }
-            Self::Transcript { fields, messages, .. } => {
-                messages.iter().chain([fields]).for_each(|raw| visit(raw.get()))
-            }
+            Self::Request { body, answer, .. } => [body.get()]
+                .into_iter()
+                .chain(answer.as_deref())
+                .for_each(visit),
+            Self::Transcript {
+                fields, messages, ..
+            } => messages
+                .iter()
+                .chain([fields])
+                .for_each(|raw| visit(raw.get())),
             Self::Dialogue { system, exchanges } => {
-                for Exchange { question, images, reply, output, delay } in exchanges {
-                    let stated =
-                        (output.is_some() || delay.is_some()).then(|| format!("{output:?}{delay:?}"));
-                    reply.iter().chain([question]).chain(images).chain(&stated).for_each(|text| visit(text));
+                for Exchange {
+                    question,
+                    images,
+                    reply,
+                    output,
+                    delay,
+                } in exchanges
+                {
+                    let stated = (output.is_some() || delay.is_some())
+                        .then(|| format!("{output:?}{delay:?}"));
+                    reply
+                        .iter()
+                        .chain([question])
+                        .chain(images)
+                        .chain(&stated)
+                        .for_each(|text| visit(text));
                 }
                 system.iter().for_each(|text| visit(text));
             }
@@ -175,7 +220,11 @@ impl Script {
             Self::Dialogue { exchanges, .. } => exchanges[turn].reply.clone(),
             Self::Transcript { messages, ends, .. } => {
                 let message: Value = serde_json::from_str(messages.get(ends[turn])?.get()).ok()?;
-                let parts = message["content"].as_array().into_iter().flatten().map(|part| &part["text"]);
+                let parts = message["content"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(|part| &part["text"]);
                 let said = [&message["reasoning_content"], &message["content"]]
                     .into_iter()
                     .chain(parts)
@@ -191,11 +240,19 @@ impl Script {
     }
 
     pub(super) fn stated_output(&self, turn: usize) -> Option<u32> {
-        if let Self::Dialogue { exchanges, .. } = self { exchanges[turn].output } else { None }
+        if let Self::Dialogue { exchanges, .. } = self {
+            exchanges[turn].output
+        } else {
+            None
+        }
     }
 
     pub(super) fn delay(&self, turn: usize) -> Option<Duration> {
-        if let Self::Dialogue { exchanges, .. } = self { exchanges[turn].delay } else { None }
+        if let Self::Dialogue { exchanges, .. } = self {
+            exchanges[turn].delay
+        } else {
+            None
+        }
     }
 }
 
@@ -204,10 +261,14 @@ pub(super) fn content(text: &str, images: &[String]) -> Value {
     if images.is_empty() {
         return text.into();
     }
-    let parts = images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+    let parts = images
+        .iter()
+        .map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
     // LLaVA's files mark where an image goes.
     parts
-        .chain([json!({"type": "text", "text": text.replace("<image>\n", "").replace("<image>", "")})])
+        .chain([
+            json!({"type": "text", "text": text.replace("<image>\n", "").replace("<image>", "")}),
+        ])
         .collect()
 }
 
@@ -232,14 +293,27 @@ impl Literal {
     }
 
     /// The length of the dataset's own reply, where it has one.
-    pub(super) async fn reply_length(&self, turn: usize, tokenizer: Option<&Tokenizer>) -> Option<u32> {
+    pub(super) async fn reply_length(
+        &self,
+        turn: usize,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Option<u32> {
         let reply = self.script.reply(turn)?;
         let counted = async { tokenizer?.encode(&reply, false).await.ok() }.await;
-        Some(counted.map_or(reply.len().div_ceil(BYTES_PER_TOKEN), |ids| ids.len()).max(1) as u32)
+        Some(
+            counted
+                .map_or(reply.len().div_ceil(BYTES_PER_TOKEN), |ids| ids.len())
+                .max(1) as u32,
+        )
     }
 
     /// Needs the lengths of the turns before this one. `mark` is the round's, if prompts are marked.
-    pub(super) fn body(&self, turn: usize, spec: &WorkloadSpec, mark: Option<Seed>) -> (Endpoint, Fields) {
+    pub(super) fn body(
+        &self,
+        turn: usize,
+        spec: &WorkloadSpec,
+        mark: Option<Seed>,
+    ) -> (Endpoint, Fields) {
         let (endpoint, mut body) = self.as_written(turn, spec);
         mark.inspect(|&round| mark::put_before(endpoint, &mut body, round));
         (endpoint, body)
@@ -248,9 +322,16 @@ impl Literal {
     fn as_written(&self, turn: usize, spec: &WorkloadSpec) -> (Endpoint, Fields) {
         let (system, exchanges) = match &self.script {
             Script::Request { endpoint, body, .. } => {
-                return (*endpoint, serde_json::from_str(body.get()).unwrap_or_default());
+                return (
+                    *endpoint,
+                    serde_json::from_str(body.get()).unwrap_or_default(),
+                );
             }
-            Script::Transcript { fields, messages, ends } => {
+            Script::Transcript {
+                fields,
+                messages,
+                ends,
+            } => {
                 let mut body: Fields = serde_json::from_str(fields.get()).unwrap_or_default();
                 body.insert("messages".to_owned(), raw(&messages[..ends[turn]]));
                 return (Endpoint::Chat, body);
@@ -258,44 +339,74 @@ impl Literal {
             Script::Dialogue { system, exchanges } => (system, exchanges),
         };
         let asked = |exchange: &Exchange| ("user", content(&exchange.question, &exchange.images));
-        let mut said: Vec<(&str, Value)> =
-            system.iter().map(|text| ("system", text.as_str().into())).collect();
+        let mut said: Vec<(&str, Value)> = system
+            .iter()
+            .map(|text| ("system", text.as_str().into()))
+            .collect();
         for (exchange, &(_, length)) in exchanges[..turn].iter().zip(&self.lengths) {
-            let filler =
-                || FILLER.iter().cycle().take(length as usize).copied().collect::<Vec<_>>().join(" ");
+            let filler = || {
+                FILLER
+                    .iter()
+                    .cycle()
+                    .take(length as usize)
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            };
             said.extend([
                 asked(exchange),
-                ("assistant", exchange.reply.clone().unwrap_or_else(filler).into()),
+                (
+                    "assistant",
+                    exchange.reply.clone().unwrap_or_else(filler).into(),
+                ),
             ]);
         }
         said.push(asked(&exchanges[turn]));
         let endpoint = self.script.endpoint(spec);
         let input = match endpoint {
-            Endpoint::Chat => {
-                said.iter().map(|(role, text)| json!({"role": role, "content": text})).collect()
-            }
-            _ => Value::from(Vec::from_iter(said.iter().filter_map(|(_, text)| text.as_str())).join("\n\n")),
+            Endpoint::Chat => said
+                .iter()
+                .map(|(role, text)| json!({"role": role, "content": text}))
+                .collect(),
+            _ => Value::from(
+                Vec::from_iter(said.iter().filter_map(|(_, text)| text.as_str())).join("\n\n"),
+            ),
         };
         (endpoint, fields([(endpoint.input_key(), input)]))
     }
 
     /// `common_tokens` is what any two prompts share.
-    pub(super) fn turns(&self, spec: &WorkloadSpec, mark: Option<Seed>, common_tokens: u32) -> Vec<Turn> {
+    pub(super) fn turns(
+        &self,
+        spec: &WorkloadSpec,
+        mark: Option<Seed>,
+        common_tokens: u32,
+    ) -> Vec<Turn> {
         let turn = |(turn, &(prompt_tokens, output_tokens)): (usize, &(Option<u32>, u32))| {
             let (endpoint, fields) = self.body(turn, spec, mark);
             let planned_cache = match (spec.cache, self.overlap, turn.checked_sub(1)) {
                 (Some(true), ..) => None,
                 (Some(false), ..) | (None, Overlap::None, None) => Some(common_tokens),
-                (None, Overlap::Prefix { own_words }, None) => {
-                    prompt_tokens.zip(own_words).map(|(all, own)| all.saturating_sub(own))
-                }
+                (None, Overlap::Prefix { own_words }, None) => prompt_tokens
+                    .zip(own_words)
+                    .map(|(all, own)| all.saturating_sub(own)),
                 // Two conversations that open alike may go on alike.
-                (None, Overlap::Prefix { own_words: None | Some(0) }, Some(_)) => None,
-                (None, _, Some(earlier)) => {
-                    self.lengths[earlier].0.map(|prompt| prompt + self.lengths[earlier].1)
-                }
+                (
+                    None,
+                    Overlap::Prefix {
+                        own_words: None | Some(0),
+                    },
+                    Some(_),
+                ) => None,
+                (None, _, Some(earlier)) => self.lengths[earlier]
+                    .0
+                    .map(|prompt| prompt + self.lengths[earlier].1),
             };
-            let model = if let Script::Request { model, .. } = self.script { model } else { None };
+            let model = if let Script::Request { model, .. } = self.script {
+                model
+            } else {
+                None
+            };
             Turn {
                 endpoint,
                 fields,
@@ -311,15 +422,25 @@ impl Literal {
 }
 
 /// The longest of a request's prompts, in tokens, and whether that is the exact length of all of it.
-pub(super) async fn count(prompts: &[Prompt], body: &Fields, tokenizer: Option<&Tokenizer>) -> (u32, bool) {
+pub(super) async fn count(
+    prompts: &[Prompt],
+    body: &Fields,
+    tokenizer: Option<&Tokenizer>,
+) -> (u32, bool) {
     if let Some(messages) = body.get("messages").filter(|_| prompts.is_empty()) {
         // Tools and images lengthen a prompt in ways that only the engine knows.
         let is_plain = !["tools", "functions", "chat_template_kwargs", "system"]
             .iter()
             .any(|key| body.contains_key(*key))
-            && !["\"tool_calls\"", "\"type\""].iter().any(|key| messages.get().contains(key));
+            && !["\"tool_calls\"", "\"type\""]
+                .iter()
+                .any(|key| messages.get().contains(key));
         let at_least = || (messages.get().split_whitespace().count() as u32, false);
-        let counted = count_chat(tokenizer.filter(|_| !messages.get().contains("\"image")), messages).await;
+        let counted = count_chat(
+            tokenizer.filter(|_| !messages.get().contains("\"image")),
+            messages,
+        )
+        .await;
         return counted.map_or_else(at_least, |tokens| (tokens, is_plain));
     }
     let (mut longest, mut is_exact) = (0, prompts.len() == 1);

@@ -13,12 +13,25 @@ const DIGITS: usize = 6;
 const IDS: std::ops::Range<u32> = 100..250;
 
 pub(super) fn put_before(endpoint: Endpoint, body: &mut Fields, round: Seed) {
-    let first = ["system", "instructions"].into_iter().find(|key| body.contains_key(*key));
-    let Some(input) = body.get_mut(first.unwrap_or(endpoint.input_key())) else { return };
-    let (rng, mut value) = (&mut round.rng(), serde_json::from_str(input.get()).unwrap_or(Value::Null));
-    let digits: String = (0..DIGITS).map(|_| format!(" {}", rng.random_range(0..10))).collect();
+    let first = ["system", "instructions"]
+        .into_iter()
+        .find(|key| body.contains_key(*key));
+    let Some(input) = body.get_mut(first.unwrap_or(endpoint.input_key())) else {
+        return;
+    };
+    let (rng, mut value) = (
+        &mut round.rng(),
+        serde_json::from_str(input.get()).unwrap_or(Value::Null),
+    );
+    let digits: String = (0..DIGITS)
+        .map(|_| format!(" {}", rng.random_range(0..10)))
+        .collect();
     let mark = format!("#{digits}\n");
-    let first = if value[0]["role"].is_string() { &mut value[0]["content"] } else { &mut value };
+    let first = if value[0]["role"].is_string() {
+        &mut value[0]["content"]
+    } else {
+        &mut value
+    };
     match first {
         Value::String(text) => text.insert_str(0, &mark),
         Value::Array(parts) if parts.first().is_some_and(Value::is_object) => {

@@ -29,7 +29,10 @@ pub(super) async fn usable_rows(
     profile: &Profile,
     limits: &Constraints,
 ) -> Result<UsableRows, SetupError> {
-    let (spec, context) = (&profile.workload, limits.context.map_or(u64::MAX, u64::from));
+    let (spec, context) = (
+        &profile.workload,
+        limits.context.map_or(u64::MAX, u64::from),
+    );
     let needed = counted_rows(profile).saturating_add(spare_rows(profile));
     let (mut rows, mut kept, mut skipped) = (file.rows, 0, 0);
     let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
@@ -37,17 +40,24 @@ pub(super) async fn usable_rows(
     let likely = (needed.saturating_mul(2).min(rows.len() as u64)) as usize;
     let cache_use = settle_cache_use(&mut rows[..likely], counts_all, profile, limits);
     let mark = (cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(Seed(0));
-    let rng = &mut Seed(profile.seed.unwrap_or(0)).with("output lengths", 0).rng();
+    let rng = &mut Seed(profile.seed.unwrap_or(0))
+        .with("output lengths", 0)
+        .rng();
     for position in 0..rows.len() {
         if kept as u64 == needed {
             break;
         }
         let row = &mut rows[position];
-        let own_output = Some(row.output).filter(|&length| length > 0 && spec.output_tokens.is_none());
+        let own_output =
+            Some(row.output).filter(|&length| length > 0 && spec.output_tokens.is_none());
         let fits = match &mut row.content {
             Content::Sizes(sizes) => {
                 row.output = own_output.unwrap_or_else(|| spec.output_lengths().draw(rng));
-                let output = if !spec.default_endpoint().generates() { 0 } else { row.output };
+                let output = if !spec.default_endpoint().generates() {
+                    0
+                } else {
+                    row.output
+                };
                 u64::from(sizes.prompt) + u64::from(output) <= context
             }
             Content::Literal(literal) => {
@@ -69,8 +79,9 @@ pub(super) async fn usable_rows(
                     outputs.push(own.unwrap_or_else(|| spec.output_lengths().draw(rng)));
                 }
                 let longest = measure(literal, outputs, mark, counts_all, profile, limits).await;
-                longest.map_err(|problem| SetupError::new(format!("{}:{}", file.name, row.line), problem))?
-                    <= context
+                longest.map_err(|problem| {
+                    SetupError::new(format!("{}:{}", file.name, row.line), problem)
+                })? <= context
             }
         };
         if fits {
@@ -90,7 +101,11 @@ pub(super) async fn usable_rows(
         ));
     }
     rows.truncate(kept);
-    Ok(UsableRows { rows, skipped, cache_use })
+    Ok(UsableRows {
+        rows,
+        skipped,
+        cache_use,
+    })
 }
 
 /// Finds what the rows share, and from that what the engines' caches may keep.
@@ -108,10 +123,17 @@ fn settle_cache_use(
     literals.first()?;
     // An encoder has no cache.
     literals.retain(|literal| literal.script.endpoint(&profile.workload).generates());
-    let overlaps =
-        sharing::overlaps(literals.iter().map(|literal| literal.script.leading_text()), is_thorough);
-    literals.iter_mut().zip(overlaps).for_each(|(literal, overlap)| literal.overlap = overlap);
-    let shares = literals.iter().any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);
+    let overlaps = sharing::overlaps(
+        literals.iter().map(|literal| literal.script.leading_text()),
+        is_thorough,
+    );
+    literals
+        .iter_mut()
+        .zip(overlaps)
+        .for_each(|(literal, overlap)| literal.overlap = overlap);
+    let shares = literals
+        .iter()
+        .any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);
     // A capture's own engine has seen all of it once already.
     let is_seen_before = repeats || !profile.load.replay.is_empty();
     Some(match profile.workload.cache {
@@ -135,20 +157,36 @@ async fn measure(
     let at_most = literal.script.bytes() as u64
         + outputs.iter().map(|&length| u64::from(length)).sum::<u64>()
         + TEMPLATE_ALLOWANCE;
-    let tokenizer = limits
-        .tokenizer
-        .as_ref()
-        .filter(|_| always_count || limits.context.is_some_and(|context| at_most > context.into()));
+    let tokenizer = limits.tokenizer.as_ref().filter(|_| {
+        always_count
+            || limits
+                .context
+                .is_some_and(|context| at_most > context.into())
+    });
     let mut longest = 0;
     for (turn, output) in outputs.into_iter().enumerate() {
         let (endpoint, body) = literal.body(turn, &profile.workload, mark);
         let prompts = literal::parse(endpoint, raw(&body).get())?.prompts;
-        check_vocabulary(endpoint.input_key(), &prompts, limits.vocabulary.unwrap_or(u32::MAX))
-            .map_err(|error| error.message)?;
+        check_vocabulary(
+            endpoint.input_key(),
+            &prompts,
+            limits.vocabulary.unwrap_or(u32::MAX),
+        )
+        .map_err(|error| error.message)?;
         let (tokens, is_exact) = literal::count(&prompts, &body, tokenizer).await;
         // Another API renders its messages in its own way.
-        literal.lengths.push((Some(tokens).filter(|_| is_exact && endpoint != Endpoint::Messages), output));
-        longest = longest.max(u64::from(tokens) + if !endpoint.generates() { 0 } else { output.into() });
+        literal.lengths.push((
+            Some(tokens).filter(|_| is_exact && endpoint != Endpoint::Messages),
+            output,
+        ));
+        longest = longest.max(
+            u64::from(tokens)
+                + if !endpoint.generates() {
+                    0
+                } else {
+                    output.into()
+                },
+        );
     }
     Ok(longest)
 }

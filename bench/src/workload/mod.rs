@@ -50,7 +50,10 @@ pub(crate) struct Seed(pub(crate) u64);
 
 impl Seed {
     pub(crate) fn with(self, purpose: &str, number: u64) -> Self {
-        Self(xxh3_64_with_seed(&number.to_le_bytes(), xxh3_64_with_seed(purpose.as_bytes(), self.0)))
+        Self(xxh3_64_with_seed(
+            &number.to_le_bytes(),
+            xxh3_64_with_seed(purpose.as_bytes(), self.0),
+        ))
     }
 
     /// ChaCha's output is fixed for good, unlike that of `StdRng`.
@@ -157,9 +160,11 @@ impl Workload {
     ) -> Result<Self, BenchError> {
         let spec = profile.workload.clone();
         let tokenizer = limits.tokenizer.as_ref();
-        let invents = file
-            .as_ref()
-            .is_none_or(|file| file.rows.iter().any(|row| matches!(row.content, Content::Sizes(_))));
+        let invents = file.as_ref().is_none_or(|file| {
+            file.rows
+                .iter()
+                .any(|row| matches!(row.content, Content::Sizes(_)))
+        });
         let words = match tokenizer.filter(|_| invents) {
             Some(tokenizer) => Words::find(tokenizer, limits.vocabulary).await?,
             None => None,
@@ -170,8 +175,11 @@ impl Workload {
             Endpoint::Rerank => Some("documents are text".to_owned()),
             _ => spec.corpus.as_ref().map(|_| "a corpus is text".to_owned()),
         };
-        let needs_text =
-            limits.text_only.as_ref().map(|name| format!("backend `{name}` takes only text")).or(needs_text);
+        let needs_text = limits
+            .text_only
+            .as_ref()
+            .map(|name| format!("backend `{name}` takes only text"))
+            .or(needs_text);
         if let Some(cause) = needs_text.filter(|_| invents && !words.has_text()) {
             let problem = format!(
                 "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, \
@@ -181,7 +189,12 @@ impl Workload {
         }
         if let Some((corpus, tokenizer)) = read_corpus(&spec)?.zip(tokenizer).filter(|_| invents) {
             let tokens = words.adopt(&corpus, tokenizer).await?;
-            if spec.prompt_lengths().longest().saturating_mul(spec.turn_count()) > tokens {
+            if spec
+                .prompt_lengths()
+                .longest()
+                .saturating_mul(spec.turn_count())
+                > tokens
+            {
                 tracing::warn!(
                     "the corpus has only {tokens} tokens, so a longer prompt repeats it, which flatters speculation"
                 );
@@ -204,12 +217,16 @@ impl Workload {
                 let usable = measure::usable_rows(file, profile, limits).await?;
                 (workload.rows, workload.skipped_rows, workload.cache_use) =
                     (usable.rows, usable.skipped, usable.cache_use);
-                let mut greeting =
-                    fields([("messages", serde_json::json!([{"role": "user", "content": "Hi"}]))]);
+                let mut greeting = fields([(
+                    "messages",
+                    serde_json::json!([{"role": "user", "content": "Hi"}]),
+                )]);
                 workload
                     .mark(Seed(0))
                     .inspect(|&round| mark::put_before(Endpoint::Chat, &mut greeting, round));
-                workload.template_tokens = count_chat(tokenizer, &greeting["messages"]).await.unwrap_or(0);
+                workload.template_tokens = count_chat(tokenizer, &greeting["messages"])
+                    .await
+                    .unwrap_or(0);
                 // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
                 if workload.cache_use.is_some() && profile.load.replay.is_empty() {
                     workload.rows_per_round = profile.base_requests().unwrap_or(0);
@@ -234,7 +251,9 @@ impl Workload {
         let (overhead, longest) = (self.composer.overhead(), self.composer.longest(spec));
         let problem = match limits.context {
             _ if spec.prompt_lengths().longest() <= overhead => {
-                format!("must be more than the {overhead} tokens that the template or BOS alone takes")
+                format!(
+                    "must be more than the {overhead} tokens that the template or BOS alone takes"
+                )
             }
             Some(context) if longest > context.into() => format!(
                 "with the output, a request can need {longest} tokens, and the shortest context among the \
@@ -259,10 +278,17 @@ impl Workload {
             Content::Literal(literal) => Some(literal),
             Content::Sizes(_) => None,
         });
-        let delays =
-            Vec::from_iter(literals.flat_map(|it| (1..it.turn_count()).map(|turn| it.script.delay(turn))));
-        let all: Duration = delays.iter().map(|delay| delay.unwrap_or(self.spec.think_time)).sum();
-        delays.iter().any(Option::is_some).then(|| all / delays.len() as u32)
+        let delays = Vec::from_iter(
+            literals.flat_map(|it| (1..it.turn_count()).map(|turn| it.script.delay(turn))),
+        );
+        let all: Duration = delays
+            .iter()
+            .map(|delay| delay.unwrap_or(self.spec.think_time))
+            .sum();
+        delays
+            .iter()
+            .any(Option::is_some)
+            .then(|| all / delays.len() as u32)
     }
 
     /// How many conversations there are before they repeat. `None` if they never do.
@@ -272,15 +298,19 @@ impl Workload {
 
     /// Whether an engine will get some of a file's own text twice, with nothing to tell the two apart.
     pub(crate) fn repeats_prompts(&self, profile: &Profile) -> bool {
-        let is_unmarked =
-            matches!(self.cache_use, Some(CacheUse::Unneeded | CacheUse::Off | CacheUse::WithinRounds));
+        let is_unmarked = matches!(
+            self.cache_use,
+            Some(CacheUse::Unneeded | CacheUse::Off | CacheUse::WithinRounds)
+        );
         is_unmarked && goes_through_again(profile, self.rows.len() as u64)
     }
 
     /// When a trace's row arrives, counted from its first.
     pub(crate) fn arrival(&self, row: u64) -> Option<Duration> {
         let first = self.rows.first()?.at_micros;
-        Some(Duration::from_micros(self.rows.get(row as usize)?.at_micros.abs_diff(first)))
+        Some(Duration::from_micros(
+            self.rows.get(row as usize)?.at_micros.abs_diff(first),
+        ))
     }
 
     pub(crate) fn conversation(
@@ -298,16 +328,23 @@ impl Workload {
         // A file that is gone through again counts as new, as it would in another round.
         let (row, pass) = match place {
             _ if count == 0 => (None, 0),
-            Place::Counted(seq) => {
-                (Some((round.stretch.wrapping_mul(self.rows_per_round) % count + seq) % count), seq / count)
-            }
+            Place::Counted(seq) => (
+                Some((round.stretch.wrapping_mul(self.rows_per_round) % count + seq) % count),
+                seq / count,
+            ),
             Place::Uncounted(number) => {
-                let from_end =
-                    (round.stretch * self.uncounted_rows.div_ceil(8) + number) % self.uncounted_rows;
-                (Some(count - 1 - from_end), FIRST_UNCOUNTED + number / self.uncounted_rows)
+                let from_end = (round.stretch * self.uncounted_rows.div_ceil(8) + number)
+                    % self.uncounted_rows;
+                (
+                    Some(count - 1 - from_end),
+                    FIRST_UNCOUNTED + number / self.uncounted_rows,
+                )
             }
         };
-        let (row, shared) = (row.map(|row| &self.rows[row as usize]), round.fresh.with("pass", pass));
+        let (row, shared) = (
+            row.map(|row| &self.rows[row as usize]),
+            round.fresh.with("pass", pass),
+        );
         let (mut turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
             None => self.composer.invent(spec, round.prompts, seq, form)?,
             Some((Content::Literal(literal), _)) => (
@@ -315,24 +352,41 @@ impl Workload {
                 literal.overlap != Overlap::None,
             ),
             Some((Content::Sizes(sizes), output)) => {
-                let turn =
-                    self.composer.follow_trace(sizes, output, round.prompts.with("pass", pass), seq, form)?;
+                let turn = self.composer.follow_trace(
+                    sizes,
+                    output,
+                    round.prompts.with("pass", pass),
+                    seq,
+                    form,
+                )?;
                 (vec![turn], !sizes.blocks.is_empty())
             }
         };
         if let Some(folder) = &self.image_folder {
-            turns.iter_mut().try_for_each(|turn| images::inline(&mut turn.fields, folder))?;
+            turns
+                .iter_mut()
+                .try_for_each(|turn| images::inline(&mut turn.fields, folder))?;
         }
         let own = shared.with("conversation", seq);
         let scope = |turn: usize| match (spec.cache, self.cache_use) {
             (Some(true), _) => None,
-            (_, Some(CacheUse::Off)) => {
-                Some(CacheScope { id: own.with("turn", turn as u64), is_shared: false })
-            }
-            _ if shares_prefix => Some(CacheScope { id: shared, is_shared: true }),
-            _ => Some(CacheScope { id: own, is_shared: turn > 0 }),
+            (_, Some(CacheUse::Off)) => Some(CacheScope {
+                id: own.with("turn", turn as u64),
+                is_shared: false,
+            }),
+            _ if shares_prefix => Some(CacheScope {
+                id: shared,
+                is_shared: true,
+            }),
+            _ => Some(CacheScope {
+                id: own,
+                is_shared: turn > 0,
+            }),
         };
-        Ok(Conversation { cache_scopes: (0..turns.len()).map(scope).collect(), turns })
+        Ok(Conversation {
+            cache_scopes: (0..turns.len()).map(scope).collect(),
+            turns,
+        })
     }
 
     fn mark(&self, round: Seed) -> Option<Seed> {
@@ -342,13 +396,17 @@ impl Workload {
 
 /// The start of the text that prompts are cut from.
 pub(crate) fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupError> {
-    let Some(path) = spec.corpus_file() else { return Ok(spec.corpus.as_ref().map(|_| CORPUS.to_owned())) };
+    let Some(path) = spec.corpus_file() else {
+        return Ok(spec.corpus.as_ref().map(|_| CORPUS.to_owned()));
+    };
     let mut bytes = Vec::new();
     open_text(path)?
         .take(MAX_CORPUS_BYTES)
         .read_to_end(&mut bytes)
         .map_err(|error| SetupError::new(path.display(), error))?;
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let text = String::from_utf8_lossy(&bytes)
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
     if text.trim().is_empty() || text.contains('\0') {
         return Err(SetupError::new(path.display(), "is empty, or is not text"));
     }
@@ -359,10 +417,19 @@ pub(crate) fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupEr
 fn goes_through_again(profile: &Profile, rows: u64) -> bool {
     let (load, rounds) = (&profile.load, profile.most_rounds());
     // Without a count, a round takes the whole file, or as much as it has time for.
-    let per_round = profile.base_requests().unwrap_or(if load.duration.is_some() { u64::MAX } else { rows });
+    let per_round = profile
+        .base_requests()
+        .unwrap_or(if load.duration.is_some() {
+            u64::MAX
+        } else {
+            rows
+        });
     let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
     starts_over
-        || per_round.saturating_mul(rounds.into()).saturating_add(demand::spare_rows(profile).min(1)) > rows
+        || per_round
+            .saturating_mul(rounds.into())
+            .saturating_add(demand::spare_rows(profile).min(1))
+            > rows
 }
 
 pub(crate) fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {
@@ -370,11 +437,17 @@ pub(crate) fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {
 }
 
 fn fields<const N: usize>(members: [(&str, Value); N]) -> Fields {
-    members.into_iter().map(|(key, value)| (key.to_owned(), raw(&value))).collect()
+    members
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), raw(&value)))
+        .collect()
 }
 
 /// `None` without a tokenizer that has a template.
-async fn count_chat(tokenizer: Option<&Tokenizer>, messages: &(impl Serialize + Sync)) -> Option<u32> {
+async fn count_chat(
+    tokenizer: Option<&Tokenizer>,
+    messages: &(impl Serialize + Sync),
+) -> Option<u32> {
     let mut body = Object::default();
     body.set("messages", messages);
     Some(tokenizer?.encode_chat(&body).await.ok()?.len() as u32)

@@ -17,25 +17,46 @@ pub(super) enum Overlap {
 }
 
 /// `is_thorough` finds where each overlap ends, which takes memory in proportion to the text.
-pub(super) fn overlaps(texts: impl Iterator<Item = String> + Clone, is_thorough: bool) -> Vec<Overlap> {
-    let depth = if is_thorough { usize::MAX } else { FEWEST_SHARED_BLOCKS };
+pub(super) fn overlaps(
+    texts: impl Iterator<Item = String> + Clone,
+    is_thorough: bool,
+) -> Vec<Overlap> {
+    let depth = if is_thorough {
+        usize::MAX
+    } else {
+        FEWEST_SHARED_BLOCKS
+    };
     let prefixes = |text: &str| -> Vec<u64> {
         let extend = |hash: &mut u64, block| {
             *hash = xxh3_64_with_seed(block, *hash);
             Some(*hash)
         };
-        text.as_bytes().chunks_exact(BLOCK_BYTES).take(depth).scan(0, extend).collect()
+        text.as_bytes()
+            .chunks_exact(BLOCK_BYTES)
+            .take(depth)
+            .scan(0, extend)
+            .collect()
     };
     let mut is_shared = HashMap::new();
     for prefix in texts.clone().flat_map(|text| prefixes(&text)) {
-        is_shared.entry(prefix).and_modify(|is_shared| *is_shared = true).or_insert(false);
+        is_shared
+            .entry(prefix)
+            .and_modify(|is_shared| *is_shared = true)
+            .or_insert(false);
     }
     let overlap = |text: String| {
-        let blocks = prefixes(&text).iter().take_while(|prefix| is_shared[prefix]).count();
+        let blocks = prefixes(&text)
+            .iter()
+            .take_while(|prefix| is_shared[prefix])
+            .count();
         // The overlap may reach into the next block, and a word may straddle that block's end.
         let own = &text[text.ceil_char_boundary((blocks + 1) * BLOCK_BYTES)..];
         let own_words = is_thorough.then(|| own.split_whitespace().skip(1).count() as u32);
-        if blocks < FEWEST_SHARED_BLOCKS { Overlap::None } else { Overlap::Prefix { own_words } }
+        if blocks < FEWEST_SHARED_BLOCKS {
+            Overlap::None
+        } else {
+            Overlap::Prefix { own_words }
+        }
     };
     texts.map(overlap).collect()
 }
@@ -53,7 +74,13 @@ mod tests {
             "abc ".repeat(15) + "three four",
         ];
         let prefix = |own_words| Overlap::Prefix { own_words };
-        assert_eq!(overlaps(texts.iter().cloned(), true), [prefix(Some(11)), prefix(Some(0)), Overlap::None]);
-        assert_eq!(overlaps(texts.iter().cloned(), false), [prefix(None), prefix(None), Overlap::None]);
+        assert_eq!(
+            overlaps(texts.iter().cloned(), true),
+            [prefix(Some(11)), prefix(Some(0)), Overlap::None]
+        );
+        assert_eq!(
+            overlaps(texts.iter().cloned(), false),
+            [prefix(None), prefix(None), Overlap::None]
+        );
     }
 }

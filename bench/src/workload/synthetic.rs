@@ -25,18 +25,30 @@ pub(super) struct Composer {
 }
 
 impl Composer {
-    pub(super) async fn new(words: Words, spec: &WorkloadSpec, tokenizer: Option<&Tokenizer>) -> Self {
+    pub(super) async fn new(
+        words: Words,
+        spec: &WorkloadSpec,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Self {
         let verifier = match tokenizer {
             Some(Tokenizer::Local(local)) => Some(local.clone()),
             _ => None,
         };
-        let mut composer =
-            Self { words, endpoint: spec.default_endpoint(), template_tokens: Vec::new(), verifier };
+        let mut composer = Self {
+            words,
+            endpoint: spec.default_endpoint(),
+            template_tokens: Vec::new(),
+            verifier,
+        };
         if composer.endpoint == Endpoint::Chat && composer.words.has_text() {
             for messages in (1..2 * spec.turn_count()).step_by(2) {
                 let sample = composer.messages(&vec![vec![0]; messages as usize]);
-                let Some(tokens) = count_chat(tokenizer, &sample).await else { break };
-                composer.template_tokens.push(tokens.saturating_sub(messages));
+                let Some(tokens) = count_chat(tokenizer, &sample).await else {
+                    break;
+                };
+                composer
+                    .template_tokens
+                    .push(tokens.saturating_sub(messages));
             }
         }
         composer
@@ -52,8 +64,15 @@ impl Composer {
 
     /// The most tokens that the last turn can need, output included.
     pub(super) fn longest(&self, spec: &WorkloadSpec) -> u64 {
-        let output = if !self.endpoint.generates() { 0 } else { spec.output_lengths().longest() };
-        let later_template = self.template_tokens.last().map_or(0, |all| all.saturating_sub(self.overhead()));
+        let output = if !self.endpoint.generates() {
+            0
+        } else {
+            spec.output_lengths().longest()
+        };
+        let later_template = self
+            .template_tokens
+            .last()
+            .map_or(0, |all| all.saturating_sub(self.overhead()));
         u64::from(spec.turn_count()) * u64::from(spec.prompt_lengths().longest() + output)
             + u64::from(later_template)
     }
@@ -70,29 +89,41 @@ impl Composer {
         if self.endpoint == Endpoint::Rerank || spec.batch_size() > 1 {
             return Ok((vec![self.batch(spec, rng, form)?], false));
         }
-        let own_words = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
+        let own_words = spec
+            .prompt_lengths()
+            .draw(rng)
+            .saturating_sub(self.overhead())
+            .max(1);
         // At least the last word is the request's own.
         let shared = if rng.random_bool(spec.prefix_hit_rate.unwrap_or(1.0)) {
             spec.prefix_tokens.min(own_words - 1)
         } else {
             0
         };
-        let group = round.with("prefix", rng.random_range(0..spec.prefix_groups.map_or(1, u64::from)));
+        let group = round.with(
+            "prefix",
+            rng.random_range(0..spec.prefix_groups.map_or(1, u64::from)),
+        );
         let mut first: Vec<Word> = self.words.draw(shared, &mut group.rng());
         first.extend(self.words.draw(own_words - shared, rng));
 
         let (mut history, mut turns) = (vec![first], Vec::<Turn>::new());
         let mut cached = Some(self.overhead() + shared)
             .filter(|_| self.endpoint != Endpoint::Chat || !self.template_tokens.is_empty());
-        let pictures = spec.images.into_iter().flat_map(|images| (0..images.count).map(move |_| images));
+        let pictures = spec
+            .images
+            .into_iter()
+            .flat_map(|images| (0..images.count).map(move |_| images));
         let pictures = Vec::from_iter(pictures.map(|images| images::invent(images, rng)));
         loop {
             let output = spec.output_lengths().draw(rng);
             let mut turn = self.turn(&history, output, cached, form)?;
             if !pictures.is_empty() {
                 let mut messages = self.messages(&history);
-                let mut content =
-                    literal::content(messages[0]["content"].as_str().unwrap_or_default(), &pictures);
+                let mut content = literal::content(
+                    messages[0]["content"].as_str().unwrap_or_default(),
+                    &pictures,
+                );
                 // A shared prefix must come first to be one.
                 content
                     .as_array_mut()
@@ -114,21 +145,36 @@ impl Composer {
     }
 
     /// Texts to embed, or documents to rank against a query.
-    fn batch(&self, spec: &WorkloadSpec, rng: &mut impl Rng, form: PromptForm) -> Result<Turn, BenchError> {
+    fn batch(
+        &self,
+        spec: &WorkloadSpec,
+        rng: &mut impl Rng,
+        form: PromptForm,
+    ) -> Result<Turn, BenchError> {
         let ranks = self.endpoint == Endpoint::Rerank;
         let form = if ranks { PromptForm::Text } else { form };
         let (mut inputs, mut tokens) = (Vec::new(), 0);
         for _ in 0..spec.batch_size() {
-            let length = spec.prompt_lengths().draw(rng).saturating_sub(self.overhead()).max(1);
+            let length = spec
+                .prompt_lengths()
+                .draw(rng)
+                .saturating_sub(self.overhead())
+                .max(1);
             inputs.push(self.prompt(&self.words.draw(length, rng), form)?);
             tokens += length + self.overhead();
         }
         let mut body = fields([(self.endpoint.input_key(), inputs.into())]);
         if ranks {
-            body.extend(fields([("query", self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?)]));
+            body.extend(fields([(
+                "query",
+                self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?,
+            )]));
         }
         // How a query is joined to each document is the engine's affair.
-        Ok(Turn { prompt_tokens: Some(tokens).filter(|_| !ranks), ..Turn::new(self.endpoint, body) })
+        Ok(Turn {
+            prompt_tokens: Some(tokens).filter(|_| !ranks),
+            ..Turn::new(self.endpoint, body)
+        })
     }
 
     /// Rows that share block ids get the same words there, within one round.
@@ -144,11 +190,19 @@ impl Composer {
         let (mut words, mut left) = (Vec::with_capacity(length as usize), length);
         for &block in &row.blocks {
             let wanted = row.block_tokens.min(left);
-            words.extend(self.words.draw(wanted, &mut round.with("block", block.into()).rng()));
+            words.extend(
+                self.words
+                    .draw(wanted, &mut round.with("block", block.into()).rng()),
+            );
             left -= wanted;
         }
         words.extend(self.words.draw(left, &mut round.with("request", seq).rng()));
-        self.turn(&[words], output, row.blocks.is_empty().then(|| self.overhead()), form)
+        self.turn(
+            &[words],
+            output,
+            row.blocks.is_empty().then(|| self.overhead()),
+            form,
+        )
     }
 
     fn turn(
@@ -158,16 +212,29 @@ impl Composer {
         planned_cache: Option<u32>,
         form: PromptForm,
     ) -> Result<Turn, BenchError> {
-        let word_count = history.iter().map(|words| self.words.length(words)).sum::<u32>();
+        let word_count = history
+            .iter()
+            .map(|words| self.words.length(words))
+            .sum::<u32>();
         let (input, prompt_tokens) = match self.endpoint {
             Endpoint::Chat => (
                 self.messages(history),
-                self.template_tokens.get(history.len() / 2).map(|template| template + word_count),
+                self.template_tokens
+                    .get(history.len() / 2)
+                    .map(|template| template + word_count),
             ),
-            _ => (self.prompt(&history[0], form)?, Some(word_count + self.words.frame_length())),
+            _ => (
+                self.prompt(&history[0], form)?,
+                Some(word_count + self.words.frame_length()),
+            ),
         };
         let bare = Turn::new(self.endpoint, fields([(self.endpoint.input_key(), input)]));
-        Ok(Turn { prompt_tokens, output_tokens: output, planned_cache, ..bare })
+        Ok(Turn {
+            prompt_tokens,
+            output_tokens: output,
+            planned_cache,
+            ..bare
+        })
     }
 
     fn prompt(&self, words: &[Word], form: PromptForm) -> Result<Value, BenchError> {
@@ -178,7 +245,8 @@ impl Composer {
         let text = self.words.prompt_text(words);
         match &self.verifier {
             Some(tokenizer) if tokenizer.encode(&text, true)? != ids => Err(BenchError::Failed(
-                "this tokenizer merges across words, so a text prompt cannot be made token-exact".to_owned(),
+                "this tokenizer merges across words, so a text prompt cannot be made token-exact"
+                    .to_owned(),
             )),
             _ => Ok(text.into()),
         }
@@ -186,7 +254,12 @@ impl Composer {
 
     fn messages(&self, history: &[Vec<Word>]) -> Value {
         let roles = ["user", "assistant"].into_iter().cycle();
-        let contents = history.iter().map(|words| format!("{LEAD_IN}{}", self.words.text(words)));
-        roles.zip(contents).map(|(role, content)| json!({"role": role, "content": content})).collect()
+        let contents = history
+            .iter()
+            .map(|words| format!("{LEAD_IN}{}", self.words.text(words)));
+        roles
+            .zip(contents)
+            .map(|(role, content)| json!({"role": role, "content": content}))
+            .collect()
     }
 }

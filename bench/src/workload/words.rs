@@ -52,7 +52,10 @@ impl Words {
     pub(super) fn ids_only(vocabulary: Option<u32>) -> Self {
         let end = vocabulary.unwrap_or(BLIND_IDS.end).clamp(1, BLIND_IDS.end);
         let ids = (BLIND_IDS.start.min(end / 2)..end).collect();
-        Self { ids, ..Self::default() }
+        Self {
+            ids,
+            ..Self::default()
+        }
     }
 
     /// `None` if the tokenizer has too few such words.
@@ -60,12 +63,21 @@ impl Words {
         tokenizer: &Tokenizer,
         vocabulary: Option<u32>,
     ) -> Result<Option<Self>, ApiError> {
-        let wanted = if matches!(tokenizer, Tokenizer::Local(_)) { LOCAL_POOL } else { ENGINE_POOL };
+        let wanted = if matches!(tokenizer, Tokenizer::Local(_)) {
+            LOCAL_POOL
+        } else {
+            ENGINE_POOL
+        };
         let size = u64::from(vocabulary.unwrap_or(BLIND_IDS.end));
         let (before, after) = tokenizer.frame();
-        let mut words = Self { before: before.to_vec(), after: after.to_vec(), ..Self::default() };
-        let candidates =
-            (0..size).take(wanted * CANDIDATES_PER_WORD).map(|step| (step * STRIDE % size) as u32);
+        let mut words = Self {
+            before: before.to_vec(),
+            after: after.to_vec(),
+            ..Self::default()
+        };
+        let candidates = (0..size)
+            .take(wanted * CANDIDATES_PER_WORD)
+            .map(|step| (step * STRIDE % size) as u32);
         let mut trials = stream::iter(candidates)
             .map(|id| async move {
                 let twice = [before, &[id, id], after].concat();
@@ -111,21 +123,36 @@ impl Words {
     }
 
     /// From now on, what is drawn is cut from this text. Returns its length in tokens.
-    pub(super) async fn adopt(&mut self, corpus: &str, tokenizer: &Tokenizer) -> Result<u32, BenchError> {
-        let most = if matches!(tokenizer, Tokenizer::Local(_)) { usize::MAX } else { ENGINE_CORPUS_WORDS };
+    pub(super) async fn adopt(
+        &mut self,
+        corpus: &str,
+        tokenizer: &Tokenizer,
+    ) -> Result<u32, BenchError> {
+        let most = if matches!(tokenizer, Tokenizer::Local(_)) {
+            usize::MAX
+        } else {
+            ENGINE_CORPUS_WORDS
+        };
         let (spaced, mut known) = (format!(" {}", corpus.trim()), IndexSet::new());
-        let numbered =
-            split_before_words(&spaced).take(most).map(|word| known.insert_full(word).0 + self.ids.len());
+        let numbered = split_before_words(&spaced)
+            .take(most)
+            .map(|word| known.insert_full(word).0 + self.ids.len());
         self.prose = numbered.map(|word| word as Word).collect();
         let skip = usize::from(self.drops_first_space);
-        let encodings = Vec::from_iter(known.iter().map(|word| tokenizer.encode(&word[skip..], false)));
+        let encodings = Vec::from_iter(
+            known
+                .iter()
+                .map(|word| tokenizer.encode(&word[skip..], false)),
+        );
         self.pieces = stream::iter(encodings).buffered(4).try_collect().await?;
         self.texts.extend(known.into_iter().map(str::to_owned));
         let tokens = self.length(&self.prose);
         if tokens as usize > MAX_TOKENS_PER_WORD * self.prose.len() || tokens == 0 {
-            return Err(
-                SetupError::new("`workload.corpus`", "needs text with spaces between its words").into()
-            );
+            return Err(SetupError::new(
+                "`workload.corpus`",
+                "needs text with spaces between its words",
+            )
+            .into());
         }
         Ok(tokens)
     }
@@ -141,18 +168,27 @@ impl Words {
             });
             stretch.extend(fitting);
         }
-        let opening = (self.length(&stretch)..tokens).map(|_| rng.random_range(0..self.ids.len() as Word));
+        let opening =
+            (self.length(&stretch)..tokens).map(|_| rng.random_range(0..self.ids.len() as Word));
         opening.chain(stretch).collect()
     }
 
     pub(super) fn length(&self, words: &[Word]) -> u32 {
-        words.iter().map(|word| self.ids_of(word).len() as u32).sum()
+        words
+            .iter()
+            .map(|word| self.ids_of(word).len() as u32)
+            .sum()
     }
 
     /// With the BOS, since engines add none to ids.
     pub(super) fn ids(&self, words: &[Word]) -> Vec<u32> {
         let ids = words.iter().flat_map(|word| self.ids_of(word));
-        self.before.iter().chain(ids).chain(&self.after).copied().collect()
+        self.before
+            .iter()
+            .chain(ids)
+            .chain(&self.after)
+            .copied()
+            .collect()
     }
 
     fn ids_of(&self, &word: &Word) -> &[u32] {
@@ -164,13 +200,20 @@ impl Words {
 
     /// To follow other text.
     pub(super) fn text(&self, words: &[Word]) -> String {
-        words.iter().map(|&word| self.texts[word as usize].as_str()).collect()
+        words
+            .iter()
+            .map(|&word| self.texts[word as usize].as_str())
+            .collect()
     }
 
     /// To stand alone.
     pub(super) fn prompt_text(&self, words: &[Word]) -> String {
         let text = self.text(words);
-        if self.drops_first_space { text.trim_start().to_owned() } else { text }
+        if self.drops_first_space {
+            text.trim_start().to_owned()
+        } else {
+            text
+        }
     }
 }
 
@@ -181,5 +224,7 @@ fn split_before_words(text: &str) -> impl Iterator<Item = &str> {
     let cuts = cuts.filter(move |&at| {
         is_solid(text[..at].chars().next_back()) && is_solid(text[at + 1..].chars().next())
     });
-    cuts.chain([text.len()]).scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end]))
+    cuts.chain([text.len()]).scan(0, |start, end| {
+        Some(&text[std::mem::replace(start, end)..end])
+    })
 }

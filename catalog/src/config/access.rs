@@ -19,7 +19,10 @@ pub struct ApiKey {
 impl ApiKey {
     /// Empty if the variable that should hold it is not set, which the config's check refuses.
     pub fn secret(&self) -> String {
-        self.secret.clone().or_else(|| std::env::var(self.env.as_ref()?).ok()).unwrap_or_default()
+        self.secret
+            .clone()
+            .or_else(|| std::env::var(self.env.as_ref()?).ok())
+            .unwrap_or_default()
     }
 }
 
@@ -44,12 +47,23 @@ enum ApiKeyForm {
 impl From<ApiKeyForm> for ApiKey {
     fn from(form: ApiKeyForm) -> Self {
         match form {
-            ApiKeyForm::Plain(key) => {
-                Self { secret: Some(key), env: None, requests_per_minute: None, name: None }
-            }
-            ApiKeyForm::Table { key, env, requests_per_minute, name } => {
-                Self { secret: key, env, requests_per_minute, name }
-            }
+            ApiKeyForm::Plain(key) => Self {
+                secret: Some(key),
+                env: None,
+                requests_per_minute: None,
+                name: None,
+            },
+            ApiKeyForm::Table {
+                key,
+                env,
+                requests_per_minute,
+                name,
+            } => Self {
+                secret: key,
+                env,
+                requests_per_minute,
+                name,
+            },
         }
     }
 }

@@ -82,7 +82,9 @@ fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<E
     }
 }
 
-fn some_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PromptForm>, D::Error> {
+fn some_any_case<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<PromptForm>, D::Error> {
     any_case(deserializer).map(Some)
 }
 

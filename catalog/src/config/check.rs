@@ -22,17 +22,32 @@ impl Config {
             ));
         }
         if let Some(position) = self.api_keys.iter().position(|key| key.secret().is_empty()) {
-            return Err(self.error(&format!("api_keys.{position}"), "is empty, or its variable is not set"));
+            return Err(self.error(
+                &format!("api_keys.{position}"),
+                "is empty, or its variable is not set",
+            ));
         }
         if self
             .listen
             .rsplit_once(':')
             .is_none_or(|(host, port)| host.is_empty() || port.parse::<u16>().is_err())
         {
-            return Err(self.error("listen", "must be a host and a port, such as 127.0.0.1:8080"));
+            return Err(self.error(
+                "listen",
+                "must be a host and a port, such as 127.0.0.1:8080",
+            ));
         }
-        let Timeouts { connect, first_token, idle, queue, headers, body, client_read, drain: _, keep_alive } =
-            self.timeouts;
+        let Timeouts {
+            connect,
+            first_token,
+            idle,
+            queue,
+            headers,
+            body,
+            client_read,
+            drain: _,
+            keep_alive,
+        } = self.timeouts;
         let waits = [
             ("timeouts.connect", connect),
             ("timeouts.first_token", first_token),
@@ -44,7 +59,10 @@ impl Config {
             ("timeouts.keep_alive", keep_alive.unwrap_or(idle)),
             ("health.interval", self.health.interval),
         ];
-        if let Some((key, _)) = waits.iter().find(|(_, wait)| wait.is_zero() || *wait > LONGEST_WAIT) {
+        if let Some((key, _)) = waits
+            .iter()
+            .find(|(_, wait)| wait.is_zero() || *wait > LONGEST_WAIT)
+        {
             return Err(self.error(key, "must be more than zero, and at most a year"));
         }
         for (name, backend) in &self.backends {
@@ -58,7 +76,10 @@ impl Config {
         match &self.default_model {
             Some(name)
                 if !self.may_serve(name)
-                    && !self.models.values().any(|model| model.aliases.contains(name)) =>
+                    && !self
+                        .models
+                        .values()
+                        .any(|model| model.aliases.contains(name)) =>
             {
                 Err(self.error("default_model", format!("no backend serves `{name}`")))
             }
@@ -73,30 +94,41 @@ impl Config {
 
     /// A backend that names no model serves whatever its engine turns out to list.
     fn may_serve(&self, model: &str) -> bool {
-        self.backends.values().any(|backend| backend.model.as_deref().is_none_or(|name| name == model))
+        self.backends
+            .values()
+            .any(|backend| backend.model.as_deref().is_none_or(|name| name == model))
     }
 
     fn check_model(&self, name: &str, model: &ModelConfig) -> Result<(), Fault> {
         if !self.may_serve(name) {
             return Err(("", format!("no backend has `model = \"{name}\"`")));
         }
-        if let Some(unknown) = model.mirror.iter().find(|backend| !self.backends.contains_key(*backend)) {
-            return Err((".mirror", format!("there is no backend `{unknown}`")));
-        }
-        if let Some(other) = model
+        if let Some(unknown) = model
             .mirror
             .iter()
-            .find(|backend| self.backends[*backend].model.as_deref().is_some_and(|served| served != name))
+            .find(|backend| !self.backends.contains_key(*backend))
         {
+            return Err((".mirror", format!("there is no backend `{unknown}`")));
+        }
+        if let Some(other) = model.mirror.iter().find(|backend| {
+            self.backends[*backend]
+                .model
+                .as_deref()
+                .is_some_and(|served| served != name)
+        }) {
             return Err((".mirror", format!("backend `{other}` serves another model")));
         }
         let is_live = |(backend, config): (&String, &BackendConfig)| {
-            !model.mirror.contains(backend) && config.model.as_deref().is_none_or(|served| served == name)
+            !model.mirror.contains(backend)
+                && config.model.as_deref().is_none_or(|served| served == name)
         };
         if !self.backends.iter().any(is_live) {
             return Err((".mirror", "leaves no backend for live traffic".to_owned()));
         }
-        if model.mirror_share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+        if model
+            .mirror_share
+            .is_some_and(|share| !(0.0..=1.0).contains(&share))
+        {
             return Err((".mirror_share", "must be between 0 and 1".to_owned()));
         }
         if model.template == TemplateOwner::Gateway && model.tokenizer.is_none() {
@@ -106,7 +138,9 @@ impl Config {
             ));
         }
         let is_taken = |alias: &&String| {
-            self.backends.values().any(|backend| backend.model.as_ref() == Some(alias))
+            self.backends
+                .values()
+                .any(|backend| backend.model.as_ref() == Some(alias))
                 || self.models.iter().any(|(other, config)| {
                     other == *alias || (other != name && config.aliases.contains(alias))
                 })
@@ -122,7 +156,8 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
     if name.is_empty() || name.trim() != name || name.chars().any(char::is_control) {
         return Err((
             "",
-            "a name goes into a header: no control characters, and no space at either end".to_owned(),
+            "a name goes into a header: no control characters, and no space at either end"
+                .to_owned(),
         ));
     }
     let is_local = backend.engine == Some(Engine::Local);
@@ -134,7 +169,10 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         (".max_sequences", backend.max_sequences.is_some()),
         (".prefix_cache", backend.prefix_cache.is_some()),
     ];
-    if let Some((key, _)) = local_settings.into_iter().find(|(_, is_set)| *is_set && !is_local) {
+    if let Some((key, _)) = local_settings
+        .into_iter()
+        .find(|(_, is_set)| *is_set && !is_local)
+    {
         return Err((key, "is only for `engine = \"local\"`".to_owned()));
     }
     match (&backend.url, &backend.weights) {
@@ -151,22 +189,29 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
             }
         }
         (None, None) if is_local => {
-            return Err((".weights", "is missing: give a hub id, a folder or a GGUF".to_owned()));
+            return Err((
+                ".weights",
+                "is missing: give a hub id, a folder or a GGUF".to_owned(),
+            ));
         }
         (None, None) => return Err((".url", "is missing".to_owned())),
         (None, Some(_)) => {}
     }
     header_map(&backend.headers).map_err(|problem| (".headers", problem))?;
-    let amounts = backend.price.iter().flat_map(|price| [(".price", price.input), (".price", price.output)]);
+    let amounts = backend
+        .price
+        .iter()
+        .flat_map(|price| [(".price", price.input), (".price", price.output)]);
     let mut amounts = amounts.chain(backend.cost_per_hour.map(|cost| (".cost_per_hour", cost)));
     if let Some((key, _)) = amounts.find(|(_, amount)| !(amount.is_finite() && *amount >= 0.0)) {
         return Err((key, "must be 0 or more".to_owned()));
     }
     match &backend.api_key_env {
         // The name is left out, since a common slip is to put the key itself here.
-        Some(variable) if std::env::var(variable).unwrap_or_default().is_empty() => {
-            Err((".api_key_env", "must name an environment variable that is set".to_owned()))
-        }
+        Some(variable) if std::env::var(variable).unwrap_or_default().is_empty() => Err((
+            ".api_key_env",
+            "must name an environment variable that is set".to_owned(),
+        )),
         _ => Ok(()),
     }
 }

@@ -64,8 +64,14 @@ impl Timeouts {
 
     fn expired(&self, has_token: bool) -> ApiError {
         ApiError::timeout(match has_token {
-            true => format!("the stream was silent for {:?} (`timeouts.idle`)", self.idle),
-            false => format!("no first token within {:?} (`timeouts.first_token`)", self.first_token),
+            true => format!(
+                "the stream was silent for {:?} (`timeouts.idle`)",
+                self.idle
+            ),
+            false => format!(
+                "no first token within {:?} (`timeouts.first_token`)",
+                self.first_token
+            ),
         })
     }
 }
@@ -127,11 +133,18 @@ impl Default for Limits {
 
 impl Limits {
     pub fn request(&self) -> RequestLimits {
-        RequestLimits { json_depth: self.json_depth, prompts: self.prompts, choices: self.choices }
+        RequestLimits {
+            json_depth: self.json_depth,
+            prompts: self.prompts,
+            choices: self.choices,
+        }
     }
 
     pub fn reply(&self) -> ReplyLimits {
-        ReplyLimits { event_bytes: self.event_bytes, reply_bytes: self.reply_bytes }
+        ReplyLimits {
+            event_bytes: self.event_bytes,
+            reply_bytes: self.reply_bytes,
+        }
     }
 }
 
@@ -146,6 +159,9 @@ pub struct HealthConfig {
 
 impl Default for HealthConfig {
     fn default() -> Self {
-        Self { interval: Duration::from_secs(1), failures: const { NonZero::new(3).unwrap() } }
+        Self {
+            interval: Duration::from_secs(1),
+            failures: const { NonZero::new(3).unwrap() },
+        }
     }
 }

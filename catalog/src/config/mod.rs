@@ -112,7 +112,9 @@ impl Config {
         let origin = path.map_or(Self::default().origin, |path| path.display().to_string());
         let environment = Env::prefixed("PACELINE_").split("__").filter(|key| {
             let section = key.as_str().split('.').next().unwrap_or_default();
-            SECTIONS.iter().any(|known| section.eq_ignore_ascii_case(known))
+            SECTIONS
+                .iter()
+                .any(|known| section.eq_ignore_ascii_case(known))
         });
         let mut config = Self::overlaid(&text, environment.into(), origin)?;
         if let Some(folder) = path.and_then(Path::parent) {
@@ -130,19 +132,27 @@ impl Config {
     pub fn forget_routing(&mut self) {
         (self.default_model, self.api_keys) = (None, Vec::new());
         self.models.retain(|name, _| {
-            self.backends.values().any(|backend| backend.model.as_ref().is_none_or(|model| model == name))
+            self.backends
+                .values()
+                .any(|backend| backend.model.as_ref().is_none_or(|model| model == name))
         });
-        self.models.values_mut().for_each(|model| model.mirror.clear());
+        self.models
+            .values_mut()
+            .for_each(|model| model.mirror.clear());
     }
 
     /// Puts every combination in place of each backend that has `vary`.
     pub fn expand(&mut self) {
-        let each = |(name, mut backend): (String, BackendConfig)| match std::mem::take(&mut backend.variants)
-        {
+        let each = |(name, mut backend): (String, BackendConfig)| match std::mem::take(
+            &mut backend.variants,
+        ) {
             variants if variants.is_empty() => vec![(name, backend)],
             variants => variants,
         };
-        self.backends = std::mem::take(&mut self.backends).into_iter().flat_map(each).collect();
+        self.backends = std::mem::take(&mut self.backends)
+            .into_iter()
+            .flat_map(each)
+            .collect();
     }
 
     /// A config with this backend alone, which works from any folder.
@@ -150,11 +160,17 @@ impl Config {
     pub fn with_only(&self, backend: &BackendConfig) -> String {
         let absolute = |source: &String| {
             toml::Value::from(
-                std::fs::canonicalize(source).map_or(source.clone(), |path| path.display().to_string()),
+                std::fs::canonicalize(source)
+                    .map_or(source.clone(), |path| path.display().to_string()),
             )
         };
         let (mut file, mut table) = (self.shared_tables.clone(), backend.written.table.clone());
-        table.extend(backend.weights.as_ref().map(|weights| ("weights".to_owned(), absolute(weights))));
+        table.extend(
+            backend
+                .weights
+                .as_ref()
+                .map(|weights| ("weights".to_owned(), absolute(weights))),
+        );
         table.extend(
             backend
                 .url
@@ -162,14 +178,19 @@ impl Config {
                 .filter(|_| backend.weights.is_none() && backend.api_base.is_none())
                 .map(|url| ("url".to_owned(), url.into())),
         );
-        let tokenizers =
-            self.models.iter().filter(|(name, _)| backend.model.as_ref().is_none_or(|own| own == *name));
+        let tokenizers = self
+            .models
+            .iter()
+            .filter(|(name, _)| backend.model.as_ref().is_none_or(|own| own == *name));
         let models: toml::Table = tokenizers
             .filter_map(|(name, model)| {
                 Some((
                     name.clone(),
-                    toml::Table::from_iter([("tokenizer".to_owned(), absolute(model.tokenizer.as_ref()?))])
-                        .into(),
+                    toml::Table::from_iter([(
+                        "tokenizer".to_owned(),
+                        absolute(model.tokenizer.as_ref()?),
+                    )])
+                    .into(),
                 ))
             })
             .collect();
@@ -190,10 +211,15 @@ impl Config {
         }
 
         let read = |text: &str| {
-            let figment = environment.iter().cloned().fold(Figment::from(Toml::string(text)), Figment::merge);
+            let figment = environment
+                .iter()
+                .cloned()
+                .fold(Figment::from(Toml::string(text)), Figment::merge);
             let mut config = extract::<Self>(&figment, &origin)?;
-            for (name, backend) in
-                config.backends.iter_mut().filter(|(_, backend)| backend.api_base.is_some())
+            for (name, backend) in config
+                .backends
+                .iter_mut()
+                .filter(|(_, backend)| backend.api_base.is_some())
             {
                 if std::mem::replace(&mut backend.url, backend.api_base.clone()).is_some() {
                     return Err(SetupError::new(
@@ -207,46 +233,84 @@ impl Config {
         // figment sorts tables, but the first backend is the baseline and the first to fail over from.
         let order = toml::from_str::<Order>(text).unwrap_or_default().backends;
         let (mut file, mut all) = (text.parse::<toml::Table>().unwrap_or_default(), Vec::new());
-        for (name, table) in
-            file.get_mut("backends").and_then(toml::Value::as_table_mut).into_iter().flatten()
+        for (name, table) in file
+            .get_mut("backends")
+            .and_then(toml::Value::as_table_mut)
+            .into_iter()
+            .flatten()
         {
-            let Some(table) = table.as_table_mut() else { continue };
+            let Some(table) = table.as_table_mut() else {
+                continue;
+            };
             let names = Vec::from_iter(order.get(name).into_iter().flat_map(|own| own.vary.keys()));
-            let combinations = vary::combinations(name, table.clone(), &names)
-                .map_err(|problem| SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem))?;
+            let combinations =
+                vary::combinations(name, table.clone(), &names).map_err(|problem| {
+                    SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem)
+                })?;
             table.clone_from(&combinations[0].1.table);
             all.push(combinations);
         }
-        let mut config = if all.is_empty() { read(text) } else { read(&file.to_string()) }?;
+        let mut config = if all.is_empty() {
+            read(text)
+        } else {
+            read(&file.to_string())
+        }?;
         for combinations in all {
             let (name, first) = (combinations[0].1.name.clone(), combinations[0].1.clone());
-            for (own, written) in combinations.into_iter().filter(|_| !first.settings.is_empty()) {
+            for (own, written) in combinations
+                .into_iter()
+                .filter(|_| !first.settings.is_empty())
+            {
                 let alone = toml::Table::from_iter([(name.clone(), written.table.clone().into())]);
-                let mut variant =
-                    read(&toml::Table::from_iter([("backends".to_owned(), alone.into())]).to_string())?;
+                let mut variant = read(
+                    &toml::Table::from_iter([("backends".to_owned(), alone.into())]).to_string(),
+                )?;
                 let variant = variant.backends.swap_remove(&name).unwrap_or_default();
-                config.backends[&name].variants.push((own, BackendConfig { written, ..variant }));
+                config.backends[&name]
+                    .variants
+                    .push((own, BackendConfig { written, ..variant }));
             }
             config.backends[&name].written = first;
         }
-        config.shared_tables =
-            file.into_iter().filter(|(key, _)| ["timeouts", "limits"].contains(&key.as_str())).collect();
+        config.shared_tables = file
+            .into_iter()
+            .filter(|(key, _)| ["timeouts", "limits"].contains(&key.as_str()))
+            .collect();
         config.origin = origin;
-        config.backends.sort_by_cached_key(|name, _| order.get_index_of(name).unwrap_or(usize::MAX));
+        config
+            .backends
+            .sort_by_cached_key(|name, _| order.get_index_of(name).unwrap_or(usize::MAX));
         Ok(config)
     }
 
     fn resolve_paths(&mut self, folder: &Path) {
-        let tls = self.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]);
+        let tls = self
+            .tls
+            .iter_mut()
+            .flat_map(|tls| [&mut tls.cert, &mut tls.key]);
         let capture = self.capture.iter_mut().map(|capture| &mut capture.path);
-        for path in tls.chain(capture).chain(&mut self.request_log).chain(&mut self.upstream_ca) {
+        for path in tls
+            .chain(capture)
+            .chain(&mut self.request_log)
+            .chain(&mut self.upstream_ca)
+        {
             *path = folder.join(&path);
         }
         // These may be hub ids instead.
-        let tokenizers = self.models.values_mut().flat_map(|model| &mut model.tokenizer);
-        let weights = self.backends.values_mut().flat_map(|BackendConfig { weights, variants, .. }| {
-            variants.iter_mut().flat_map(|(_, variant)| &mut variant.weights).chain(weights)
-        });
+        let tokenizers = self
+            .models
+            .values_mut()
+            .flat_map(|model| &mut model.tokenizer);
+        let weights = self.backends.values_mut().flat_map(
+            |BackendConfig {
+                 weights, variants, ..
+             }| {
+                variants
+                    .iter_mut()
+                    .flat_map(|(_, variant)| &mut variant.weights)
+                    .chain(weights)
+            },
+        );
         for source in tokenizers.chain(weights) {
             if folder.join(&source).exists() {
                 *source = folder.join(&source).display().to_string();

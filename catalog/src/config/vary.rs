@@ -7,8 +7,14 @@ use super::backend::Written;
 
 const MAX_COMBINATIONS: usize = 4096;
 /// These may be varied by name, with no `{name}` to fill.
-const BUNDLED_KEYS: [&str; 6] =
-    ["weights", "dtype", "device", "kv_cache_mib", "max_sequences", "prefix_cache"];
+const BUNDLED_KEYS: [&str; 6] = [
+    "weights",
+    "dtype",
+    "device",
+    "kv_cache_mib",
+    "max_sequences",
+    "prefix_cache",
+];
 
 type Settings = IndexMap<String, Value>;
 
@@ -25,38 +31,81 @@ pub(super) fn combinations(
         None => Table::new(),
     };
     for (key, values) in order.iter().filter_map(|&key| Some((key, vary.get(key)?))) {
-        let values = values.as_array().map_or(std::slice::from_ref(values), Vec::as_slice);
-        let is_new =
-            |(at, value): (usize, &Value)| !values[..at].iter().any(|earlier| text(earlier) == text(value));
+        let values = values
+            .as_array()
+            .map_or(std::slice::from_ref(values), Vec::as_slice);
+        let is_new = |(at, value): (usize, &Value)| {
+            !values[..at]
+                .iter()
+                .any(|earlier| text(earlier) == text(value))
+        };
         if all.len() * values.len() > MAX_COMBINATIONS {
-            return Err(format!("has more than the limit of {MAX_COMBINATIONS} combinations"));
+            return Err(format!(
+                "has more than the limit of {MAX_COMBINATIONS} combinations"
+            ));
         } else if values.is_empty()
-            || values.iter().any(|value| value.is_array() || value.is_table())
+            || values
+                .iter()
+                .any(|value| value.is_array() || value.is_table())
             || !values.iter().enumerate().all(is_new)
         {
-            return Err(format!("`{key}` must be a list of different strings, numbers or booleans"));
+            return Err(format!(
+                "`{key}` must be a list of different strings, numbers or booleans"
+            ));
         }
-        let with_each =
-            |settings: &Settings| {
-                Vec::from_iter(values.iter().map(|value| {
-                    settings.clone().into_iter().chain([(key.clone(), value.clone())]).collect()
-                }))
-            };
+        let with_each = |settings: &Settings| {
+            Vec::from_iter(values.iter().map(|value| {
+                settings
+                    .clone()
+                    .into_iter()
+                    .chain([(key.clone(), value.clone())])
+                    .collect()
+            }))
+        };
         all = all.iter().flat_map(with_each).collect();
         if fill(&table, &Settings::from([(key.clone(), "\0".into())])) == table {
             return Err(format!("`{key}` is not used: write {{{key}}} in `command`"));
         }
     }
-    let file_name = |value: &Value| text(value).rsplit('/').next().unwrap_or_default().to_owned();
+    let file_name = |value: &Value| {
+        text(value)
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
     let label = |(key, value): (&String, &Value)| {
-        let alike =
-            vary[key].as_array().into_iter().flatten().filter(|other| file_name(other) == file_name(value));
-        format!("{key}={}", if alike.count() > 1 { text(value) } else { file_name(value) })
+        let alike = vary[key]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|other| file_name(other) == file_name(value));
+        format!(
+            "{key}={}",
+            if alike.count() > 1 {
+                text(value)
+            } else {
+                file_name(value)
+            }
+        )
     };
     let written = |settings: Settings| {
-        let labels = Vec::from_iter(settings.iter().map(label)).join(" ").replace(char::is_control, " ");
-        let own = if labels.is_empty() { name.to_owned() } else { format!("{name}[{labels}]") };
-        (own, Written { name: name.to_owned(), table: fill(&table, &settings), settings })
+        let labels = Vec::from_iter(settings.iter().map(label))
+            .join(" ")
+            .replace(char::is_control, " ");
+        let own = if labels.is_empty() {
+            name.to_owned()
+        } else {
+            format!("{name}[{labels}]")
+        };
+        (
+            own,
+            Written {
+                name: name.to_owned(),
+                table: fill(&table, &settings),
+                settings,
+            },
+        )
     };
     Ok(all.into_iter().map(written).collect())
 }
@@ -67,13 +116,17 @@ fn fill(table: &Table, settings: &Settings) -> Table {
             Value::String(line) if key == "command" => fill_text(line, settings, true).into(),
             Value::Array(words) if key == "command" => {
                 let word = |word: &Value| {
-                    word.as_str().map_or(word.clone(), |word| fill_text(word, settings, false).into())
+                    word.as_str()
+                        .map_or(word.clone(), |word| fill_text(word, settings, false).into())
                 };
                 Value::Array(words.iter().map(word).collect())
             }
             // A key that takes a number gets the value as it is.
             Value::String(text) => {
-                match text.strip_prefix('{').and_then(|rest| settings.get(rest.strip_suffix('}')?)) {
+                match text
+                    .strip_prefix('{')
+                    .and_then(|rest| settings.get(rest.strip_suffix('}')?))
+                {
                     Some(whole) => whole.clone(),
                     None => fill_text(text, settings, false).into(),
                 }
@@ -97,11 +150,16 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
     let (mut filled, mut quote, mut is_escaped) = (String::new(), None, false);
     while let Some(character) = rest.chars().next() {
         rest = &rest[character.len_utf8()..];
-        let name = rest.split_once('}').filter(|_| character == '{' && !filled.ends_with('$'));
-        if let Some((value, after)) = name.and_then(|(name, after)| Some((text(settings.get(name)?), after)))
+        let name = rest
+            .split_once('}')
+            .filter(|_| character == '{' && !filled.ends_with('$'));
+        if let Some((value, after)) =
+            name.and_then(|(name, after)| Some((text(settings.get(name)?), after)))
         {
-            let is_plain =
-                !value.is_empty() && value.chars().all(|it| it.is_alphanumeric() || "-_./:,+".contains(it));
+            let is_plain = !value.is_empty()
+                && value
+                    .chars()
+                    .all(|it| it.is_alphanumeric() || "-_./:,+".contains(it));
             let quoted = format!("'{}'", value.replace('\'', r"'\''"));
             filled += &match quote {
                 _ if is_plain || !is_shell => value,
@@ -124,7 +182,9 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
 }
 
 fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }
 
 #[cfg(test)]
@@ -135,8 +195,16 @@ mod tests {
     fn a_value_stays_one_argument_in_any_quotes_and_other_braces_are_left() {
         let value = r#"a b'; "$(c)" \ {x}"#;
         let line = r#"x=1; printf '%s\n' {x} "<{x}>" '{"k": {x}}' ${x} \"{y}"#;
-        let filled = fill_text(line, &Settings::from([("x".to_owned(), value.into())]), true);
-        let output = std::process::Command::new("sh").args(["-c", &filled]).output().unwrap().stdout;
+        let filled = fill_text(
+            line,
+            &Settings::from([("x".to_owned(), value.into())]),
+            true,
+        );
+        let output = std::process::Command::new("sh")
+            .args(["-c", &filled])
+            .output()
+            .unwrap()
+            .stdout;
         assert_eq!(
             String::from_utf8_lossy(&output),
             format!("{value}\n<{value}>\n{{\"k\": {value}}}\n1\n\"{{y}}\n")

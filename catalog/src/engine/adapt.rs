@@ -58,17 +58,33 @@ impl Served {
         if let Some(size) = details.vocabulary {
             check_vocabulary(key, &request.prompts, size)?;
         }
-        let others = if self.dialect.quirks.trusts_ids { &ID_FIELDS[..] } else { &ID_FIELDS[..1] };
-        others.iter().try_for_each(|key| check_id_field(&request.fields, key, details.vocabulary))?;
+        let others = if self.dialect.quirks.trusts_ids {
+            &ID_FIELDS[..]
+        } else {
+            &ID_FIELDS[..1]
+        };
+        others
+            .iter()
+            .try_for_each(|key| check_id_field(&request.fields, key, details.vocabulary))?;
 
         let renders = request.endpoint == Endpoint::Chat && !wire.is_chat();
         let rendered = match &self.model.tokenizer {
             Some(local) if renders => {
-                vec![Prompt::Tokens(Tokenizer::Local(local.clone()).encode_chat(&request.fields).await?)]
+                vec![Prompt::Tokens(
+                    Tokenizer::Local(local.clone())
+                        .encode_chat(&request.fields)
+                        .await?,
+                )]
             }
             _ => Vec::new(),
         };
-        let mut fitting = Fitting { served: self, details, request, wire, drift: None };
+        let mut fitting = Fitting {
+            served: self,
+            details,
+            request,
+            wire,
+            drift: None,
+        };
         let mut inputs = Vec::with_capacity(request.prompts.len());
         for (position, prompt) in request.prompts.iter().chain(&rendered).enumerate() {
             let input = fitting.input(prompt).await;
@@ -82,7 +98,10 @@ impl Served {
             inputs.push(Input::default());
         }
 
-        let room = details.context.zip(inputs[0].tokens).map(|(context, used)| context.saturating_sub(used));
+        let room = details
+            .context
+            .zip(inputs[0].tokens)
+            .map(|(context, used)| context.saturating_sub(used));
         let max_tokens = request.max_tokens.or(room.filter(|_| renders));
         let template = match (request.endpoint, wire.is_chat()) {
             (Endpoint::Completions, true) => Some("added"),
@@ -91,7 +110,10 @@ impl Served {
             _ => None,
         };
         let repairs = [
-            ("batch", inputs.len() > 1 && request.endpoint == Endpoint::Completions),
+            (
+                "batch",
+                inputs.len() > 1 && request.endpoint == Endpoint::Completions,
+            ),
             ("samples", request.n > 1 && !self.dialect.quirks.samples),
             (
                 "detokenize",
@@ -103,14 +125,26 @@ impl Served {
             ("template", matches!(template, Some("added" | "gateway"))),
             ("raw_prompt", wire == Wire::OllamaGenerate),
         ];
-        let repairs = repairs.into_iter().filter_map(|(kind, needed)| needed.then_some(kind)).collect();
+        let repairs = repairs
+            .into_iter()
+            .filter_map(|(kind, needed)| needed.then_some(kind))
+            .collect();
         let plan = Plan::new(request, &target, wire, inputs, max_tokens, rand::random());
-        Ok(Fitted { plan, drift: fitting.drift, template, repairs })
+        Ok(Fitted {
+            plan,
+            drift: fitting.drift,
+            template,
+            repairs,
+        })
     }
 
     /// Counts with the tokenizer, if the engine reported no usage and there is one.
     pub async fn count_missing_usage(&self, request: &Request, call: &Call, reader: &mut Reader) {
-        let Some(tokenizer) = self.known_details().tokenizer.as_ref().filter(|_| reader.usage().is_none())
+        let Some(tokenizer) = self
+            .known_details()
+            .tokenizer
+            .as_ref()
+            .filter(|_| reader.usage().is_none())
         else {
             return;
         };
@@ -159,17 +193,29 @@ impl Served {
 
 /// A list of ids, lists of them, or an object with ids for keys.
 fn check_id_field(fields: &Object, key: &str, vocabulary: Option<u32>) -> Result<(), ApiError> {
-    let Some(raw) = fields.raw(key) else { return Ok(()) };
-    let is_id = |text: &str| text.trim().parse().is_ok_and(|id: u32| id < vocabulary.unwrap_or(u32::MAX));
+    let Some(raw) = fields.raw(key) else {
+        return Ok(());
+    };
+    let is_id = |text: &str| {
+        text.trim()
+            .parse()
+            .is_ok_and(|id: u32| id < vocabulary.unwrap_or(u32::MAX))
+    };
     let bad = match fields.get::<HashMap<String, IgnoredAny>>(key) {
         Some(members) => members.into_keys().find(|id| !is_id(id)),
-        None => raw.split(['[', ']', ',']).find(|id| !id.trim().is_empty() && !is_id(id)).map(str::to_owned),
+        None => raw
+            .split(['[', ']', ','])
+            .find(|id| !id.trim().is_empty() && !is_id(id))
+            .map(str::to_owned),
     };
     let size = vocabulary.map_or(String::new(), |size| format!(" of {size} tokens"));
     bad.map_or(Ok(()), |id| {
         Err(ApiError::invalid(
             key,
-            format!("token id {:.24} in `{key}` is outside the vocabulary{size}", id.trim()),
+            format!(
+                "token id {:.24} in `{key}` is outside the vocabulary{size}",
+                id.trim()
+            ),
         ))
     })
 }
@@ -207,16 +253,28 @@ impl Fitting<'_> {
             PromptForm::Tokens => Some(prompt.clone()),
             _ => Some(Prompt::Text(self.detokenize(ids).await?)),
         };
-        Ok(Input { prompt, tokens: Some(ids.len() as u32), echo })
+        Ok(Input {
+            prompt,
+            tokens: Some(ids.len() as u32),
+            echo,
+        })
     }
 
     async fn detokenize(&mut self, ids: &[u32]) -> Result<String, ApiError> {
-        let (text, again) = self.served.tokenizer(self.details)?.to_text_prompt(ids).await?;
+        let (text, again) = self
+            .served
+            .tokenizer(self.details)?
+            .to_text_prompt(ids)
+            .await?;
         if again == ids {
             return Ok(text);
         }
         if self.served.model.config.strict_tokens {
-            let position = ids.iter().zip(&again).take_while(|(sent, seen)| sent == seen).count();
+            let position = ids
+                .iter()
+                .zip(&again)
+                .take_while(|(sent, seen)| sent == seen)
+                .count();
             let message = format!(
                 "backend `{}` takes only text, and these {} token ids would reach it as {} others, \
                  differing from position {position}; `strict_tokens` forbids that",
@@ -240,7 +298,9 @@ impl Fitting<'_> {
     }
 
     async fn check_text_length(&self, text: &str) -> Result<(), ApiError> {
-        let Some(context) = self.may_overflow(text.len()) else { return Ok(()) };
+        let Some(context) = self.may_overflow(text.len()) else {
+            return Ok(());
+        };
         // Each word is a token at least. That spares counting a huge text, and needs no tokenizer.
         let words = text.split_whitespace().count();
         match &self.details.tokenizer {
@@ -253,8 +313,11 @@ impl Fitting<'_> {
 
     async fn check_chat_length(&self) -> Result<(), ApiError> {
         let fields = &self.request.fields;
-        let bytes =
-            ["messages", "tools"].iter().filter_map(|key| fields.raw(key)).map(str::len).sum::<usize>();
+        let bytes = ["messages", "tools"]
+            .iter()
+            .filter_map(|key| fields.raw(key))
+            .map(str::len)
+            .sum::<usize>();
         if !self.wire.is_chat() || self.may_overflow(bytes + TEMPLATE_ALLOWANCE).is_none() {
             return Ok(());
         }
@@ -265,7 +328,9 @@ impl Fitting<'_> {
             Some(tokenizer) => match tokenizer.encode_chat(fields).await {
                 Ok(ids) => self.check_length(ids.len()),
                 Err(_) => {
-                    let messages = fields.get::<Vec<IgnoredAny>>("messages").map_or(0, |all| all.len());
+                    let messages = fields
+                        .get::<Vec<IgnoredAny>>("messages")
+                        .map_or(0, |all| all.len());
                     self.check_length(
                         tokenizer.encode(&text, false).await?.len() + TOKENS_PER_MESSAGE * messages,
                     )

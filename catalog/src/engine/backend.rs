@@ -85,32 +85,33 @@ impl Backend {
     /// Takes over what was learned under an earlier config, if this backend's part is unchanged.
     pub fn inherit(&self, earlier: &Self) {
         if let Some(old) = earlier.known().filter(|_| self.config == earlier.config) {
-            let again = |served: &Arc<Served>| {
-                let new = self.serve(
-                    old.dialect,
-                    served.name.clone(),
-                    served.upstream.clone(),
-                    served.listed.clone(),
-                );
-                // A tokenizer from the config may have changed, and the vocabulary with it.
-                if let Some(learned) = served
-                    .details
-                    .get()
-                    .filter(|_| served.model.tokenizer.is_some() == new.model.tokenizer.is_some())
-                {
-                    let local = new.model.tokenizer.clone();
-                    let vocabulary = local
-                        .as_ref()
-                        .map(|local| local.vocabulary().min(served.listed.vocabulary.unwrap_or(u32::MAX)));
-                    let tokenizer = local.map(Tokenizer::Local).or(learned.tokenizer.clone());
-                    let _ = new.details.set(Details {
-                        tokenizer,
-                        vocabulary: vocabulary.or(learned.vocabulary),
-                        ..learned.clone()
-                    });
-                }
-                new
-            };
+            let again =
+                |served: &Arc<Served>| {
+                    let new = self.serve(
+                        old.dialect,
+                        served.name.clone(),
+                        served.upstream.clone(),
+                        served.listed.clone(),
+                    );
+                    // A tokenizer from the config may have changed, and the vocabulary with it.
+                    if let Some(learned) = served.details.get().filter(|_| {
+                        served.model.tokenizer.is_some() == new.model.tokenizer.is_some()
+                    }) {
+                        let local = new.model.tokenizer.clone();
+                        let vocabulary = local.as_ref().map(|local| {
+                            local
+                                .vocabulary()
+                                .min(served.listed.vocabulary.unwrap_or(u32::MAX))
+                        });
+                        let tokenizer = local.map(Tokenizer::Local).or(learned.tokenizer.clone());
+                        let _ = new.details.set(Details {
+                            tokenizer,
+                            vocabulary: vocabulary.or(learned.vocabulary),
+                            ..learned.clone()
+                        });
+                    }
+                    new
+                };
             let served = old.served.iter().map(again).collect();
             self.identity.store(Some(Arc::new(Identity {
                 dialect: old.dialect,
@@ -127,7 +128,11 @@ impl Backend {
         upstream: String,
         listed: Details,
     ) -> Arc<Served> {
-        let link = if listed.is_routed { self.link.for_model(&upstream) } else { self.link.clone() };
+        let link = if listed.is_routed {
+            self.link.for_model(&upstream)
+        } else {
+            self.link.clone()
+        };
         let (backend, model) = (self.name.clone(), self.models.get(&name));
         Arc::new(Served {
             backend,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_protocol::{
-    ApiError, Call, Endpoint, Engine, ErrorKind, Event, Object, Part, Reader, Reply, ReplyLimits, Request,
-    RequestLimits,
+    ApiError, Call, Endpoint, Engine, ErrorKind, Event, Object, Part, Reader, Reply, ReplyLimits,
+    Request, RequestLimits,
 };
 use reqwest::Method;
 use reqwest::header::{CONNECTION, CONTENT_TYPE};
@@ -37,15 +37,28 @@ impl Served {
         body: &Value,
         timeouts: &Timeouts,
     ) -> Result<Value, ApiError> {
-        let (text, limits, no_defaults) = (body.to_string(), RequestLimits::default(), Object::default());
-        let request =
-            Request::new(endpoint, Request::open(text.as_bytes(), &limits)?.0, &no_defaults, &limits)?;
-        let (plan, reply) = (self.fit(&request, false).await?.plan, Reply::new(&request, "", &self.name, 0));
+        let (text, limits, no_defaults) = (
+            body.to_string(),
+            RequestLimits::default(),
+            Object::default(),
+        );
+        let request = Request::new(
+            endpoint,
+            Request::open(text.as_bytes(), &limits)?.0,
+            &no_defaults,
+            &limits,
+        )?;
+        let (plan, reply) = (
+            self.fit(&request, false).await?.plan,
+            Reply::new(&request, "", &self.name, 0),
+        );
         let mut parts = Vec::new();
         for call in (0..plan.call_count()).map(|number| plan.call(number)) {
             let (reader, mut part) = loop {
-                let (mut reader, mut part) =
-                    (Reader::new(&call, Instant::now(), ReplyLimits::default()), Part::new(&call));
+                let (mut reader, mut part) = (
+                    Reader::new(&call, Instant::now(), ReplyLimits::default()),
+                    Part::new(&call),
+                );
                 let omitted = self.omitted_fields().len();
                 match self
                     .send(&call, &mut reader, timeouts, false, |event| {
@@ -60,8 +73,13 @@ impl Served {
             part.set_usage(reader.usage().cloned());
             parts.push(part);
         }
-        let unreadable =
-            |error| ApiError::new(502, "bad_reply", format!("the reply cannot be read: {error}"));
+        let unreadable = |error| {
+            ApiError::new(
+                502,
+                "bad_reply",
+                format!("the reply cannot be read: {error}"),
+            )
+        };
         serde_json::from_str(&reply.finish(parts))
             .map_err(|error| unreadable(error).with_kind(ErrorKind::BadReply))
     }
@@ -71,7 +89,12 @@ impl Served {
     pub fn greedy_settings(&self) -> serde_json::Map<String, Value> {
         let mut settings: serde_json::Map<_, _> =
             serde_json::from_str(self.dialect.quirks.neutral_sampling).unwrap_or_default();
-        let standard = [("temperature", 0), ("top_p", 1), ("frequency_penalty", 0), ("presence_penalty", 0)];
+        let standard = [
+            ("temperature", 0),
+            ("top_p", 1),
+            ("frequency_penalty", 0),
+            ("presence_penalty", 0),
+        ];
         settings.extend(standard.map(|(key, value)| (key.to_owned(), value.into())));
         settings
     }
@@ -79,23 +102,41 @@ impl Served {
     /// Takes note of a refusal that names a field which we add, and `may_omit`. Returns whether to send again,
     /// a call that went out when `omitted` fields were known.
     #[doc(hidden)]
-    pub fn omits_after(&self, error: &ApiError, omitted: usize, may_omit: impl Fn(&str) -> bool) -> bool {
-        if !error.from_engine || !matches!(error.status, 400 | 422) || self.dialect.engine != Engine::Openai {
+    pub fn omits_after(
+        &self,
+        error: &ApiError,
+        omitted: usize,
+        may_omit: impl Fn(&str) -> bool,
+    ) -> bool {
+        if !error.from_engine
+            || !matches!(error.status, 400 | 422)
+            || self.dialect.engine != Engine::Openai
+        {
             return false;
         }
         let words = || {
-            error.message.split(|it: char| !it.is_alphanumeric() && it != '_').chain(error.param.as_deref())
+            error
+                .message
+                .split(|it: char| !it.is_alphanumeric() && it != '_')
+                .chain(error.param.as_deref())
         };
         // One that only finds the length too large has no newer name to offer.
         let is_named = |field: &str| {
-            words().any(|word| word == field) && (field != "max_tokens" || error.message.contains("support"))
+            words().any(|word| word == field)
+                && (field != "max_tokens" || error.message.contains("support"))
         };
-        for field in ADDED_FIELDS.into_iter().filter(|field| is_named(field) && may_omit(field)) {
-            let before = self
-                .omitted
-                .rcu(|all| Vec::from_iter(all.iter().copied().filter(|it| *it != field).chain([field])));
+        for field in ADDED_FIELDS
+            .into_iter()
+            .filter(|field| is_named(field) && may_omit(field))
+        {
+            let before = self.omitted.rcu(|all| {
+                Vec::from_iter(all.iter().copied().filter(|it| *it != field).chain([field]))
+            });
             if !before.contains(&field) {
-                tracing::warn!(backend = self.backend, "it refuses `{field}`, which is left out from now on");
+                tracing::warn!(
+                    backend = self.backend,
+                    "it refuses `{field}`, which is left out from now on"
+                );
             }
         }
         self.omitted_fields().len() > omitted
@@ -113,7 +154,10 @@ impl Served {
             return call.body.clone().into();
         };
         omitted.iter().for_each(|&field| {
-            body.rename(field, (field == "max_tokens").then_some("max_completion_tokens"))
+            body.rename(
+                field,
+                (field == "max_tokens").then_some("max_completion_tokens"),
+            )
         });
         body.to_json().into()
     }
@@ -135,12 +179,18 @@ impl Served {
         if self.dialect.quirks.hangs_up {
             request = request.header(CONNECTION, "close");
         }
-        let sending =
-            request.header(CONTENT_TYPE, "application/json").body(self.without_omitted(call)).send();
-        let mut response =
-            reading.head(async { sending.await.map_err(|error| network_error(&error)) }).await?;
+        let sending = request
+            .header(CONTENT_TYPE, "application/json")
+            .body(self.without_omitted(call))
+            .send();
+        let mut response = reading
+            .head(async { sending.await.map_err(|error| network_error(&error)) })
+            .await?;
         reading.reader.status(response.status().as_u16());
-        while reading.next(async { response.chunk().await.ok()? }, &mut sink).await? {
+        while reading
+            .next(async { response.chunk().await.ok()? }, &mut sink)
+            .await?
+        {
             if leaves_early && reading.reader.has_token() {
                 return Err(ApiError::cancelled());
             }

@@ -16,8 +16,19 @@ pub struct MetricsPage(pub String);
 
 impl MetricsPage {
     pub async fn fetch(link: &Link) -> Option<Self> {
-        let response = link.request(Method::GET, "/metrics").timeout(PATIENCE).send().await.ok()?;
-        response.error_for_status().ok()?.text().await.ok().map(Self)
+        let response = link
+            .request(Method::GET, "/metrics")
+            .timeout(PATIENCE)
+            .send()
+            .await
+            .ok()?;
+        response
+            .error_for_status()
+            .ok()?
+            .text()
+            .await
+            .ok()
+            .map(Self)
     }
 
     /// A count, added up over its labels.
@@ -36,7 +47,13 @@ impl MetricsPage {
     }
 
     pub(super) fn label(&self, name: &str) -> Option<&str> {
-        let value = |opener| self.0.split_once(&format!("{opener}{name}=\""))?.1.split('"').next();
+        let value = |opener| {
+            self.0
+                .split_once(&format!("{opener}{name}=\""))?
+                .1
+                .split('"')
+                .next()
+        };
         value(',').or_else(|| value('{'))
     }
 
@@ -47,17 +64,27 @@ impl MetricsPage {
 
     fn values(&self, name: &str) -> Vec<f64> {
         let series = self.0.lines().filter_map(|line| {
-            let rest = line.strip_prefix(name).filter(|rest| rest.starts_with(['{', ' ']))?;
+            let rest = line
+                .strip_prefix(name)
+                .filter(|rest| rest.starts_with(['{', ' ']))?;
             let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
             Some((
                 labels,
-                value.split_whitespace().next()?.parse().ok().filter(|value: &f64| value.is_finite())?,
+                value
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()
+                    .filter(|value: &f64| value.is_finite())?,
             ))
         });
         // Under priority scheduling, sglang lists a gauge both per priority and in total.
         let (totals, others): (Vec<_>, Vec<_>) =
             series.partition(|(labels, _)| labels.contains("priority=\"\""));
-        if totals.is_empty() { others } else { totals }.into_iter().map(|(_, value)| value).collect()
+        if totals.is_empty() { others } else { totals }
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect()
     }
 }
 
@@ -70,12 +97,20 @@ mod tests {
         let page = "# HELP vllm:num_requests_waiting 9\nvllm:num_requests_waiting{engine=\"0\",model=\"a b\"} 2.0\n\
                     vllm:num_requests_waiting{engine=\"1\"} 3 1700000000\nvllm:num_requests_waiting_by_reason{r=\"x\"} 50\n";
         let page = MetricsPage(page.to_owned());
-        assert_eq!((page.sum(|names| names.waiting), page.sum(|names| names.running)), (Some(5.0), None));
+        assert_eq!(
+            (
+                page.sum(|names| names.waiting),
+                page.sum(|names| names.running)
+            ),
+            (Some(5.0), None)
+        );
     }
 
     #[test]
     fn a_total_is_not_added_to_its_own_parts() {
-        let line = |priority, value| format!("sglang:num_running_reqs{{priority=\"{priority}\"}} {value}\n");
+        let line = |priority, value| {
+            format!("sglang:num_running_reqs{{priority=\"{priority}\"}} {value}\n")
+        };
         let page = MetricsPage(line("", 3) + &line("0", 1) + &line("9", 2));
         assert_eq!(page.sum(|names| names.running), Some(3.0));
     }

@@ -47,32 +47,57 @@ impl Backend {
     pub async fn list_again(&self) {
         let (asked, mut listed_at) = (Instant::now(), self.listed_at.lock().await);
         let is_fresh = listed_at.is_some_and(|at| at + RELIST_PAUSE > asked);
-        let Some(known) = self.known().filter(|_| !is_fresh && self.config.model.is_none()) else { return };
+        let Some(known) = self
+            .known()
+            .filter(|_| !is_fresh && self.config.model.is_none())
+        else {
+            return;
+        };
         let listing = self.link.get("/v1/models").await.unwrap_or_default();
         *listed_at = Some(Instant::now());
         let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
-        let Ok(names) = choose_names(&self.config, listed) else { return };
+        let Ok(names) = choose_names(&self.config, listed) else {
+            return;
+        };
         let keep_or_add = |(name, upstream): (String, String)| match known
             .served
             .iter()
             .find(|it| it.upstream == upstream)
         {
             Some(served) => served.clone(),
-            None => {
-                self.serve(known.dialect, name, upstream.clone(), as_listed(&self.config, listed, &upstream))
-            }
+            None => self.serve(
+                known.dialect,
+                name,
+                upstream.clone(),
+                as_listed(&self.config, listed, &upstream),
+            ),
         };
-        let (served, version) = (names.into_iter().map(keep_or_add).collect(), known.version.clone());
+        let (served, version) = (
+            names.into_iter().map(keep_or_add).collect(),
+            known.version.clone(),
+        );
         self.identity.compare_and_swap(
             &Some(known.clone()),
-            Some(Arc::new(Identity { dialect: known.dialect, version, served })),
+            Some(Arc::new(Identity {
+                dialect: known.dialect,
+                version,
+                served,
+            })),
         );
     }
 
     /// Whether the engine answers, at no cost of generation. A 404 shows that it is alive too.
     pub async fn check_health(&self) -> Result<(), ApiError> {
-        let path = self.known().map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
-        let error = match self.link.request(Method::GET, path).timeout(QUICK).send().await {
+        let path = self
+            .known()
+            .map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
+        let error = match self
+            .link
+            .request(Method::GET, path)
+            .timeout(QUICK)
+            .send()
+            .await
+        {
             Ok(response) if matches!(response.status().as_u16(), 500 | 502..) => {
                 ApiError::unreachable(format!("{path} answers {}", response.status()))
             }
@@ -90,14 +115,18 @@ impl Backend {
         if error.kind == ErrorKind::Local {
             return error;
         }
-        ApiError::unreachable(error.message).within(format_args!("backend `{}` is not available", self.name))
+        ApiError::unreachable(error.message)
+            .within(format_args!("backend `{}` is not available", self.name))
     }
 }
 
 impl Served {
     /// Learned on first use, since Ollama has to load a model to tell.
     pub async fn details(&self) -> Result<&Details, ApiError> {
-        let learned = self.details.get_or_try_init(|| Box::pin(details(self))).await;
+        let learned = self
+            .details
+            .get_or_try_init(|| Box::pin(details(self)))
+            .await;
         learned.map_err(|error| error.within(format_args!("backend `{}`", self.backend)))
     }
 }
@@ -106,19 +135,27 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
     let (config, link) = (&backend.config, &backend.link);
     let listing = match link.get("/v1/models").await {
         // With the client's own key forwarded, the gateway may have none to list with.
-        Err(error) if matches!(error.status, 401 | 403) && !config.forward_client_key => return Err(error),
+        Err(error) if matches!(error.status, 401 | 403) && !config.forward_client_key => {
+            return Err(error);
+        }
         listing => optional(listing)?.unwrap_or_default(),
     };
     let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
     let names = choose_names(config, listed)?;
-    let signed = listed.first().and_then(|model| Engine::from_owner(model["owned_by"].as_str()?));
+    let signed = listed
+        .first()
+        .and_then(|model| Engine::from_owner(model["owned_by"].as_str()?));
     let dialect = match config.engine.or(signed) {
         // A probe would load a model, and every build that has a router takes ids.
         Some(engine) if listed.iter().any(is_routed) => Dialect::new(engine, config.prompts),
         Some(engine)
-            if config.prompts.is_none() && Dialect::all().filter(|row| row.engine == engine).count() > 1 =>
+            if config.prompts.is_none()
+                && Dialect::all().filter(|row| row.engine == engine).count() > 1 =>
         {
-            Dialect::new(engine, Some(try_prompts(link, &names[0].1, Some(PromptForm::Text)).await?))
+            Dialect::new(
+                engine,
+                Some(try_prompts(link, &names[0].1, Some(PromptForm::Text)).await?),
+            )
         }
         Some(engine) => Dialect::new(engine, config.prompts),
         None => unsigned_dialect(config, link, &names[0].1).await?,
@@ -127,7 +164,11 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
         let listed = as_listed(config, listed, &upstream);
         backend.serve(dialect, name, upstream, listed)
     });
-    let identity = Identity { dialect, served: served.collect(), version: version(link, &dialect).await };
+    let identity = Identity {
+        dialect,
+        served: served.collect(),
+        version: version(link, &dialect).await,
+    };
     if let [only] = &identity.served[..]
         && !only.listed.is_routed
     {
@@ -145,7 +186,10 @@ fn as_listed(config: &BackendConfig, listed: &[Value], upstream: &str) -> Detail
         .or(listed.first().filter(|_| listed.len() == 1))
         .unwrap_or(&Value::Null);
     // A LoRA has its base model's context.
-    let base = entry["parent"].as_str().and_then(|parent| find_listed(listed, parent)).unwrap_or(entry);
+    let base = entry["parent"]
+        .as_str()
+        .and_then(|parent| find_listed(listed, parent))
+        .unwrap_or(entry);
     Details {
         context: config
             .context
@@ -160,33 +204,56 @@ fn as_listed(config: &BackendConfig, listed: &[Value], upstream: &str) -> Detail
 }
 
 /// Pairs of the name that clients use and the name that the engine knows.
-fn choose_names(config: &BackendConfig, listed: &[Value]) -> Result<Vec<(String, String)>, ApiError> {
-    let ids: Vec<&str> = listed.iter().filter_map(|model| model["id"].as_str()).collect();
+fn choose_names(
+    config: &BackendConfig,
+    listed: &[Value],
+) -> Result<Vec<(String, String)>, ApiError> {
+    let ids: Vec<&str> = listed
+        .iter()
+        .filter_map(|model| model["id"].as_str())
+        .collect();
     let pair = |name: &str, upstream: &str| (name.to_owned(), upstream.to_owned());
-    let names = match (config.model.as_deref(), config.upstream_model.as_deref(), &ids[..]) {
+    let names = match (
+        config.model.as_deref(),
+        config.upstream_model.as_deref(),
+        &ids[..],
+    ) {
         (Some(name), Some(upstream), _) => vec![pair(name, upstream)],
         (Some(name), None, [only]) if find_listed(listed, name).is_none() => vec![pair(name, only)],
         (Some(name), None, _) | (None, Some(name), _) => vec![pair(name, name)],
-        (None, None, ids) => {
-            ids.iter().map(|id| pair(id.strip_suffix(":latest").unwrap_or(id), id)).collect()
-        }
+        (None, None, ids) => ids
+            .iter()
+            .map(|id| pair(id.strip_suffix(":latest").unwrap_or(id), id))
+            .collect(),
     };
     if names.is_empty() {
-        return Err(ApiError::unreachable("it lists no model at /v1/models; name one with `model`"));
+        return Err(ApiError::unreachable(
+            "it lists no model at /v1/models; name one with `model`",
+        ));
     }
     Ok(names)
 }
 
 fn find_listed<'a>(listed: &'a [Value], name: &str) -> Option<&'a Value> {
     listed.iter().find(|model| {
-        model["id"].as_str().is_some_and(|id| id == name || id.strip_suffix(":latest") == Some(name))
+        model["id"]
+            .as_str()
+            .is_some_and(|id| id == name || id.strip_suffix(":latest") == Some(name))
     })
 }
 
 /// A server that does not say what it is.
-async fn unsigned_dialect(config: &BackendConfig, link: &Link, model: &str) -> Result<Dialect, ApiError> {
+async fn unsigned_dialect(
+    config: &BackendConfig,
+    link: &Link,
+    model: &str,
+) -> Result<Dialect, ApiError> {
     // Ollama signs a model with its publisher's name, which is `library` only for its own.
-    if link.get("/api/version").await.is_ok_and(|reply| reply["version"].is_string()) {
+    if link
+        .get("/api/version")
+        .await
+        .is_ok_and(|reply| reply["version"].is_string())
+    {
         return Ok(Dialect::new(Engine::Ollama, config.prompts));
     }
     let prompts = match config.prompts {
@@ -213,15 +280,25 @@ async fn try_prompts(
     model: &str,
     otherwise: Option<PromptForm>,
 ) -> Result<PromptForm, ApiError> {
-    for (form, prompt) in [(PromptForm::Tokens, json!([100, 101])), (PromptForm::Text, json!("Hi"))] {
-        match link.post("/v1/completions", &json!({"model": model, "prompt": prompt, "max_tokens": 1})).await
+    for (form, prompt) in [
+        (PromptForm::Tokens, json!([100, 101])),
+        (PromptForm::Text, json!("Hi")),
+    ] {
+        match link
+            .post(
+                "/v1/completions",
+                &json!({"model": model, "prompt": prompt, "max_tokens": 1}),
+            )
+            .await
         {
             Ok(_) => return Ok(form),
             Err(error) if matches!(error.status, 404 | 405 | 501) => break,
             // Some servers crash on a prompt of the wrong type; failing on text as well is no answer.
             Err(error) if error.status == 500 && form == PromptForm::Tokens => {}
             // llama.cpp fails like this when it serves only embeddings or a reranker.
-            Err(error) if error.status == 500 && otherwise.is_some() && is_encoder(link, model).await => {
+            Err(error)
+                if error.status == 500 && otherwise.is_some() && is_encoder(link, model).await =>
+            {
                 return Ok(PromptForm::Tokens);
             }
             Err(error) if !matches!(error.status, 400 | 422) => return Err(error),
@@ -236,7 +313,12 @@ async fn try_prompts(
 }
 
 async fn is_encoder(link: &Link, model: &str) -> bool {
-    link.post("/v1/embeddings", &json!({"model": model, "input": [100, 101]})).await.is_ok()
+    link.post(
+        "/v1/embeddings",
+        &json!({"model": model, "input": [100, 101]}),
+    )
+    .await
+    .is_ok()
 }
 
 async fn version(link: &Link, dialect: &Dialect) -> Option<String> {
@@ -251,8 +333,10 @@ async fn details(served: &Served) -> Result<Details, ApiError> {
     if details.tokenizer.is_none()
         && let Some(api) = served.dialect.quirks.tokenize
     {
-        details.tokenizer =
-            EngineTokenizer::connect(link, api, &served.upstream).await?.map(Arc::new).map(Tokenizer::Engine);
+        details.tokenizer = EngineTokenizer::connect(link, api, &served.upstream)
+            .await?
+            .map(Arc::new)
+            .map(Tokenizer::Engine);
     }
     if served.dialect.quirks.raw_generate {
         ask_ollama(served, &mut details).await?;
@@ -263,7 +347,9 @@ async fn details(served: &Served) -> Result<Details, ApiError> {
         details.takes_tools = reply["chat_template_caps"]["supports_tools"].as_bool();
     }
     details.vocabulary = match (&details.tokenizer, details.vocabulary) {
-        (Some(Tokenizer::Local(local)), listed) => Some(local.vocabulary().min(listed.unwrap_or(u32::MAX))),
+        (Some(Tokenizer::Local(local)), listed) => {
+            Some(local.vocabulary().min(listed.unwrap_or(u32::MAX)))
+        }
         (Some(Tokenizer::Engine(remote)), None) => remote.find_vocabulary().await?,
         (_, listed) => listed,
     };
@@ -276,15 +362,27 @@ async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiErr
     // Only a verbose answer holds the vocabulary.
     let question = json!({"model": model, "verbose": details.tokenizer.is_none()});
     if let Some(mut shown) = optional(link.post("/api/show", &question).await)? {
-        let has = |capability: &str| Some(shown["capabilities"].as_array()?.contains(&capability.into()));
+        let has = |capability: &str| {
+            Some(
+                shown["capabilities"]
+                    .as_array()?
+                    .contains(&capability.into()),
+            )
+        };
         (details.takes_images, details.takes_tools) = (has("vision"), has("tools"));
-        let metadata = shown.get_mut("model_info").map(Value::take).unwrap_or_default();
+        let metadata = shown
+            .get_mut("model_info")
+            .map(Value::take)
+            .unwrap_or_default();
         details.parameters = metadata["general.parameter_count"].as_u64();
         if details.tokenizer.is_none() {
             let built =
-                tokio::task::spawn_blocking(move || LocalTokenizer::from_gguf_metadata(&metadata)).await;
-            details.tokenizer =
-                built.ok().and_then(Result::ok).map(|local| Tokenizer::Local(Arc::new(local)));
+                tokio::task::spawn_blocking(move || LocalTokenizer::from_gguf_metadata(&metadata))
+                    .await;
+            details.tokenizer = built
+                .ok()
+                .and_then(Result::ok)
+                .map(|local| Tokenizer::Local(Arc::new(local)));
         }
     }
     for loaded_now in [false, true] {
@@ -294,7 +392,9 @@ async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiErr
         if loaded_now {
             optional(link.post("/api/generate", &json!({"model": model})).await)?;
         }
-        let Some(running) = optional(link.get("/api/ps").await)? else { break };
+        let Some(running) = optional(link.get("/api/ps").await)? else {
+            break;
+        };
         let names = [model.clone(), format!("{model}:latest")];
         let mut running = running["models"].as_array().into_iter().flatten();
         details.context = running
@@ -309,28 +409,41 @@ pub(crate) async fn backends_behind(
     gateway: &Link,
     models: &Arc<Models>,
 ) -> Result<Vec<Arc<Backend>>, ApiError> {
-    let listing = gateway.get("/v1/models").await.map_err(|error| error.within("the gateway"))?;
+    let listing = gateway
+        .get("/v1/models")
+        .await
+        .map_err(|error| error.within("the gateway"))?;
     let mut found = IndexMap::new();
     for model in listing["data"].as_array().into_iter().flatten() {
         let id = model["id"].as_str().unwrap_or_default();
         for entry in model["backends"].as_array().into_iter().flatten() {
             let name = entry["name"].as_str().unwrap_or_default();
             if entry["engine"].is_null() {
-                tracing::warn!("the gateway has not heard from backend `{name}`, which is left out");
+                tracing::warn!(
+                    "the gateway has not heard from backend `{name}`, which is left out"
+                );
                 continue;
             }
-            let (backend, served, _) =
-                found.entry(entry["position"].as_u64().unwrap_or(0)).or_insert_with(|| {
+            let (backend, served, _) = found
+                .entry(entry["position"].as_u64().unwrap_or(0))
+                .or_insert_with(|| {
                     let backend = Backend::new(
                         name,
                         BackendConfig::default(),
                         gateway.clone().pinned_to(name),
                         models.clone(),
                     );
-                    (backend, Vec::new(), entry["version"].as_str().map(str::to_owned))
+                    (
+                        backend,
+                        Vec::new(),
+                        entry["version"].as_str().map(str::to_owned),
+                    )
                 });
             let engine = serde_json::from_value(entry["engine"].clone()).unwrap_or(Engine::Openai);
-            let direct = Dialect::new(engine, serde_json::from_value(entry["prompts"].clone()).ok());
+            let direct = Dialect::new(
+                engine,
+                serde_json::from_value(entry["prompts"].clone()).ok(),
+            );
             let mut dialect = direct.behind_gateway();
             if entry["tokenizer"] == false {
                 dialect.prompts = direct.prompts;
@@ -352,7 +465,11 @@ pub(crate) async fn backends_behind(
     }
     found.sort_keys();
     let identified = found.into_values().map(|(backend, served, version)| {
-        backend.identity.store(Some(Arc::new(Identity { dialect: served[0].dialect, version, served })));
+        backend.identity.store(Some(Arc::new(Identity {
+            dialect: served[0].dialect,
+            version,
+            served,
+        })));
         Arc::new(backend)
     });
     Ok(identified.collect())

@@ -24,8 +24,17 @@ pub struct Reading<'a> {
 
 impl<'a> Reading<'a> {
     /// `deadline` is that for the first token.
-    pub fn new(reader: &'a mut Reader, timeouts: &'a Timeouts, deadline: Pin<&'a mut Sleep>) -> Self {
-        Self { reader, timeouts, deadline, events: 0 }
+    pub fn new(
+        reader: &'a mut Reader,
+        timeouts: &'a Timeouts,
+        deadline: Pin<&'a mut Sleep>,
+    ) -> Self {
+        Self {
+            reader,
+            timeouts,
+            deadline,
+            events: 0,
+        }
     }
 
     /// Waits for the head of the reply.
@@ -33,7 +42,9 @@ impl<'a> Reading<'a> {
         &mut self,
         sending: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
-        self.timeouts.for_next_read(false, self.deadline.as_mut(), sending).await?
+        self.timeouts
+            .for_next_read(false, self.deadline.as_mut(), sending)
+            .await?
     }
 
     /// Takes in the next bytes, which are `None` at the body's end or where it broke.
@@ -46,9 +57,14 @@ impl<'a> Reading<'a> {
         let (has_token, events) = (self.reader.has_token(), self.reader.event_count());
         // Comments and pings keep a connection open, and are no sign of an engine at work.
         if has_token && std::mem::replace(&mut self.events, events) != events {
-            self.deadline.as_mut().reset(tokio::time::Instant::now() + self.timeouts.idle);
+            self.deadline
+                .as_mut()
+                .reset(tokio::time::Instant::now() + self.timeouts.idle);
         }
-        let bytes = self.timeouts.until(has_token, self.deadline.as_mut(), read).await?;
+        let bytes = self
+            .timeouts
+            .until(has_token, self.deadline.as_mut(), read)
+            .await?;
         let now = Instant::now();
         if let Some(bytes) = bytes {
             self.reader.feed(bytes.as_ref(), now, &mut sink)?;
@@ -56,13 +72,15 @@ impl<'a> Reading<'a> {
                 return Ok(true);
             }
         }
-        block_in_place_if_large(self.reader.buffered(), || self.reader.end(now, sink)).map(|()| false)
+        block_in_place_if_large(self.reader.buffered(), || self.reader.end(now, sink))
+            .map(|()| false)
     }
 }
 
 /// Hands this thread's other tasks to another while a large body is worked on.
 pub fn block_in_place_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > LARGE_BODY_BYTES && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+    if bytes > LARGE_BODY_BYTES && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread
+    {
         return tokio::task::block_in_place(work);
     }
     work()

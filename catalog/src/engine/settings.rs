@@ -13,15 +13,22 @@ impl Served {
         for &(name, route, member) in self.dialect.quirks.settings {
             let pick = |reply: Value| reply.pointer(member).cloned();
             let value = match route {
-                "/metrics" => {
-                    MetricsPage::fetch(&self.link).await.and_then(|page| Some(page.label(member)?.into()))
-                }
-                "/api/show" => {
-                    self.link.post(route, &json!({"model": self.upstream})).await.ok().and_then(pick)
-                }
+                "/metrics" => MetricsPage::fetch(&self.link)
+                    .await
+                    .and_then(|page| Some(page.label(member)?.into())),
+                "/api/show" => self
+                    .link
+                    .post(route, &json!({"model": self.upstream}))
+                    .await
+                    .ok()
+                    .and_then(pick),
                 _ => self.link.get(route).await.ok().and_then(pick),
             };
-            found.extend(value.filter(|value| !value.is_null()).map(|value| (name.to_owned(), value)));
+            found.extend(
+                value
+                    .filter(|value| !value.is_null())
+                    .map(|value| (name.to_owned(), value)),
+            );
         }
         found
     }

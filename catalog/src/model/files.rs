@@ -18,21 +18,30 @@ impl ModelFiles {
     pub fn locate(source: &str) -> Result<Self, SetupError> {
         let is_name = |part: &str| {
             part.starts_with(char::is_alphanumeric)
-                && part.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it))
+                && part
+                    .chars()
+                    .all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it))
         };
         let could_be_hub_id = source.splitn(2, '/').all(is_name)
-            && ![".json", ".gguf"].iter().any(|extension| source.ends_with(extension));
+            && ![".json", ".gguf"]
+                .iter()
+                .any(|extension| source.ends_with(extension));
         match Path::new(source).metadata() {
-            Ok(found) if !found.is_dir() => {
-                Err(SetupError::new(source, "is a file; give the model's folder or its hub id"))
-            }
+            Ok(found) if !found.is_dir() => Err(SetupError::new(
+                source,
+                "is a file; give the model's folder or its hub id",
+            )),
             Err(error) if !could_be_hub_id => Err(SetupError::new(source, error)),
-            found => Ok(Self { source: source.to_owned(), is_hub_id: found.is_err() }),
+            found => Ok(Self {
+                source: source.to_owned(),
+                is_hub_id: found.is_err(),
+            }),
         }
     }
 
     pub async fn get(&self, name: &str) -> Result<PathBuf, SetupError> {
-        let missing = |cause: &str| SetupError::new(&self.source, format!("cannot get {name}: {cause}"));
+        let missing =
+            |cause: &str| SetupError::new(&self.source, format!("cannot get {name}: {cause}"));
         // The names of shards come from a file of the model's.
         if Path::new(name).file_name() != Some(name.as_ref()) {
             return Err(missing("it is not a plain file name"));
@@ -58,6 +67,7 @@ impl ModelFiles {
 
     pub async fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T, SetupError> {
         let path = self.get(name).await?;
-        serde_json::from_reader(open_text(&path)?).map_err(|error| SetupError::new(path.display(), error))
+        serde_json::from_reader(open_text(&path)?)
+            .map_err(|error| SetupError::new(path.display(), error))
     }
 }

@@ -31,7 +31,9 @@ pub struct GgufTensor {
 
 impl GgufFile {
     pub(super) fn is_one(path: &Path) -> bool {
-        File::open(path).and_then(|mut file| bytes(&mut file)).is_ok_and(|magic| &magic == b"GGUF")
+        File::open(path)
+            .and_then(|mut file| bytes(&mut file))
+            .is_ok_and(|magic| &magic == b"GGUF")
     }
 
     pub fn open(path: &Path) -> Result<Self, String> {
@@ -47,7 +49,9 @@ impl GgufFile {
         let _magic: [u8; 4] = bytes(file)?;
         let version = u32::from_le_bytes(bytes(file)?);
         if !matches!(version, 2 | 3) {
-            return Err(io::Error::other(format!("version {version} is not supported")));
+            return Err(io::Error::other(format!(
+                "version {version} is not supported"
+            )));
         }
         let tensor_count = length(file)?;
         let entries = (0..length(file)?).map(|_| {
@@ -57,10 +61,14 @@ impl GgufFile {
         let metadata = Value::Object(entries.collect::<io::Result<Map<_, _>>>()?);
         let tensors = (0..tensor_count).map(|_| Ok((string(file)?, tensor(file)?)));
         let mut tensors: HashMap<String, GgufTensor> = tensors.collect::<io::Result<_>>()?;
-        let alignment = metadata["general.alignment"].as_u64().filter(|bytes| bytes.is_power_of_two());
-        let start =
-            (MAX_METADATA_BYTES - file.limit()).next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT));
-        tensors.values_mut().for_each(|tensor| tensor.offset = tensor.offset.saturating_add(start));
+        let alignment = metadata["general.alignment"]
+            .as_u64()
+            .filter(|bytes| bytes.is_power_of_two());
+        let start = (MAX_METADATA_BYTES - file.limit())
+            .next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT));
+        tensors
+            .values_mut()
+            .for_each(|tensor| tensor.offset = tensor.offset.saturating_add(start));
         Ok(Self { metadata, tensors })
     }
 }
@@ -70,9 +78,15 @@ fn tensor(file: &mut impl Read) -> io::Result<GgufTensor> {
     if rank > MAX_DIMENSIONS {
         return Err(io::Error::other(format!("a tensor has {rank} dimensions")));
     }
-    let mut dimensions = (0..rank).map(|_| Ok(length(file)? as usize)).collect::<io::Result<Vec<_>>>()?;
+    let mut dimensions = (0..rank)
+        .map(|_| Ok(length(file)? as usize))
+        .collect::<io::Result<Vec<_>>>()?;
     dimensions.reverse();
-    Ok(GgufTensor { dimensions, kind: u32::from_le_bytes(bytes(file)?), offset: length(file)? })
+    Ok(GgufTensor {
+        dimensions,
+        kind: u32::from_le_bytes(bytes(file)?),
+        offset: length(file)?,
+    })
 }
 
 fn value(file: &mut impl Read, kind: u32) -> io::Result<Value> {
@@ -90,12 +104,18 @@ fn value(file: &mut impl Read, kind: u32) -> io::Result<Value> {
             (ARRAY, _) | (_, MAX_ARRAY_LENGTH..) => {
                 return Err(io::Error::other("an array is nested or too long"));
             }
-            (kind, count) => (0..count).map(|_| value(file, kind)).collect::<io::Result<_>>()?,
+            (kind, count) => (0..count)
+                .map(|_| value(file, kind))
+                .collect::<io::Result<_>>()?,
         },
         10 => length(file)?.into(),
         11 => i64::from_le_bytes(bytes(file)?).into(),
         12 => f64::from_le_bytes(bytes(file)?).into(),
-        _ => return Err(io::Error::other(format!("a value has the unknown type {kind}"))),
+        _ => {
+            return Err(io::Error::other(format!(
+                "a value has the unknown type {kind}"
+            )));
+        }
     })
 }
 

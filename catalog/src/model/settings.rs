@@ -30,7 +30,10 @@ impl Models {
     }
 }
 
-pub(crate) async fn load_models(config: &Config, for_all: Option<&str>) -> Result<Arc<Models>, SetupError> {
+pub(crate) async fn load_models(
+    config: &Config,
+    for_all: Option<&str>,
+) -> Result<Arc<Models>, SetupError> {
     let mut other = Model::default();
     if let Some(source) = for_all {
         other.tokenizer = Some(Arc::new(LocalTokenizer::load(source).await?));
@@ -40,21 +43,33 @@ pub(crate) async fn load_models(config: &Config, for_all: Option<&str>) -> Resul
         let tokenizer = match (&other.tokenizer, &model.tokenizer) {
             (None, Some(source)) => {
                 let loaded = LocalTokenizer::load(source).await;
-                Some(Arc::new(
-                    loaded.map_err(|error| config.error(&format!("models.{name}.tokenizer"), error))?,
-                ))
+                Some(Arc::new(loaded.map_err(|error| {
+                    config.error(&format!("models.{name}.tokenizer"), error)
+                })?))
             }
             (shared, _) => shared.clone(),
         };
-        if model.template == TemplateOwner::Gateway && !tokenizer.as_ref().is_some_and(|it| it.has_template())
+        if model.template == TemplateOwner::Gateway
+            && !tokenizer.as_ref().is_some_and(|it| it.has_template())
         {
-            return Err(
-                config.error(&format!("models.{name}.template"), "the tokenizer has no chat template")
-            );
+            return Err(config.error(
+                &format!("models.{name}.template"),
+                "the tokenizer has no chat template",
+            ));
         }
         let defaults = serde_json::Value::Object(model.defaults.clone()).to_string();
         let defaults = Object::parse(&defaults).unwrap_or_default().into_owned();
-        named.insert(name.clone(), Arc::new(Model { config: model.clone(), defaults, tokenizer }));
+        named.insert(
+            name.clone(),
+            Arc::new(Model {
+                config: model.clone(),
+                defaults,
+                tokenizer,
+            }),
+        );
     }
-    Ok(Arc::new(Models { named, other: Arc::new(other) }))
+    Ok(Arc::new(Models {
+        named,
+        other: Arc::new(other),
+    }))
 }

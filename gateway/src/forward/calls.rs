@@ -15,17 +15,24 @@ impl Attempt<'_> {
         let job = self.job;
         let fitting = async {
             let served = self.node.identify(&job.model).await?;
-            let fitted = served.fit(&job.request, job.config().stream_upstream).await?;
+            let fitted = served
+                .fit(&job.request, job.config().stream_upstream)
+                .await?;
             Ok((served, fitted))
         };
-        let late =
-            || ApiError::timeout(format!("backend `{}` did not answer a probe in time", self.node.name()));
+        let late = || {
+            ApiError::timeout(format!(
+                "backend `{}` did not answer a probe in time",
+                self.node.name()
+            ))
+        };
         let result = tokio::time::timeout(job.config().timeouts.first_token, fitting)
             .await
             .unwrap_or_else(|_| Err(late()));
         match result {
             Ok((served, fitted)) => {
-                let first_try = (self.retry == 0 && !self.is_mirror).then(|| job.received.elapsed());
+                let first_try =
+                    (self.retry == 0 && !self.is_mirror).then(|| job.received.elapsed());
                 job.shared.metrics.fitted(&served, &fitted, first_try);
                 Ok((served, fitted))
             }
@@ -43,21 +50,30 @@ impl Attempt<'_> {
     ) -> Result<Vec<FinishedCall>, ApiError> {
         let request = &self.job.request;
         let one = |number| async move {
-            exchange::run(self, served, plan, number, events).await.map_err(|(input, error)| {
-                match request.prompts.len() {
+            exchange::run(self, served, plan, number, events)
+                .await
+                .map_err(|(input, error)| match request.prompts.len() {
                     2.. if request.endpoint == Endpoint::Completions => {
                         error.within(format_args!("prompt[{input}] failed"))
                     }
                     _ => error,
-                }
-            })
+                })
         };
         if plan.call_count() == 1 {
             return Ok(vec![one(0).await?]);
         }
         let at_once = self.job.config().limits.batch_concurrency;
-        let at_once = self.node.backend.config.max_in_flight.map_or(at_once, |cap| cap.min(at_once));
-        stream::iter(0..plan.call_count()).map(one).buffer_unordered(at_once.get()).try_collect().await
+        let at_once = self
+            .node
+            .backend
+            .config
+            .max_in_flight
+            .map_or(at_once, |cap| cap.min(at_once));
+        stream::iter(0..plan.call_count())
+            .map(one)
+            .buffer_unordered(at_once.get())
+            .try_collect()
+            .await
     }
 
     /// For a try that ended before it had a call to make.

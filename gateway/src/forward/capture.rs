@@ -27,8 +27,8 @@ pub(crate) struct Captured {
 
 pub(crate) fn begin(job: &Arc<Job>, body: Bytes) -> Option<Captured> {
     let capture = job.config().capture.as_ref()?;
-    let replayable =
-        job.request.endpoint.generates() || !(capture.lengths_only || job.request.endpoint.is_opaque());
+    let replayable = job.request.endpoint.generates()
+        || !(capture.lengths_only || job.request.endpoint.is_opaque());
     replayable.then(|| Captured {
         job: job.clone(),
         body: (!capture.lengths_only).then_some(body),
@@ -74,13 +74,19 @@ async fn write_lengths(
     served: Arc<Served>,
     (prompt_tokens, output_tokens): (Option<u32>, Option<u32>),
 ) {
-    let Some(output_length) = output_tokens.or(job.request.max_tokens).filter(|&length| length > 0) else {
+    let Some(output_length) = output_tokens
+        .or(job.request.max_tokens)
+        .filter(|&length| length > 0)
+    else {
         return;
     };
     let fields = &job.request.fields;
     let said = || {
-        String::from_iter(["system", "instructions", "input"].into_iter().filter_map(|key| fields.raw(key)))
-            + &chat_text(fields)
+        String::from_iter(
+            ["system", "instructions", "input"]
+                .into_iter()
+                .filter_map(|key| fields.raw(key)),
+        ) + &chat_text(fields)
     };
     let messages = job.request.prompts.is_empty().then(|| Prompt::Text(said()));
     for prompt in job.request.prompts.iter().chain(&messages) {

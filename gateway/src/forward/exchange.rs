@@ -49,7 +49,10 @@ pub(crate) async fn run(
         attempt,
         call: &call,
         part: Part::new(&call),
-        reserved: job.shared.buffered_bytes.reserve_up_to(job.config().limits.buffered_bytes),
+        reserved: job
+            .shared
+            .buffered_bytes
+            .reserve_up_to(job.config().limits.buffered_bytes),
         // The first call's body stands in for the client's, which is counted already.
         body_bytes: if number > 0 { call.body.len() } else { 0 },
         events,
@@ -63,12 +66,16 @@ pub(crate) async fn run(
         let _slot = attempt.node.slot(job.config(), number > 0).await?;
         let reader = recorder.sending(&call, queued.elapsed());
         exchange.converse(served, reader).await?;
-        reader
-            .response_id()
-            .inspect(|id| job.shared.stored_responses.remember(id, &job.model, attempt.node.lasting_name()));
+        reader.response_id().inspect(|id| {
+            job.shared
+                .stored_responses
+                .remember(id, &job.model, attempt.node.lasting_name())
+        });
         if reader.usage().is_none() {
             Box::pin(served.count_missing_usage(&job.request, &call, reader)).await;
-            reader.usage().inspect(|_| job.shared.metrics.repaired(served, "usage"));
+            reader
+                .usage()
+                .inspect(|_| job.shared.metrics.repaired(served, "usage"));
         }
         exchange.part.set_usage(reader.usage().cloned());
         exchange.reserved.resize(exchange.part.buffered())
@@ -77,7 +84,10 @@ pub(crate) async fn run(
     let (prompt_tokens, output_tokens) = recorder.close(error.as_ref());
     match error {
         Some(mut error) => {
-            error.retry_after = exchange.noted_header.filter(|_| error.from_engine).map(Into::into);
+            error.retry_after = exchange
+                .noted_header
+                .filter(|_| error.from_engine)
+                .map(Into::into);
             Err((call.input, error))
         }
         None => Ok(FinishedCall {
@@ -127,15 +137,24 @@ impl Exchange<'_> {
         if status != 200 {
             health.heard_from();
         }
-        let noted =
-            if status >= 400 { Some("retry-after") } else { job.verbatim.as_ref().map(|_| "content-type") };
-        self.noted_header = noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
+        let noted = if status >= 400 {
+            Some("retry-after")
+        } else {
+            job.verbatim.as_ref().map(|_| "content-type")
+        };
+        self.noted_header =
+            noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
         let (mut goes_on, mut is_broken) = (true, false);
         while goes_on {
-            if self.events.is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES) {
+            if self
+                .events
+                .is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES)
+            {
                 tokio::task::yield_now().await;
             }
-            let read = session.read_body_ref().map(|read| read.inspect_err(|_| is_broken = true).ok()?);
+            let read = session
+                .read_body_ref()
+                .map(|read| read.inspect_err(|_| is_broken = true).ok()?);
             let sink = |event: Event| match self.events {
                 Some(outbox) => self.part.push(&job.reply, event, &mut outbox.lock()),
                 None => Ok(()),
@@ -154,13 +173,21 @@ impl Exchange<'_> {
     }
 
     fn account(&mut self, reader: &Reader) -> Result<(), ApiError> {
-        self.attempt.job.config().limits.reply().check_reply_size(self.part.buffered())?;
-        self.reserved.resize(self.body_bytes + reader.buffered().max(self.part.buffered()))
+        self.attempt
+            .job
+            .config()
+            .limits
+            .reply()
+            .check_reply_size(self.part.buffered())?;
+        self.reserved
+            .resize(self.body_bytes + reader.buffered().max(self.part.buffered()))
     }
 
     /// Sends the call, once, and reads the head of its reply.
     async fn send(&self, served: &Served) -> Result<HttpSession, ApiError> {
-        let Attempt { job, node, retry, .. } = self.attempt;
+        let Attempt {
+            job, node, retry, ..
+        } = self.attempt;
         // The other kept connections of an engine that has restarted are as dead as the first.
         let kept = (*retry == 0).then(|| node.pool.take()).flatten();
         let taken_at = kept.is_some().then(Instant::now);
@@ -179,11 +206,15 @@ impl Exchange<'_> {
         let body = job
             .verbatim
             .as_ref()
-            .map_or([&self.call.body[..], &[], &[]], |it| it.with_model(&served.upstream));
+            .map_or([&self.call.body[..], &[], &[]], |it| {
+                it.with_model(&served.upstream)
+            });
         // pingora would send the head by itself, which costs both sides a system call and a wake-up.
         let written = async {
             let head = self.head(body.iter().map(|piece| piece.len()).sum());
-            stream.write_all_buf(&mut Buf::chain(&head[..], body[0]).chain(body[1]).chain(body[2])).await?;
+            stream
+                .write_all_buf(&mut Buf::chain(&head[..], body[0]).chain(body[1]).chain(body[2]))
+                .await?;
             stream.flush().await
         };
         // An engine may refuse a body and close before it has read all; its reason is worth reading.
@@ -191,12 +222,16 @@ impl Exchange<'_> {
         let mut session = HttpSession::new(stream);
         let cause = loop {
             match session.read_response().await {
-                Ok(_) if session.get_status().is_some_and(|status| status.is_informational()) => {}
+                Ok(_)
+                    if session
+                        .get_status()
+                        .is_some_and(|status| status.is_informational()) => {}
                 Ok(_) => return Ok(session),
                 Err(error) => break cause_of(&error),
             }
         };
-        let mut error = ApiError::unreachable(format!("the connection ended before a reply: {cause}"));
+        let mut error =
+            ApiError::unreachable(format!("the connection ended before a reply: {cause}"));
         if taken_at.is_some_and(|at| at.elapsed() < STALE_WITHIN) {
             STALE_CONNECTION.clone_into(&mut error.code);
         }
@@ -218,18 +253,25 @@ impl Exchange<'_> {
             backend.link.base().authority(),
             job.request_id,
         );
-        let (hops, own) = (job.headers.iter().filter(|(name, _)| *name == "via"), backend.link.headers());
+        let (hops, own) = (
+            job.headers.iter().filter(|(name, _)| *name == "via"),
+            backend.link.headers(),
+        );
         hops.for_each(|(_, earlier)| head.extend([earlier.as_bytes(), b", "].concat()));
         let _ = write!(head, "1.1 {}\r\n", job.shared.name);
         let may_pass = |name: &str| match KEY_HEADERS.contains(&name) {
             true => backend.config.forward_client_key,
             false => name != "via" && !own.contains_key(name),
         };
-        let carried =
-            job.headers.iter().filter(|(name, _)| may_pass(name)).map(|(name, value)| (*name, value));
+        let carried = job
+            .headers
+            .iter()
+            .filter(|(name, _)| may_pass(name))
+            .map(|(name, value)| (*name, value));
         let own = own.iter().map(|(name, value)| (name.as_str(), value));
-        for (name, value) in
-            carried.clone().chain(own.filter(|(name, _)| carried.clone().all(|(theirs, _)| theirs != *name)))
+        for (name, value) in carried
+            .clone()
+            .chain(own.filter(|(name, _)| carried.clone().all(|(theirs, _)| theirs != *name)))
         {
             head.extend([name.as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }

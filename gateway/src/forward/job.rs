@@ -18,8 +18,13 @@ use crate::observe::{Journal, Metrics};
 use crate::route::{Fleet, Node};
 
 /// The only headers of a client's that reach an engine, beside its request id.
-pub(crate) const CARRIED_HEADERS: [&str; 5] =
-    ["via", "traceparent", "tracestate", "anthropic-version", "anthropic-beta"];
+pub(crate) const CARRIED_HEADERS: [&str; 5] = [
+    "via",
+    "traceparent",
+    "tracestate",
+    "anthropic-version",
+    "anthropic-beta",
+];
 /// These go only to a backend with `forward_client_key`.
 pub(crate) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 
@@ -57,7 +62,8 @@ impl Shared {
 
     /// Runs `task` beside the requests, until the gateway stops.
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.background.spawn(self.stopping.clone().run_until_cancelled_owned(task));
+        self.background
+            .spawn(self.stopping.clone().run_until_cancelled_owned(task));
     }
 }
 

@@ -6,7 +6,12 @@ use super::job::{Attempt, Job};
 use crate::route::Status;
 
 pub(crate) fn copy(job: &Arc<Job>) {
-    let Some(model) = job.config().models.get(&job.model).filter(|model| !model.mirror.is_empty()) else {
+    let Some(model) = job
+        .config()
+        .models
+        .get(&job.model)
+        .filter(|model| !model.mirror.is_empty())
+    else {
         return;
     };
     if !rand::random_bool(model.mirror_share.unwrap_or(1.0)) {
@@ -24,18 +29,32 @@ pub(crate) fn copy(job: &Arc<Job>) {
         let has_room = node.health.status() != Status::Down
             && !node.is_full()
             && shared.buffered_bytes.used() < limits.buffered_bytes / 2;
-        let Some(place) = has_room.then(|| node.mirrored.try_one(limits.mirrors_in_flight)).flatten() else {
-            shared.metrics.mirror_dropped(node.name(), &job.model, "behind");
+        let Some(place) = has_room
+            .then(|| node.mirrored.try_one(limits.mirrors_in_flight))
+            .flatten()
+        else {
+            shared
+                .metrics
+                .mirror_dropped(node.name(), &job.model, "behind");
             continue;
         };
         let (job, node, assigned) = (job.clone(), node.clone(), node.assigned.one());
         shared.spawn(async move {
             let _reserved = (place, assigned);
-            let attempt = Attempt { job: &job, node: &node, retry: 0, is_mirror: true, began: job.received };
+            let attempt = Attempt {
+                job: &job,
+                node: &node,
+                retry: 0,
+                is_mirror: true,
+                began: job.received,
+            };
             match attempt.fit().await {
                 // How it ends is in its records.
                 Ok((served, fitted)) => _ = attempt.run(&served, &fitted.plan, None).await,
-                Err(_) => job.shared.metrics.mirror_dropped(node.name(), &job.model, "unfit"),
+                Err(_) => job
+                    .shared
+                    .metrics
+                    .mirror_dropped(node.name(), &job.model, "unfit"),
             }
         });
     }

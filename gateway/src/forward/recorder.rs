@@ -19,21 +19,41 @@ pub(crate) struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     /// `call` numbers the calls of a request that has several.
     pub(crate) fn open(attempt: &'a Attempt, call: Option<usize>) -> Self {
-        let Attempt { job, node, retry, is_mirror, began } = *attempt;
+        let Attempt {
+            job,
+            node,
+            retry,
+            is_mirror,
+            began,
+        } = *attempt;
         let suffixes = [
             call.map(|call| format!(".{call}")),
             (retry > 0).then(|| format!(".retry{retry}")),
             is_mirror.then(|| format!(".{}", node.name())),
         ];
-        let id = suffixes.into_iter().flatten().fold(job.id.clone(), |id, suffix| id + &suffix);
-        let started_at = job.received_at.saturating_add(began - job.received).unwrap_or(job.received_at);
+        let id = suffixes
+            .into_iter()
+            .flatten()
+            .fold(job.id.clone(), |id, suffix| id + &suffix);
+        let started_at = job
+            .received_at
+            .saturating_add(began - job.received)
+            .unwrap_or(job.received_at);
         let mut record = Record::new(id, node.name(), &job.model, started_at);
         record.request_id = Some(job.request_id.clone());
         (record.key, record.endpoint) = (job.key.clone(), Some(job.request.endpoint.path().into()));
         record.retry = (retry > 0).then_some(retry);
         record.mirror = is_mirror;
-        let series = job.shared.metrics.series(node.name(), &job.model, is_mirror);
-        Self { attempt, series, record: Some(record), reader: None }
+        let series = job
+            .shared
+            .metrics
+            .series(node.name(), &job.model, is_mirror);
+        Self {
+            attempt,
+            series,
+            record: Some(record),
+            reader: None,
+        }
     }
 
     pub(crate) fn follow(&mut self, call: &Call) {
@@ -51,13 +71,21 @@ impl<'a> Recorder<'a> {
         if let Some(record) = &mut self.record {
             record.queue_ms = Some(Record::millis(job.received.elapsed()));
         }
-        self.reader.insert(Reader::new(call, self.attempt.began, job.config().limits.reply()))
+        self.reader.insert(Reader::new(
+            call,
+            self.attempt.began,
+            job.config().limits.reply(),
+        ))
     }
 
     /// Returns the prompt and output token counts.
     pub(crate) fn close(&mut self, error: Option<&ApiError>) -> (Option<u32>, Option<u32>) {
-        let Some(mut record) = self.record.take() else { return (None, None) };
-        let Attempt { job, node, began, .. } = self.attempt;
+        let Some(mut record) = self.record.take() else {
+            return (None, None);
+        };
+        let Attempt {
+            job, node, began, ..
+        } = self.attempt;
         record.e2e_ms = Some(Record::millis(began.elapsed()));
         if let Some(reader) = &mut self.reader {
             reader.write_to(&mut record, Instant::now());
@@ -69,12 +97,22 @@ impl<'a> Recorder<'a> {
                 record.fail(error);
                 if error.from_engine {
                     // An engine's own words often quote the prompt.
-                    let verb = if error.kind.blames_backend() { "failed" } else { "refused the request" };
-                    record.error =
-                        Some(format!("backend `{}` {verb} with status {}", node.name(), error.status));
+                    let verb = if error.kind.blames_backend() {
+                        "failed"
+                    } else {
+                        "refused the request"
+                    };
+                    record.error = Some(format!(
+                        "backend `{}` {verb} with status {}",
+                        node.name(),
+                        error.status
+                    ));
                 }
                 let was_left_waiting = error.kind == ErrorKind::Cancelled
-                    && self.reader.as_ref().is_some_and(|reader| !reader.has_token());
+                    && self
+                        .reader
+                        .as_ref()
+                        .is_some_and(|reader| !reader.has_token());
                 if error.kind.blames_backend() {
                     node.health.request_failed(
                         node.name(),
@@ -92,7 +130,9 @@ impl<'a> Recorder<'a> {
         }
         job.shared.metrics.count_for_key(&record);
         self.series.observe(&record);
-        job.shared.request_log.write(|| serde_json::to_string(&record).unwrap_or_default());
+        job.shared
+            .request_log
+            .write(|| serde_json::to_string(&record).unwrap_or_default());
         let counts = (record.prompt_tokens, record.output_tokens);
         job.shared.metrics.remember(record);
         counts

@@ -35,8 +35,18 @@ pub(crate) async fn answer(
     let mut failure: Option<ApiError> = None;
     loop {
         let _assigned = node.assigned.one();
-        let began = if failure.is_some() { Instant::now() } else { job.received };
-        let attempt = Attempt { job, node: &node, retry, is_mirror: false, began };
+        let began = if failure.is_some() {
+            Instant::now()
+        } else {
+            job.received
+        };
+        let attempt = Attempt {
+            job,
+            node: &node,
+            retry,
+            is_mirror: false,
+            began,
+        };
         client.set_header(PIN_HEADER, node.name());
         let tried = async {
             let (served, fitted) = tokio::select! {
@@ -66,9 +76,10 @@ pub(crate) async fn answer(
         // After a timeout the client has waited long enough.
         let is_fault = error.kind == ErrorKind::Busy
             || (error.kind.blames_backend() && error.kind != ErrorKind::Timeout);
-        let is_misfit =
-            error.kind == ErrorKind::Unsupported || (job.seeks_stored && error.kind == ErrorKind::Client);
-        let may_retry = !client.has_events() && (is_misfit || (is_fault && retry < job.config().retries));
+        let is_misfit = error.kind == ErrorKind::Unsupported
+            || (job.seeks_stored && error.kind == ErrorKind::Client);
+        let may_retry =
+            !client.has_events() && (is_misfit || (is_fault && retry < job.config().retries));
         let was_stale = error.code == STALE_CONNECTION && !error.from_engine;
         // If one backend was down and the next lacks a feature, the outage is the real cause.
         let error = failure
@@ -76,14 +87,23 @@ pub(crate) async fn answer(
             .filter(|earlier| is_misfit && earlier.kind != ErrorKind::Unsupported)
             .unwrap_or(error);
         let Some(next) = may_retry
-            .then(|| job.fleet.pick(&mut route, &job.request).ok().or(was_stale.then(|| node.clone())))
+            .then(|| {
+                job.fleet
+                    .pick(&mut route, &job.request)
+                    .ok()
+                    .or(was_stale.then(|| node.clone()))
+            })
             .flatten()
         else {
             return Err(error);
         };
         if is_fault {
             retry += 1;
-            job.shared.metrics.series(node.name(), &job.model, false).retries.inc();
+            job.shared
+                .metrics
+                .series(node.name(), &job.model, false)
+                .retries
+                .inc();
         }
         (node, failure) = (next, Some(error));
     }
@@ -110,7 +130,12 @@ async fn relay(
     client: &mut Client,
 ) -> Result<Vec<FinishedCall>, ApiError> {
     let (outbox, mut sending) = (Outbox::default(), String::new());
-    let keep_alive = attempt.job.config().timeouts.keep_alive.filter(|_| attempt.job.request.stream);
+    let keep_alive = attempt
+        .job
+        .config()
+        .timeouts
+        .keep_alive
+        .filter(|_| attempt.job.request.stream);
     let mut calls = pin!(attempt.run(served, plan, Some(&outbox)));
     loop {
         // Only polling the calls fills the outbox, so it needs no waker of its own.
@@ -142,11 +167,21 @@ async fn relay(
 
 async fn finish(job: &Job, mut calls: Vec<FinishedCall>, client: &mut Client) {
     let content_type = calls.first_mut().and_then(|call| call.content_type.take());
-    let (parts, _reserved): (Vec<_>, Vec<_>) =
-        calls.into_iter().map(|call| (call.part, call.reserved)).unzip();
+    let (parts, _reserved): (Vec<_>, Vec<_>) = calls
+        .into_iter()
+        .map(|call| (call.part, call.reserved))
+        .unzip();
     let ending = job.reply.finish(parts);
     match job.request.stream {
         true => client.end_stream(&ending).await,
-        false => client.respond(200, content_type.as_deref().unwrap_or(JSON), ending.as_bytes()).await,
+        false => {
+            client
+                .respond(
+                    200,
+                    content_type.as_deref().unwrap_or(JSON),
+                    ending.as_bytes(),
+                )
+                .await
+        }
     }
 }

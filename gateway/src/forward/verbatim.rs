@@ -23,14 +23,22 @@ pub(crate) struct Verbatim {
 
 impl Verbatim {
     pub(crate) fn model(&self) -> Option<String> {
-        Some(String::from_utf8_lossy(&self.body[self.model_field()?]).trim().to_owned())
-            .filter(|name| !name.is_empty())
+        Some(
+            String::from_utf8_lossy(&self.body[self.model_field()?])
+                .trim()
+                .to_owned(),
+        )
+        .filter(|name| !name.is_empty())
     }
 
     /// The body in three pieces, with the engine's name for the model as the second.
     pub(super) fn with_model<'a>(&'a self, name: &'a str) -> [&'a [u8]; 3] {
         match self.model_field() {
-            Some(field) => [&self.body[..field.start], name.as_bytes(), &self.body[field.end..]],
+            Some(field) => [
+                &self.body[..field.start],
+                name.as_bytes(),
+                &self.body[field.end..],
+            ],
             None => [&self.body, &[], &[]],
         }
     }
@@ -39,14 +47,24 @@ impl Verbatim {
     fn model_field(&self) -> Option<Range<usize>> {
         let boundary = format!(
             "--{}",
-            self.content_type.split_once("boundary=")?.1.split(';').next()?.trim().trim_matches('"')
+            self.content_type
+                .split_once("boundary=")?
+                .1
+                .split(';')
+                .next()?
+                .trim()
+                .trim_matches('"')
         );
         let starts = memmem::find_iter(&self.body, &boundary).map(|start| start + boundary.len());
         starts.take(MAX_PARTS).find_map(|start| {
             let value = start + memmem::find(&self.body[start..], b"\r\n\r\n")? + 4;
             let mut words = self.body[start..value].split(|byte| b"; \r\n".contains(byte));
             words.find(|word| matches!(*word, b"name=\"model\"" | b"name=model"))?;
-            Some(value..value + memmem::find(&self.body[value..], format!("\r\n{boundary}").as_bytes())?)
+            Some(
+                value
+                    ..value
+                        + memmem::find(&self.body[value..], format!("\r\n{boundary}").as_bytes())?,
+            )
         })
     }
 }
@@ -62,7 +80,8 @@ impl StoredResponses {
             all.drain(..MAX_REMEMBERED);
         }
         all.extend(
-            (id.len() <= MAX_ID_BYTES).then(|| (id.to_owned(), (model.to_owned(), engine.to_owned()))),
+            (id.len() <= MAX_ID_BYTES)
+                .then(|| (id.to_owned(), (model.to_owned(), engine.to_owned()))),
         );
     }
 

@@ -29,10 +29,20 @@ impl Keys {
         let key = |(position, key): (usize, &ApiKey)| {
             let secret = key.secret();
             let earlier = old.and_then(|old| old.0.iter().find(|old| old.secret == secret));
-            let replenished =
-                earlier.map_or_else(|| Arc::new(Mutex::new(Instant::now())), |old| old.replenished.clone());
-            let name = key.name.clone().unwrap_or_else(|| format!("key-{}", position + 1));
-            Key { secret, name, per_minute: key.requests_per_minute, replenished }
+            let replenished = earlier.map_or_else(
+                || Arc::new(Mutex::new(Instant::now())),
+                |old| old.replenished.clone(),
+            );
+            let name = key
+                .name
+                .clone()
+                .unwrap_or_else(|| format!("key-{}", position + 1));
+            Key {
+                secret,
+                name,
+                per_minute: key.requests_per_minute,
+                replenished,
+            }
         };
         Self(keys.iter().enumerate().map(key).collect())
     }
@@ -46,9 +56,15 @@ impl Keys {
             .header("authorization")
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let offered = [bearer.map(|(_, key)| key.trim()), client.header("x-api-key")];
+        let offered = [
+            bearer.map(|(_, key)| key.trim()),
+            client.header("x-api-key"),
+        ];
         let matches = |key: &&Key| {
-            offered.iter().flatten().any(|offered| offered.as_bytes().ct_eq(key.secret.as_bytes()).into())
+            offered
+                .iter()
+                .flatten()
+                .any(|offered| offered.as_bytes().ct_eq(key.secret.as_bytes()).into())
         };
         // Every key is compared, so the time taken does not tell which came close.
         let Some(key) = self.0.iter().filter(matches).fold(None, |_, key| Some(key)) else {
@@ -60,7 +76,9 @@ impl Keys {
             ));
         };
         client.key = Some(key.name.clone());
-        let Some(per_minute) = key.per_minute.filter(|_| counts) else { return Ok(()) };
+        let Some(per_minute) = key.per_minute.filter(|_| counts) else {
+            return Ok(());
+        };
         spend(&mut key.replenished.lock(), per_minute, Instant::now()).map_err(|wait| {
             client.set_header("retry-after", wait.as_secs_f64().ceil().to_string());
             ApiError::new(
@@ -73,7 +91,11 @@ impl Keys {
 }
 
 /// A token bucket that holds one minute's requests. The error is how long to wait.
-fn spend(replenished: &mut Instant, per_minute: NonZero<u32>, now: Instant) -> Result<(), Duration> {
+fn spend(
+    replenished: &mut Instant,
+    per_minute: NonZero<u32>,
+    now: Instant,
+) -> Result<(), Duration> {
     let next = now.max(*replenished) + MINUTE / per_minute.get();
     if next > now + MINUTE {
         return Err(next - (now + MINUTE));
@@ -91,8 +113,12 @@ mod tests {
         let (start, limit) = (Instant::now(), NonZero::new(3).unwrap());
         let mut replenished = start;
         let mut at = |seconds| {
-            spend(&mut replenished, limit, start + Duration::from_secs(seconds))
-                .map_err(|wait| wait.as_secs())
+            spend(
+                &mut replenished,
+                limit,
+                start + Duration::from_secs(seconds),
+            )
+            .map_err(|wait| wait.as_secs())
         };
         assert_eq!(
             [at(0), at(0), at(0), at(0), at(15), at(20), at(20)],

@@ -23,15 +23,24 @@ pub(super) async fn generate(
     endpoint: Endpoint,
 ) -> Result<(), ApiError> {
     let config = &fleet.catalog.config;
-    if client.header("via").is_some_and(|hops| hops.contains(&shared.name)) {
+    if client
+        .header("via")
+        .is_some_and(|hops| hops.contains(&shared.name))
+    {
         return Err(ApiError::new(
             508,
             "loop_detected",
             "the request came back to this gateway: two gateways list each other",
         ));
     }
-    let mut body_bytes = shared.buffered_bytes.reserve_up_to(config.limits.buffered_bytes);
-    let body = Bytes::from(client.read_body(config.limits.body_bytes, &mut body_bytes).await?);
+    let mut body_bytes = shared
+        .buffered_bytes
+        .reserve_up_to(config.limits.buffered_bytes);
+    let body = Bytes::from(
+        client
+            .read_body(config.limits.body_bytes, &mut body_bytes)
+            .await?,
+    );
     if endpoint == Endpoint::StoredResponse {
         return Box::pin(find_stored(shared, fleet, client)).await;
     }
@@ -45,18 +54,43 @@ fn cost(body: &[u8], budget: usize) -> usize {
         return body.len();
     }
     let as_ids = size_of::<u32>() * memchr::memchr_iter(b',', body).count();
-    (2 * body.len() + as_ids.max(body.len())).min(budget / 4 * 3).max(body.len())
+    (2 * body.len() + as_ids.max(body.len()))
+        .min(budget / 4 * 3)
+        .max(body.len())
 }
 
 /// A response that this gateway did not see may be with any model's backends.
-async fn find_stored(shared: &Arc<Shared>, fleet: &Arc<Fleet>, client: &mut Client) -> Result<(), ApiError> {
+async fn find_stored(
+    shared: &Arc<Shared>,
+    fleet: &Arc<Fleet>,
+    client: &mut Client,
+) -> Result<(), ApiError> {
     let known = stored_id(client).and_then(|id| shared.stored_responses.find(id));
-    let nodes = client.header(PIN_HEADER).map_or(&fleet.nodes[..], |name| fleet.named(name));
-    let mut result = Err(ApiError::new(404, "not_found", "no backend has that response"));
-    let first_models = nodes.iter().filter_map(|node| node.model_names().into_iter().next());
-    for model in known.map_or_else(|| first_models.collect(), |(model, _)| IndexSet::from([model])) {
+    let nodes = client
+        .header(PIN_HEADER)
+        .map_or(&fleet.nodes[..], |name| fleet.named(name));
+    let mut result = Err(ApiError::new(
+        404,
+        "not_found",
+        "no backend has that response",
+    ));
+    let first_models = nodes
+        .iter()
+        .filter_map(|node| node.model_names().into_iter().next());
+    for model in known.map_or_else(
+        || first_models.collect(),
+        |(model, _)| IndexSet::from([model]),
+    ) {
         let empty = (Bytes::new(), shared.buffered_bytes.reserve_up_to(0));
-        result = forward(shared, fleet, client, Endpoint::StoredResponse, empty, Some(model)).await;
+        result = forward(
+            shared,
+            fleet,
+            client,
+            Endpoint::StoredResponse,
+            empty,
+            Some(model),
+        )
+        .await;
         if result.is_ok() {
             break;
         }
@@ -65,7 +99,13 @@ async fn find_stored(shared: &Arc<Shared>, fleet: &Arc<Fleet>, client: &mut Clie
 }
 
 fn stored_id(client: &Client) -> Option<&str> {
-    client.head().uri.path().strip_prefix("/v1/responses/")?.split('/').next()
+    client
+        .head()
+        .uri
+        .path()
+        .strip_prefix("/v1/responses/")?
+        .split('/')
+        .next()
 }
 
 async fn forward(
@@ -76,11 +116,18 @@ async fn forward(
     (body, body_bytes): (Bytes, Reservation),
     model: Option<String>,
 ) -> Result<(), ApiError> {
-    let (received, received_at, limits) =
-        (Instant::now(), Timestamp::now(), fleet.catalog.config.limits.request());
+    let (received, received_at, limits) = (
+        Instant::now(),
+        Timestamp::now(),
+        fleet.catalog.config.limits.request(),
+    );
     let verbatim = endpoint.is_opaque().then(|| Verbatim {
         method: client.head().method.clone(),
-        path: client.head().uri.path_and_query().map_or(String::new(), ToString::to_string),
+        path: client
+            .head()
+            .uri
+            .path_and_query()
+            .map_or(String::new(), ToString::to_string),
         content_type: client.header("content-type").unwrap_or(JSON).to_owned(),
         body: body.clone(),
     });
@@ -90,13 +137,17 @@ async fn forward(
     };
     let pin = client.header(PIN_HEADER).map(str::to_owned);
     let mut route = fleet.route(asked.as_deref(), pin.as_deref()).await?;
-    let stored = stored_id(client)
-        .or_else(|| (endpoint == Endpoint::Responses).then(|| fields.get("previous_response_id"))?);
+    let stored = stored_id(client).or_else(|| {
+        (endpoint == Endpoint::Responses).then(|| fields.get("previous_response_id"))?
+    });
     route.holder = stored.and_then(|id| Some(shared.stored_responses.find(id)?.1));
-    let (seeks_stored, settings) =
-        (stored.is_some() && route.holder.is_none(), fleet.catalog.model(&route.model));
-    let request =
-        block_in_place_if_large(body.len(), || Request::new(endpoint, fields, &settings.defaults, &limits))?;
+    let (seeks_stored, settings) = (
+        stored.is_some() && route.holder.is_none(),
+        fleet.catalog.model(&route.model),
+    );
+    let request = block_in_place_if_large(body.len(), || {
+        Request::new(endpoint, fields, &settings.defaults, &limits)
+    })?;
     let headers = CARRIED_HEADERS
         .into_iter()
         .chain(KEY_HEADERS)

@@ -25,9 +25,13 @@ pub(crate) async fn accept(state: Arc<State>, listener: TcpListener) {
         match accepted {
             Ok((stream, _)) => {
                 let serving = converse(state.clone(), stream);
-                state
-                    .connections
-                    .spawn(state.shared.stopping.child_token().run_until_cancelled_owned(serving));
+                state.connections.spawn(
+                    state
+                        .shared
+                        .stopping
+                        .child_token()
+                        .run_until_cancelled_owned(serving),
+                );
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -79,7 +83,12 @@ async fn converse(state: Arc<State>, socket: TcpStream) -> Option<()> {
 
 async fn secure(state: &State, plain: Transport) -> Option<Stream> {
     let active = state.active();
-    let Some(acceptor) = &active.tls else { return Some(Box::new(plain)) };
-    let handshake = timeout(active.config().timeouts.headers, Box::pin(acceptor.tls_handshake(plain)));
+    let Some(acceptor) = &active.tls else {
+        return Some(Box::new(plain));
+    };
+    let handshake = timeout(
+        active.config().timeouts.headers,
+        Box::pin(acceptor.tls_handshake(plain)),
+    );
     Some(Box::new(handshake.await.ok()?.ok()?))
 }

@@ -14,7 +14,11 @@ use tokio::net::TcpStream;
 const BUFFER_BYTES: usize = 2048;
 
 pub(crate) fn buffered(socket: TcpStream) -> Stream {
-    VirtualSocketStream::new(Box::new(Buffered(BufWriter::with_capacity(BUFFER_BYTES, socket)))).into()
+    VirtualSocketStream::new(Box::new(Buffered(BufWriter::with_capacity(
+        BUFFER_BYTES,
+        socket,
+    ))))
+    .into()
 }
 
 #[derive(Debug)]
@@ -37,7 +41,11 @@ impl AsyncRead for Buffered {
 }
 
 impl AsyncWrite for Buffered {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes)
     }
 

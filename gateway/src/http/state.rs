@@ -67,14 +67,21 @@ impl State {
         shared.request_log.switch_to(request_log);
         shared.capture.switch_to(capture);
         for node in &active.fleet.nodes {
-            let watching = route::watch(shared.metrics.clone(), node.clone(), active.config().health);
-            shared.background.spawn(active.retired.clone().run_until_cancelled_owned(watching));
+            let watching =
+                route::watch(shared.metrics.clone(), node.clone(), active.config().health);
+            shared
+                .background
+                .spawn(active.retired.clone().run_until_cancelled_owned(watching));
         }
     }
 }
 
 impl ActiveConfig {
-    fn new(catalog: Catalog, old: Option<&Self>, stopping: &CancellationToken) -> Result<Self, SetupError> {
+    fn new(
+        catalog: Catalog,
+        old: Option<&Self>,
+        stopping: &CancellationToken,
+    ) -> Result<Self, SetupError> {
         let (config, connector) = (&catalog.config, tls::connector(&catalog.config)?);
         Ok(Self {
             keys: Keys::new(&config.api_keys, old.map(|old| &old.keys)),
@@ -90,8 +97,14 @@ impl ActiveConfig {
 }
 
 fn file_paths(config: &Config) -> [(&'static str, Option<&Path>); 2] {
-    let capture = config.capture.as_ref().map(|capture| capture.path.as_path());
-    [("request_log", config.request_log.as_deref()), ("capture.path", capture)]
+    let capture = config
+        .capture
+        .as_ref()
+        .map(|capture| capture.path.as_path());
+    [
+        ("request_log", config.request_log.as_deref()),
+        ("capture.path", capture),
+    ]
 }
 
 fn open_files(config: &Config) -> Result<[Option<Destination>; 2], SetupError> {
@@ -107,8 +120,9 @@ fn open_files(config: &Config) -> Result<[Option<Destination>; 2], SetupError> {
 
 pub(crate) fn check(config: &Config) -> Result<(), SetupError> {
     for (key, path) in file_paths(config) {
-        if let Some(folder) =
-            path.and_then(Path::parent).filter(|folder| !Path::new(".").join(folder).is_dir())
+        if let Some(folder) = path
+            .and_then(Path::parent)
+            .filter(|folder| !Path::new(".").join(folder).is_dir())
         {
             return Err(config.error(key, format!("there is no folder {}", folder.display())));
         }

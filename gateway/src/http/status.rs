@@ -17,9 +17,14 @@ pub(crate) async fn models(fleet: &Fleet) -> Vec<Value> {
     let mut entries = Vec::new();
     for name in model_names(&fleet.nodes) {
         let settings = fleet.catalog.model(&name);
-        let nodes = fleet.backends().map(representative).enumerate().filter(|(_, node)| node.serves(&name));
-        let backends: Vec<Value> =
-            nodes.map(|(position, node)| describe_backend(node, position, &name)).collect();
+        let nodes = fleet
+            .backends()
+            .map(representative)
+            .enumerate()
+            .filter(|(_, node)| node.serves(&name));
+        let backends: Vec<Value> = nodes
+            .map(|(position, node)| describe_backend(node, position, &name))
+            .collect();
         let entry = |id: &str| {
             json!({
                 "id": id, "object": "model", "created": 0, "owned_by": "paceline",
@@ -44,7 +49,10 @@ pub(crate) async fn model(fleet: &Fleet, name: &str) -> Result<Value, ApiError> 
 
 /// The engine that speaks for a backend: one that is up, if any is.
 fn representative(nodes: &[Arc<Node>]) -> &Node {
-    nodes.iter().find(|node| node.health.status() == Status::Up).unwrap_or(&nodes[0])
+    nodes
+        .iter()
+        .find(|node| node.health.status() == Status::Up)
+        .unwrap_or(&nodes[0])
 }
 
 fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
@@ -91,7 +99,10 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             "queued": nodes.iter().map(|node| node.queue_length()).sum::<usize>(),
         });
         let before = backends.len();
-        for series in all_series.iter().filter(|series| series.backend == node.name()) {
+        for series in all_series
+            .iter()
+            .filter(|series| series.backend == node.name())
+        {
             let [prompt, cached, output] = series.tokens.each_ref().map(|counter| counter.get());
             let outcomes = Outcome::ALL
                 .iter()
@@ -103,7 +114,13 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
                 "prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output,
             });
             let parts = [identity.clone(), counts, series.stats.lock().describe(now)];
-            backends.push(parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect());
+            backends.push(
+                parts
+                    .into_iter()
+                    .filter_map(|part| part.as_object().cloned())
+                    .flatten()
+                    .collect(),
+            );
         }
         if backends.len() == before {
             backends.push(identity);

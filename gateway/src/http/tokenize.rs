@@ -17,15 +17,22 @@ pub(super) async fn tokenize(
     let limits = &fleet.catalog.config.limits;
     let mut body_bytes = shared.buffered_bytes.reserve_up_to(limits.buffered_bytes);
     let body = client.read_body(limits.body_bytes, &mut body_bytes).await?;
-    let (fields, asked) = block_in_place_if_large(body.len(), || Request::open(&body, &limits.request()))?;
-    let mut route = fleet.route(asked.as_deref(), client.header(PIN_HEADER)).await?;
+    let (fields, asked) =
+        block_in_place_if_large(body.len(), || Request::open(&body, &limits.request()))?;
+    let mut route = fleet
+        .route(asked.as_deref(), client.header(PIN_HEADER))
+        .await?;
     let (tokenizer, vocabulary) = match &fleet.catalog.model(&route.model).tokenizer {
-        Some(local) => (paceline_catalog::Tokenizer::Local(local.clone()), Some(local.vocabulary())),
+        Some(local) => (
+            paceline_catalog::Tokenizer::Local(local.clone()),
+            Some(local.vocabulary()),
+        ),
         None => {
             route.nodes.sort_by_key(|node| {
                 (
                     node.health.status() != Status::Up,
-                    node.served(&route.model).is_none_or(|it| it.dialect.engine == Engine::Openai),
+                    node.served(&route.model)
+                        .is_none_or(|it| it.dialect.engine == Engine::Openai),
                 )
             });
             let mut found = Err(ApiError::unreachable("no backend is left to try"));

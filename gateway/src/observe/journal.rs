@@ -36,7 +36,12 @@ impl Journal {
         let (messages, inbox) = mpsc::channel();
         let counter = dropped.clone();
         std::thread::spawn(move || write_all(&inbox, &counter));
-        Self { messages, queued_bytes: Budget::default(), is_on: AtomicBool::new(false), dropped }
+        Self {
+            messages,
+            queued_bytes: Budget::default(),
+            is_on: AtomicBool::new(false),
+            dropped,
+        }
     }
 
     pub(crate) fn switch_to(&self, destination: Option<Destination>) {
@@ -48,8 +53,12 @@ impl Journal {
         if !self.is_on.load(Relaxed) {
             return;
         }
-        let (line, mut reserved) = (line() + "\n", self.queued_bytes.reserve_up_to(MAX_QUEUED_BYTES));
-        if reserved.resize(line.len()).is_err() || self.messages.send(Message::Line(line, reserved)).is_err()
+        let (line, mut reserved) = (
+            line() + "\n",
+            self.queued_bytes.reserve_up_to(MAX_QUEUED_BYTES),
+        );
+        if reserved.resize(line.len()).is_err()
+            || self.messages.send(Message::Line(line, reserved)).is_err()
         {
             self.dropped.inc();
         }
@@ -71,7 +80,10 @@ fn write_all(inbox: &mpsc::Receiver<Message>, dropped: &IntCounter) {
                 if let Some(error) = &error {
                     dropped.inc();
                     if !was_failing {
-                        tracing::warn!("lines of {} are being lost: {error}", destination.path.display());
+                        tracing::warn!(
+                            "lines of {} are being lost: {error}",
+                            destination.path.display()
+                        );
                     }
                 }
                 was_failing = error.is_some();
@@ -108,7 +120,9 @@ impl Destination {
             length = 0;
         }
         // Half a line would spoil the next one too.
-        self.file.write_all(line).inspect_err(|_| _ = self.file.set_len(length))
+        self.file
+            .write_all(line)
+            .inspect_err(|_| _ = self.file.set_len(length))
     }
 
     /// `x.jsonl` becomes `x.jsonl.1`, and so on up to the oldest, which is replaced.
@@ -117,8 +131,9 @@ impl Destination {
             0 => self.path.clone(),
             _ => self.path.with_added_extension(number.to_string()),
         };
-        let kept =
-            (0..self.older_files.max(1)).take_while(|&number| numbered(number).exists()).count() as u32;
+        let kept = (0..self.older_files.max(1))
+            .take_while(|&number| numbered(number).exists())
+            .count() as u32;
         for number in (0..kept).rev() {
             fs::rename(numbered(number), numbered(number + 1))?;
         }
@@ -129,5 +144,9 @@ impl Destination {
 
 /// Readable by its owner alone, since a capture holds prompts.
 fn open(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).mode(0o600).open(path)
+    File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)
 }

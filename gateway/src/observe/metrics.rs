@@ -9,8 +9,8 @@ use paceline_protocol::{ApiError, Outcome, Record};
 use parking_lot::{Mutex, RwLock};
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 
 use super::stats::Stats;
@@ -71,17 +71,23 @@ impl Metrics {
         const SERIES: &[&str] = &["backend", "model", "traffic"];
         let registry = Registry::new();
         let opts = |name: &str, help: &str| Opts::new(format!("paceline_{name}"), help);
-        let counter =
-            |name, help, labels: &[&str]| register(&registry, IntCounterVec::new(opts(name, help), labels));
-        let gauge =
-            |name, help, labels: &[&str]| register(&registry, IntGaugeVec::new(opts(name, help), labels));
+        let counter = |name, help, labels: &[&str]| {
+            register(&registry, IntCounterVec::new(opts(name, help), labels))
+        };
+        let gauge = |name, help, labels: &[&str]| {
+            register(&registry, IntGaugeVec::new(opts(name, help), labels))
+        };
         let histogram = |name, help, labels: &[&str]| {
             let bounds = (-4..=2).flat_map(|exponent| {
-                BUCKET_MANTISSAS.map(|mantissa| format!("{mantissa}e{exponent}").parse().unwrap_or(mantissa))
+                BUCKET_MANTISSAS
+                    .map(|mantissa| format!("{mantissa}e{exponent}").parse().unwrap_or(mantissa))
             });
             register(
                 &registry,
-                HistogramVec::new(HistogramOpts::from(opts(name, help)).buckets(bounds.collect()), labels),
+                HistogramVec::new(
+                    HistogramOpts::from(opts(name, help)).buckets(bounds.collect()),
+                    labels,
+                ),
             )
         };
         gauge("build_info", "The gateway's version", &["version"])
@@ -106,7 +112,11 @@ impl Metrics {
             in_flight: gauge("requests_in_flight", "Upstream requests under way", SERIES),
             tokens: [
                 counter("prompt_tokens_total", "Prompt tokens", SERIES),
-                counter("cached_tokens_total", "Prompt tokens that the engine took from its cache", SERIES),
+                counter(
+                    "cached_tokens_total",
+                    "Prompt tokens that the engine took from its cache",
+                    SERIES,
+                ),
                 counter("output_tokens_total", "Output tokens", SERIES),
             ],
             times: [
@@ -115,7 +125,11 @@ impl Metrics {
                     "From receiving a request to its first token",
                     SERIES,
                 ),
-                histogram("inter_token_latency_seconds", "Gaps between events with tokens", SERIES),
+                histogram(
+                    "inter_token_latency_seconds",
+                    "Gaps between events with tokens",
+                    SERIES,
+                ),
                 histogram(
                     "time_per_output_token_seconds",
                     "A request's mean time per token after its first",
@@ -126,7 +140,11 @@ impl Metrics {
                     "From receiving a request to the end of its reply",
                     SERIES,
                 ),
-                histogram("queue_time_seconds", "Time spent waiting for room under max_in_flight", SERIES),
+                histogram(
+                    "queue_time_seconds",
+                    "Time spent waiting for room under max_in_flight",
+                    SERIES,
+                ),
             ],
             retries: counter(
                 "retries_total",
@@ -153,7 +171,11 @@ impl Metrics {
                 "Error replies to clients, refusals included",
                 &["status"],
             ),
-            dropped_lines: counter("log_lines_dropped_total", "Lines lost to a full or slow disk", &["file"]),
+            dropped_lines: counter(
+                "log_lines_dropped_total",
+                "Lines lost to a full or slow disk",
+                &["file"],
+            ),
             overhead: histogram(
                 "gateway_overhead_seconds",
                 "From receiving a request to having it ready to send",
@@ -161,11 +183,23 @@ impl Metrics {
             )
             .with_label_values::<&str>(&[]),
             up_and_queued: Mutex::new([
-                gauge("backend_up", "Whether the backend is getting traffic", &["backend", "model"]),
-                gauge("requests_queued", "Requests waiting for room under max_in_flight", &["backend"]),
+                gauge(
+                    "backend_up",
+                    "Whether the backend is getting traffic",
+                    &["backend", "model"],
+                ),
+                gauge(
+                    "requests_queued",
+                    "Requests waiting for room under max_in_flight",
+                    &["backend"],
+                ),
             ]),
-            buffered_bytes: gauge("buffered_bytes", "Bytes of requests and whole replies being held", &[])
-                .with_label_values::<&str>(&[]),
+            buffered_bytes: gauge(
+                "buffered_bytes",
+                "Bytes of requests and whole replies being held",
+                &[],
+            )
+            .with_label_values::<&str>(&[]),
             series: RwLock::default(),
             recent: Mutex::default(),
             registry,
@@ -176,7 +210,9 @@ impl Metrics {
         let find = |all: &[Arc<Series>]| {
             all.iter()
                 .find(|series| {
-                    series.backend == backend && series.model == model && series.is_mirror == is_mirror
+                    series.backend == backend
+                        && series.model == model
+                        && series.is_mirror == is_mirror
                 })
                 .cloned()
         };
@@ -187,17 +223,27 @@ impl Metrics {
         find(&all).unwrap_or_else(|| {
             let traffic = if is_mirror { "mirror" } else { "live" };
             let labels = [backend, model, traffic];
-            let [ttft, itl, tpot, duration, queue] =
-                self.times.each_ref().map(|family| family.with_label_values(&labels));
+            let [ttft, itl, tpot, duration, queue] = self
+                .times
+                .each_ref()
+                .map(|family| family.with_label_values(&labels));
             let series = Arc::new(Series {
                 backend: backend.to_owned(),
                 model: model.to_owned(),
                 is_mirror,
                 outcomes: Outcome::ALL.map(|outcome| {
-                    self.requests.with_label_values(&[backend, model, traffic, &outcome.to_string()])
+                    self.requests.with_label_values(&[
+                        backend,
+                        model,
+                        traffic,
+                        &outcome.to_string(),
+                    ])
                 }),
                 in_flight: self.in_flight.with_label_values(&labels),
-                tokens: self.tokens.each_ref().map(|family| family.with_label_values(&labels)),
+                tokens: self
+                    .tokens
+                    .each_ref()
+                    .map(|family| family.with_label_values(&labels)),
                 retries: self.retries.with_label_values(&[backend, model]),
                 queue,
                 stats: Mutex::new(Stats::new(Instant::now())),
@@ -218,20 +264,28 @@ impl Metrics {
             self.repaired(served, kind);
         }
         if fitted.drift.is_some() {
-            self.drift.with_label_values(&[&served.backend, &served.name]).inc();
+            self.drift
+                .with_label_values(&[&served.backend, &served.name])
+                .inc();
         }
     }
 
     pub(crate) fn repaired(&self, served: &Served, kind: &str) {
-        self.repairs.with_label_values(&[served.backend.as_str(), &served.name, kind]).inc();
+        self.repairs
+            .with_label_values(&[served.backend.as_str(), &served.name, kind])
+            .inc();
     }
 
     pub(crate) fn mirror_dropped(&self, backend: &str, model: &str, reason: &str) {
-        self.mirror_drops.with_label_values(&[backend, model, reason]).inc();
+        self.mirror_drops
+            .with_label_values(&[backend, model, reason])
+            .inc();
     }
 
     pub(crate) fn error_answered(&self, error: &ApiError) {
-        self.errors.with_label_values(&[error.status.to_string()]).inc();
+        self.errors
+            .with_label_values(&[error.status.to_string()])
+            .inc();
     }
 
     pub(crate) fn dropped_lines(&self, file: &str) -> IntCounter {
@@ -241,7 +295,11 @@ impl Metrics {
     pub(crate) fn remember(&self, mut record: Record) {
         record.gaps_ms = Vec::new();
         let [all, of_page] = &mut *self.recent.lock();
-        if record.request_id.as_ref().is_some_and(|id| id.starts_with("ui-")) {
+        if record
+            .request_id
+            .as_ref()
+            .is_some_and(|id| id.starts_with("ui-"))
+        {
             of_page.truncate(RECENT_REQUESTS - 1);
             of_page.push_front(record.clone());
         }
@@ -255,14 +313,24 @@ impl Metrics {
     }
 
     pub(crate) fn count_for_key(&self, record: &Record) {
-        let Some((key, endpoint)) =
-            record.key.as_deref().zip(record.endpoint.as_deref()).filter(|_| !record.mirror)
+        let Some((key, endpoint)) = record
+            .key
+            .as_deref()
+            .zip(record.endpoint.as_deref())
+            .filter(|_| !record.mirror)
         else {
             return;
         };
-        self.key_requests.with_label_values(&[key, endpoint, &record.outcome.to_string()]).inc();
-        for (kind, tokens) in [("prompt", record.prompt_tokens), ("output", record.output_tokens)] {
-            self.key_tokens.with_label_values(&[key, endpoint, kind]).inc_by(tokens.unwrap_or(0).into());
+        self.key_requests
+            .with_label_values(&[key, endpoint, &record.outcome.to_string()])
+            .inc();
+        for (kind, tokens) in [
+            ("prompt", record.prompt_tokens),
+            ("output", record.output_tokens),
+        ] {
+            self.key_tokens
+                .with_label_values(&[key, endpoint, kind])
+                .inc_by(tokens.unwrap_or(0).into());
         }
     }
 
@@ -276,24 +344,32 @@ impl Metrics {
         up.reset();
         queued.reset();
         for engine in engines {
-            for model in Some(engine.models).filter(|names| !names.is_empty()).unwrap_or(vec![String::new()])
+            for model in Some(engine.models)
+                .filter(|names| !names.is_empty())
+                .unwrap_or(vec![String::new()])
             {
                 let up = up.with_label_values(&[engine.backend, &model]);
                 up.set(up.get().max(engine.is_up.into()));
             }
-            queued.with_label_values(&[engine.backend]).add(engine.queued as i64);
+            queued
+                .with_label_values(&[engine.backend])
+                .add(engine.queued as i64);
         }
         self.buffered_bytes.set(buffered_bytes as i64);
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default()
     }
 }
 
 impl Series {
     pub(crate) fn observe(&self, record: &Record) {
         self.outcomes[record.outcome as usize].inc();
-        for (counter, count) in
-            self.tokens.iter().zip([record.prompt_tokens, record.cached_tokens, record.output_tokens])
-        {
+        for (counter, count) in self.tokens.iter().zip([
+            record.prompt_tokens,
+            record.cached_tokens,
+            record.output_tokens,
+        ]) {
             counter.inc_by(count.unwrap_or(0).into());
         }
         self.stats.lock().record(record, Instant::now());
@@ -301,16 +377,27 @@ impl Series {
             return;
         }
         let [ttft, itl, tpot, duration] = &self.latencies;
-        for (histogram, millis) in [(ttft, record.ttft_ms), (tpot, record.tpot_ms), (duration, record.e2e_ms)]
-        {
+        for (histogram, millis) in [
+            (ttft, record.ttft_ms),
+            (tpot, record.tpot_ms),
+            (duration, record.e2e_ms),
+        ] {
             millis.inspect(|millis| histogram.observe(millis / 1e3));
         }
-        record.gaps_ms.iter().for_each(|&gap| itl.observe(f64::from(gap) / 1e3));
+        record
+            .gaps_ms
+            .iter()
+            .for_each(|&gap| itl.observe(f64::from(gap) / 1e3));
     }
 }
 
-fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+fn register<M: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<M>,
+) -> M {
     let metric = metric.expect("our metric names are valid");
-    registry.register(Box::new(metric.clone())).expect("our metric names are distinct");
+    registry
+        .register(Box::new(metric.clone()))
+        .expect("our metric names are distinct");
     metric
 }

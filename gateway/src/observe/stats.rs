@@ -35,14 +35,18 @@ impl Default for Latencies {
 impl Latencies {
     fn add(&mut self, other: &Self) {
         // These resize themselves, so neither adding nor recording can fail.
-        self.0.iter_mut().zip(&other.0).for_each(|(sum, other)| _ = sum.add(other));
+        self.0
+            .iter_mut()
+            .zip(&other.0)
+            .for_each(|(sum, other)| _ = sum.add(other));
     }
 
     fn to_json(&self) -> Value {
         let describe = |histogram: &Histogram<u64>| {
             let millis = |micros: f64| (!histogram.is_empty()).then_some(micros.round() / 1e3);
-            let at =
-                |quantile| millis(histogram.median_equivalent(histogram.value_at_quantile(quantile)) as f64);
+            let at = |quantile| {
+                millis(histogram.median_equivalent(histogram.value_at_quantile(quantile)) as f64)
+            };
             json!({
                 "count": histogram.len(), "mean": millis(histogram.mean()),
                 "p50": at(0.5), "p90": at(0.9), "p99": at(0.99), "max": at(1.0),
@@ -82,10 +86,17 @@ impl Stats {
             return;
         }
         let [ttft, itl, tpot, e2e] = &mut self.current.times.0;
-        let note =
-            |histogram: &mut Histogram<u64>, millis: f64| _ = histogram.record((millis * 1e3).round() as u64);
-        for (histogram, millis) in [(ttft, record.ttft_ms), (tpot, record.tpot_ms), (e2e, record.e2e_ms)] {
-            millis.into_iter().for_each(|millis| note(histogram, millis));
+        let note = |histogram: &mut Histogram<u64>, millis: f64| {
+            _ = histogram.record((millis * 1e3).round() as u64)
+        };
+        for (histogram, millis) in [
+            (ttft, record.ttft_ms),
+            (tpot, record.tpot_ms),
+            (e2e, record.e2e_ms),
+        ] {
+            millis
+                .into_iter()
+                .for_each(|millis| note(histogram, millis));
         }
         record.gaps_ms.iter().for_each(|&gap| note(itl, gap.into()));
     }
@@ -97,34 +108,52 @@ impl Stats {
         all.add(&self.current.times);
         for period in self.recent.iter().flatten() {
             recent.times.add(&period.times);
-            recent.outcomes.iter_mut().zip(period.outcomes).for_each(|(sum, count)| *sum += count);
+            recent
+                .outcomes
+                .iter_mut()
+                .zip(period.outcomes)
+                .for_each(|(sum, count)| *sum += count);
         }
         let mut all = all.to_json();
         all["recent"] = recent.times.to_json();
-        all["recent"]["requests"] =
-            Outcome::ALL.iter().map(Outcome::to_string).zip(recent.outcomes).collect();
-        let (rates, times): (Vec<f64>, Vec<_>) =
-            self.history.iter().map(|&(tokens, ttft)| (tokens as f64 / PERIOD.as_secs_f64(), ttft)).unzip();
-        all["history"] =
-            json!({"period_s": PERIOD.as_secs(), "output_tokens_per_s": rates, "ttft_p50_ms": times});
+        all["recent"]["requests"] = Outcome::ALL
+            .iter()
+            .map(Outcome::to_string)
+            .zip(recent.outcomes)
+            .collect();
+        let (rates, times): (Vec<f64>, Vec<_>) = self
+            .history
+            .iter()
+            .map(|&(tokens, ttft)| (tokens as f64 / PERIOD.as_secs_f64(), ttft))
+            .unzip();
+        all["history"] = json!({"period_s": PERIOD.as_secs(), "output_tokens_per_s": rates, "ttft_p50_ms": times});
         all
     }
 
     fn advance(&mut self, now: Instant) {
-        let periods = (now.saturating_duration_since(self.period_start).as_secs() / PERIOD.as_secs()) as u32;
+        let periods =
+            (now.saturating_duration_since(self.period_start).as_secs() / PERIOD.as_secs()) as u32;
         for _ in 0..periods.min(HISTORY_PERIODS as u32 + 1) {
-            let ended = (self.current.outcomes != [0; 5]).then(|| std::mem::take(&mut self.current));
+            let ended =
+                (self.current.outcomes != [0; 5]).then(|| std::mem::take(&mut self.current));
             let median = |period: &Period| {
                 Some(&period.times.0[0])
                     .filter(|ttft| !ttft.is_empty())
                     .map(|ttft| ttft.value_at_quantile(0.5) as f64 / 1e3)
             };
-            self.history
-                .push_back(ended.as_ref().map_or((0, None), |period| (period.output_tokens, median(period))));
-            ended.iter().for_each(|period| self.earlier.add(&period.times));
+            self.history.push_back(
+                ended
+                    .as_ref()
+                    .map_or((0, None), |period| (period.output_tokens, median(period))),
+            );
+            ended
+                .iter()
+                .for_each(|period| self.earlier.add(&period.times));
             self.recent.push_back(ended);
-            self.history.drain(..self.history.len().saturating_sub(HISTORY_PERIODS));
-            self.recent.drain(..self.recent.len().saturating_sub(RECENT_PERIODS));
+            self.history
+                .drain(..self.history.len().saturating_sub(HISTORY_PERIODS));
+            self.recent
+                .drain(..self.recent.len().saturating_sub(RECENT_PERIODS));
         }
         self.period_start += PERIOD * periods;
     }
@@ -144,14 +173,26 @@ mod tests {
             stats.record(&record, start + Duration::from_secs(seconds));
         }
         let soon = stats.describe(start + Duration::from_secs(70));
-        assert_eq!((&soon["ttft_ms"]["count"], &soon["recent"]["ttft_ms"]["count"]), (&json!(3), &json!(2)));
         assert_eq!(
-            (&soon["recent"]["ttft_ms"]["mean"], &soon["recent"]["requests"]["ok"]),
+            (
+                &soon["ttft_ms"]["count"],
+                &soon["recent"]["ttft_ms"]["count"]
+            ),
+            (&json!(3), &json!(2))
+        );
+        assert_eq!(
+            (
+                &soon["recent"]["ttft_ms"]["mean"],
+                &soon["recent"]["requests"]["ok"]
+            ),
             (&json!(2.0), &json!(2))
         );
         let later = stats.describe(start + Duration::from_secs(500));
         assert_eq!(
-            (&later["ttft_ms"]["count"], &later["recent"]["ttft_ms"]["p50"]),
+            (
+                &later["ttft_ms"]["count"],
+                &later["recent"]["ttft_ms"]["p50"]
+            ),
             (&json!(3), &Value::Null)
         );
     }

@@ -30,11 +30,18 @@ impl Fleet {
     pub(crate) fn new(catalog: Catalog, connector: TransportConnector, old: Option<&Self>) -> Self {
         let nodes = catalog.backends.iter().map(|backend| {
             let earlier = old.and_then(|old| {
-                old.named(&backend.name).iter().find(|node| node.backend.link.base() == backend.link.base())
+                old.named(&backend.name)
+                    .iter()
+                    .find(|node| node.backend.link.base() == backend.link.base())
             });
             Arc::new(Node::new(backend.clone(), earlier.map(Arc::as_ref)))
         });
-        Self { nodes: nodes.collect(), connector, turns: Mutex::default(), catalog }
+        Self {
+            nodes: nodes.collect(),
+            connector,
+            turns: Mutex::default(),
+            catalog,
+        }
     }
 
     /// The engines of each backend.
@@ -44,7 +51,9 @@ impl Fleet {
 
     /// Empty if there is no such backend.
     pub(crate) fn named(&self, name: &str) -> &[Arc<Node>] {
-        self.backends().find(|nodes| nodes[0].name() == name).unwrap_or_default()
+        self.backends()
+            .find(|nodes| nodes[0].name() == name)
+            .unwrap_or_default()
     }
 }
 

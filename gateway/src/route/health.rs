@@ -50,7 +50,10 @@ impl Health {
     /// Why it is down.
     pub(crate) fn reason(&self) -> Option<String> {
         let tally = self.tally.lock();
-        tally.reason.clone().filter(|_| tally.status == Status::Down)
+        tally
+            .reason
+            .clone()
+            .filter(|_| tally.status == Status::Down)
     }
 
     pub(crate) fn request_sent(&self) {
@@ -74,7 +77,10 @@ impl Health {
 
     /// `latest` is when any of its peers last answered.
     pub(super) fn is_silent(&self, latest: Option<Instant>) -> bool {
-        self.tally.lock().silent_since.is_some_and(|since| latest > Some(since) && since.elapsed() > SILENCE)
+        self.tally
+            .lock()
+            .silent_since
+            .is_some_and(|since| latest > Some(since) && since.elapsed() > SILENCE)
     }
 
     pub(super) fn is_on_trial(&self) -> bool {
@@ -118,13 +124,16 @@ impl Health {
             *tally = Tally::default();
             self.is_awaited.store(false, Relaxed);
         }
-        tally.ejected_until.is_none_or(|until| until <= Instant::now())
+        tally
+            .ejected_until
+            .is_none_or(|until| until <= Instant::now())
             && std::mem::replace(&mut tally.status, Status::Up) != Status::Up
     }
 
     pub(super) fn check_failed(&self, config: &HealthConfig, error: &ApiError) {
         let mut tally = self.tally.lock();
-        (tally.failed_checks, tally.reason) = (tally.failed_checks + 1, Some(error.message.clone()));
+        (tally.failed_checks, tally.reason) =
+            (tally.failed_checks + 1, Some(error.message.clone()));
         if tally.status == Status::Unchecked
             || (tally.status == Status::Up && tally.failed_checks >= config.failures.get())
         {

@@ -14,7 +14,9 @@ use super::node::Node;
 const BRIEF_WAIT: Duration = Duration::from_millis(1500);
 
 async fn list_again(nodes: &[Arc<Node>]) {
-    let live = nodes.iter().filter(|node| node.health.status() == Status::Up);
+    let live = nodes
+        .iter()
+        .filter(|node| node.health.status() == Status::Up);
     let _ = timeout(
         BRIEF_WAIT / 3,
         futures::future::join_all(Vec::from_iter(live.map(|node| node.backend.list_again()))),
@@ -23,7 +25,11 @@ async fn list_again(nodes: &[Arc<Node>]) {
 }
 
 impl Fleet {
-    pub(crate) async fn route(&self, asked: Option<&str>, pin: Option<&str>) -> Result<Route, ApiError> {
+    pub(crate) async fn route(
+        &self,
+        asked: Option<&str>,
+        pin: Option<&str>,
+    ) -> Result<Route, ApiError> {
         let nodes = pin.map_or(&self.nodes[..], |name| self.named(name));
         if let (Some(name), []) = (pin, nodes) {
             return Err(self.unknown_backend(name));
@@ -32,7 +38,8 @@ impl Fleet {
             return Ok(route);
         }
         // An engine that has only just come up may have the model, and so may one that has just loaded it.
-        let (failure, ()) = tokio::join!(Box::pin(self.identify(nodes)), Box::pin(list_again(nodes)));
+        let (failure, ()) =
+            tokio::join!(Box::pin(self.identify(nodes)), Box::pin(list_again(nodes)));
         match (self.route_among(nodes, asked, pin.is_some()), failure) {
             (Err(_), Some(failure)) if model_names(nodes).is_empty() => Err(failure),
             (Err(mut error), Some(failure)) => {
@@ -46,24 +53,45 @@ impl Fleet {
     /// Probes the backends whose models are still unknown, and returns a failure if there was one.
     async fn identify(&self, nodes: &[Arc<Node>]) -> Option<ApiError> {
         let patience = self.catalog.config.timeouts.connect;
-        let patience = if model_names(nodes).is_empty() { patience } else { patience.min(BRIEF_WAIT) };
+        let patience = if model_names(nodes).is_empty() {
+            patience
+        } else {
+            patience.min(BRIEF_WAIT)
+        };
         let unknown = nodes.iter().filter(|node| node.model_names().is_empty());
         let probes = unknown.map(|node| async {
-            let silent = || ApiError::unreachable(format!("backend `{}` has not answered yet", node.name()));
-            timeout(patience, node.backend.identify()).await.unwrap_or_else(|_| Err(silent()))
+            let silent =
+                || ApiError::unreachable(format!("backend `{}` has not answered yet", node.name()));
+            timeout(patience, node.backend.identify())
+                .await
+                .unwrap_or_else(|_| Err(silent()))
         });
-        futures::future::join_all(probes).await.into_iter().find_map(Result::err)
+        futures::future::join_all(probes)
+            .await
+            .into_iter()
+            .find_map(Result::err)
     }
 
     /// Brings the lists of models up to date, without waiting long for any backend.
     pub(crate) async fn catch_up(&self) {
         let probes = self.nodes.iter().map(async |node| {
             // One that is down gets only the moment in which a live engine would answer.
-            let patience = if node.health.status() == Status::Down { BRIEF_WAIT / 8 } else { BRIEF_WAIT };
-            let patience = if model_names(&self.nodes).is_empty() { 2 * BRIEF_WAIT } else { patience };
+            let patience = if node.health.status() == Status::Down {
+                BRIEF_WAIT / 8
+            } else {
+                BRIEF_WAIT
+            };
+            let patience = if model_names(&self.nodes).is_empty() {
+                2 * BRIEF_WAIT
+            } else {
+                patience
+            };
             timeout(patience, node.backend.identify()).await
         });
-        tokio::join!(futures::future::join_all(Vec::from_iter(probes)), list_again(&self.nodes));
+        tokio::join!(
+            futures::future::join_all(Vec::from_iter(probes)),
+            list_again(&self.nodes)
+        );
     }
 
     fn route_among(
@@ -74,12 +102,21 @@ impl Fleet {
     ) -> Result<Route, ApiError> {
         let config = &self.catalog.config;
         let known = || {
-            let aliases = config.models.values().flat_map(|model| model.aliases.iter().cloned());
-            [model_names(nodes), aliases.filter(|_| !is_pinned).collect()].concat().join(", ")
+            let aliases = config
+                .models
+                .values()
+                .flat_map(|model| model.aliases.iter().cloned());
+            [model_names(nodes), aliases.filter(|_| !is_pinned).collect()]
+                .concat()
+                .join(", ")
         };
-        let only = asked.is_none().then(|| <[String; 1]>::try_from(model_names(nodes)).ok()).flatten();
-        let Some(name) =
-            asked.or(only.as_ref().map(|[name]| name.as_str())).or(config.default_model.as_deref())
+        let only = asked
+            .is_none()
+            .then(|| <[String; 1]>::try_from(model_names(nodes)).ok())
+            .flatten();
+        let Some(name) = asked
+            .or(only.as_ref().map(|[name]| name.as_str()))
+            .or(config.default_model.as_deref())
         else {
             return Err(ApiError::invalid(
                 "model",
@@ -89,22 +126,40 @@ impl Fleet {
                 ),
             ));
         };
-        let aliased = config.models.iter().find(|(_, model)| model.aliases.iter().any(|alias| alias == name));
+        let aliased = config
+            .models
+            .iter()
+            .find(|(_, model)| model.aliases.iter().any(|alias| alias == name));
         let name = aliased.map_or(name, |(name, _)| name);
         let model = nodes
             .iter()
             .find_map(|node| node.served(name))
             .map_or_else(|| name.to_owned(), |served| served.name.clone());
-        let mirrors = config.models.get(&model).map_or(&[][..], |model| &model.mirror);
-        let is_live =
-            |node: &&Arc<Node>| node.serves(&model) && (is_pinned || !mirrors.contains(&node.backend.name));
+        let mirrors = config
+            .models
+            .get(&model)
+            .map_or(&[][..], |model| &model.mirror);
+        let is_live = |node: &&Arc<Node>| {
+            node.serves(&model) && (is_pinned || !mirrors.contains(&node.backend.name))
+        };
         let live: Vec<_> = nodes.iter().filter(is_live).cloned().collect();
         if live.is_empty() {
-            let place = if is_pinned { format!(" on backend `{}`", nodes[0].name()) } else { String::new() };
-            let message = format!("there is no model `{name:.200}`{place}; the models are: {}", known());
+            let place = if is_pinned {
+                format!(" on backend `{}`", nodes[0].name())
+            } else {
+                String::new()
+            };
+            let message = format!(
+                "there is no model `{name:.200}`{place}; the models are: {}",
+                known()
+            );
             return Err(ApiError::new(404, "model_not_found", message).with_param("model"));
         }
-        Ok(Route { model, nodes: live, holder: None })
+        Ok(Route {
+            model,
+            nodes: live,
+            holder: None,
+        })
     }
 
     fn unknown_backend(&self, name: &str) -> ApiError {
@@ -112,7 +167,10 @@ impl Fleet {
         ApiError::new(
             404,
             "backend_not_found",
-            format!("there is no backend `{name:.200}`; the backends are: {}", known.join(", ")),
+            format!(
+                "there is no backend `{name:.200}`; the backends are: {}",
+                known.join(", ")
+            ),
         )
     }
 }

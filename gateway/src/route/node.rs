@@ -36,7 +36,9 @@ impl Node {
         }
         let kept = |count: fn(&Self) -> &Budget| earlier.map(count).cloned().unwrap_or_default();
         Self {
-            health: earlier.map(|earlier| earlier.health.clone()).unwrap_or_default(),
+            health: earlier
+                .map(|earlier| earlier.health.clone())
+                .unwrap_or_default(),
             assigned: kept(|node| &node.assigned),
             mirrored: kept(|node| &node.mirrored),
             queued: kept(|node| &node.queued),
@@ -52,7 +54,11 @@ impl Node {
 
     /// Tells it from the backend's other engines, and is the same on every replica.
     pub(crate) fn lasting_name(&self) -> &str {
-        if self.backend.config.discover { self.backend.link.base().as_str() } else { self.name() }
+        if self.backend.config.discover {
+            self.backend.link.base().as_str()
+        } else {
+            self.name()
+        }
     }
 
     /// `None` also while the engine has not been identified.
@@ -62,8 +68,18 @@ impl Node {
 
     /// Probes the engine if that has not been done.
     pub(crate) async fn identify(&self, model: &str) -> Result<Arc<Served>, ApiError> {
-        let gone = || ApiError::unreachable(format!("backend `{}` does not serve `{model}`", self.name()));
-        self.backend.identify().await?.find(model).cloned().ok_or_else(gone)
+        let gone = || {
+            ApiError::unreachable(format!(
+                "backend `{}` does not serve `{model}`",
+                self.name()
+            ))
+        };
+        self.backend
+            .identify()
+            .await?
+            .find(model)
+            .cloned()
+            .ok_or_else(gone)
     }
 
     pub(crate) fn serves(&self, model: &str) -> bool {
@@ -76,13 +92,20 @@ impl Node {
 
     pub(crate) fn model_names(&self) -> Vec<String> {
         match self.backend.known() {
-            Some(identity) => identity.served.iter().map(|served| served.name.clone()).collect(),
+            Some(identity) => identity
+                .served
+                .iter()
+                .map(|served| served.name.clone())
+                .collect(),
             None => self.backend.config.model.iter().cloned().collect(),
         }
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.backend.config.max_in_flight.is_some_and(|cap| self.assigned.used() >= cap.get())
+        self.backend
+            .config
+            .max_in_flight
+            .is_some_and(|cap| self.assigned.used() >= cap.get())
     }
 
     pub(crate) fn queue_length(&self) -> usize {
@@ -95,7 +118,9 @@ impl Node {
         config: &Config,
         admitted: bool,
     ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
-        let Some(slots) = &self.slots else { return Ok(None) };
+        let Some(slots) = &self.slots else {
+            return Ok(None);
+        };
         if let Ok(slot) = slots.clone().try_acquire_owned() {
             return Ok(Some(slot));
         }
@@ -105,9 +130,13 @@ impl Node {
             true => (usize::MAX, Duration::MAX),
             false => (config.limits.queue, config.timeouts.queue),
         };
-        let _place =
-            self.queued.try_one(limit).ok_or_else(|| overloaded(format!("its queue of {limit} is full")))?;
+        let _place = self
+            .queued
+            .try_one(limit)
+            .ok_or_else(|| overloaded(format!("its queue of {limit} is full")))?;
         let slot = timeout(patience, slots.clone().acquire_owned()).await;
-        Ok(slot.map_err(|_| overloaded(format!("no room came free within {patience:?}")))?.ok())
+        Ok(slot
+            .map_err(|_| overloaded(format!("no room came free within {patience:?}")))?
+            .ok())
     }
 }

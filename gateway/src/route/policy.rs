@@ -23,12 +23,17 @@ impl Fleet {
     /// Takes the best of the route's remaining backends out of it.
     pub(crate) fn pick(&self, route: &mut Route, request: &Request) -> Result<Arc<Node>, ApiError> {
         let mut refusal = None;
-        route.nodes.retain(|node| match node.served(&route.model).map(|served| served.supports(request)) {
-            Some(Err(error)) => {
-                refusal.get_or_insert(error);
-                false
+        route.nodes.retain(|node| {
+            match node
+                .served(&route.model)
+                .map(|served| served.supports(request))
+            {
+                Some(Err(error)) => {
+                    refusal.get_or_insert(error);
+                    false
+                }
+                _ => true,
             }
-            _ => true,
         });
         if route.nodes.len() == 1 {
             return Ok(route.nodes.remove(0));
@@ -40,28 +45,45 @@ impl Fleet {
         let (has_tools, latest) = (request.fields.is_set("tools"), latest_answer(&route.nodes));
         // Ejected backends are the last resort: a try costs little, and one may be back.
         let rank = |node: &Node| {
-            let lacks = (has_images || has_tools).then(|| node.served(&route.model)).flatten().is_some_and(
-                |served| {
+            let lacks = (has_images || has_tools)
+                .then(|| node.served(&route.model))
+                .flatten()
+                .is_some_and(|served| {
                     let details = served.known_details();
                     (has_images && details.takes_images == Some(false))
                         || (has_tools && details.takes_tools == Some(false))
-                },
-            );
-            let is_doubtful =
-                node.assigned.used() > 0 && (node.health.is_on_trial() || node.health.is_silent(latest));
-            let is_elsewhere = route.holder.as_deref().is_some_and(|holder| holder != node.lasting_name());
-            (is_elsewhere, node.health.status() == Status::Down, lacks, is_doubtful, node.is_full())
+                });
+            let is_doubtful = node.assigned.used() > 0
+                && (node.health.is_on_trial() || node.health.is_silent(latest));
+            let is_elsewhere = route
+                .holder
+                .as_deref()
+                .is_some_and(|holder| holder != node.lasting_name());
+            (
+                is_elsewhere,
+                node.health.status() == Status::Down,
+                lacks,
+                is_doubtful,
+                node.is_full(),
+            )
         };
         let ranks: Vec<_> = route.nodes.iter().map(|node| rank(node)).collect();
         let Some(best) = ranks.iter().min() else {
-            return Err(refusal.unwrap_or_else(|| ApiError::unreachable("no backend is left to try")));
+            return Err(
+                refusal.unwrap_or_else(|| ApiError::unreachable("no backend is left to try"))
+            );
         };
-        let eligible: Vec<usize> = (0..ranks.len()).filter(|&position| ranks[position] == *best).collect();
+        let eligible: Vec<usize> = (0..ranks.len())
+            .filter(|&position| ranks[position] == *best)
+            .collect();
         let chosen = match eligible.len() {
             1 => 0,
             _ => self.apply_policy(
                 &route.model,
-                &eligible.iter().map(|&position| &*route.nodes[position]).collect::<Vec<_>>(),
+                &eligible
+                    .iter()
+                    .map(|&position| &*route.nodes[position])
+                    .collect::<Vec<_>>(),
                 request,
             ),
         };
@@ -75,7 +97,12 @@ impl Fleet {
 
     fn apply_policy(&self, model: &str, nodes: &[&Node], request: &Request) -> usize {
         let settings = self.catalog.model(model);
-        let turn = *self.turns.lock().entry(model.to_owned()).and_modify(|turn| *turn += 1).or_default();
+        let turn = *self
+            .turns
+            .lock()
+            .entry(model.to_owned())
+            .and_modify(|turn| *turn += 1)
+            .or_default();
         let loads: Vec<usize> = nodes.iter().map(|node| node.assigned.used()).collect();
         let in_turn = (0..nodes.len()).map(|offset| (turn as usize + offset) % nodes.len());
         let idlest = in_turn.min_by_key(|&position| loads[position]).unwrap_or(0);
@@ -83,26 +110,40 @@ impl Fleet {
             Policy::LeastLoaded => idlest,
             Policy::Failover => 0,
             Policy::RoundRobin => turn as usize % nodes.len(),
-            Policy::Weighted => {
-                weighted(nodes.iter().map(|node| node.backend.config.weight.map_or(1, u32::from)), turn)
-            }
+            Policy::Weighted => weighted(
+                nodes
+                    .iter()
+                    .map(|node| node.backend.config.weight.map_or(1, u32::from)),
+                turn,
+            ),
             Policy::Prefix => {
                 let key = prefix_key(
                     request,
-                    settings.config.prefix_tokens.map_or(DEFAULT_PREFIX_TOKENS, usize::from),
+                    settings
+                        .config
+                        .prefix_tokens
+                        .map_or(DEFAULT_PREFIX_TOKENS, usize::from),
                 );
                 // Rendezvous hashing: replicas agree, and a backend that leaves moves only its own prefixes.
-                let has_room = |&position: &usize| loads[position] <= loads[idlest] * 3 / 2 + PREFIX_SLACK;
-                let affinity =
-                    |&position: &usize| xxh3_64_with_seed(nodes[position].lasting_name().as_bytes(), key);
-                (0..nodes.len()).filter(has_room).max_by_key(affinity).unwrap_or(idlest)
+                let has_room =
+                    |&position: &usize| loads[position] <= loads[idlest] * 3 / 2 + PREFIX_SLACK;
+                let affinity = |&position: &usize| {
+                    xxh3_64_with_seed(nodes[position].lasting_name().as_bytes(), key)
+                };
+                (0..nodes.len())
+                    .filter(has_room)
+                    .max_by_key(affinity)
+                    .unwrap_or(idlest)
             }
         }
     }
 }
 
 fn latest_answer(nodes: &[Arc<Node>]) -> Option<Instant> {
-    nodes.iter().filter_map(|node| node.health.answered_at()).max()
+    nodes
+        .iter()
+        .filter_map(|node| node.health.answered_at())
+        .max()
 }
 
 /// Each cycle of turns visits every point once, so the shares are exact, and jumps about, so they interleave.
@@ -120,7 +161,8 @@ fn weighted(weights: impl Iterator<Item = u32> + Clone, turn: u64) -> usize {
 
 fn prefix_key(request: &Request, tokens: usize) -> u64 {
     let limit = tokens.saturating_mul(BYTES_PER_TOKEN);
-    let hash = |bytes: &mut dyn Iterator<Item = u8>| xxh3_64(&bytes.take(limit).collect::<Vec<u8>>());
+    let hash =
+        |bytes: &mut dyn Iterator<Item = u8>| xxh3_64(&bytes.take(limit).collect::<Vec<u8>>());
     match request.prompts.first() {
         Some(Prompt::Text(text)) => hash(&mut text.bytes()),
         Some(Prompt::Tokens(ids)) => hash(&mut ids.iter().flat_map(|id| id.to_le_bytes())),
@@ -128,8 +170,12 @@ fn prefix_key(request: &Request, tokens: usize) -> u64 {
             let (fields, key) = (&request.fields, request.endpoint.input_key());
             let messages: Vec<Object> = fields.get(key).unwrap_or_default();
             // Only up to the first reply, so that a short conversation stays put as it grows.
-            let opening = messages.iter().take_while(|message| message.raw("role") != Some("\"assistant\""));
-            let preamble = ["system", "instructions"].into_iter().filter_map(|key| fields.raw(key));
+            let opening = messages
+                .iter()
+                .take_while(|message| message.raw("role") != Some("\"assistant\""));
+            let preamble = ["system", "instructions"]
+                .into_iter()
+                .filter_map(|key| fields.raw(key));
             let plain_input = fields.raw(key).filter(|_| messages.is_empty());
             hash(
                 &mut preamble

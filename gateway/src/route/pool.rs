@@ -32,8 +32,11 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn take(&self) -> Option<Stream> {
         self.close_expired();
-        let is_silent =
-            |stream: &mut Stream| tokio::task::unconstrained(stream.read_u8()).now_or_never().is_none();
+        let is_silent = |stream: &mut Stream| {
+            tokio::task::unconstrained(stream.read_u8())
+                .now_or_never()
+                .is_none()
+        };
         std::iter::from_fn(|| self.idle.lock().pop_back())
             .find_map(|(mut stream, _)| is_silent(&mut stream).then_some(stream))
     }
@@ -52,7 +55,10 @@ impl Pool {
 
     pub(crate) fn close_expired(&self) {
         let mut idle = self.idle.lock();
-        while idle.pop_front_if(|(_, since)| since.elapsed() > POOL_IDLE).is_some() {}
+        while idle
+            .pop_front_if(|(_, since)| since.elapsed() > POOL_IDLE)
+            .is_some()
+        {}
     }
 
     /// Tries the address that last worked, then whatever the name resolves to now.
@@ -70,16 +76,24 @@ impl Pool {
                 Err(error) => cause = theirs(&error)?,
             }
         }
-        let failed =
-            |cause: &dyn std::fmt::Display| ApiError::unreachable(format!("cannot connect: {cause}"));
+        let failed = |cause: &dyn std::fmt::Display| {
+            ApiError::unreachable(format!("cannot connect: {cause}"))
+        };
         let addresses = timeout(patience, link.addresses()).await;
         for address in addresses
             .map_err(|error| failed(&error))?
             .map_err(|error| network_error(&error).within("cannot connect"))?
         {
-            let mut peer = HttpPeer::new(address, link.base().scheme() == "https", link.host().to_owned());
+            let mut peer = HttpPeer::new(
+                address,
+                link.base().scheme() == "https",
+                link.host().to_owned(),
+            );
             peer.options.total_connection_timeout = Some(patience);
-            if known.as_ref().is_some_and(|known| known._address == peer._address) {
+            if known
+                .as_ref()
+                .is_some_and(|known| known._address == peer._address)
+            {
                 continue;
             }
             match connector.new_stream(&peer).await {
@@ -104,6 +118,9 @@ fn theirs(error: &pingora_core::Error) -> Result<String, ApiError> {
 /// The operating system's words where there are any, and otherwise all of pingora's.
 pub(crate) fn cause_of(error: &pingora_core::Error) -> String {
     let whole = error.to_string();
-    let innermost = whole.rsplit(" cause: ").next().filter(|cause| cause.contains("os error"));
+    let innermost = whole
+        .rsplit(" cause: ")
+        .next()
+        .filter(|cause| cause.contains("os error"));
     innermost.unwrap_or(&whole).trim().to_owned()
 }

@@ -15,12 +15,16 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
     for checks in 1u64.. {
         let was_away = node.health.is_away();
         let checked = match node.backend.check_health().await {
-            Ok(()) if was_away && node.backend.known().is_some() => node.backend.identify_again().await,
+            Ok(()) if was_away && node.backend.known().is_some() => {
+                node.backend.identify_again().await
+            }
             Ok(()) => node.backend.identify().await,
             Err(error) => Err(error),
         };
         match checked {
-            Ok(identity) if node.health.check_passed() => announce(&metrics, node.name(), &identity),
+            Ok(identity) if node.health.check_passed() => {
+                announce(&metrics, node.name(), &identity)
+            }
             Ok(_) => {}
             Err(error) if error.kind == ErrorKind::Local => {}
             Err(error) => node.health.check_failed(&config, &error),
@@ -40,8 +44,19 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
         tracing::info!(backend, engine = %dialect.engine, model, takes = %dialect.prompts, "up");
         let (model_key, backend_key) = (toml_key(model), toml_key(backend));
         // Series exist from the start, so that the first request shows as an increase.
-        metrics.series(backend, model, served.model.config.mirror.iter().any(|name| name == backend));
-        if dialect.quirks.trusts_ids && details.vocabulary.is_none() && dialect.prompts == PromptForm::Tokens
+        metrics.series(
+            backend,
+            model,
+            served
+                .model
+                .config
+                .mirror
+                .iter()
+                .any(|name| name == backend),
+        );
+        if dialect.quirks.trusts_ids
+            && details.vocabulary.is_none()
+            && dialect.prompts == PromptForm::Tokens
         {
             tracing::warn!(
                 backend,
@@ -50,7 +65,11 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
             );
         }
         if dialect.quirks.own_template && served.model.config.template == TemplateOwner::Engine {
-            let needs = if served.model.tokenizer.is_some() { "" } else { ", with its `tokenizer` set," };
+            let needs = if served.model.tokenizer.is_some() {
+                ""
+            } else {
+                ", with its `tokenizer` set,"
+            };
             tracing::warn!(
                 backend,
                 "this engine may not use the model's own chat template; for a model that chats, \

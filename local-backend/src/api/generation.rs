@@ -32,13 +32,31 @@ fn stopped() -> ApiError {
 }
 
 impl Generation {
-    pub(crate) async fn start(engine: &Engine, endpoint: Endpoint, body: &[u8]) -> Result<Self, ApiError> {
+    pub(crate) async fn start(
+        engine: &Engine,
+        endpoint: Endpoint,
+        body: &[u8],
+    ) -> Result<Self, ApiError> {
         let (limits, no_defaults) = (RequestLimits::default(), Object::default());
-        let request = Request::new(endpoint, Request::open(body, &limits)?.0, &no_defaults, &limits)?;
+        let request = Request::new(
+            endpoint,
+            Request::open(body, &limits)?.0,
+            &no_defaults,
+            &limits,
+        )?;
         let (sampling, rules) = request::settings(engine, &request)?;
-        let full = |_| ApiError::new(429, "overloaded", format!("the queue of {MAX_QUEUED} choices is full"));
-        let mut places =
-            engine.queue.clone().try_acquire_many_owned(request.choices() as u32).map_err(full)?;
+        let full = |_| {
+            ApiError::new(
+                429,
+                "overloaded",
+                format!("the queue of {MAX_QUEUED} choices is full"),
+            )
+        };
+        let mut places = engine
+            .queue
+            .clone()
+            .try_acquire_many_owned(request.choices() as u32)
+            .map_err(full)?;
         let prompts = request::tokenize(engine, &request).await?;
 
         // A cached prefix has no logits left to score.
@@ -48,7 +66,9 @@ impl Generation {
         let job = |choice: usize| {
             let prompt = &prompts[choice / request.n];
             let room = engine.shape.context - prompt.len();
-            let max_tokens = request.max_tokens.map_or(room, |asked| room.min(asked as usize));
+            let max_tokens = request
+                .max_tokens
+                .map_or(room, |asked| room.min(asked as usize));
             Job {
                 choice,
                 prompt: prompt.clone(),
@@ -61,9 +81,15 @@ impl Generation {
                 _place_in_queue: places.split(1),
             }
         };
-        engine.jobs.send((0..request.choices()).map(job).collect()).map_err(|_| stopped())?;
+        engine
+            .jobs
+            .send((0..request.choices()).map(job).collect())
+            .map_err(|_| stopped())?;
 
-        let (id, created) = (format!("{:016x}", rand::random::<u64>()), jiff::Timestamp::now().as_second());
+        let (id, created) = (
+            format!("{:016x}", rand::random::<u64>()),
+            jiff::Timestamp::now().as_second(),
+        );
         Ok(Self {
             prompts,
             updates,
@@ -89,7 +115,11 @@ impl Generation {
                 }
                 Update::Prefilled { cached, scores } => {
                     // Usage counts each prompt once.
-                    self.cached_tokens += if choice % self.request.n == 0 { cached } else { 0 };
+                    self.cached_tokens += if choice % self.request.n == 0 {
+                        cached
+                    } else {
+                        0
+                    };
                     self.echo(choice / self.request.n, scores)?
                 }
             };
@@ -131,13 +161,17 @@ impl Generation {
             Prompt::Text(text) => text.clone(),
             Prompt::Tokens(_) => self.tokenizer.decode(tokens)?,
         };
-        steps[tokens.len() - 1].finish_reason = (self.request.max_tokens == Some(0)).then_some("length");
+        steps[tokens.len() - 1].finish_reason =
+            (self.request.max_tokens == Some(0)).then_some("length");
         Ok(steps)
     }
 
     fn logprob(&self, step: &Step) -> TokenLogprob {
         let entry = |id, logprob: Option<f32>| {
-            TokenLogprob::new(self.tokenizer.decode(&[id]).unwrap_or_default(), logprob.map(f64::from))
+            TokenLogprob::new(
+                self.tokenizer.decode(&[id]).unwrap_or_default(),
+                logprob.map(f64::from),
+            )
         };
         let mut chosen = entry(step.token, step.scores.as_ref().map(|scores| scores.chosen));
         chosen.top_logprobs = step

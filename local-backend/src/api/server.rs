@@ -33,8 +33,14 @@ impl From<ApiError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.0.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        (status, [(CONTENT_TYPE, "application/json")], self.0.to_json()).into_response()
+        let status =
+            StatusCode::from_u16(self.0.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (
+            status,
+            [(CONTENT_TYPE, "application/json")],
+            self.0.to_json(),
+        )
+            .into_response()
     }
 }
 
@@ -49,30 +55,56 @@ impl Engine {
         listener: TcpListener,
         drain: impl Future<Output = ()> + Send + 'static,
     ) -> std::io::Result<()> {
-        axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router(self))
-            .with_graceful_shutdown(drain)
-            .await
+        axum::serve(
+            listener.tap_io(|stream| _ = stream.set_nodelay(true)),
+            router(self),
+        )
+        .with_graceful_shutdown(drain)
+        .await
     }
 }
 
 fn router(engine: Engine) -> Router {
-    let generating = |endpoint: Endpoint| post(move |engine, body| generate(engine, endpoint, body));
+    let generating =
+        |endpoint: Endpoint| post(move |engine, body| generate(engine, endpoint, body));
     Router::new()
-        .route(Endpoint::Completions.path(), generating(Endpoint::Completions))
+        .route(
+            Endpoint::Completions.path(),
+            generating(Endpoint::Completions),
+        )
         .route(Endpoint::Chat.path(), generating(Endpoint::Chat))
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
-        .route("/metrics", get(async |State(engine): Shared| engine.metrics.render()))
-        .route("/props", get(async |State(engine): Shared| Json(engine.props.clone())))
+        .route(
+            "/metrics",
+            get(async |State(engine): Shared| engine.metrics.render()),
+        )
+        .route(
+            "/props",
+            get(async |State(engine): Shared| Json(engine.props.clone())),
+        )
         .route("/health", get(Json(json!({"status": "ok"}))))
-        .route("/version", get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
-        .fallback(async || Failure(ApiError::new(404, "not_found", "the bundled engine has no such route")))
+        .route(
+            "/version",
+            get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))),
+        )
+        .fallback(async || {
+            Failure(ApiError::new(
+                404,
+                "not_found",
+                "the bundled engine has no such route",
+            ))
+        })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(Arc::new(engine))
 }
 
-async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Result<Response, Failure> {
+async fn generate(
+    State(engine): Shared,
+    endpoint: Endpoint,
+    body: Bytes,
+) -> Result<Response, Failure> {
     let mut generation = Generation::start(&engine, endpoint, &body).await?;
     if generation.request.stream {
         let events = futures::stream::unfold(Some(generation), |generation| async move {
@@ -84,7 +116,11 @@ async fn generate(State(engine): Shared, endpoint: Endpoint, body: Bytes) -> Res
             };
             Some((Ok::<_, Infallible>(text), rest))
         });
-        return Ok(([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response());
+        return Ok((
+            [(CONTENT_TYPE, "text/event-stream")],
+            Body::from_stream(events),
+        )
+            .into_response());
     }
     while generation.next().await?.is_some() {}
     Ok(([(CONTENT_TYPE, "application/json")], generation.finish()).into_response())
@@ -100,11 +136,19 @@ async fn models(State(engine): Shared) -> Json<Value> {
 
 async fn tokenize(State(engine): Shared, body: Bytes) -> Result<Json<Value>, Failure> {
     let (fields, _) = Request::open(&body, &RequestLimits::default())?;
-    Ok(Json(Tokenizer::Local(engine.tokenizer.clone()).answer_tokenize(&fields).await?))
+    Ok(Json(
+        Tokenizer::Local(engine.tokenizer.clone())
+            .answer_tokenize(&fields)
+            .await?,
+    ))
 }
 
 async fn detokenize(State(engine): Shared, body: Bytes) -> Result<Json<Value>, Failure> {
     let (fields, _) = Request::open(&body, &RequestLimits::default())?;
     let vocabulary = Some(engine.tokenizer.vocabulary());
-    Ok(Json(Tokenizer::Local(engine.tokenizer.clone()).answer_detokenize(&fields, vocabulary).await?))
+    Ok(Json(
+        Tokenizer::Local(engine.tokenizer.clone())
+            .answer_detokenize(&fields, vocabulary)
+            .await?,
+    ))
 }

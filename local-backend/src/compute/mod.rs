@@ -40,7 +40,12 @@ pub(crate) trait Compute: Send + Sync {
     /// The products with each of `parts`, side by side.
     fn multiply(&self, parts: &[Self::Matrix], input: &Self::Rows) -> Result<Self::Rows>;
     fn add(&self, rows: Self::Rows, other: &Self::Rows) -> Result<Self::Rows>;
-    fn normalize(&self, rows: &Self::Rows, weights: &Self::Rows, epsilon: f32) -> Result<Self::Rows>;
+    fn normalize(
+        &self,
+        rows: &Self::Rows,
+        weights: &Self::Rows,
+        epsilon: f32,
+    ) -> Result<Self::Rows>;
     /// From queries, keys and values side by side: rotates, stores and attends.
     fn attend(
         &self,

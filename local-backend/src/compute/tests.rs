@@ -17,18 +17,35 @@ const SEQUENCES: [(usize, usize); 4] = [(8191, 1), (120, 11), (0, 1), (30, 3)];
 fn the_cuda_kernel_attends_as_the_cpu_does() {
     let (folder, source) = (
         tempfile::tempdir().unwrap(),
-        concat!(env!("CARGO_MANIFEST_DIR"), "/src/compute/device/host_threads.c"),
+        concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/src/compute/device/host_threads.c"
+        ),
     );
     let (program, input) = (folder.path().join("kernel"), folder.path().join("input"));
-    assert!(Command::new("cc").args(["-O1", source, "-lm", "-o"]).arg(&program).status().unwrap().success());
-    for (heads, kv_heads, head_dim, window) in
-        [(2, 2, 64, None), (4, 1, 128, None), (6, 2, 64, Some(100)), (1, 1, 256, Some(300))]
-    {
-        let (mut shape, mut rng) =
-            (Shape::llama([1, 32, 32, heads, kv_heads, head_dim, 1]), SmallRng::seed_from_u64(1));
+    assert!(
+        Command::new("cc")
+            .args(["-O1", source, "-lm", "-o"])
+            .arg(&program)
+            .status()
+            .unwrap()
+            .success()
+    );
+    for (heads, kv_heads, head_dim, window) in [
+        (2, 2, 64, None),
+        (4, 1, 128, None),
+        (6, 2, 64, Some(100)),
+        (1, 1, 256, Some(300)),
+    ] {
+        let (mut shape, mut rng) = (
+            Shape::llama([1, 32, 32, heads, kv_heads, head_dim, 1]),
+            SmallRng::seed_from_u64(1),
+        );
         (shape.layers[0].window, shape.scales.attention) = (window, 1.0);
-        let (width, mut free) =
-            (kv_heads * head_dim, (0..BLOCKS as u32).map(|block| block * 7 % BLOCKS as u32));
+        let (width, mut free) = (
+            kv_heads * head_dim,
+            (0..BLOCKS as u32).map(|block| block * 7 % BLOCKS as u32),
+        );
         let (mut pages, mut cache) = (
             Pages::<f32>::new(&shape, BLOCKS),
             [(); 2].map(|()| vec![f32::NAN; BLOCKS * BLOCK_TOKENS * width]),
@@ -37,11 +54,18 @@ fn the_cuda_kernel_attends_as_the_cpu_does() {
         for (start, new) in SEQUENCES {
             let blocks = Vec::from_iter(free.by_ref().take((start + new).div_ceil(BLOCK_TOKENS)));
             for position in 0..start + new {
-                let row =
-                    Vec::from_iter((0..heads * head_dim + 2 * width).map(|_| rng.random_range(-1.0..1.0)));
-                let (place, (query, stored)) =
-                    (Place { position, blocks: &blocks }, row.split_at(heads * head_dim));
-                let slot = blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS;
+                let row = Vec::from_iter(
+                    (0..heads * head_dim + 2 * width).map(|_| rng.random_range(-1.0..1.0)),
+                );
+                let (place, (query, stored)) = (
+                    Place {
+                        position,
+                        blocks: &blocks,
+                    },
+                    row.split_at(heads * head_dim),
+                );
+                let slot = blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS
+                    + position % BLOCK_TOKENS;
                 cache
                     .iter_mut()
                     .zip(stored.chunks(width))
@@ -52,11 +76,21 @@ fn the_cuda_kernel_attends_as_the_cpu_does() {
                     expected.extend(pages.attend(&shape, &shape.layers[0], &row, &[place]));
                 }
             }
-            chunks.push(Chunk { tokens: &[0; 16][..new], start, blocks });
+            chunks.push(Chunk {
+                tokens: &[0; 16][..new],
+                start,
+                blocks,
+            });
         }
         let mut words = Vec::from(
-            [queries.len() / heads / head_dim, heads, kv_heads, head_dim, window.unwrap_or(0)]
-                .map(|size| size as u32),
+            [
+                queries.len() / heads / head_dim,
+                heads,
+                kv_heads,
+                head_dim,
+                window.unwrap_or(0),
+            ]
+            .map(|size| size as u32),
         );
         for array in [
             bytemuck::cast_slice::<f32, u32>(&queries),
@@ -67,12 +101,21 @@ fn the_cuda_kernel_attends_as_the_cpu_does() {
             words.extend([array.len() as u32].iter().chain(array));
         }
         std::fs::write(&input, bytemuck::cast_slice(&words)).unwrap();
-        let output =
-            Command::new(&program).stdin(std::fs::File::open(&input).unwrap()).output().unwrap().stdout;
-        let found = output.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes));
+        let output = Command::new(&program)
+            .stdin(std::fs::File::open(&input).unwrap())
+            .output()
+            .unwrap()
+            .stdout;
+        let found = output
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_ne_bytes(bytes));
         assert_eq!(found.len(), expected.len());
         assert!(
-            found.zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-4),
+            found
+                .zip(expected)
+                .all(|(found, expected)| (found - expected).abs() < 1e-4),
             "{heads} heads of {head_dim}"
         );
     }

@@ -39,7 +39,11 @@ impl<C: Compute> Layer<C> {
     fn load(on: &C, checkpoint: &Checkpoint, layer: usize, blocks: usize) -> Result<Self> {
         let vector = |role: Role| on.vector(checkpoint.vector(role.of(layer))?);
         let linear = |roles: &[Role]| {
-            Linear::load(on, checkpoint, &Vec::from_iter(roles.iter().map(|role| role.of(layer))))
+            Linear::load(
+                on,
+                checkpoint,
+                &Vec::from_iter(roles.iter().map(|role| role.of(layer))),
+            )
         };
         Ok(Self {
             attention_norm: vector(Role::AttentionNorm)?,
@@ -60,12 +64,29 @@ impl<C: Compute> Layer<C> {
         })
     }
 
-    fn attend(&mut self, on: &C, shape: &Shape, layout: &C::Layout<'_>, hidden: C::Rows) -> Result<C::Rows> {
+    fn attend(
+        &mut self,
+        on: &C,
+        shape: &Shape,
+        layout: &C::Layout<'_>,
+        hidden: C::Rows,
+    ) -> Result<C::Rows> {
         let normed = on.normalize(&hidden, &self.attention_norm, shape.norm_epsilon)?;
         let projected = self.query_key_value.apply(on, &normed)?;
-        let attended =
-            on.attend((shape, &self.shape), projected, self.head_norms.as_ref(), layout, &mut self.cache)?;
-        self.add_back(on, shape, hidden, self.attention_out.apply(on, &attended)?, 0)
+        let attended = on.attend(
+            (shape, &self.shape),
+            projected,
+            self.head_norms.as_ref(),
+            layout,
+            &mut self.cache,
+        )?;
+        self.add_back(
+            on,
+            shape,
+            hidden,
+            self.attention_out.apply(on, &attended)?,
+            0,
+        )
     }
 
     fn feed_forward(&self, on: &C, shape: &Shape, hidden: C::Rows) -> Result<C::Rows> {
@@ -89,7 +110,11 @@ impl<C: Compute> Layer<C> {
 }
 
 fn scaled<C: Compute>(on: &C, rows: C::Rows, factor: f32) -> Result<C::Rows> {
-    if factor == 1.0 { Ok(rows) } else { on.scale(rows, factor) }
+    if factor == 1.0 {
+        Ok(rows)
+    } else {
+        on.scale(rows, factor)
+    }
 }
 
 impl<C: Compute> Decoder<C> {
@@ -100,8 +125,13 @@ impl<C: Compute> Decoder<C> {
         Ok(Self {
             // The largest go first, while there is room for their second copy.
             embedding: matrix(Role::Embedding)?,
-            head: checkpoint.has_own_head.then(|| matrix(Role::Head)).transpose()?,
-            layers: (0..checkpoint.shape.layers.len()).map(layer).collect::<Result<_>>()?,
+            head: checkpoint
+                .has_own_head
+                .then(|| matrix(Role::Head))
+                .transpose()?,
+            layers: (0..checkpoint.shape.layers.len())
+                .map(layer)
+                .collect::<Result<_>>()?,
             final_norm: on.vector(checkpoint.vector(Role::FinalNorm.of(0))?)?,
             shape: checkpoint.shape.clone(),
             last_pass: None,
@@ -113,9 +143,17 @@ impl<C: Compute> Decoder<C> {
 impl<C: Compute> Model for Decoder<C> {
     fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
         let (on, shape) = (&self.on, &self.shape);
-        let tokens: Vec<u32> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
+        let tokens: Vec<u32> = chunks
+            .iter()
+            .flat_map(|chunk| chunk.tokens)
+            .copied()
+            .collect();
         let layout = on.lay_out(shape, chunks)?;
-        let mut hidden = scaled(on, on.look_up(&self.embedding[0], &tokens)?, shape.scales.embedding)?;
+        let mut hidden = scaled(
+            on,
+            on.look_up(&self.embedding[0], &tokens)?,
+            shape.scales.embedding,
+        )?;
         for (number, layer) in (1..).zip(&mut self.layers) {
             hidden = layer.attend(on, shape, &layout, hidden)?;
             if number < shape.layers.len() {
@@ -127,11 +165,18 @@ impl<C: Compute> Model for Decoder<C> {
     }
 
     fn logits(&self, rows: &[u32]) -> Result<Logits> {
-        let hidden = self.last_pass.as_ref().ok_or_else(|| Error::msg("no pass has been run"))?;
+        let hidden = self
+            .last_pass
+            .as_ref()
+            .ok_or_else(|| Error::msg("no pass has been run"))?;
         let (on, shape) = (&self.on, &self.shape);
-        let hidden = self.layers[self.layers.len() - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
-        let normed =
-            scaled(on, on.normalize(&hidden, &self.final_norm, shape.norm_epsilon)?, shape.scales.logits)?;
+        let hidden =
+            self.layers[self.layers.len() - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
+        let normed = scaled(
+            on,
+            on.normalize(&hidden, &self.final_norm, shape.norm_epsilon)?,
+            shape.scales.logits,
+        )?;
         on.logits(on.multiply(self.head.as_ref().unwrap_or(&self.embedding), &normed)?)
     }
 }

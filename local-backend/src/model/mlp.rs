@@ -14,16 +14,36 @@ pub(super) struct Linear<C: Compute> {
 
 impl<C: Compute> Linear<C> {
     pub(super) fn load(on: &C, checkpoint: &Checkpoint, names: &[Name]) -> Result<Self> {
-        let parts = Weights::stack(names.iter().map(|&name| checkpoint.matrix(name)).collect::<Result<_>>()?);
-        let biases = || names.iter().map(|name| checkpoint.vector(name.bias())).collect::<Result<Vec<_>>>();
+        let parts = Weights::stack(
+            names
+                .iter()
+                .map(|&name| checkpoint.matrix(name))
+                .collect::<Result<_>>()?,
+        );
+        let biases = || {
+            names
+                .iter()
+                .map(|name| checkpoint.vector(name.bias()))
+                .collect::<Result<Vec<_>>>()
+        };
         Ok(Self {
-            parts: parts.iter().map(|part| on.matrix(part)).collect::<Result<_>>()?,
-            bias: checkpoint.has(names[0].bias()).then(|| on.vector(biases()?.concat())).transpose()?,
+            parts: parts
+                .iter()
+                .map(|part| on.matrix(part))
+                .collect::<Result<_>>()?,
+            bias: checkpoint
+                .has(names[0].bias())
+                .then(|| on.vector(biases()?.concat()))
+                .transpose()?,
         })
     }
 
     pub(super) fn apply(&self, on: &C, input: &C::Rows) -> Result<C::Rows> {
-        self.bias.iter().try_fold(on.multiply(&self.parts, input)?, |product, bias| on.add(product, bias))
+        self.bias
+            .iter()
+            .try_fold(on.multiply(&self.parts, input)?, |product, bias| {
+                on.add(product, bias)
+            })
     }
 }
 
@@ -50,9 +70,13 @@ impl<C: Compute> Mlp<C> {
                 down: Linear::load(on, checkpoint, &[down])?,
             })
         };
-        let router = mixture.map(|_| Linear::load(on, checkpoint, &[Role::Router.of(layer)])).transpose()?;
+        let router = mixture
+            .map(|_| Linear::load(on, checkpoint, &[Role::Router.of(layer)]))
+            .transpose()?;
         Ok(Self {
-            experts: (0..mixture.map_or(1, |mixture| mixture.count)).map(dense).collect::<Result<_>>()?,
+            experts: (0..mixture.map_or(1, |mixture| mixture.count))
+                .map(dense)
+                .collect::<Result<_>>()?,
             router: router.zip(mixture),
             activation: checkpoint.shape.activation,
         })
@@ -60,23 +84,39 @@ impl<C: Compute> Mlp<C> {
 
     pub(super) fn apply(&self, on: &C, input: &C::Rows) -> Result<C::Rows> {
         let through = |expert: &Dense<C>, rows: &C::Rows| {
-            expert.down.apply(on, &on.gate(&expert.gate_up.apply(on, rows)?, self.activation)?)
+            expert.down.apply(
+                on,
+                &on.gate(&expert.gate_up.apply(on, rows)?, self.activation)?,
+            )
         };
-        let Some((router, mixture)) = &self.router else { return through(&self.experts[0], input) };
+        let Some((router, mixture)) = &self.router else {
+            return through(&self.experts[0], input);
+        };
         let loads = route(&on.to_host(router.apply(on, input)?)?, *mixture);
-        on.mix(input, &loads, |load| through(&self.experts[load.expert], &on.select(input, &load.tokens)?))
+        on.mix(input, &loads, |load| {
+            through(&self.experts[load.expert], &on.select(input, &load.tokens)?)
+        })
     }
 }
 
 /// Each token goes to the experts with its highest logits. Only the experts that get any are listed.
 fn route(logits: &[f32], mixture: Experts) -> Vec<Load> {
-    let mut loads = Vec::from_iter((0..mixture.count).map(|expert| Load { expert, ..Load::default() }));
+    let mut loads = Vec::from_iter((0..mixture.count).map(|expert| Load {
+        expert,
+        ..Load::default()
+    }));
     for (token, logits) in (0..).zip(logits.chunks_exact(mixture.count)) {
         let mut order = Vec::from_iter(0..mixture.count);
         order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
         let odds = |&expert: &usize| (logits[expert] - logits[order[0]]).exp();
-        let total: f32 =
-            order[..if mixture.renormalizes { mixture.used } else { mixture.count }].iter().map(odds).sum();
+        let total: f32 = order[..if mixture.renormalizes {
+            mixture.used
+        } else {
+            mixture.count
+        }]
+            .iter()
+            .map(odds)
+            .sum();
         for expert in &order[..mixture.used] {
             loads[*expert].tokens.push(token);
             loads[*expert].weights.push(odds(expert) / total);

@@ -23,7 +23,11 @@ pub(crate) trait Model: Send {
 
     /// One token's pass, which shows most damaged weights before any request does.
     fn try_out(&mut self) -> Result<()> {
-        self.forward(&[Chunk { tokens: &[0], start: 0, blocks: vec![0] }])?;
+        self.forward(&[Chunk {
+            tokens: &[0],
+            start: 0,
+            blocks: vec![0],
+        }])?;
         match self.logits(&[0])?.finite_rows()?[..] {
             [true] => Ok(()),
             _ => Err(candle_core::Error::msg(NOT_NUMBERS)),

@@ -46,7 +46,15 @@ impl Output {
         max_tokens: usize,
     ) -> Self {
         let before = prompt[prompt.len().saturating_sub(MAX_HELD_TOKENS)..].to_vec();
-        Self { tokenizer, rules, max_tokens, count: 0, before, undecoded: Vec::new(), unsent: String::new() }
+        Self {
+            tokenizer,
+            rules,
+            max_tokens,
+            count: 0,
+            before,
+            undecoded: Vec::new(),
+            unsent: String::new(),
+        }
     }
 
     /// Only the prompt's scores were asked for.
@@ -55,7 +63,11 @@ impl Output {
     }
 
     pub(crate) fn banned(&self) -> &[u32] {
-        if self.count < self.rules.min_tokens { &self.rules.tokens } else { &[] }
+        if self.count < self.rules.min_tokens {
+            &self.rules.tokens
+        } else {
+            &[]
+        }
     }
 
     pub(crate) fn push(&mut self, token: u32, scores: Option<Scores>) -> Result<Step, ApiError> {
@@ -68,18 +80,30 @@ impl Output {
             self.undecoded.push(token);
         }
         self.decode(finish_reason.is_some())?;
-        let stops = if self.count > self.rules.min_tokens { &self.rules.strings[..] } else { &[] };
+        let stops = if self.count > self.rules.min_tokens {
+            &self.rules.strings[..]
+        } else {
+            &[]
+        };
         let (text, stopped) = release(&mut self.unsent, stops, finish_reason.is_some());
         if stopped {
             finish_reason = Some("stop");
         }
-        Ok(Step { token, text, scores, finish_reason })
+        Ok(Step {
+            token,
+            text,
+            scores,
+            finish_reason,
+        })
     }
 
     fn decode(&mut self, is_last: bool) -> Result<(), ApiError> {
         let old = self.tokenizer.decode(&self.before)?;
-        let all = self.tokenizer.decode(&[&self.before[..], &self.undecoded].concat())?;
-        let is_partial = all.ends_with(char::REPLACEMENT_CHARACTER) && self.undecoded.len() < MAX_HELD_TOKENS;
+        let all = self
+            .tokenizer
+            .decode(&[&self.before[..], &self.undecoded].concat())?;
+        let is_partial =
+            all.ends_with(char::REPLACEMENT_CHARACTER) && self.undecoded.len() < MAX_HELD_TOKENS;
         if self.undecoded.is_empty() || (is_partial && !is_last) {
             return Ok(());
         }
@@ -97,11 +121,22 @@ impl Output {
 
 /// Takes the text that is safe to send, and says whether a stop string was found.
 fn release(unsent: &mut String, stops: &[String], is_last: bool) -> (String, bool) {
-    let found = stops.iter().filter_map(|stop| unsent.find(stop.as_str())).min();
+    let found = stops
+        .iter()
+        .filter_map(|stop| unsent.find(stop.as_str()))
+        .min();
     let may_become_stop =
         |&start: &usize| !is_last && stops.iter().any(|stop| stop.starts_with(&unsent[start..]));
-    let end = found.or_else(|| unsent.char_indices().map(|(start, _)| start).find(may_become_stop));
-    (unsent.drain(..end.unwrap_or(unsent.len())).collect(), found.is_some())
+    let end = found.or_else(|| {
+        unsent
+            .char_indices()
+            .map(|(start, _)| start)
+            .find(may_become_stop)
+    });
+    (
+        unsent.drain(..end.unwrap_or(unsent.len())).collect(),
+        found.is_some(),
+    )
 }
 
 #[cfg(test)]
@@ -115,7 +150,16 @@ mod tests {
             unsent.push_str(token);
             release(&mut unsent, &stops, false)
         });
-        let expected = [("caf", false), ("", false), ("", false), ("é\nA ", false), ("", true)];
-        assert_eq!(sent, expected.map(|(text, stopped)| (text.to_owned(), stopped)));
+        let expected = [
+            ("caf", false),
+            ("", false),
+            ("", false),
+            ("é\nA ", false),
+            ("", true),
+        ];
+        assert_eq!(
+            sent,
+            expected.map(|(text, stopped)| (text.to_owned(), stopped))
+        );
     }
 }

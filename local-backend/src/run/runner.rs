@@ -65,7 +65,14 @@ pub(crate) fn start(
             for jobs in [awaited].into_iter().chain(arrivals.try_iter()) {
                 scheduler.add(jobs.into_iter().map(|job| {
                     let (prompt, salt) = (job.prompt.to_vec(), job.cache_salt);
-                    Sequence::new(Running { job, is_over: false }, prompt, salt)
+                    Sequence::new(
+                        Running {
+                            job,
+                            is_over: false,
+                        },
+                        prompt,
+                        salt,
+                    )
                 }));
             }
             let mut planned = scheduler.plan();
@@ -74,7 +81,9 @@ pub(crate) fn start(
                 Err(error) => {
                     tracing::error!("inference failed: {error}");
                     let error = ApiError::new(500, "inference_failed", error.to_string());
-                    planned.iter_mut().for_each(|sequence| sequence.job.send(Err(error.clone())));
+                    planned
+                        .iter_mut()
+                        .for_each(|sequence| sequence.job.send(Err(error.clone())));
                 }
             }
         }
@@ -82,8 +91,14 @@ pub(crate) fn start(
     sender
 }
 
-fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics: &Metrics) -> Result<()> {
-    model.forward(&Vec::from_iter(sequences.iter().map(|sequence| sequence.chunk())))?;
+fn pass(
+    model: &mut dyn Model,
+    sequences: &mut [&mut Sequence<Running>],
+    metrics: &Metrics,
+) -> Result<()> {
+    model.forward(&Vec::from_iter(
+        sequences.iter().map(|sequence| sequence.chunk()),
+    ))?;
     let (mut due, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
     for sequence in sequences {
         score_prompt(model, sequence, row)?;
@@ -98,22 +113,37 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
     }
     let params = due.iter_mut().map(|sequence| {
         let job = &mut sequence.job.job;
-        job.sampler.params(&job.prompt, &sequence.tokens[job.prompt.len()..], job.output.banned())
+        job.sampler.params(
+            &job.prompt,
+            &sequence.tokens[job.prompt.len()..],
+            job.output.banned(),
+        )
     });
     let (params, logits) = (Vec::from_iter(params), model.logits(&rows)?);
     let is_finite = logits.finite_rows()?;
     for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
-        let Sequence { job: running, tokens, cached, .. } = &mut **sequence;
+        let Sequence {
+            job: running,
+            tokens,
+            cached,
+            ..
+        } = &mut **sequence;
         if !is_finite[row] {
             running.send(Err(ApiError::new(500, "inference_failed", NOT_NUMBERS)));
         } else if tokens.len() == running.job.prompt.len() {
-            let (cached, scores) =
-                (cached.unwrap_or(0), running.job.prompt_scores.take().unwrap_or_default());
+            let (cached, scores) = (
+                cached.unwrap_or(0),
+                running.job.prompt_scores.take().unwrap_or_default(),
+            );
             metrics.prefilled(tokens.len(), cached);
             running.send(Ok(Update::Prefilled { cached, scores }));
         }
         if !running.is_over {
-            let scores = running.job.top_logprobs.map(|top| logits.scores(row, token, top)).transpose()?;
+            let scores = running
+                .job
+                .top_logprobs
+                .map(|top| logits.scores(row, token, top))
+                .transpose()?;
             let step = running.job.output.push(token, scores);
             metrics.output_tokens.inc();
             running.send(step.map(Update::Step));
@@ -124,16 +154,28 @@ fn pass(model: &mut dyn Model, sequences: &mut [&mut Sequence<Running>], metrics
 }
 
 /// Scores the prompt tokens that follow this pass's, but not again after a preemption.
-fn score_prompt(model: &dyn Model, sequence: &mut Sequence<Running>, first_row: usize) -> Result<()> {
+fn score_prompt(
+    model: &dyn Model,
+    sequence: &mut Sequence<Running>,
+    first_row: usize,
+) -> Result<()> {
     let positions = sequence.positions();
-    let Job { prompt, top_logprobs: Some(top), prompt_scores: Some(scores), .. } = &mut sequence.job.job
+    let Job {
+        prompt,
+        top_logprobs: Some(top),
+        prompt_scores: Some(scores),
+        ..
+    } = &mut sequence.job.job
     else {
         return Ok(());
     };
     let unscored = Vec::from_iter(scores.len()..positions.end.min(prompt.len() - 1));
     for group in unscored.chunks(SCORED_AT_ONCE) {
-        let logits = model
-            .logits(&Vec::from_iter(group.iter().map(|at| (first_row + at - positions.start) as u32)))?;
+        let logits = model.logits(&Vec::from_iter(
+            group
+                .iter()
+                .map(|at| (first_row + at - positions.start) as u32),
+        ))?;
         for (row, position) in group.iter().enumerate() {
             scores.push(logits.scores(row, prompt[position + 1], *top)?);
         }
@@ -149,6 +191,9 @@ impl Running {
             Err(_) => true,
         };
         // A closed channel is noticed before the next pass.
-        let _ = self.job.updates.send(update.map(|update| (self.job.choice, update)));
+        let _ = self
+            .job
+            .updates
+            .send(update.map(|update| (self.job.choice, update)));
     }
 }

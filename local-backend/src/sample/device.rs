@@ -21,15 +21,27 @@ pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32
     }
     let (rows, vocabulary) = logits.dims2()?;
     let runs = vocabulary.div_ceil(RUN);
-    let weights =
-        weigh(&logits, params)?.pad_with_zeros(1, 0, runs * RUN - vocabulary)?.reshape(((), RUN))?;
+    let weights = weigh(&logits, params)?
+        .pad_with_zeros(1, 0, runs * RUN - vocabulary)?
+        .reshape(((), RUN))?;
     let totals: Vec<Vec<f32>> = weights.sum(1)?.reshape((rows, runs))?.to_vec2()?;
-    let landings: Vec<_> =
-        totals.iter().zip(params).map(|(totals, next)| land(totals, next.chance)).collect();
-    let chosen = landings.iter().enumerate().map(|(row, (run, _))| (row * runs + run) as u32);
-    let chosen: Vec<Vec<f32>> =
-        weights.index_select(&Tensor::from_iter(chosen, logits.device())?, 0)?.to_vec2()?;
-    for (row, &(run, rest)) in landings.iter().enumerate().filter(|(row, _)| !params[*row].is_greedy()) {
+    let landings: Vec<_> = totals
+        .iter()
+        .zip(params)
+        .map(|(totals, next)| land(totals, next.chance))
+        .collect();
+    let chosen = landings
+        .iter()
+        .enumerate()
+        .map(|(row, (run, _))| (row * runs + run) as u32);
+    let chosen: Vec<Vec<f32>> = weights
+        .index_select(&Tensor::from_iter(chosen, logits.device())?, 0)?
+        .to_vec2()?;
+    for (row, &(run, rest)) in landings
+        .iter()
+        .enumerate()
+        .filter(|(row, _)| !params[*row].is_greedy())
+    {
         tokens[row] = (run * RUN + land(&chosen[row], rest).0) as u32;
     }
     Ok(tokens)
@@ -48,10 +60,15 @@ fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
     if places.is_empty() {
         return Ok(logits.clone());
     }
-    let (flat, places, penalties) =
-        (logits.flatten_all()?, Tensor::new(places, device)?, Tensor::new(penalties, device)?);
+    let (flat, places, penalties) = (
+        logits.flatten_all()?,
+        Tensor::new(places, device)?,
+        Tensor::new(penalties, device)?,
+    );
     let old = flat.index_select(&places, 0)?;
-    let penalized = old.gt(0.0)?.where_cond(&(&old / &penalties)?, &(&old * &penalties)?)?;
+    let penalized = old
+        .gt(0.0)?
+        .where_cond(&(&old / &penalties)?, &(&old * &penalties)?)?;
     let new = (penalized + Tensor::new(changes, device)?)?;
     flat.scatter(&places, &new, 0)?.reshape(logits.shape())
 }
@@ -61,14 +78,29 @@ fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
     let column = |value: fn(&SamplingParams) -> f32| {
         Tensor::from_iter(params.iter().map(value), logits.device())?.unsqueeze(1)
     };
-    let temperatures = column(|next| if next.is_greedy() { 1.0 } else { next.temperature })?;
-    let mut weights = logits.broadcast_sub(&logits.max_keepdim(1)?)?.broadcast_div(&temperatures)?.exp()?;
+    let temperatures = column(|next| {
+        if next.is_greedy() {
+            1.0
+        } else {
+            next.temperature
+        }
+    })?;
+    let mut weights = logits
+        .broadcast_sub(&logits.max_keepdim(1)?)?
+        .broadcast_div(&temperatures)?
+        .exp()?;
     if params.iter().any(|next| next.top_k.is_some()) {
         let wanted = column(|next| next.top_k.map_or(f32::INFINITY, |count| count as f32))?;
         weights = keep_enough(&weights, &weights.ones_like()?, &wanted)?;
     }
     if params.iter().any(|next| next.top_p < 1.0) {
-        let shares = column(|next| if next.top_p < 1.0 { next.top_p } else { f32::INFINITY })?;
+        let shares = column(|next| {
+            if next.top_p < 1.0 {
+                next.top_p
+            } else {
+                f32::INFINITY
+            }
+        })?;
         weights = keep_enough(&weights, &weights, &(weights.sum_keepdim(1)? * shares)?)?;
     }
     weights.mul(&at_least(&weights, &column(|next| next.min_p)?)?)

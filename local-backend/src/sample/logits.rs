@@ -22,9 +22,11 @@ pub(crate) enum Logits {
 impl Logits {
     pub(crate) fn pick(&self, params: &[SamplingParams]) -> Result<Vec<u32>> {
         match self {
-            Self::Host { values, vocabulary } => {
-                Ok(values.chunks(*vocabulary).zip(params).map(|(row, next)| next.pick(row)).collect())
-            }
+            Self::Host { values, vocabulary } => Ok(values
+                .chunks(*vocabulary)
+                .zip(params)
+                .map(|(row, next)| next.pick(row))
+                .collect()),
             Self::Device(logits) => device::pick(logits, params),
         }
     }
@@ -35,13 +37,20 @@ impl Logits {
                 .chunks(*vocabulary)
                 .map(|row| row.iter().fold(true, |all, logit| all & logit.is_finite()))
                 .collect(),
-            Self::Device(logits) => logits.sum(1)?.to_vec1()?.into_iter().map(f32::is_finite).collect(),
+            Self::Device(logits) => logits
+                .sum(1)?
+                .to_vec1()?
+                .into_iter()
+                .map(f32::is_finite)
+                .collect(),
         })
     }
 
     pub(crate) fn row(&self, row: usize) -> Result<Vec<f32>> {
         match self {
-            Self::Host { values, vocabulary } => Ok(values[row * vocabulary..][..*vocabulary].to_vec()),
+            Self::Host { values, vocabulary } => {
+                Ok(values[row * vocabulary..][..*vocabulary].to_vec())
+            }
             Self::Device(logits) => logits.get(row)?.to_vec1(),
         }
     }
@@ -49,11 +58,20 @@ impl Logits {
     pub(crate) fn scores(&self, row: usize, chosen: u32, top: usize) -> Result<Scores> {
         let logits = self.row(row)?;
         let peak = peak(&logits);
-        let total =
-            peak + logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32;
-        let mut listed: Vec<(u32, f32)> = (0..).zip(logits.iter().map(|logit| logit - total)).collect();
+        let total = peak
+            + logits
+                .iter()
+                .map(|logit| f64::from((logit - peak).exp()))
+                .sum::<f64>()
+                .ln() as f32;
+        let mut listed: Vec<(u32, f32)> = (0..)
+            .zip(logits.iter().map(|logit| logit - total))
+            .collect();
         keep_largest(&mut listed, top, |(_, logprob)| *logprob);
         listed.shrink_to_fit();
-        Ok(Scores { chosen: logits[chosen as usize] - total, top: listed })
+        Ok(Scores {
+            chosen: logits[chosen as usize] - total,
+            top: listed,
+        })
     }
 }

@@ -51,32 +51,61 @@ pub(crate) struct Adjustment {
 impl Sampler {
     /// `sample` tells apart the choices that share a prompt and a seed.
     pub(crate) fn new(settings: Arc<SamplingFields>, sample: u64) -> Self {
-        let seed = settings.seed.map_or_else(rand::random, |seed| (seed as u64).wrapping_add(sample));
-        Self { settings, rng: StdRng::seed_from_u64(seed) }
+        let seed = settings
+            .seed
+            .map_or_else(rand::random, |seed| (seed as u64).wrapping_add(sample));
+        Self {
+            settings,
+            rng: StdRng::seed_from_u64(seed),
+        }
     }
 
     /// As in vLLM, the repetition penalty counts the prompt, and the other two only the output.
-    pub(crate) fn params(&mut self, prompt: &[u32], output: &[u32], banned: &[u32]) -> SamplingParams {
+    pub(crate) fn params(
+        &mut self,
+        prompt: &[u32],
+        output: &[u32],
+        banned: &[u32],
+    ) -> SamplingParams {
         let settings = &*self.settings;
         let mut next = SamplingParams {
             adjustments: BTreeMap::new(),
             temperature: settings.temperature.unwrap_or(1.0),
-            top_k: settings.top_k.filter(|&count| count > 0).map(|count| count as usize),
+            top_k: settings
+                .top_k
+                .filter(|&count| count > 0)
+                .map(|count| count as usize),
             top_p: settings.top_p.unwrap_or(1.0),
             min_p: settings.min_p.unwrap_or(0.0),
             chance: self.rng.random(),
         };
         if let Some(penalty) = settings.presence_penalty.filter(|&penalty| penalty != 0.0) {
-            output.iter().for_each(|&token| next.adjust(token).change = -penalty);
+            output
+                .iter()
+                .for_each(|&token| next.adjust(token).change = -penalty);
         }
         if let Some(penalty) = settings.frequency_penalty.filter(|&penalty| penalty != 0.0) {
-            output.iter().for_each(|&token| next.adjust(token).change -= penalty);
+            output
+                .iter()
+                .for_each(|&token| next.adjust(token).change -= penalty);
         }
-        if let Some(penalty) = settings.repetition_penalty.filter(|&penalty| penalty != 1.0) {
-            prompt.iter().chain(output).for_each(|&token| next.adjust(token).penalty = penalty);
+        if let Some(penalty) = settings
+            .repetition_penalty
+            .filter(|&penalty| penalty != 1.0)
+        {
+            prompt
+                .iter()
+                .chain(output)
+                .for_each(|&token| next.adjust(token).penalty = penalty);
         }
-        settings.logit_bias.iter().flatten().for_each(|(&token, bias)| next.adjust(token).change += bias);
-        banned.iter().for_each(|&token| next.adjust(token).change = f32::NEG_INFINITY);
+        settings
+            .logit_bias
+            .iter()
+            .flatten()
+            .for_each(|(&token, bias)| next.adjust(token).change += bias);
+        banned
+            .iter()
+            .for_each(|&token| next.adjust(token).change = f32::NEG_INFINITY);
         next
     }
 }
@@ -87,22 +116,34 @@ impl SamplingParams {
     }
 
     fn adjust(&mut self, token: u32) -> &mut Adjustment {
-        self.adjustments.entry(token).or_insert(Adjustment { penalty: 1.0, change: 0.0 })
+        self.adjustments.entry(token).or_insert(Adjustment {
+            penalty: 1.0,
+            change: 0.0,
+        })
     }
 
     pub(super) fn pick(&self, logits: &[f32]) -> u32 {
         let mut weights = logits.to_vec();
         for (&token, Adjustment { penalty, change }) in &self.adjustments {
             let logit = &mut weights[token as usize];
-            *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty } + change;
+            *logit = if *logit > 0.0 {
+                *logit / penalty
+            } else {
+                *logit * penalty
+            } + change;
         }
         let peak = peak(&weights);
         if self.is_greedy() {
             return weights.iter().position(|&logit| logit == peak).unwrap_or(0) as u32;
         }
-        weights.iter_mut().for_each(|logit| *logit = ((*logit - peak) / self.temperature).exp());
+        weights
+            .iter_mut()
+            .for_each(|logit| *logit = ((*logit - peak) / self.temperature).exp());
         let floor = self.floor(&weights).max(self.min_p);
-        weights.iter_mut().filter(|weight| **weight < floor).for_each(|weight| *weight = 0.0);
+        weights
+            .iter_mut()
+            .filter(|weight| **weight < floor)
+            .for_each(|weight| *weight = 0.0);
         land(&weights, self.chance).0 as u32
     }
 
@@ -112,7 +153,9 @@ impl SamplingParams {
             return 0.0;
         }
         let mut kept = weights.to_vec();
-        keep_largest(&mut kept, self.top_k.unwrap_or(usize::MAX), |&weight| weight);
+        keep_largest(&mut kept, self.top_k.unwrap_or(usize::MAX), |&weight| {
+            weight
+        });
         let mut wanted = f64::from(self.top_p) * kept.iter().copied().map(f64::from).sum::<f64>();
         let enough = kept.iter().find(|&&weight| {
             wanted -= f64::from(weight);
@@ -126,8 +169,12 @@ impl SamplingParams {
 pub(crate) fn land(weights: &[f32], chance: f64) -> (usize, f64) {
     let mut left = chance * weights.iter().copied().map(f64::from).sum::<f64>();
     let mut landing = (0, 0.0);
-    for (index, weight) in
-        weights.iter().copied().map(f64::from).enumerate().filter(|(_, weight)| *weight > 0.0)
+    for (index, weight) in weights
+        .iter()
+        .copied()
+        .map(f64::from)
+        .enumerate()
+        .filter(|(_, weight)| *weight > 0.0)
     {
         landing = (index, left / weight);
         left -= weight;

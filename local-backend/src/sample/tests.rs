@@ -7,7 +7,14 @@ use super::*;
 
 fn sampler(settings: &Value) -> Sampler {
     let settings: SamplingFields = serde_json::from_str(&settings.to_string()).unwrap();
-    Sampler::new(SamplingFields { seed: Some(1), ..settings }.into(), 0)
+    Sampler::new(
+        SamplingFields {
+            seed: Some(1),
+            ..settings
+        }
+        .into(),
+        0,
+    )
 }
 
 #[test]
@@ -22,15 +29,27 @@ fn each_setting_shapes_the_distribution_as_defined() {
         (json!({"min_p": 0.5}), [0.625, 0.375, 0.0, 0.0]),
         (json!({"logit_bias": {"3": 100}}), [0.0, 0.0, 0.0, 1.0]),
         // The prompt is token 0, and the output so far is token 1, twice.
-        (json!({"presence_penalty": 2f32.ln()}), [0.588, 0.176, 0.176, 0.059]),
-        (json!({"frequency_penalty": 2f32.ln()}), [0.645, 0.097, 0.194, 0.065]),
-        (json!({"repetition_penalty": 2}), [0.463, 0.167, 0.278, 0.093]),
+        (
+            json!({"presence_penalty": 2f32.ln()}),
+            [0.588, 0.176, 0.176, 0.059],
+        ),
+        (
+            json!({"frequency_penalty": 2f32.ln()}),
+            [0.645, 0.097, 0.194, 0.065],
+        ),
+        (
+            json!({"repetition_penalty": 2}),
+            [0.463, 0.167, 0.278, 0.093],
+        ),
     ] {
         let (mut sampler, mut shares) = (sampler(&settings), [0.0f32; 4]);
         for _ in 0..4000 {
             shares[sampler.params(&[0], &[1, 1], &[]).pick(&logits) as usize] += 1.0 / 4000.0;
         }
-        let is_close = shares.iter().zip(expected).all(|(seen, expected)| (seen - expected).abs() < 0.025);
+        let is_close = shares
+            .iter()
+            .zip(expected)
+            .all(|(seen, expected)| (seen - expected).abs() < 0.025);
         assert!(is_close, "{settings}: {shares:?}");
     }
 }
@@ -47,10 +66,17 @@ fn the_device_picks_what_the_host_picks() {
     let (mut samplers, vocabulary) = (settings.each_ref().map(sampler), 700);
     let (mut rng, seen) = (StdRng::seed_from_u64(3), Vec::from_iter(100..400));
     for _ in 0..40 {
-        let values: Vec<f32> =
-            (0..settings.len() * vocabulary).map(|_| rng.random_range(-6.0..6.0)).collect();
-        let params = samplers.each_mut().map(|sampler| sampler.params(&[1, 2], &seen, &[5]));
-        let device = Logits::Device(Tensor::from_slice(&values, ((), vocabulary), &Device::Cpu).unwrap());
-        assert_eq!(device.pick(&params).unwrap(), Logits::Host { values, vocabulary }.pick(&params).unwrap());
+        let values: Vec<f32> = (0..settings.len() * vocabulary)
+            .map(|_| rng.random_range(-6.0..6.0))
+            .collect();
+        let params = samplers
+            .each_mut()
+            .map(|sampler| sampler.params(&[1, 2], &seen, &[5]));
+        let device =
+            Logits::Device(Tensor::from_slice(&values, ((), vocabulary), &Device::Cpu).unwrap());
+        assert_eq!(
+            device.pick(&params).unwrap(),
+            Logits::Host { values, vocabulary }.pick(&params).unwrap()
+        );
     }
 }

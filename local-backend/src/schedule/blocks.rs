@@ -34,7 +34,12 @@ pub(super) struct Table {
 impl Pool {
     pub(super) fn new(size: usize) -> Self {
         let idle = (0..size as u32).map(|block| (0, block)).collect();
-        let state = State { blocks: vec![Block::default(); size], idle, by_prefix: HashMap::new(), clock: 0 };
+        let state = State {
+            blocks: vec![Block::default(); size],
+            idle,
+            by_prefix: HashMap::new(),
+            clock: 0,
+        };
         Self(Rc::new(RefCell::new(state)))
     }
 
@@ -46,14 +51,19 @@ impl Pool {
     /// Holds the blocks of as many of `prefixes` as are still cached.
     pub(super) fn table(&self, prefixes: &[Prefix]) -> Table {
         let state = &mut *self.0.borrow_mut();
-        let blocks: Vec<u32> =
-            prefixes.iter().map_while(|prefix| state.by_prefix.get(prefix).copied()).collect();
+        let blocks: Vec<u32> = prefixes
+            .iter()
+            .map_while(|prefix| state.by_prefix.get(prefix).copied())
+            .collect();
         for &id in &blocks {
             let block = &mut state.blocks[id as usize];
             block.holders += 1;
             state.idle.remove(&(block.idle_since, id));
         }
-        Table { pool: self.clone(), blocks }
+        Table {
+            pool: self.clone(),
+            blocks,
+        }
     }
 }
 
@@ -71,9 +81,16 @@ impl Table {
         while self.blocks.len() < length
             && let Some((_, id)) = state.idle.pop_first()
         {
-            let evicted =
-                std::mem::replace(&mut state.blocks[id as usize], Block { holders: 1, ..Block::default() });
-            evicted.prefix.inspect(|prefix| _ = state.by_prefix.remove(prefix));
+            let evicted = std::mem::replace(
+                &mut state.blocks[id as usize],
+                Block {
+                    holders: 1,
+                    ..Block::default()
+                },
+            );
+            evicted
+                .prefix
+                .inspect(|prefix| _ = state.by_prefix.remove(prefix));
             self.blocks.push(id);
         }
         true

@@ -39,7 +39,14 @@ pub(crate) struct Scheduler<J> {
 impl<J> Scheduler<J> {
     pub(crate) fn new(capacity: Capacity) -> Self {
         let pool = Pool::new(capacity.blocks);
-        Self { capacity, pool, running: Vec::new(), waiting: VecDeque::new(), requests: 0, preemptions: 0 }
+        Self {
+            capacity,
+            pool,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            requests: 0,
+            preemptions: 0,
+        }
     }
 
     /// The choices of one request.
@@ -79,7 +86,10 @@ impl<J> Scheduler<J> {
         {
             spend(&mut budget, sequence);
         }
-        self.running.iter_mut().filter(|sequence| sequence.scheduled > 0).collect()
+        self.running
+            .iter_mut()
+            .filter(|sequence| sequence.scheduled > 0)
+            .collect()
     }
 
     /// Only for a pass that succeeded, since its blocks are now shared.
@@ -92,7 +102,11 @@ impl<J> Scheduler<J> {
         let (before, mut served) = (self.preemptions, 0);
         while let Some(sequence) = self.running.get_mut(served) {
             let needed = sequence.blocks_needed();
-            if sequence.table.as_mut().is_some_and(|table| table.grow_to(needed)) {
+            if sequence
+                .table
+                .as_mut()
+                .is_some_and(|table| table.grow_to(needed))
+            {
                 served += 1;
             } else if let Some(mut newest) = self.running.pop() {
                 newest.table = None;
@@ -108,14 +122,25 @@ impl<J> Scheduler<J> {
     fn even_out(&mut self) -> Option<()> {
         let mut counts = HashMap::<u64, usize>::new();
         self.waiting.front()?;
-        self.running.iter().for_each(|sequence| *counts.entry(sequence.request).or_default() += 1);
+        self.running
+            .iter()
+            .for_each(|sequence| *counts.entry(sequence.request).or_default() += 1);
         let count = |sequence: &Sequence<J>| counts.get(&sequence.request).copied().unwrap_or(0);
-        let (neediest, fewest) =
-            self.waiting.iter().map(count).enumerate().min_by_key(|&(_, count)| count)?;
+        let (neediest, fewest) = self
+            .waiting
+            .iter()
+            .map(count)
+            .enumerate()
+            .min_by_key(|&(_, count)| count)?;
         let next = self.waiting.remove(neediest)?;
-        let richest = self.running.iter().map(count).enumerate().max_by_key(|&(_, count)| count);
-        if let Some((position, _)) =
-            richest.filter(|&(_, most)| self.running.len() >= self.capacity.sequences && most > fewest + 1)
+        let richest = self
+            .running
+            .iter()
+            .map(count)
+            .enumerate()
+            .max_by_key(|&(_, count)| count);
+        if let Some((position, _)) = richest
+            .filter(|&(_, most)| self.running.len() >= self.capacity.sequences && most > fewest + 1)
         {
             let mut newest = self.running.remove(position);
             (newest.table, newest.scheduled) = (None, 0);
@@ -128,7 +153,10 @@ impl<J> Scheduler<J> {
 
     fn admit(&mut self) -> Option<&mut Sequence<J>> {
         self.even_out()?;
-        let next = self.waiting.front_mut().filter(|_| self.running.len() < self.capacity.sequences)?;
+        let next = self
+            .waiting
+            .front_mut()
+            .filter(|_| self.running.len() < self.capacity.sequences)?;
         // The last token is always computed, for its logits.
         let mut table = self.pool.table(next.prefixes(next.tokens.len() - 1));
         next.computed = table.blocks().len() * BLOCK_TOKENS;
@@ -144,7 +172,10 @@ impl<J> Scheduler<J> {
 
 /// Decoding is free, so that a long prompt never stops the streams.
 fn spend<J>(budget: &mut usize, sequence: &mut Sequence<J>) {
-    sequence.scheduled = sequence.pending().min(*budget).max(usize::from(sequence.pending() == 1));
+    sequence.scheduled = sequence
+        .pending()
+        .min(*budget)
+        .max(usize::from(sequence.pending() == 1));
     if sequence.pending() > 1 {
         *budget -= sequence.scheduled;
     }

@@ -46,7 +46,11 @@ impl<J> Sequence<J> {
 
     pub(crate) fn chunk(&self) -> Chunk<'_> {
         let blocks = self.table.as_ref().map_or(&[][..], Table::blocks).to_vec();
-        Chunk { tokens: &self.tokens[self.positions()], start: self.computed, blocks }
+        Chunk {
+            tokens: &self.tokens[self.positions()],
+            start: self.computed,
+            blocks,
+        }
     }
 
     /// Whether the pass under way reaches its last token, so that the next can be sampled.
@@ -79,7 +83,9 @@ impl<J> Sequence<J> {
         let already_full = self.computed / BLOCK_TOKENS;
         self.computed += std::mem::take(&mut self.scheduled);
         for index in already_full..self.prefixes(self.computed).len() {
-            self.table.as_ref().inspect(|table| table.publish(index, self.prefixes[index]));
+            self.table
+                .as_ref()
+                .inspect(|table| table.publish(index, self.prefixes[index]));
         }
     }
 }

@@ -18,13 +18,18 @@ fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
     for sequence in sequences {
         let (chunk, mut digest) = (sequence.chunk(), 0u64);
         for (position, &token) in sequence.tokens[..chunk.positions().end].iter().enumerate() {
-            digest = digest.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(u64::from(token) + 1);
-            let slot = &mut cache
-                [chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS];
+            digest = digest
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                .wrapping_add(u64::from(token) + 1);
+            let slot = &mut cache[chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS
+                + position % BLOCK_TOKENS];
             if position >= chunk.start {
                 *slot = digest;
             }
-            assert_eq!(*slot, digest, "position {position} holds another sequence's keys");
+            assert_eq!(
+                *slot, digest,
+                "position {position} holds another sequence's keys"
+            );
         }
         if sequence.is_due() {
             sequence.job.output_left -= 1;
@@ -34,18 +39,32 @@ fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
 }
 
 fn job() -> impl Strategy<Value = Job> {
-    (0..3u32, 1..80usize, 1..48usize, 0..60usize, prop_oneof![3 => Just(usize::MAX), 1 => 0..200usize])
-        .prop_map(|(family, prompt, output_left, arrives_at, cancelled_at)| Job {
-            family,
-            prompt,
-            output_left,
-            arrives_at,
-            cancelled_at,
-        })
+    (
+        0..3u32,
+        1..80usize,
+        1..48usize,
+        0..60usize,
+        prop_oneof![3 => Just(usize::MAX), 1 => 0..200usize],
+    )
+        .prop_map(
+            |(family, prompt, output_left, arrives_at, cancelled_at)| Job {
+                family,
+                prompt,
+                output_left,
+                arrives_at,
+                cancelled_at,
+            },
+        )
 }
 
 fn sequence(job: &Job, salt: Option<u64>) -> Sequence<Job> {
-    Sequence::new(job.clone(), (0..job.prompt as u32).map(|at| at / 24 * job.family).collect(), salt)
+    Sequence::new(
+        job.clone(),
+        (0..job.prompt as u32)
+            .map(|at| at / 24 * job.family)
+            .collect(),
+        salt,
+    )
 }
 
 proptest! {
@@ -80,29 +99,52 @@ proptest! {
 
 #[test]
 fn a_prefix_is_shared_in_whole_blocks_and_only_under_the_same_salt() {
-    let mut scheduler = Scheduler::new(Capacity { blocks: 32, sequences: 1, prefill: 100 });
+    let mut scheduler = Scheduler::new(Capacity {
+        blocks: 32,
+        sequences: 1,
+        prefill: 100,
+    });
     let mut cache = vec![0; 32 * BLOCK_TOKENS];
-    let cached =
-        [(50, Some(1)), (50, Some(1)), (48, Some(1)), (50, Some(2)), (50, None)].map(|(prompt, salt)| {
-            scheduler.add([sequence(
-                &Job { family: 1, prompt, output_left: 1, arrives_at: 0, cancelled_at: 0 },
-                salt,
-            )]);
-            let mut planned = scheduler.plan();
-            run_pass(&mut cache, &mut planned);
-            let cached = planned[0].cached.unwrap();
-            scheduler.finish_pass();
-            scheduler.retain(|_| false);
-            cached
-        });
+    let cached = [
+        (50, Some(1)),
+        (50, Some(1)),
+        (48, Some(1)),
+        (50, Some(2)),
+        (50, None),
+    ]
+    .map(|(prompt, salt)| {
+        scheduler.add([sequence(
+            &Job {
+                family: 1,
+                prompt,
+                output_left: 1,
+                arrives_at: 0,
+                cancelled_at: 0,
+            },
+            salt,
+        )]);
+        let mut planned = scheduler.plan();
+        run_pass(&mut cache, &mut planned);
+        let cached = planned[0].cached.unwrap();
+        scheduler.finish_pass();
+        scheduler.retain(|_| false);
+        cached
+    });
     assert_eq!(cached, [0, 48, 32, 0, 0]);
 }
 
 #[test]
 fn a_request_with_many_choices_makes_way_for_another() {
-    let mut scheduler = Scheduler::new(Capacity { blocks: 100, sequences: 4, prefill: 64 });
+    let mut scheduler = Scheduler::new(Capacity {
+        blocks: 100,
+        sequences: 4,
+        prefill: 64,
+    });
     scheduler.add((0..50).map(|_| Sequence::new("many", vec![1], None)));
-    scheduler.plan().into_iter().for_each(|sequence| sequence.tokens.push(1));
+    scheduler
+        .plan()
+        .into_iter()
+        .for_each(|sequence| sequence.tokens.push(1));
     scheduler.finish_pass();
     scheduler.add([Sequence::new("one", vec![1], None)]);
     assert_eq!(

@@ -67,8 +67,14 @@ const SETTINGS: [(&str, &str); 19] = [
 /// Only its number of layers tells Gemma 3 27B, which scales attention by its hidden size.
 const GEMMA_27B_LAYERS: u64 = 62;
 /// A GGUF names one end token at most, and llama.cpp knows the others by their text.
-const END_TOKENS: [&str; 6] =
-    ["<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+const END_TOKENS: [&str; 6] = [
+    "<end_of_turn>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+];
 
 struct Gguf {
     /// More than one for a model that is split.
@@ -80,20 +86,31 @@ struct Gguf {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
-    let (GgufFile { metadata, tensors }, mut gguf) =
-        (GgufFile::open(path)?, Gguf { files: Vec::new(), tensors: HashMap::new(), head_dim: None });
+    let (GgufFile { metadata, tensors }, mut gguf) = (
+        GgufFile::open(path)?,
+        Gguf {
+            files: Vec::new(),
+            tensors: HashMap::new(),
+            head_dim: None,
+        },
+    );
     gguf.add(path, tensors)?;
     for part in later_parts(path, &metadata)? {
         GgufFile::open(&part)
             .and_then(|file| gguf.add(&part, file.tensors))
             .map_err(|problem| format!("{}: {problem}", part.display()))?;
     }
-    let architecture = metadata["general.architecture"].as_str().unwrap_or("unnamed");
-    let Some(&(_, model_type, is_interleaved)) =
-        ARCHITECTURES.iter().find(|(name, ..)| *name == architecture)
+    let architecture = metadata["general.architecture"]
+        .as_str()
+        .unwrap_or("unnamed");
+    let Some(&(_, model_type, is_interleaved)) = ARCHITECTURES
+        .iter()
+        .find(|(name, ..)| *name == architecture)
     else {
         let known = ARCHITECTURES.map(|(name, ..)| name).join(", ");
-        return Err(format!("the architecture is `{architecture}`; the bundled engine runs {known}"));
+        return Err(format!(
+            "the architecture is `{architecture}`; the bundled engine runs {known}"
+        ));
     };
     let setting = |key: &str| &metadata[format!("{architecture}.{key}")];
     let mut config: Value = SETTINGS
@@ -101,7 +118,9 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
         .filter(|(key, _)| !setting(key).is_null())
         .map(|(key, name)| (name, setting(key).clone()))
         .collect();
-    let embedding = gguf.find(Role::Embedding.of(0)).and_then(|stored| stored.dimensions.first().copied());
+    let embedding = gguf
+        .find(Role::Embedding.of(0))
+        .and_then(|stored| stored.dimensions.first().copied());
     (config["model_type"], config["norm_topk_prob"]) = (model_type.into(), true.into());
     config["vocab_size"] = embedding.ok_or("has no embedding in it")?.into();
     let factor = ["rope.scaling.factor", "rope.scale_linear"]
@@ -127,17 +146,31 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
     gguf.scale_rope(&mut shape.ropes[0].frequencies)?;
     gguf.head_dim = is_interleaved.then_some(shape.head_dim);
     let has_own_head = gguf.find(Role::Head.of(0)).is_some();
-    Ok(Checkpoint { shape, has_own_head, kind: None, norm_offset: 0.0, source: Box::new(gguf) })
+    Ok(Checkpoint {
+        shape,
+        has_own_head,
+        kind: None,
+        norm_offset: 0.0,
+        source: Box::new(gguf),
+    })
 }
 
 /// Parts are named as `model-00001-of-00003.gguf` is.
 fn later_parts(first: &Path, metadata: &Value) -> Result<Vec<PathBuf>, String> {
-    let count = metadata["split.count"].as_u64().unwrap_or(1).min(u16::MAX.into());
+    let count = metadata["split.count"]
+        .as_u64()
+        .unwrap_or(1)
+        .min(u16::MAX.into());
     let ending = |number: u64| format!("-{number:05}-of-{count:05}.gguf");
     let part = |number| {
-        let stem = first.to_str().and_then(|name| name.strip_suffix(&ending(1)));
+        let stem = first
+            .to_str()
+            .and_then(|name| name.strip_suffix(&ending(1)));
         stem.map(|stem| PathBuf::from(stem.to_owned() + &ending(number)))
-            .ok_or(format!("is one of {count} parts; give the first, whose name ends in {}", ending(1)))
+            .ok_or(format!(
+                "is one of {count} parts; give the first, whose name ends in {}",
+                ending(1)
+            ))
     };
     (2..=count).map(part).collect()
 }
@@ -148,12 +181,26 @@ fn whole(value: &Value) -> Option<usize> {
 
 fn stop_tokens(metadata: &Value) -> Vec<u32> {
     let entry = |key: &str| metadata.get(format!("tokenizer.ggml.{key}"));
-    let named =
-        ["eos_token_id", "eot_token_id", "eom_token_id"].into_iter().filter_map(|key| whole(entry(key)?));
-    let tokens = entry("tokens").and_then(Value::as_array).into_iter().flatten();
-    let is_end = |token: &Value| token.as_str().is_some_and(|text| END_TOKENS.contains(&text));
-    let by_text = tokens.enumerate().filter(|(_, token)| is_end(token)).map(|(id, _)| id);
-    named.chain(by_text).filter_map(|id| id.try_into().ok()).collect()
+    let named = ["eos_token_id", "eot_token_id", "eom_token_id"]
+        .into_iter()
+        .filter_map(|key| whole(entry(key)?));
+    let tokens = entry("tokens")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
+    let is_end = |token: &Value| {
+        token
+            .as_str()
+            .is_some_and(|text| END_TOKENS.contains(&text))
+    };
+    let by_text = tokens
+        .enumerate()
+        .filter(|(_, token)| is_end(token))
+        .map(|(id, _)| id);
+    named
+        .chain(by_text)
+        .filter_map(|id| id.try_into().ok())
+        .collect()
 }
 
 impl Gguf {
@@ -167,20 +214,28 @@ impl Gguf {
             };
             self.tensors.insert(name, (kind, tensor, self.files.len()));
         }
-        self.files.push(File::open(path).map_err(|error| error.to_string())?);
+        self.files
+            .push(File::open(path).map_err(|error| error.to_string())?);
         Ok(())
     }
 
     /// Llama 3's scaling is stored ready-made.
     fn scale_rope(&self, frequencies: &mut [f32]) -> Result<(), String> {
         const DIVISORS: &str = "rope_freqs.weight";
-        let Some((kind, tensor, _)) = self.tensors.get(DIVISORS) else { return Ok(()) };
+        let Some((kind, tensor, _)) = self.tensors.get(DIVISORS) else {
+            return Ok(());
+        };
         if tensor.dimensions != [frequencies.len()] {
             return Err(format!("has a `{DIVISORS}` of the wrong size"));
         }
-        let divisors = self
-            .bytes(DIVISORS, None)
-            .and_then(|bytes| Weights { kind: *kind, columns: frequencies.len(), bytes }.to_floats());
+        let divisors = self.bytes(DIVISORS, None).and_then(|bytes| {
+            Weights {
+                kind: *kind,
+                columns: frequencies.len(),
+                bytes,
+            }
+            .to_floats()
+        });
         frequencies
             .iter_mut()
             .zip(divisors.map_err(|error| error.to_string())?)
@@ -190,9 +245,18 @@ impl Gguf {
 
     fn bytes(&self, name: &str, expert: Option<usize>) -> Result<Vec<u8>> {
         let (kind, tensor, file) = &self.tensors[name];
-        let mut bytes =
-            vec![0; byte_count(*kind, tensor.dimensions[usize::from(expert.is_some())..].iter().product())];
-        let offset = tensor.offset.saturating_add((expert.unwrap_or(0) * bytes.len()) as u64);
+        let mut bytes = vec![
+            0;
+            byte_count(
+                *kind,
+                tensor.dimensions[usize::from(expert.is_some())..]
+                    .iter()
+                    .product()
+            )
+        ];
+        let offset = tensor
+            .offset
+            .saturating_add((expert.unwrap_or(0) * bytes.len()) as u64);
         if let Err(error) = self.files[*file].read_exact_at(&mut bytes, offset) {
             candle_core::bail!("the file is cut short or damaged at `{name}`: {error}");
         }
@@ -207,21 +271,30 @@ impl Source for Gguf {
 
     fn find(&self, name: Name) -> Option<Stored> {
         let (kind, tensor, _) = self.tensors.get(&name.in_gguf())?;
-        let own = tensor.dimensions.get(usize::from(name.expert.is_some())..)?;
-        (name.expert < tensor.dimensions.first().copied())
-            .then(|| Stored { kind: *kind, dimensions: own.to_vec() })
+        let own = tensor
+            .dimensions
+            .get(usize::from(name.expert.is_some())..)?;
+        (name.expert < tensor.dimensions.first().copied()).then(|| Stored {
+            kind: *kind,
+            dimensions: own.to_vec(),
+        })
     }
 
     fn read(&self, name: Name) -> Result<Vec<u8>> {
         let bytes = self.bytes(&name.in_gguf(), name.expert)?;
-        let Some(head_dim) = self.head_dim.filter(|_| matches!(name.role, Role::Query | Role::Key)) else {
+        let Some(head_dim) = self
+            .head_dim
+            .filter(|_| matches!(name.role, Role::Query | Role::Key))
+        else {
             return Ok(bytes);
         };
         // The converter puts the two rows that RoPE turns together side by side. We keep them half a head apart.
-        let rows: Vec<&[u8]> =
-            bytes.chunks(bytes.len() / self.tensors[&name.in_gguf()].1.dimensions[0]).collect();
-        let reordered =
-            rows.chunks(head_dim).flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
+        let rows: Vec<&[u8]> = bytes
+            .chunks(bytes.len() / self.tensors[&name.in_gguf()].1.dimensions[0])
+            .collect();
+        let reordered = rows
+            .chunks(head_dim)
+            .flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
         Ok(reordered.copied().collect::<Vec<_>>().concat())
     }
 }

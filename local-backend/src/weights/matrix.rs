@@ -59,15 +59,30 @@ impl Weights {
     }
 
     pub(super) fn to_floats(&self) -> Result<Vec<f32>> {
-        self.to_tensor(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+        self.to_tensor(&Device::Cpu)?
+            .to_dtype(DType::F32)?
+            .flatten_all()?
+            .to_vec1()
     }
 
     pub(crate) fn converted(&self, kind: GgmlDType) -> Result<Self> {
         let mut bytes = Vec::with_capacity(byte_count(kind, self.rows() * self.columns));
-        for rows in self.bytes.chunks(CONVERTED_AT_ONCE.div_ceil(self.columns) * self.row_bytes()) {
-            let piece = Self { bytes: rows.to_vec(), ..*self };
-            bytes.extend_from_slice(&QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?.data()?);
+        for rows in self
+            .bytes
+            .chunks(CONVERTED_AT_ONCE.div_ceil(self.columns) * self.row_bytes())
+        {
+            let piece = Self {
+                bytes: rows.to_vec(),
+                ..*self
+            };
+            bytes.extend_from_slice(
+                &QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?.data()?,
+            );
         }
-        Ok(Self { kind, columns: self.columns, bytes })
+        Ok(Self {
+            kind,
+            columns: self.columns,
+            bytes,
+        })
     }
 }

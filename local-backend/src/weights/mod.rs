@@ -45,7 +45,9 @@ impl Checkpoint {
     /// `place` is a hub id, a folder or a GGUF.
     pub(crate) async fn open(place: &str) -> Result<Self, SetupError> {
         let checkpoint = match Path::new(place).is_file() {
-            true => gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))?,
+            true => {
+                gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))?
+            }
             false => safetensors::open(place).await?,
         };
         let layers = checkpoint.shape.layers.len();
@@ -64,12 +66,21 @@ impl Checkpoint {
 
     pub(crate) fn matrix(&self, name: Name) -> Result<Weights> {
         let (stored, kind) = (self.read(name)?, self.kind_of(name)?);
-        if kind == stored.kind { Ok(stored) } else { stored.converted(kind) }
+        if kind == stored.kind {
+            Ok(stored)
+        } else {
+            stored.converted(kind)
+        }
     }
 
     pub(crate) fn vector(&self, name: Name) -> Result<Vec<f32>> {
         let offset = if name.is_bias { 0.0 } else { self.norm_offset };
-        Ok(self.read(name)?.to_floats()?.into_iter().map(|value| value + offset).collect())
+        Ok(self
+            .read(name)?
+            .to_floats()?
+            .into_iter()
+            .map(|value| value + offset)
+            .collect())
     }
 
     /// What most of the model will be held as.
@@ -94,34 +105,66 @@ impl Checkpoint {
             });
             attention.map(move |role| role.of(layer)).chain(mlps)
         };
-        let outer = [Role::Embedding.of(0)].into_iter().chain(self.has_own_head.then_some(Role::Head.of(0)));
+        let outer = [Role::Embedding.of(0)]
+            .into_iter()
+            .chain(self.has_own_head.then_some(Role::Head.of(0)));
         let names = outer.chain(self.shape.layers.iter().enumerate().flat_map(of_layer));
-        names.map(|name| Ok((self.kind_of(name)?, name.dimensions(&self.shape).iter().product()))).collect()
+        names
+            .map(|name| {
+                Ok((
+                    self.kind_of(name)?,
+                    name.dimensions(&self.shape).iter().product(),
+                ))
+            })
+            .collect()
     }
 
     fn kind_of(&self, name: Name) -> Result<GgmlDType> {
         let stored = self.checked(name)?;
         // Rounding a router would send tokens to other experts.
-        let kind = self.kind.filter(|_| name.role != Role::Router).unwrap_or(stored.kind);
+        let kind = self
+            .kind
+            .filter(|_| name.role != Role::Router)
+            .unwrap_or(stored.kind);
         // The K kinds need rows of whole 256s, which small models do not have.
-        Ok(if stored.dimensions[1].is_multiple_of(kind.block_size()) { kind } else { GgmlDType::Q8_0 })
+        Ok(if stored.dimensions[1].is_multiple_of(kind.block_size()) {
+            kind
+        } else {
+            GgmlDType::Q8_0
+        })
     }
 
     fn checked(&self, name: Name) -> Result<Stored> {
-        let refused =
-            |problem: String| Error::msg(format!("the tensor `{}` {problem}", self.source.spell(name)));
-        let stored = self.source.find(name).ok_or_else(|| refused("is missing".to_owned()))?;
+        let refused = |problem: String| {
+            Error::msg(format!(
+                "the tensor `{}` {problem}",
+                self.source.spell(name)
+            ))
+        };
+        let stored = self
+            .source
+            .find(name)
+            .ok_or_else(|| refused("is missing".to_owned()))?;
         let (found, expected) = (&stored.dimensions, name.dimensions(&self.shape));
         if *found != expected {
-            return Err(refused(format!("is {found:?}, and the model's settings make it {expected:?}")));
+            return Err(refused(format!(
+                "is {found:?}, and the model's settings make it {expected:?}"
+            )));
         } else if !expected[expected.len() - 1].is_multiple_of(stored.kind.block_size()) {
-            return Err(refused(format!("has rows that are not whole blocks of {:?}", stored.kind)));
+            return Err(refused(format!(
+                "has rows that are not whole blocks of {:?}",
+                stored.kind
+            )));
         }
         Ok(stored)
     }
 
     fn read(&self, name: Name) -> Result<Weights> {
         let Stored { kind, dimensions } = self.checked(name)?;
-        Ok(Weights { kind, columns: dimensions[dimensions.len() - 1], bytes: self.source.read(name)? })
+        Ok(Weights {
+            kind,
+            columns: dimensions[dimensions.len() - 1],
+            bytes: self.source.read(name)?,
+        })
     }
 }

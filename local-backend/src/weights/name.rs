@@ -34,7 +34,12 @@ pub(crate) struct Name {
 impl Role {
     /// `layer` means nothing to the parts outside the layers.
     pub(crate) fn of(self, layer: usize) -> Name {
-        Name { role: self, layer, is_bias: false, expert: None }
+        Name {
+            role: self,
+            layer,
+            is_bias: false,
+            expert: None,
+        }
     }
 
     /// In safetensors, and in GGUF.
@@ -63,7 +68,10 @@ impl Role {
 
 impl Name {
     pub(crate) fn bias(self) -> Self {
-        Self { is_bias: true, ..self }
+        Self {
+            is_bias: true,
+            ..self
+        }
     }
 
     pub(crate) fn of_expert(self, expert: Option<usize>) -> Self {
@@ -79,7 +87,8 @@ impl Name {
             ("granitemoe", _, Some(_)) => "block_sparse_moe.input_linear",
             ("mixtral", Role::Router, _) => "block_sparse_moe.gate",
             ("mixtral", role, Some(expert)) => {
-                let number = 1 + usize::from(role == Role::Down) + 2 * usize::from(role == Role::Up);
+                let number =
+                    1 + usize::from(role == Role::Down) + 2 * usize::from(role == Role::Up);
                 &format!("block_sparse_moe.experts.{expert}.w{number}")
             }
             (_, _, Some(expert)) => &stem.replace("mlp.", &format!("mlp.experts.{expert}.")),
@@ -90,7 +99,10 @@ impl Name {
 
     /// All of a layer's experts are one tensor.
     pub(super) fn in_gguf(self) -> String {
-        self.spelt("blk", &[self.role.stems()[1], self.expert.map_or("", |_| "_exps")].concat())
+        self.spelt(
+            "blk",
+            &[self.role.stems()[1], self.expert.map_or("", |_| "_exps")].concat(),
+        )
     }
 
     fn spelt(self, layers: &str, stem: &str) -> String {
@@ -102,7 +114,13 @@ impl Name {
     }
 
     pub(super) fn dimensions(self, shape: &Shape) -> Vec<usize> {
-        let Shape { hidden, heads, kv_heads, head_dim, .. } = *shape;
+        let Shape {
+            hidden,
+            heads,
+            kv_heads,
+            head_dim,
+            ..
+        } = *shape;
         let experts = shape.layers.get(self.layer).and_then(|layer| layer.experts);
         let intermediate = experts.map_or(shape.intermediate, |experts| experts.intermediate);
         let mut dimensions = match self.role {

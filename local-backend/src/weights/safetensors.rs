@@ -17,18 +17,29 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
     let files = ModelFiles::locate(place)?;
     let config: Value = files.json("config.json").await?;
     // Chat models list their end-of-turn token only here.
-    let generation: Value = files.json("generation_config.json").await.unwrap_or_default();
-    let stop_tokens = [&config, &generation].into_iter().flat_map(|file| match &file["eos_token_id"] {
-        Value::Array(tokens) => &tokens[..],
-        token => std::slice::from_ref(token),
-    });
-    let shape =
-        config::shape(&config, stop_tokens.filter_map(|token| token.as_u64()?.try_into().ok()).collect())
-            .map_err(|problem| SetupError::new(format!("{place}/config.json"), problem))?;
+    let generation: Value = files
+        .json("generation_config.json")
+        .await
+        .unwrap_or_default();
+    let stop_tokens =
+        [&config, &generation]
+            .into_iter()
+            .flat_map(|file| match &file["eos_token_id"] {
+                Value::Array(tokens) => &tokens[..],
+                token => std::slice::from_ref(token),
+            });
+    let shape = config::shape(
+        &config,
+        stop_tokens
+            .filter_map(|token| token.as_u64()?.try_into().ok())
+            .collect(),
+    )
+    .map_err(|problem| SetupError::new(format!("{place}/config.json"), problem))?;
     let mut tensors = HashMap::new();
     for path in shards(&files).await? {
         let refused = |problem| SetupError::new(path.display(), problem);
-        let file = map(&path).map_err(|error| refused(format!("is a damaged safetensors file: {error}")))?;
+        let file = map(&path)
+            .map_err(|error| refused(format!("is a damaged safetensors file: {error}")))?;
         for (name, view) in file.tensors() {
             let kind = match view.dtype().try_into() {
                 Ok(DType::F32) => GgmlDType::F32,
@@ -47,8 +58,17 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
     let architecture = config["model_type"].as_str().unwrap_or_default().to_owned();
     let is_gemma = architecture == "gemma3_text";
     let has_own_head = !config["tie_word_embeddings"].as_bool().unwrap_or(is_gemma);
-    let source = Box::new(Shards { tensors, architecture });
-    Ok(Checkpoint { shape, has_own_head, kind: None, norm_offset: if is_gemma { 1.0 } else { 0.0 }, source })
+    let source = Box::new(Shards {
+        tensors,
+        architecture,
+    });
+    Ok(Checkpoint {
+        shape,
+        has_own_head,
+        kind: None,
+        norm_offset: if is_gemma { 1.0 } else { 0.0 },
+        source,
+    })
 }
 
 async fn shards(files: &ModelFiles) -> Result<Vec<PathBuf>, SetupError> {
@@ -63,7 +83,13 @@ async fn shards(files: &ModelFiles) -> Result<Vec<PathBuf>, SetupError> {
         Err(no_single_file) => files.get(INDEX).await.map_err(|_| no_single_file)?,
     };
     let mut paths = Vec::new();
-    for shard in files.json::<Index>(INDEX).await?.weight_map.into_values().collect::<BTreeSet<_>>() {
+    for shard in files
+        .json::<Index>(INDEX)
+        .await?
+        .weight_map
+        .into_values()
+        .collect::<BTreeSet<_>>()
+    {
         paths.push(files.get(&shard).await?);
     }
     Ok(paths)
@@ -84,7 +110,10 @@ impl Shards {
     /// Gives which of how many equal pieces of an expert is meant.
     fn half(&self, name: Name) -> Option<(usize, usize)> {
         name.expert.filter(|_| self.architecture == "granitemoe")?;
-        Some((usize::from(name.role == Role::Up), if name.role == Role::Down { 1 } else { 2 }))
+        Some((
+            usize::from(name.role == Role::Up),
+            if name.role == Role::Down { 1 } else { 2 },
+        ))
     }
 }
 
@@ -102,7 +131,10 @@ impl Source for Shards {
             }
             _ => return None,
         };
-        Some(Stored { kind: *kind, dimensions })
+        Some(Stored {
+            kind: *kind,
+            dimensions,
+        })
     }
 
     /// Maps the file anew, so that no more of it is resident than one tensor.

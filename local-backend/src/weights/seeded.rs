@@ -36,19 +36,26 @@ impl Source for Seeded {
 
     fn find(&self, name: Name) -> Option<Stored> {
         let is_extra = name.is_bias || matches!(name.role, Role::QueryNorm | Role::KeyNorm);
-        (self.has_extras || !is_extra)
-            .then(|| Stored { kind: GgmlDType::BF16, dimensions: name.dimensions(&self.shape) })
+        (self.has_extras || !is_extra).then(|| Stored {
+            kind: GgmlDType::BF16,
+            dimensions: name.dimensions(&self.shape),
+        })
     }
 
     fn read(&self, name: Name) -> Result<Vec<u8>> {
-        let mut rng = SmallRng::seed_from_u64(BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
+        let mut rng =
+            SmallRng::seed_from_u64(BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
         let dimensions = name.dimensions(&self.shape);
         let (middle, spread) = match dimensions[..] {
             // This keeps a product as large as its input.
             [_, columns] => (0.0, (12.0 / columns as f32).sqrt()),
             _ => (if name.is_bias { 0.0 } else { 1.0 }, 1.0),
         };
-        let number = |_| bf16::from_f32(middle + spread * (rng.random::<f32>() - 0.5)).to_le_bytes();
-        Ok((0..dimensions.iter().product()).map(number).collect::<Vec<_>>().into_flattened())
+        let number =
+            |_| bf16::from_f32(middle + spread * (rng.random::<f32>() - 0.5)).to_le_bytes();
+        Ok((0..dimensions.iter().product())
+            .map(number)
+            .collect::<Vec<_>>()
+            .into_flattened())
     }
 }

@@ -41,10 +41,15 @@ impl Members {
 
     fn merge(&mut self, piece: &Object, strings: Strings, depth: usize) {
         for (key, new) in piece.members() {
-            let position = self.0.iter().position(|(name, _)| name == key).unwrap_or_else(|| {
-                self.0.push((key.to_owned(), Merged::Raw("null".to_owned())));
-                self.0.len() - 1
-            });
+            let position = self
+                .0
+                .iter()
+                .position(|(name, _)| name == key)
+                .unwrap_or_else(|| {
+                    self.0
+                        .push((key.to_owned(), Merged::Raw("null".to_owned())));
+                    self.0.len() - 1
+                });
             let old = &mut self.0[position].1;
             if depth < MAX_MERGE_DEPTH
                 && new.starts_with('{')
@@ -116,12 +121,21 @@ impl Gathered {
     pub(super) fn add(&mut self, mut choice: Choice) {
         let calls = choice.delta.take("tool_calls").unwrap_or_default();
         for mut call in serde_json::from_str::<Vec<Object>>(&calls).unwrap_or_default() {
-            let index = call.take("index").and_then(|raw| raw.parse().ok()).unwrap_or(0);
+            let index = call
+                .take("index")
+                .and_then(|raw| raw.parse().ok())
+                .unwrap_or(0);
             // Some engines number every call 0; a new id tells them apart.
             let new_id = call.raw("id").filter(|_| call.is_set("id"));
-            let continued = self.tool_calls.iter().rposition(|(known, _)| *known == index).filter(|&at| {
-                new_id.zip(self.tool_calls[at].1.raw("id")).is_none_or(|(new, old)| new == old)
-            });
+            let continued = self
+                .tool_calls
+                .iter()
+                .rposition(|(known, _)| *known == index)
+                .filter(|&at| {
+                    new_id
+                        .zip(self.tool_calls[at].1.raw("id"))
+                        .is_none_or(|(new, old)| new == old)
+                });
             let position = continued.unwrap_or_else(|| {
                 self.tool_calls.push((index, Members::default()));
                 self.tool_calls.len() - 1
@@ -139,10 +153,18 @@ impl Gathered {
     }
 
     pub(super) fn into_choice(self, index: usize) -> Choice<'static> {
-        let owned = |members: &Members| Object::parse(&members.to_json()).unwrap_or_default().into_owned();
+        let owned = |members: &Members| {
+            Object::parse(&members.to_json())
+                .unwrap_or_default()
+                .into_owned()
+        };
         let mut delta = owned(&self.message);
         if !self.tool_calls.is_empty() {
-            let calls: Vec<String> = self.tool_calls.iter().map(|(_, call)| call.to_json()).collect();
+            let calls: Vec<String> = self
+                .tool_calls
+                .iter()
+                .map(|(_, call)| call.to_json())
+                .collect();
             delta.set_raw("tool_calls", format!("[{}]", calls.join(",")));
             if !delta.is_set("content") {
                 delta.set_raw("content", "null");

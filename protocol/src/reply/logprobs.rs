@@ -20,12 +20,21 @@ pub struct TokenLogprob {
 impl TokenLogprob {
     /// A prompt's first token has no logprob.
     pub fn new(token: String, logprob: Option<f64>) -> Self {
-        Self { bytes: Some(token.clone().into_bytes()), token, logprob, top_logprobs: Vec::new() }
+        Self {
+            bytes: Some(token.clone().into_bytes()),
+            token,
+            logprob,
+            top_logprobs: Vec::new(),
+        }
     }
 }
 
 /// The completions shape: parallel lists. `offset` counts the characters sent so far.
-pub(super) fn as_legacy<'a>(raw: Raw<'a>, top: usize, offset: &mut usize) -> Result<Raw<'a>, ApiError> {
+pub(super) fn as_legacy<'a>(
+    raw: Raw<'a>,
+    top: usize,
+    offset: &mut usize,
+) -> Result<Raw<'a>, ApiError> {
     let mut logprobs = Object::parse(&raw).map_err(|_| malformed())?;
     let mut offsets = |tokens: &[String]| -> Vec<usize> {
         let advance = |token: &String| std::mem::replace(offset, *offset + token.chars().count());
@@ -37,11 +46,21 @@ pub(super) fn as_legacy<'a>(raw: Raw<'a>, top: usize, offset: &mut usize) -> Res
         let alternatives = entries.iter().map(|entry| -> Option<Map<String, Value>> {
             // The sampled token is always among them.
             let listed = entry.top_logprobs.iter().take(top).chain([entry]);
-            entry.logprob.map(|_| listed.map(|entry| (entry.token.clone(), entry.logprob.into())).collect())
+            entry.logprob.map(|_| {
+                listed
+                    .map(|entry| (entry.token.clone(), entry.logprob.into()))
+                    .collect()
+            })
         });
         logprobs.remove("refusal");
         logprobs.set("text_offset", offsets(&tokens));
-        logprobs.set("token_logprobs", entries.iter().map(|entry| entry.logprob).collect::<Vec<_>>());
+        logprobs.set(
+            "token_logprobs",
+            entries
+                .iter()
+                .map(|entry| entry.logprob)
+                .collect::<Vec<_>>(),
+        );
         logprobs.set("top_logprobs", alternatives.collect::<Vec<_>>());
         logprobs.set("tokens", tokens);
     } else {
@@ -59,23 +78,36 @@ pub(super) fn as_chat(raw: Raw<'_>, top: usize) -> Result<Raw<'_>, ApiError> {
     let mut logprobs = Object::parse(&raw).map_err(|_| malformed())?;
     if let Some(tokens) = logprobs.get::<Vec<String>>("tokens") {
         let scores: Vec<Option<f64>> = logprobs.get("token_logprobs").ok_or_else(malformed)?;
-        let alternatives: Vec<Option<Map<String, Value>>> = logprobs.get("top_logprobs").unwrap_or_default();
+        let alternatives: Vec<Option<Map<String, Value>>> =
+            logprobs.get("top_logprobs").unwrap_or_default();
         let mut alternatives = alternatives.into_iter();
         let entries = tokens.into_iter().zip(scores).map(|(token, logprob)| {
             let listed = alternatives.next().flatten().into_iter().flatten();
-            let mut listed: Vec<TokenLogprob> =
-                listed.map(|(token, score)| TokenLogprob::new(token, score.as_f64())).collect();
-            listed.sort_by(|a, b| b.logprob.unwrap_or(f64::MIN).total_cmp(&a.logprob.unwrap_or(f64::MIN)));
+            let mut listed: Vec<TokenLogprob> = listed
+                .map(|(token, score)| TokenLogprob::new(token, score.as_f64()))
+                .collect();
+            listed.sort_by(|a, b| {
+                b.logprob
+                    .unwrap_or(f64::MIN)
+                    .total_cmp(&a.logprob.unwrap_or(f64::MIN))
+            });
             listed.truncate(top);
-            TokenLogprob { top_logprobs: listed, ..TokenLogprob::new(token, logprob) }
+            TokenLogprob {
+                top_logprobs: listed,
+                ..TokenLogprob::new(token, logprob)
+            }
         });
         return Ok(format!("{{\"content\":{}}}", to_raw(entries.collect::<Vec<_>>())).into());
     }
     // Ollama leaves out an empty `top_logprobs`, and llama.cpp lists more than was asked.
     let content = logprobs.take("content").unwrap_or("[]".into());
-    let mut entries: Vec<Map<String, Value>> = serde_json::from_str(&content).map_err(|_| malformed())?;
+    let mut entries: Vec<Map<String, Value>> =
+        serde_json::from_str(&content).map_err(|_| malformed())?;
     for entry in &mut entries {
-        if let Value::Array(listed) = entry.entry("top_logprobs").or_insert(Value::Array(Vec::new())) {
+        if let Value::Array(listed) = entry
+            .entry("top_logprobs")
+            .or_insert(Value::Array(Vec::new()))
+        {
             listed.truncate(top);
         }
     }
@@ -86,8 +118,17 @@ pub(super) fn as_chat(raw: Raw<'_>, top: usize) -> Result<Raw<'_>, ApiError> {
 /// A scored prompt starts with a token that has no logprob, since nothing came before it.
 pub(super) fn covers_prompt(raw: &str) -> bool {
     let logprobs = Object::parse(raw).unwrap_or_default();
-    let from_entries = || Some(logprobs.get::<Vec<Object>>("content")?.first()?.get("logprob"));
-    let first = logprobs.get::<Vec<Option<f64>>>("token_logprobs").and_then(|scores| scores.first().copied());
+    let from_entries = || {
+        Some(
+            logprobs
+                .get::<Vec<Object>>("content")?
+                .first()?
+                .get("logprob"),
+        )
+    };
+    let first = logprobs
+        .get::<Vec<Option<f64>>>("token_logprobs")
+        .and_then(|scores| scores.first().copied());
     first.or_else(from_entries) == Some(None)
 }
 

@@ -61,13 +61,21 @@ impl Reply {
         }
         parts.sort_by_key(|part| part.first_choice);
         // A sum with a part missing would be a wrong number, so then there is none.
-        let usages: Option<Vec<_>> =
-            parts.iter_mut().map(|part| Some((part.usage.take()?, part.counts_prompt))).collect();
-        let usage = usages.into_iter().flatten().reduce(|(mut sum, _), (usage, counts_prompt)| {
-            sum.add(usage, counts_prompt);
-            (sum, true)
-        });
-        let mut extra = parts.first_mut().map(|part| std::mem::take(&mut part.extra)).unwrap_or_default();
+        let usages: Option<Vec<_>> = parts
+            .iter_mut()
+            .map(|part| Some((part.usage.take()?, part.counts_prompt)))
+            .collect();
+        let usage = usages
+            .into_iter()
+            .flatten()
+            .reduce(|(mut sum, _), (usage, counts_prompt)| {
+                sum.add(usage, counts_prompt);
+                (sum, true)
+            });
+        let mut extra = parts
+            .first_mut()
+            .map(|part| std::mem::take(&mut part.extra))
+            .unwrap_or_default();
         if parts.len() > 1 {
             // llama.cpp's account of one call would be read as that of all.
             extra.remove("timings");
@@ -87,10 +95,11 @@ impl Reply {
             out.push_str(DONE);
         } else {
             let choices = parts.into_iter().flat_map(|part| part.choices).enumerate();
-            let write_choice = |out: &mut String, (index, state): (usize, ChoiceState)| match state.written {
-                Some(written) => out.push_str(&written),
-                None => self.write_choice(out, state.gathered.into_choice(index)),
-            };
+            let write_choice =
+                |out: &mut String, (index, state): (usize, ChoiceState)| match state.written {
+                    Some(written) => out.push_str(&written),
+                    None => self.write_choice(out, state.gathered.into_choice(index)),
+                };
             self.write(&mut out, choices, write_choice, closing);
         }
         out
@@ -104,7 +113,11 @@ impl Reply {
         if self.endpoint.is_llama_cpps() {
             return format!("data: {}\n\n", error.to_json());
         }
-        let body = if self.endpoint == Endpoint::Messages { error.anthropic_body() } else { error.body() };
+        let body = if self.endpoint == Endpoint::Messages {
+            error.anthropic_body()
+        } else {
+            error.body()
+        };
         // The Messages API nests the error and the Responses API does not; this reads as either.
         let event = json!({
             "type": "error", "error": body,
@@ -116,7 +129,10 @@ impl Reply {
     /// An event that passes through, if it names the model: the engine's name for that may be a path.
     fn with_own_model(&self, data: &str) -> Option<String> {
         let mut event = Object::parse(data.contains("\"model\"").then_some(data)?).ok()?;
-        let Some(key) = ["message", "response"].into_iter().find(|key| event.raw(key).is_some()) else {
+        let Some(key) = ["message", "response"]
+            .into_iter()
+            .find(|key| event.raw(key).is_some())
+        else {
             event.replace("model", &self.model);
             return Some(event.to_json());
         };
@@ -135,7 +151,12 @@ impl Reply {
     ) {
         out.push_str("data: ");
         let start = out.len();
-        self.write(out, choices, |out, choice| self.write_choice(out, choice), closing);
+        self.write(
+            out,
+            choices,
+            |out, choice| self.write_choice(out, choice),
+            closing,
+        );
         // Values from a pretty-printed whole reply would break the event across lines.
         if memchr::memchr2(b'\n', b'\r', &out.as_bytes()[start..]).is_some() {
             let one_line = out[start..].replace(['\n', '\r'], " ");
@@ -166,14 +187,27 @@ impl Reply {
         out.reserve(TYPICAL_CHOICE_BYTES);
         let _ = write!(out, "{{\"index\":{}", choice.index);
         if self.endpoint == Endpoint::Chat {
-            out.push_str(if self.stream { ",\"delta\":" } else { ",\"message\":" });
+            out.push_str(if self.stream {
+                ",\"delta\":"
+            } else {
+                ",\"message\":"
+            });
             choice.delta.write(out);
         } else {
-            out.extend([",\"text\":", choice.delta.take("content").as_deref().unwrap_or("\"\"")]);
+            out.extend([
+                ",\"text\":",
+                choice.delta.take("content").as_deref().unwrap_or("\"\""),
+            ]);
             choice.delta.write_members(out);
         }
-        out.extend([",\"logprobs\":", choice.logprobs.as_deref().unwrap_or("null")]);
-        out.extend([",\"finish_reason\":", choice.finish_reason.as_deref().unwrap_or("null")]);
+        out.extend([
+            ",\"logprobs\":",
+            choice.logprobs.as_deref().unwrap_or("null"),
+        ]);
+        out.extend([
+            ",\"finish_reason\":",
+            choice.finish_reason.as_deref().unwrap_or("null"),
+        ]);
         choice.extra.write_members(out);
         out.push('}');
     }

@@ -34,7 +34,12 @@ pub struct Part {
 impl Part {
     pub fn new(call: &Call) -> Self {
         let (first_choice, counts_prompt) = (call.first_choice, call.counts_prompt);
-        Self { first_choice, counts_prompt, echo: call.echo.clone(), ..Self::of_choices(call.choices) }
+        Self {
+            first_choice,
+            counts_prompt,
+            echo: call.echo.clone(),
+            ..Self::of_choices(call.choices)
+        }
     }
 
     /// All of a reply, for an engine that writes its own.
@@ -75,7 +80,12 @@ impl Part {
         };
         self.push_chunk(
             reply,
-            Chunk { extra: Object::default(), choices: vec![choice], usage: None, is_whole: false },
+            Chunk {
+                extra: Object::default(),
+                choices: vec![choice],
+                usage: None,
+                is_whole: false,
+            },
             out,
         )
     }
@@ -92,7 +102,11 @@ impl Part {
                 if !name.is_empty() {
                     out.extend(["event: ", name, "\n"]);
                 }
-                out.extend(["data: ", reply.with_own_model(data).as_deref().unwrap_or(data), "\n\n"]);
+                out.extend([
+                    "data: ",
+                    reply.with_own_model(data).as_deref().unwrap_or(data),
+                    "\n\n",
+                ]);
             }
             Piece::Body(mut body) if !reply.stream => {
                 if reply.endpoint != Endpoint::CountTokens {
@@ -134,22 +148,32 @@ impl Part {
             let mut event = String::new();
             chunk.choices[0].delta.replace("content", HOLE);
             self.push_chunk(reply, chunk, &mut event)?;
-            self.stencil = event.matches(HOLE).next().and_then(|hole| Stencil::cut(&event, hole));
+            self.stencil = event
+                .matches(HOLE)
+                .next()
+                .and_then(|hole| Stencil::cut(&event, hole));
         }
-        self.stencil.iter().for_each(|stencil| stencil.fill(text, out));
+        self.stencil
+            .iter()
+            .for_each(|stencil| stencil.fill(text, out));
         Ok(())
     }
 
-    fn push_chunk(&mut self, reply: &Reply, mut chunk: Chunk, out: &mut String) -> Result<(), ApiError> {
+    fn push_chunk(
+        &mut self,
+        reply: &Reply,
+        mut chunk: Chunk,
+        out: &mut String,
+    ) -> Result<(), ApiError> {
         for choice in &mut chunk.choices {
             self.repair(reply, choice)?;
         }
         if reply.stream && !chunk.choices.is_empty() {
             let first_choice = self.first_choice;
-            let choices = chunk
-                .choices
-                .into_iter()
-                .map(|choice| Choice { index: first_choice + choice.index, ..choice });
+            let choices = chunk.choices.into_iter().map(|choice| Choice {
+                index: first_choice + choice.index,
+                ..choice
+            });
             reply.write_event(out, choices, |out| chunk.extra.write_members(out));
             return Ok(());
         }
@@ -159,7 +183,10 @@ impl Part {
             self.gathered_bytes += members.map(|(_, raw)| raw.len()).sum::<usize>();
             self.gathered_bytes += choice.logprobs.as_deref().map_or(0, str::len);
             let state = &mut self.choices[choice.index];
-            if chunk.is_whole && choice.delta.raw("content").is_some() && !choice.delta.is_set("tool_calls") {
+            if chunk.is_whole
+                && choice.delta.raw("content").is_some()
+                && !choice.delta.is_set("tool_calls")
+            {
                 choice.index += self.first_choice;
                 reply.write_choice(state.written.insert(String::new()), choice);
             } else {
@@ -180,18 +207,33 @@ impl Part {
                 choice.delta.remove("role");
             }
             number_tool_calls(&mut choice.delta);
-            choice.logprobs = choice.logprobs.take().map(|raw| logprobs::as_chat(raw, top)).transpose()?;
+            choice.logprobs = choice
+                .logprobs
+                .take()
+                .map(|raw| logprobs::as_chat(raw, top))
+                .transpose()?;
             return Ok(());
         }
         choice.delta.remove("role");
         if first && let Some(prompt) = &self.echo {
-            let text = choice.delta.raw("content").and_then(string_body).unwrap_or_default();
+            let text = choice
+                .delta
+                .raw("content")
+                .and_then(string_body)
+                .unwrap_or_default();
             let mut joined = to_raw(prompt);
             joined.insert_str(joined.len() - 1, text);
             choice.delta.set_raw("content", joined);
         }
-        if first && reply.scores_prompt && !choice.logprobs.as_deref().is_some_and(logprobs::covers_prompt) {
-            let message = "it does not support prompt logprobs (`echo` with `logprobs`): its reply had none";
+        if first
+            && reply.scores_prompt
+            && !choice
+                .logprobs
+                .as_deref()
+                .is_some_and(logprobs::covers_prompt)
+        {
+            let message =
+                "it does not support prompt logprobs (`echo` with `logprobs`): its reply had none";
             return Err(ApiError::new(400, "unsupported_feature", message)
                 .with_param("echo")
                 .with_kind(ErrorKind::Unsupported));
@@ -204,7 +246,9 @@ impl Part {
 
 /// A whole reply's tool calls have no `index`, and clients need one in a stream.
 fn number_tool_calls(delta: &mut Object) {
-    let Some(mut calls) = delta.get::<Vec<Object>>("tool_calls") else { return };
+    let Some(mut calls) = delta.get::<Vec<Object>>("tool_calls") else {
+        return;
+    };
     if calls.iter().all(|call| call.raw("index").is_some()) {
         return;
     }

@@ -58,7 +58,13 @@ const fn row(
     input: InputForm,
     reply: ReplyForm,
 ) -> Row {
-    Row { endpoint, path, input_key, input, reply }
+    Row {
+        endpoint,
+        path,
+        input_key,
+        input,
+        reply,
+    }
 }
 
 /// In the order of the variants.
@@ -68,17 +74,41 @@ const ENDPOINTS: &[Row] = {
     use ReplyForm::{Choices, Events, Opaque, Whole};
     &[
         row(Completions, "/v1/completions", "prompt", Prompts, Choices),
-        row(Chat, "/v1/chat/completions", "messages", InputForm::Messages, Choices),
+        row(
+            Chat,
+            "/v1/chat/completions",
+            "messages",
+            InputForm::Messages,
+            Choices,
+        ),
         row(Embeddings, "/v1/embeddings", "input", Prompts, Whole),
         row(Responses, "/v1/responses", "input", AsGiven, Events),
         row(Messages, "/v1/messages", "messages", AsGiven, Events),
         row(Rerank, "/v1/rerank", "documents", AsGiven, Whole),
         row(Score, "/v1/score", "text_2", AsGiven, Whole),
-        row(CountTokens, "/v1/messages/count_tokens", "messages", AsGiven, Whole),
+        row(
+            CountTokens,
+            "/v1/messages/count_tokens",
+            "messages",
+            AsGiven,
+            Whole,
+        ),
         row(Infill, "/infill", "input_prefix", AsGiven, Events),
         row(NativeCompletion, "/completion", "prompt", AsGiven, Events),
-        row(Transcriptions, "/v1/audio/transcriptions", "file", AsGiven, Opaque),
-        row(StoredResponse, "/v1/responses/{id}", "input", AsGiven, Opaque),
+        row(
+            Transcriptions,
+            "/v1/audio/transcriptions",
+            "file",
+            AsGiven,
+            Opaque,
+        ),
+        row(
+            StoredResponse,
+            "/v1/responses/{id}",
+            "input",
+            AsGiven,
+            Opaque,
+        ),
     ]
 };
 
@@ -90,11 +120,17 @@ impl Endpoint {
             _ if let Some(rest) = path.strip_prefix("/v1/responses/") => {
                 // Anything else in it could lead to another of the engine's routes.
                 let (id, action) = rest.split_once('/').unwrap_or((rest, "cancel"));
-                let is_id =
-                    !id.is_empty() && id.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
-                (is_id && matches!(action, "cancel" | "input_items")).then_some(Self::StoredResponse)
+                let is_id = !id.is_empty()
+                    && id
+                        .chars()
+                        .all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
+                (is_id && matches!(action, "cancel" | "input_items"))
+                    .then_some(Self::StoredResponse)
             }
-            _ => ENDPOINTS.iter().find(|row| row.path == path).map(|row| row.endpoint),
+            _ => ENDPOINTS
+                .iter()
+                .find(|row| row.path == path)
+                .map(|row| row.endpoint),
         }
     }
 
@@ -142,6 +178,11 @@ impl Endpoint {
 mod tests {
     #[test]
     fn each_row_is_where_its_endpoint_looks_for_it() {
-        assert!(super::ENDPOINTS.iter().enumerate().all(|(position, row)| row.endpoint as usize == position));
+        assert!(
+            super::ENDPOINTS
+                .iter()
+                .enumerate()
+                .all(|(position, row)| row.endpoint as usize == position)
+        );
     }
 }

@@ -33,7 +33,11 @@ pub struct RequestLimits {
 
 impl Default for RequestLimits {
     fn default() -> Self {
-        Self { json_depth: 128, prompts: 2048, choices: 4096 }
+        Self {
+            json_depth: 128,
+            prompts: 2048,
+            choices: 4096,
+        }
     }
 }
 
@@ -65,10 +69,17 @@ impl Request {
         limits: &RequestLimits,
     ) -> Result<(Object<'a>, Option<String>), ApiError> {
         let broken = |cause: &dyn std::fmt::Display| {
-            ApiError::new(400, "invalid_json", format!("the body is not a valid JSON object: {cause}"))
+            ApiError::new(
+                400,
+                "invalid_json",
+                format!("the body is not a valid JSON object: {cause}"),
+            )
         };
         if nests_deeper_than(body, limits.json_depth) {
-            return Err(broken(&format_args!("it nests deeper than {} levels", limits.json_depth)));
+            return Err(broken(&format_args!(
+                "it nests deeper than {} levels",
+                limits.json_depth
+            )));
         }
         let text = str::from_utf8(body).map_err(|error| broken(&error))?;
         let mut fields = Object::parse(text).map_err(|error| broken(&error))?;
@@ -98,13 +109,17 @@ impl Request {
                 let raw = fields.take(key);
                 let prompts = prompt::parse(key, raw.as_deref(), limits.prompts)?;
                 let is_flat = |raw: &Cow<str>| {
-                    matches!(prompts[..], [Prompt::Tokens(_)]) && !raw[1..].trim_start().starts_with('[')
+                    matches!(prompts[..], [Prompt::Tokens(_)])
+                        && !raw[1..].trim_start().starts_with('[')
                 };
                 ids_json = raw.filter(is_flat).map(Arc::from);
                 prompts
             }
             InputForm::Messages if !fields.raw(key).is_some_and(is_filled_array) => {
-                return Err(ApiError::invalid(key, "`messages` must be an array of at least one message"));
+                return Err(ApiError::invalid(
+                    key,
+                    "`messages` must be an array of at least one message",
+                ));
             }
             _ => Vec::new(),
         };
@@ -173,15 +188,28 @@ impl Request {
 }
 
 fn is_filled_array(raw: &str) -> bool {
-    raw.strip_prefix('[').is_some_and(|rest| !rest.trim_start().starts_with(']'))
+    raw.strip_prefix('[')
+        .is_some_and(|rest| !rest.trim_start().starts_with(']'))
 }
 
-fn read<T: DeserializeOwned>(fields: &Object, key: &str, kind: &str) -> Result<Option<T>, ApiError> {
+fn read<T: DeserializeOwned>(
+    fields: &Object,
+    key: &str,
+    kind: &str,
+) -> Result<Option<T>, ApiError> {
     let wrong = |_| ApiError::invalid(key, format!("`{key}` must be {kind}"));
-    fields.raw(key).map(serde_json::from_str).transpose().map_err(wrong)
+    fields
+        .raw(key)
+        .map(serde_json::from_str)
+        .transpose()
+        .map_err(wrong)
 }
 
-fn take<T: DeserializeOwned>(fields: &mut Object, key: &str, kind: &str) -> Result<Option<T>, ApiError> {
+fn take<T: DeserializeOwned>(
+    fields: &mut Object,
+    key: &str,
+    kind: &str,
+) -> Result<Option<T>, ApiError> {
     let value = read(fields, key, kind);
     fields.remove(key);
     value

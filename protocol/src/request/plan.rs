@@ -73,7 +73,11 @@ impl Plan {
     ) -> Self {
         let mut shared = request.fields.clone();
         shared.set("model", target.upstream_model);
-        let choices_per_call = if target.dialect.quirks.samples { request.n } else { 1 };
+        let choices_per_call = if target.dialect.quirks.samples {
+            request.n
+        } else {
+            1
+        };
         if request.endpoint.has_choices() {
             fit_streaming(&mut shared, request, target, wire);
             fit_generation(&mut shared, request, target, wire);
@@ -84,13 +88,23 @@ impl Plan {
             if max_tokens.is_some() || !wire.is_chat() {
                 // Every known engine takes the older name, and some hosted models only the newer.
                 let keeps_name = wire.is_chat() && target.dialect.engine == Engine::Openai;
-                shared.set(if keeps_name { request.length_key } else { "max_tokens" }, max_tokens);
+                shared.set(
+                    if keeps_name {
+                        request.length_key
+                    } else {
+                        "max_tokens"
+                    },
+                    max_tokens,
+                );
             }
         } else if request.stream {
             shared.set("stream", true);
         }
         // To llama.cpp, -1 means "any seed".
-        let seed = request.fields.get::<i128>("seed").filter(|&seed| seed != -1);
+        let seed = request
+            .fields
+            .get::<i128>("seed")
+            .filter(|&seed| seed != -1);
         Self {
             wire,
             shared,
@@ -110,7 +124,11 @@ impl Plan {
     }
 
     pub fn call_count(&self) -> usize {
-        if self.keeps_batch_whole() { 1 } else { self.inputs.len() * self.calls_per_input }
+        if self.keeps_batch_whole() {
+            1
+        } else {
+            self.inputs.len() * self.calls_per_input
+        }
     }
 
     pub fn call(&self, number: usize) -> Call {
@@ -122,7 +140,13 @@ impl Plan {
         match &input.prompt {
             // An embedding batch is one forward pass upstream; splitting it would only slow it.
             _ if self.keeps_batch_whole() && self.inputs.len() > 1 => {
-                body.set("input", self.inputs.iter().map(|input| &input.prompt).collect::<Vec<_>>());
+                body.set(
+                    "input",
+                    self.inputs
+                        .iter()
+                        .map(|input| &input.prompt)
+                        .collect::<Vec<_>>(),
+                );
                 prompt_tokens_sent = self.inputs.iter().map(|input| input.tokens).sum();
             }
             Some(prompt) if self.keeps_batch_whole() => body.set("input", prompt),
@@ -131,15 +155,27 @@ impl Plan {
             }
             Some(_) if let Some(ids) = &self.ids_json => body.set_raw("prompt", &**ids),
             Some(prompt) => body.set("prompt", prompt),
-            None if let Some(ids) = &self.ids_json => {
-                body.set_raw(if self.keeps_batch_whole() { "input" } else { "prompt" }, &**ids)
-            }
+            None if let Some(ids) = &self.ids_json => body.set_raw(
+                if self.keeps_batch_whole() {
+                    "input"
+                } else {
+                    "prompt"
+                },
+                &**ids,
+            ),
             None => {}
         }
         if self.calls_per_input > 1 {
             // Negative and huge seeds count down, to stay clear of -1 and inside 64 bits.
-            let step = if self.first_seed < 0 || self.first_seed > i64::MAX as i128 / 2 { -1 } else { 1 };
-            body.set("seed", self.first_seed.saturating_add(step * sample as i128));
+            let step = if self.first_seed < 0 || self.first_seed > i64::MAX as i128 / 2 {
+                -1
+            } else {
+                1
+            };
+            body.set(
+                "seed",
+                self.first_seed.saturating_add(step * sample as i128),
+            );
         }
         if self.wire == Wire::OllamaGenerate {
             ollama::rewrite(&mut body);
@@ -189,7 +225,12 @@ fn fit_generation(body: &mut Object, request: &Request, target: &Target, wire: W
         return;
     }
     if request.endpoint == Endpoint::Chat {
-        for key in ["messages", "add_generation_prompt", "chat_template_kwargs", "top_logprobs"] {
+        for key in [
+            "messages",
+            "add_generation_prompt",
+            "chat_template_kwargs",
+            "top_logprobs",
+        ] {
             body.remove(key);
         }
     }

@@ -19,14 +19,18 @@ pub enum Prompt {
 pub(super) fn parse(key: &str, raw: Option<&str>, limit: usize) -> Result<Vec<Prompt>, ApiError> {
     let invalid = |message| ApiError::invalid(key, message);
     let raw = raw.ok_or_else(|| invalid(format!("`{key}` is required")))?;
-    let first_element = raw.strip_prefix('[').and_then(|rest| rest.trim_start().chars().next());
+    let first_element = raw
+        .strip_prefix('[')
+        .and_then(|rest| rest.trim_start().chars().next());
     let Some(kind @ ('"' | '[')) = first_element else {
         return Ok(vec![one(key, raw).map_err(invalid)?]);
     };
     let mut prompts = Vec::new();
     each_element(raw, |position, element| {
         if position == limit {
-            return Err(format!("`{key}` holds more than the limit of {limit} prompts"));
+            return Err(format!(
+                "`{key}` holds more than the limit of {limit} prompts"
+            ));
         }
         if !element.starts_with(kind) {
             return Err(mixed(key, position));
@@ -45,7 +49,9 @@ fn one(place: &str, raw: &str) -> Result<Prompt, String> {
     } else if raw.starts_with('[') {
         Prompt::Tokens(ids(raw).ok_or_else(|| first_bad_id(place, raw))?)
     } else {
-        return Err(format!("`{place}` must be a string, strings, token ids or arrays of token ids"));
+        return Err(format!(
+            "`{place}` must be a string, strings, token ids or arrays of token ids"
+        ));
     };
     match &prompt {
         Prompt::Text(text) if !text.is_empty() => Ok(prompt),
@@ -58,11 +64,16 @@ fn one(place: &str, raw: &str) -> Result<Prompt, String> {
 /// with no branch on them is several times as fast as parsing the array again.
 fn ids(array: &str) -> Option<Vec<u32>> {
     let inside = array[1..array.len() - 1].trim_ascii().as_bytes();
-    let mut ids = vec![0; memchr::memchr_iter(b',', inside).count() + usize::from(!inside.is_empty())];
+    let mut ids =
+        vec![0; memchr::memchr_iter(b',', inside).count() + usize::from(!inside.is_empty())];
     let (mut position, mut id, mut is_bad) = (0, 0u64, false);
     for &byte in inside {
         let (is_digit, is_comma) = (byte.is_ascii_digit(), byte == b',');
-        id = select_unpredictable(is_digit, id.wrapping_mul(10).wrapping_add(u64::from(byte & 15)), id);
+        id = select_unpredictable(
+            is_digit,
+            id.wrapping_mul(10).wrapping_add(u64::from(byte & 15)),
+            id,
+        );
         is_bad |= (id > u32::MAX.into()) | !(is_digit | is_comma | (byte <= b' '));
         ids[position] = id as u32;
         position += usize::from(is_comma);
@@ -75,15 +86,21 @@ fn ids(array: &str) -> Option<Vec<u32>> {
 fn first_bad_id(place: &str, raw: &str) -> String {
     let search = each_element(raw, |position, element| {
         let cause = match element.as_bytes()[0] {
-            _ if u32::deserialize(&mut serde_json::Deserializer::from_str(element)).is_ok() => return Ok(()),
+            _ if u32::deserialize(&mut serde_json::Deserializer::from_str(element)).is_ok() => {
+                return Ok(());
+            }
             b'-' => "is negative",
             b'0'..=b'9' if element.contains(['.', 'e', 'E']) => "is fractional, not a whole number",
             b'0'..=b'9' => "is outside the vocabulary",
             _ => return Err(mixed(place, position)),
         };
-        Err(format!("token id {element:.24} at `{place}[{position}]` {cause}"))
+        Err(format!(
+            "token id {element:.24} at `{place}[{position}]` {cause}"
+        ))
     });
-    search.err().unwrap_or_else(|| format!("`{place}` is not an array of token ids"))
+    search
+        .err()
+        .unwrap_or_else(|| format!("`{place}` is not an array of token ids"))
 }
 
 fn mixed(place: &str, position: usize) -> String {
@@ -94,7 +111,10 @@ fn mixed(place: &str, position: usize) -> String {
 }
 
 /// Visits an array's elements without collecting them, so that a refusal costs no memory.
-fn each_element(array: &str, visit: impl FnMut(usize, &str) -> Result<(), String>) -> Result<(), String> {
+fn each_element(
+    array: &str,
+    visit: impl FnMut(usize, &str) -> Result<(), String>,
+) -> Result<(), String> {
     struct Elements<'r, F>(F, &'r mut Result<(), String>);
 
     impl<'de, F: FnMut(usize, &str) -> Result<(), String>> Visitor<'de> for Elements<'_, F> {
@@ -124,7 +144,13 @@ fn each_element(array: &str, visit: impl FnMut(usize, &str) -> Result<(), String
 
 /// Refuses an id that the model does not have. One such id can bring an engine down.
 pub fn check_vocabulary(key: &str, prompts: &[Prompt], size: u32) -> Result<(), ApiError> {
-    let ids = prompts.iter().map(|prompt| if let Prompt::Tokens(ids) = prompt { &ids[..] } else { &[] });
+    let ids = prompts.iter().map(|prompt| {
+        if let Prompt::Tokens(ids) = prompt {
+            &ids[..]
+        } else {
+            &[]
+        }
+    });
     check_ids(key, ids, size)
 }
 
@@ -137,7 +163,11 @@ pub fn check_ids<'a>(
     let count = prompts.len();
     for (index, ids) in prompts.enumerate() {
         if let Some(position) = ids.iter().position(|&id| id >= size) {
-            let outer = if count > 1 { format!("[{index}]") } else { String::new() };
+            let outer = if count > 1 {
+                format!("[{index}]")
+            } else {
+                String::new()
+            };
             let message = format!(
                 "token id {} at `{key}{outer}[{position}]` is outside the vocabulary of {size} tokens",
                 ids[position]

@@ -30,7 +30,8 @@ impl Wire {
     pub fn choose(request: &Request, target: &Target) -> Result<Self, ApiError> {
         let (dialect, fields) = (target.dialect, &request.fields);
         let quirks = &dialect.quirks;
-        let refuse = |param, feature: &str| Err(ApiError::unsupported(target.backend, param, feature));
+        let refuse =
+            |param, feature: &str| Err(ApiError::unsupported(target.backend, param, feature));
         let chat_only = dialect.prompts == PromptForm::Chat;
 
         if !request.endpoint.has_choices() {
@@ -68,7 +69,10 @@ impl Wire {
                 return refuse("echo", "prompt logprobs (`echo` with `logprobs`)");
             }
             if request.max_tokens == Some(0) {
-                return refuse("max_tokens", "`max_tokens: 0`: it would generate all the same");
+                return refuse(
+                    "max_tokens",
+                    "`max_tokens: 0`: it would generate all the same",
+                );
             }
         }
         if request.endpoint == Endpoint::Chat && target.render_chat {
@@ -76,12 +80,19 @@ impl Wire {
                 return refuse("messages", "`template = \"gateway\"`: it takes only chat");
             }
             if let Some(key) = NEEDS_ENGINE_CHAT.iter().find(|key| fields.is_set(key)) {
-                return refuse(key, &format!("`{key}` while `template = \"gateway\"` is set"));
+                return refuse(
+                    key,
+                    &format!("`{key}` while `template = \"gateway\"` is set"),
+                );
             }
         } else if request.endpoint == Endpoint::Chat || chat_only {
             return Ok(Self::OpenAi(Endpoint::Chat));
         }
-        Ok(if quirks.raw_generate { Self::OllamaGenerate } else { Self::OpenAi(Endpoint::Completions) })
+        Ok(if quirks.raw_generate {
+            Self::OllamaGenerate
+        } else {
+            Self::OpenAi(Endpoint::Completions)
+        })
     }
 
     pub fn path(self) -> &'static str {

@@ -13,7 +13,12 @@ use crate::*;
 
 fn parse(endpoint: Endpoint, body: &str) -> Result<Request, ApiError> {
     let (limits, no_defaults) = (RequestLimits::default(), Object::default());
-    Request::new(endpoint, Request::open(body.as_bytes(), &limits)?.0, &no_defaults, &limits)
+    Request::new(
+        endpoint,
+        Request::open(body.as_bytes(), &limits)?.0,
+        &no_defaults,
+        &limits,
+    )
 }
 
 fn plan(request: &Request, engine: Engine) -> Result<Plan, ApiError> {
@@ -25,10 +30,23 @@ fn plan(request: &Request, engine: Engine) -> Result<Plan, ApiError> {
         render_chat: false,
         always_stream: false,
     };
-    let inputs =
-        request.prompts.iter().map(|prompt| Input { prompt: Some(prompt.clone()), ..Input::default() });
-    let inputs = if request.prompts.is_empty() { vec![Input::default()] } else { inputs.collect() };
-    Ok(Plan::new(request, &target, Wire::choose(request, &target)?, inputs, request.max_tokens, 100))
+    let inputs = request.prompts.iter().map(|prompt| Input {
+        prompt: Some(prompt.clone()),
+        ..Input::default()
+    });
+    let inputs = if request.prompts.is_empty() {
+        vec![Input::default()]
+    } else {
+        inputs.collect()
+    };
+    Ok(Plan::new(
+        request,
+        &target,
+        Wire::choose(request, &target)?,
+        inputs,
+        request.max_tokens,
+        100,
+    ))
 }
 
 /// What the client gets when each call is answered with the given status and pieces of body.
@@ -37,11 +55,18 @@ fn answer(
     engine: Engine,
     upstream: impl Fn(&Call) -> (u16, Vec<Vec<u8>>),
 ) -> Result<String, ApiError> {
-    let (plan, reply, now) = (plan(request, engine)?, Reply::new(request, "1", "mine", 7), Instant::now());
+    let (plan, reply, now) = (
+        plan(request, engine)?,
+        Reply::new(request, "1", "mine", 7),
+        Instant::now(),
+    );
     let (mut out, mut parts) = (String::new(), Vec::new());
     // Backwards, since calls finish in any order.
     for call in (0..plan.call_count()).rev().map(|number| plan.call(number)) {
-        let (mut reader, mut part) = (Reader::new(&call, now, ReplyLimits::default()), Part::new(&call));
+        let (mut reader, mut part) = (
+            Reader::new(&call, now, ReplyLimits::default()),
+            Part::new(&call),
+        );
         let (status, pieces) = upstream(&call);
         reader.status(status);
         for piece in pieces {
@@ -56,9 +81,13 @@ fn answer(
 
 /// A stream's chunks, after checking its framing.
 fn chunks(stream: &str) -> Vec<Value> {
-    let events =
-        stream.strip_suffix("data: [DONE]\n\n").expect("the stream ends in [DONE]").split_terminator("\n\n");
-    events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    let events = stream
+        .strip_suffix("data: [DONE]\n\n")
+        .expect("the stream ends in [DONE]")
+        .split_terminator("\n\n");
+    events
+        .map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap())
+        .collect()
 }
 
 fn json_of(bytes: impl AsRef<[u8]>) -> Value {

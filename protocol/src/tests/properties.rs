@@ -15,16 +15,25 @@ fn tokens() -> impl Strategy<Value = Vec<String>> {
 fn chat(stream: bool) -> Request {
     parse(
         Endpoint::Chat,
-        &json!({"messages": [{}], "stream": stream, "stream_options": {"include_usage": true}}).to_string(),
+        &json!({"messages": [{}], "stream": stream, "stream_options": {"include_usage": true}})
+            .to_string(),
     )
     .unwrap()
 }
 
 /// A reply with reasoning, text and two tool calls: as a stream's events, and whole.
-fn two_forms(reasoning: &[String], content: &[String], arguments: &[String]) -> (Vec<Value>, Value) {
+fn two_forms(
+    reasoning: &[String],
+    content: &[String],
+    arguments: &[String],
+) -> (Vec<Value>, Value) {
     let call = |index: usize, arguments: &str| json!({"id": format!("c{index}"), "type": "function", "function": {"name": "f", "arguments": arguments}});
     let mut deltas = vec![json!({"role": "assistant", "content": ""})];
-    deltas.extend(reasoning.iter().map(|token| json!({"reasoning": token, "content": null})));
+    deltas.extend(
+        reasoning
+            .iter()
+            .map(|token| json!({"reasoning": token, "content": null})),
+    );
     deltas.extend(content.iter().map(|token| json!({"content": token})));
     for index in 0..2 {
         let mut opening = call(index, "");
@@ -32,11 +41,15 @@ fn two_forms(reasoning: &[String], content: &[String], arguments: &[String]) -> 
         deltas.push(json!({"tool_calls": [opening]}));
     }
     deltas.extend(arguments.iter().flat_map(|token| {
-        [1, 0].map(|index| json!({"tool_calls": [{"index": index, "function": {"arguments": token}}]}))
+        [1, 0].map(
+            |index| json!({"tool_calls": [{"index": index, "function": {"arguments": token}}]}),
+        )
     }));
     let usage = json!({"prompt_tokens": 3, "completion_tokens": 4, "total_tokens": 7});
-    let mut events: Vec<Value> =
-        deltas.into_iter().map(|delta| json!({"choices": [{"index": 0, "delta": delta}]})).collect();
+    let mut events: Vec<Value> = deltas
+        .into_iter()
+        .map(|delta| json!({"choices": [{"index": 0, "delta": delta}]}))
+        .collect();
     events.extend([
         json!({"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls"}]}),
         json!({"choices": [], "usage": usage}),
@@ -50,7 +63,10 @@ fn two_forms(reasoning: &[String], content: &[String], arguments: &[String]) -> 
 }
 
 fn plainly_framed(events: &[Value]) -> Vec<Vec<u8>> {
-    events.iter().map(|event| format!("data: {event}\n\n").into()).collect()
+    events
+        .iter()
+        .map(|event| format!("data: {event}\n\n").into())
+        .collect()
 }
 
 fn through(stream: bool, pieces: Vec<Vec<u8>>) -> String {

@@ -14,11 +14,19 @@ const AI_TOOLKIT: &str = include_str!("../../recordings/ai-toolkit-reconstructed
 /// Gives a recorded reply to the recorded request, changed by `changes`.
 fn replay(recording: &str, case: &str, changes: Value) -> Result<String, ApiError> {
     let mut case = json_of(recording)[case].take();
-    case["request"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    let request =
-        parse(Endpoint::from_path(case["path"].as_str().unwrap()).unwrap(), &case["request"].to_string())?;
+    case["request"]
+        .as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
+    let request = parse(
+        Endpoint::from_path(case["path"].as_str().unwrap()).unwrap(),
+        &case["request"].to_string(),
+    )?;
     answer(&request, Engine::Openai, |_| {
-        (case["status"].as_u64().unwrap() as u16, vec![case["body"].as_str().unwrap().into()])
+        (
+            case["status"].as_u64().unwrap() as u16,
+            vec![case["body"].as_str().unwrap().into()],
+        )
     })
 }
 
@@ -35,43 +43,73 @@ fn every_engines_stream_comes_out_the_same_way() {
         (SGLANG, "chat-stream", "Hello! How", Some((31, 3))),
         (OLLAMA, "stream", "Paris, the", Some((14, 3))),
         (OLLAMA, "chat-stream", "I'm glad", Some((10, 3))),
-        (AI_TOOLKIT, "chat-stream", " Good morning! What do you need?", None),
+        (
+            AI_TOOLKIT,
+            "chat-stream",
+            " Good morning! What do you need?",
+            None,
+        ),
     ] {
-        let mut seen =
-            chunks(&replay(recording, case, json!({"stream_options": {"include_usage": true}})).unwrap());
+        let mut seen = chunks(
+            &replay(
+                recording,
+                case,
+                json!({"stream_options": {"include_usage": true}}),
+            )
+            .unwrap(),
+        );
         assert!(seen.iter().all(|chunk| chunk["id"] == seen[0]["id"]
             && chunk["model"] == "mine"
             && chunk["object"].is_string()));
         if let Some((prompt, output)) = tokens {
             let last = seen.pop().unwrap();
             assert_eq!(
-                (&last["choices"], &last["usage"]["prompt_tokens"], &last["usage"]["completion_tokens"]),
+                (
+                    &last["choices"],
+                    &last["usage"]["prompt_tokens"],
+                    &last["usage"]["completion_tokens"]
+                ),
                 (&json!([]), &json!(prompt), &json!(output))
             );
         }
         let choices: Vec<&Value> = seen.iter().map(|chunk| &chunk["choices"][0]).collect();
         assert!(
             seen.iter().all(|chunk| chunk.get("usage").is_none())
-                && choices.iter().all(|choice| choice["index"] == 0 && choice.get("message").is_none())
+                && choices
+                    .iter()
+                    .all(|choice| choice["index"] == 0 && choice.get("message").is_none())
         );
         assert_eq!(
             choices
                 .iter()
-                .filter_map(|choice| choice["text"].as_str().or(choice["delta"]["content"].as_str()))
+                .filter_map(|choice| choice["text"]
+                    .as_str()
+                    .or(choice["delta"]["content"].as_str()))
                 .collect::<String>(),
             text
         );
         assert_eq!(
-            choices.iter().filter(|choice| choice["delta"]["role"].is_string()).count(),
+            choices
+                .iter()
+                .filter(|choice| choice["delta"]["role"].is_string())
+                .count(),
             usize::from(case == "chat-stream")
         );
-        assert_eq!(choices.iter().filter(|choice| choice["finish_reason"].is_string()).count(), 1);
+        assert_eq!(
+            choices
+                .iter()
+                .filter(|choice| choice["finish_reason"].is_string())
+                .count(),
+            1
+        );
 
         let unasked = chunks(&replay(recording, case, json!({"stream_options": null})).unwrap());
         assert_eq!(unasked, seen);
         let whole = json_of(replay(recording, case, json!({"stream": false})).unwrap());
         assert_eq!(
-            whole["choices"][0]["text"].as_str().or(whole["choices"][0]["message"]["content"].as_str()),
+            whole["choices"][0]["text"]
+                .as_str()
+                .or(whole["choices"][0]["message"]["content"].as_str()),
             Some(text)
         );
     }
@@ -85,13 +123,17 @@ fn ai_toolkits_whole_reply_loses_its_duplicate_delta() {
         reply["choices"],
         json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}])
     );
-    assert_eq!((&reply["object"], &reply["prompt_filter_results"]), (&json!("chat.completion"), &json!([])));
+    assert_eq!(
+        (&reply["object"], &reply["prompt_filter_results"]),
+        (&json!("chat.completion"), &json!([]))
+    );
 }
 
 #[test]
 fn completions_logprobs_have_the_legacy_shape_and_real_offsets() {
     let logprobs = |recording, changes| {
-        json_of(replay(recording, "echo-logprobs", changes).unwrap())["choices"][0]["logprobs"].take()
+        json_of(replay(recording, "echo-logprobs", changes).unwrap())["choices"][0]["logprobs"]
+            .take()
     };
     let llama = logprobs(LLAMA, json!({"echo": false}));
     assert_eq!(
@@ -100,17 +142,29 @@ fn completions_logprobs_have_the_legacy_shape_and_real_offsets() {
     );
     assert_eq!(
         (&llama["token_logprobs"][0], &llama["top_logprobs"][0]),
-        (&json!(-1.8059000968933105), &json!({",": -1.8059000968933105}))
+        (
+            &json!(-1.8059000968933105),
+            &json!({",": -1.8059000968933105})
+        )
     );
-    assert_eq!(logprobs(SGLANG, json!({}))["text_offset"], json!([0, 5, 11, 12, 16]));
-    assert_eq!(logprobs(VLLM, json!({}))["text_offset"], json!([0, 5, 11, 12, 14]));
+    assert_eq!(
+        logprobs(SGLANG, json!({}))["text_offset"],
+        json!([0, 5, 11, 12, 16])
+    );
+    assert_eq!(
+        logprobs(VLLM, json!({}))["text_offset"],
+        json!([0, 5, 11, 12, 14])
+    );
 }
 
 #[test]
 fn an_unknown_server_that_skips_the_prompts_logprobs_is_caught() {
     for recording in [LLAMA, OLLAMA] {
         let error = replay(recording, "echo-logprobs", json!({})).unwrap_err();
-        assert_eq!((error.status, error.code.as_str()), (400, "unsupported_feature"));
+        assert_eq!(
+            (error.status, error.code.as_str()),
+            (400, "unsupported_feature")
+        );
     }
 }
 
@@ -119,13 +173,26 @@ fn each_engines_error_keeps_its_message_in_one_envelope() {
     for (recording, case, status, message) in [
         (LLAMA, "too-long", 400, "request (9001 tokens) exceeds"),
         (OLD_LLAMA, "tokens", 400, "prompt must be a string"),
-        (VLLM, "unknown-model", 404, "The model `nope` does not exist"),
+        (
+            VLLM,
+            "unknown-model",
+            404,
+            "The model `nope` does not exist",
+        ),
         (SGLANG, "too-long", 400, "Input length (9001 tokens)"),
     ] {
         let error = replay(recording, case, json!({})).unwrap_err();
         let body = json_of(error.to_json());
         assert_eq!(error.status, status);
-        assert!(body["error"]["message"].as_str().unwrap().starts_with(message), "{body}");
-        assert!(body["error"]["code"].is_string() && body["error"]["type"] == "invalid_request_error");
+        assert!(
+            body["error"]["message"]
+                .as_str()
+                .unwrap()
+                .starts_with(message),
+            "{body}"
+        );
+        assert!(
+            body["error"]["code"].is_string() && body["error"]["type"] == "invalid_request_error"
+        );
     }
 }

@@ -6,14 +6,19 @@ use super::*;
 
 /// Feeds each event at its time in ms, then ends the body a millisecond later.
 fn record(endpoint: Endpoint, n: usize, events: &[(u64, &str)]) -> Record {
-    let request =
-        parse(endpoint, &format!(r#"{{"prompt": "a", "messages": [{{}}], "stream": true, "n": {n}}}"#))
-            .unwrap();
+    let request = parse(
+        endpoint,
+        &format!(r#"{{"prompt": "a", "messages": [{{}}], "stream": true, "n": {n}}}"#),
+    )
+    .unwrap();
     let start = Instant::now();
     let mut reader = Reader::new(
         &plan(&request, Engine::Vllm).unwrap().call(0),
         start,
-        ReplyLimits { event_bytes: 200, reply_bytes: 200 },
+        ReplyLimits {
+            event_bytes: 200,
+            reply_bytes: 200,
+        },
     );
     let at = |millis| start + Duration::from_millis(millis);
     let end = at(events.last().unwrap().0 + 1);
@@ -35,19 +40,50 @@ fn only_events_with_tokens_are_timed_and_usage_does_the_counting() {
         1,
         &[
             (1, ": prefill"),
-            (5, r#"data: {"choices": [{"delta": {"role": "assistant", "content": "", "tool_calls": []}}]}"#),
+            (
+                5,
+                r#"data: {"choices": [{"delta": {"role": "assistant", "content": "", "tool_calls": []}}]}"#,
+            ),
             (9, r#"data: {"choices": [{"delta": {"content": ""}}]}"#),
-            (50, r#"data: {"choices": [{"delta": {"reasoning_content": "hm"}}]}"#),
-            (60, r#"data: {"choices": [{"delta": {"content": "three tokens here"}}]}"#),
-            (90, r#"data: {"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]}"#),
-            (95, r#"data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}"#),
-            (96, r#"data: {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}}"#),
+            (
+                50,
+                r#"data: {"choices": [{"delta": {"reasoning_content": "hm"}}]}"#,
+            ),
+            (
+                60,
+                r#"data: {"choices": [{"delta": {"content": "three tokens here"}}]}"#,
+            ),
+            (
+                90,
+                r#"data: {"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]}"#,
+            ),
+            (
+                95,
+                r#"data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}"#,
+            ),
+            (
+                96,
+                r#"data: {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}}"#,
+            ),
             (97, "data: [DONE]"),
         ],
     );
-    assert_eq!((record.ttft_ms, record.tpot_ms, record.e2e_ms), (Some(50.0), Some(10.0), Some(97.0)));
-    assert_eq!((record.gaps_ms, record.outcome), (vec![10.0, 30.0], Outcome::Ok));
-    assert_eq!((record.prompt_tokens, record.output_tokens, record.cached_tokens), (Some(9), Some(5), None));
+    assert_eq!(
+        (record.ttft_ms, record.tpot_ms, record.e2e_ms),
+        (Some(50.0), Some(10.0), Some(97.0))
+    );
+    assert_eq!(
+        (record.gaps_ms, record.outcome),
+        (vec![10.0, 30.0], Outcome::Ok)
+    );
+    assert_eq!(
+        (
+            record.prompt_tokens,
+            record.output_tokens,
+            record.cached_tokens
+        ),
+        (Some(9), Some(5), None)
+    );
 }
 
 #[test]
@@ -58,31 +94,54 @@ fn empty_completion_text_is_a_token_unless_it_finishes() {
         &[
             (20, r#"data: {"choices": [{"text": ""}]}"#),
             (30, r#"data: {"choices": [{"text": "é"}]}"#),
-            (45, r#"data: {"choices": [{"text": "", "finish_reason": "length"}]}"#),
+            (
+                45,
+                r#"data: {"choices": [{"text": "", "finish_reason": "length"}]}"#,
+            ),
         ],
     );
-    assert_eq!((record.ttft_ms, record.gaps_ms, record.outcome), (Some(20.0), vec![10.0], Outcome::Ok));
+    assert_eq!(
+        (record.ttft_ms, record.gaps_ms, record.outcome),
+        (Some(20.0), vec![10.0], Outcome::Ok)
+    );
     assert_eq!((record.output_tokens, record.tpot_ms), (None, None));
 }
 
 /// A chat reply of 32 tokens, one made every 10 ms from 50 ms on. `show` says what is sent as each is.
 fn paced(usage_details: &str, show: impl Fn(u64) -> Option<String>) -> Record {
-    let delta = |content| format!(r#"data: {{"choices": [{{"delta": {{"content": "{content}"}}}}]}}"#);
+    let delta =
+        |content| format!(r#"data: {{"choices": [{{"delta": {{"content": "{content}"}}}}]}}"#);
     let opener = r#"data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}"#;
     let mut events = vec![(1, opener.to_owned())];
     events.extend((0..32).filter_map(|token| Some((50 + 10 * token, delta(show(token)?)))));
     let usage = format!(r#""usage": {{"completion_tokens": 32{usage_details}}}"#);
-    events.push((360, r#"data: {"choices": [{"delta": {}, "finish_reason": "length"}]}"#.to_owned()));
+    events.push((
+        360,
+        r#"data: {"choices": [{"delta": {}, "finish_reason": "length"}]}"#.to_owned(),
+    ));
     events.push((360, format!(r#"data: {{"choices": [], {usage}}}"#)));
-    record(Endpoint::Chat, 1, &Vec::from_iter(events.iter().map(|(at, event)| (*at, event.as_str()))))
+    record(
+        Endpoint::Chat,
+        1,
+        &Vec::from_iter(events.iter().map(|(at, event)| (*at, event.as_str()))),
+    )
 }
 
 #[test]
 fn tokens_with_empty_content_are_timed_wherever_they_fall() {
     for shown in [0..8, 12..20, 24..32, 0..0] {
-        let record = paced("", |token| Some(if shown.contains(&token) { " word" } else { "" }.to_owned()));
-        assert_eq!((record.ttft_ms, record.tpot_ms), (Some(50.0), Some(10.0)), "{shown:?}");
-        assert_eq!((record.gaps_ms, record.tokens_without_event), (vec![10.0; 31], None));
+        let record = paced("", |token| {
+            Some(if shown.contains(&token) { " word" } else { "" }.to_owned())
+        });
+        assert_eq!(
+            (record.ttft_ms, record.tpot_ms),
+            (Some(50.0), Some(10.0)),
+            "{shown:?}"
+        );
+        assert_eq!(
+            (record.gaps_ms, record.tokens_without_event),
+            (vec![10.0; 31], None)
+        );
     }
 }
 
@@ -92,7 +151,11 @@ fn tokens_that_share_an_event_or_have_none_give_the_true_tpot_or_none() {
         let text = |token| Some(" word".repeat(show(token))).filter(|text| !text.is_empty());
         paced(details, text).tpot_ms.map(f64::round)
     };
-    assert_eq!(tpot("", &|token| if token % 4 == 3 { 4 } else { 0 }), Some(10.0), "four to an event");
+    assert_eq!(
+        tpot("", &|token| if token % 4 == 3 { 4 } else { 0 }),
+        Some(10.0),
+        "four to an event"
+    );
     let speculated = |token| match token {
         0 => 1,
         31 => 3,
@@ -102,7 +165,11 @@ fn tokens_that_share_an_event_or_have_none_give_the_true_tpot_or_none() {
     let reasoning = r#", "completion_tokens_details": {"reasoning_tokens": 24}"#;
     let only_the_last = |token| usize::from(token >= 24);
     assert_eq!(tpot(reasoning, &only_the_last), Some(10.0), "counted apart");
-    assert_eq!(tpot("", &|token| usize::from(token < 8)), Some(10.0), "the finish reason waits for them");
+    assert_eq!(
+        tpot("", &|token| usize::from(token < 8)),
+        Some(10.0),
+        "the finish reason waits for them"
+    );
     assert_eq!(tpot("", &only_the_last), None);
     assert_eq!(tpot("", &|token| usize::from(token >= 8)), None);
 }
@@ -115,14 +182,20 @@ fn interleaved_samples_do_not_shorten_each_others_gaps() {
         &[
             (10, r#"data: {"choices": [{"index": 0, "text": "a"}]}"#),
             (11, r#"data: {"choices": [{"index": 1, "text": "a"}]}"#),
-            (30, r#"data: {"choices": [{"index": 0, "text": "a", "finish_reason": "length"}]}"#),
+            (
+                30,
+                r#"data: {"choices": [{"index": 0, "text": "a", "finish_reason": "length"}]}"#,
+            ),
             (
                 31,
                 r#"data: {"choices": [{"index": 1, "text": "a", "finish_reason": "length"}], "usage": {"completion_tokens": 4}}"#,
             ),
         ],
     );
-    assert_eq!((record.gaps_ms, record.tpot_ms), (vec![20.0, 20.0], Some(20.0)));
+    assert_eq!(
+        (record.gaps_ms, record.tpot_ms),
+        (vec![20.0, 20.0], Some(20.0))
+    );
 }
 
 #[test]
@@ -131,9 +204,18 @@ fn a_stream_that_does_not_finish_is_never_ok() {
     for (last, outcome) in [
         ("data: [DONE]", Outcome::Truncated),
         (r#"data: {"choices": [{"te"#, Outcome::Truncated),
-        (r#"data: {"error": {"message": "out of memory"}}"#, Outcome::Error),
-        (r#"error: {"code": 500, "message": "no slot"}"#, Outcome::Error),
-        (r#"data: {"choices": [{"text": "", "finish_reason": "abort"}]}"#, Outcome::Error),
+        (
+            r#"data: {"error": {"message": "out of memory"}}"#,
+            Outcome::Error,
+        ),
+        (
+            r#"error: {"code": 500, "message": "no slot"}"#,
+            Outcome::Error,
+        ),
+        (
+            r#"data: {"choices": [{"text": "", "finish_reason": "abort"}]}"#,
+            Outcome::Error,
+        ),
         (
             r#"data: {"error": {"message": "an engine's word is no kind", "code": "cancelled"}}"#,
             Outcome::Error,
@@ -141,8 +223,12 @@ fn a_stream_that_does_not_finish_is_never_ok() {
         (&huge, Outcome::Error),
     ] {
         assert_eq!(
-            record(Endpoint::Completions, 1, &[(1, r#"data: {"choices": [{"text": "a"}]}"#), (2, last)])
-                .outcome,
+            record(
+                Endpoint::Completions,
+                1,
+                &[(1, r#"data: {"choices": [{"text": "a"}]}"#), (2, last)]
+            )
+            .outcome,
             outcome,
             "{last}"
         );

@@ -31,21 +31,34 @@ impl<'a> Chunk<'a> {
     pub(crate) fn from_openai(mut body: Object<'a>, whole: bool) -> Result<Self, ApiError> {
         let choices: Vec<Object> = parse_or_default(body.take_borrowed("choices"), "choices")?;
         let choices = choices.into_iter().enumerate();
-        let choices = choices.map(|(position, choice)| Choice::from_openai(choice, position, whole));
+        let choices =
+            choices.map(|(position, choice)| Choice::from_openai(choice, position, whole));
         let usage = body.take("usage").and_then(|raw| Usage::parse(&raw));
         for key in ["id", "object", "created", "model"] {
             body.remove(key);
         }
         stringify_metadata(&mut body);
-        Ok(Self { extra: body, choices: choices.collect::<Result<_, _>>()?, usage, is_whole: whole })
+        Ok(Self {
+            extra: body,
+            choices: choices.collect::<Result<_, _>>()?,
+            usage,
+            is_whole: whole,
+        })
     }
 
     /// Its text as JSON, if it has one choice with text, and no reasoning, tool call, logprobs or end.
     pub(super) fn plain_text(&self) -> Option<&str> {
-        let [choice] = &self.choices[..] else { return None };
-        let says_more = ["tool_calls", "function_call", "reasoning", "reasoning_content"]
-            .iter()
-            .any(|key| choice.delta.is_set(key));
+        let [choice] = &self.choices[..] else {
+            return None;
+        };
+        let says_more = [
+            "tool_calls",
+            "function_call",
+            "reasoning",
+            "reasoning_content",
+        ]
+        .iter()
+        .any(|key| choice.delta.is_set(key));
         choice
             .delta
             .raw("content")
@@ -60,36 +73,60 @@ impl<'a> Chunk<'a> {
 
     pub(super) fn from_ollama(mut line: Object<'a>) -> Self {
         let done = line.is_set("done");
-        let counts = line.get("prompt_eval_count").zip(line.get("eval_count").or(Some(0)));
-        let reason = if line.raw("done_reason") == Some("\"length\"") { "\"length\"" } else { "\"stop\"" };
+        let counts = line
+            .get("prompt_eval_count")
+            .zip(line.get("eval_count").or(Some(0)));
+        let reason = if line.raw("done_reason") == Some("\"length\"") {
+            "\"length\""
+        } else {
+            "\"stop\""
+        };
         let has_token = !done || line.is_set("response");
         let mut delta = Object::default();
         delta.set_raw("content", line.take("response").unwrap_or("\"\"".into()));
         let choice = Choice {
             index: 0,
             delta,
-            logprobs: line.take("logprobs").map(|tokens| format!("{{\"content\":{tokens}}}").into()),
+            logprobs: line
+                .take("logprobs")
+                .map(|tokens| format!("{{\"content\":{tokens}}}").into()),
             finish_reason: done.then_some(reason.into()),
             extra: Object::default(),
             has_token,
         };
         let usage = counts.map(|(prompt, output)| Usage::new(prompt, output));
-        Self { extra: Object::default(), choices: vec![choice], usage, is_whole: false }
+        Self {
+            extra: Object::default(),
+            choices: vec![choice],
+            usage,
+            is_whole: false,
+        }
     }
 }
 
 impl<'a> Choice<'a> {
     fn from_openai(mut choice: Object<'a>, position: usize, whole: bool) -> Result<Self, ApiError> {
         // AI Toolkit sends both of these, everywhere.
-        let (delta, message) = (choice.take_borrowed("delta"), choice.take_borrowed("message"));
-        let delta = if whole { message.or(delta) } else { delta.or(message) };
+        let (delta, message) = (
+            choice.take_borrowed("delta"),
+            choice.take_borrowed("message"),
+        );
+        let delta = if whole {
+            message.or(delta)
+        } else {
+            delta.or(message)
+        };
         let mut delta: Object = parse_or_default(delta, "delta")?;
         if !delta.is_set("tool_calls") {
             delta.remove("tool_calls");
         }
-        let finish_reason = choice.take("finish_reason").filter(|reason| reason != "\"\"");
-        let mut has_token =
-            ["tool_calls", "function_call"].iter().chain(&TEXT_KEYS).any(|key| delta.is_set(key));
+        let finish_reason = choice
+            .take("finish_reason")
+            .filter(|reason| reason != "\"\"");
+        let mut has_token = ["tool_calls", "function_call"]
+            .iter()
+            .chain(&TEXT_KEYS)
+            .any(|key| delta.is_set(key));
         if let Some(text) = choice.take("text") {
             // Empty text in mid-stream is a special token, or half a character.
             has_token |= text != "\"\"" || finish_reason.is_none();
@@ -103,7 +140,10 @@ impl<'a> Choice<'a> {
             ));
         }
         Ok(Self {
-            index: choice.take("index").and_then(|raw| raw.parse().ok()).unwrap_or(position),
+            index: choice
+                .take("index")
+                .and_then(|raw| raw.parse().ok())
+                .unwrap_or(position),
             delta,
             logprobs: choice.take("logprobs"),
             finish_reason: finish_reason.or(whole.then_some("\"stop\"".into())),
@@ -122,22 +162,41 @@ impl<'a> Choice<'a> {
             escaped.push_str(text);
         }
         // Some engines give the same reasoning under both names.
-        let reasoning = self.delta.raw("reasoning").or(self.delta.raw("reasoning_content"));
+        let reasoning = self
+            .delta
+            .raw("reasoning")
+            .or(self.delta.raw("reasoning_content"));
         escaped.extend(reasoning.and_then(string_body));
-        for call in self.delta.get::<Vec<Object>>("tool_calls").unwrap_or_default() {
+        for call in self
+            .delta
+            .get::<Vec<Object>>("tool_calls")
+            .unwrap_or_default()
+        {
             let function: Object = call.get("function").unwrap_or_default();
-            escaped
-                .extend(["name", "arguments"].into_iter().filter_map(|key| string_body(function.raw(key)?)));
+            escaped.extend(
+                ["name", "arguments"]
+                    .into_iter()
+                    .filter_map(|key| string_body(function.raw(key)?)),
+            );
         }
     }
 }
 
 /// OpenAI's `metadata` holds only strings, and sglang puts a list there.
 fn stringify_metadata(body: &mut Object) {
-    let Some(metadata) = body.get::<Object>("metadata") else { return };
+    let Some(metadata) = body.get::<Object>("metadata") else {
+        return;
+    };
     let mut strings = Object::default();
     for (key, raw) in metadata.members() {
-        strings.set_raw(key, if raw.starts_with('"') { raw.to_owned() } else { to_raw(raw) });
+        strings.set_raw(
+            key,
+            if raw.starts_with('"') {
+                raw.to_owned()
+            } else {
+                to_raw(raw)
+            },
+        );
     }
     body.set_raw("metadata", strings.to_json());
 }

@@ -31,7 +31,10 @@ pub struct ReplyLimits {
 
 impl Default for ReplyLimits {
     fn default() -> Self {
-        Self { event_bytes: 16 << 20, reply_bytes: 128 << 20 }
+        Self {
+            event_bytes: 16 << 20,
+            reply_bytes: 128 << 20,
+        }
     }
 }
 
@@ -91,7 +94,11 @@ impl Reader {
     pub fn new(call: &Call, start: Instant, limits: ReplyLimits) -> Self {
         let is_opaque = matches!(call.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque());
         Self {
-            framing: if is_opaque { Framing::Whole(Vec::new()) } else { Framing::Unknown },
+            framing: if is_opaque {
+                Framing::Whole(Vec::new())
+            } else {
+                Framing::Unknown
+            },
             tracker: Tracker::new(call, start),
             limits,
         }
@@ -123,7 +130,9 @@ impl Reader {
         }
         match &mut self.framing {
             Framing::Events(lines, events) => lines.feed(bytes, limits.event_bytes, |line| {
-                events.line(line, limits.event_bytes, |name, data| tracker.event(name, data, now, &mut sink))
+                events.line(line, limits.event_bytes, |name, data| {
+                    tracker.event(name, data, now, &mut sink)
+                })
             }),
             Framing::JsonLines(lines) => lines.feed(bytes, limits.event_bytes, |line| match line {
                 [] => Ok(()),
@@ -185,7 +194,11 @@ impl Reader {
 
     /// Bytes held until the reply is complete.
     pub fn buffered(&self) -> usize {
-        if let Framing::Whole(body) = &self.framing { body.len() } else { 0 }
+        if let Framing::Whole(body) = &self.framing {
+            body.len()
+        } else {
+            0
+        }
     }
 
     pub fn usage(&self) -> Option<&Usage> {

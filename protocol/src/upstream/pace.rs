@@ -61,7 +61,10 @@ impl Output<'_> {
 
 pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Option<f64> {
     let mean = |millis: f64, in_first_events: u32| {
-        let later_tokens = output.tokens.checked_sub(in_first_events).filter(|&tokens| tokens > 0)?;
+        let later_tokens = output
+            .tokens
+            .checked_sub(in_first_events)
+            .filter(|&tokens| tokens > 0)?;
         (!timing.gaps_ms.is_empty()).then(|| millis / f64::from(later_tokens))
     };
     if is_packed {
@@ -71,8 +74,11 @@ pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Op
         } else {
             1
         };
-        return mean(timing.decoding_ms, in_first.max(1).saturating_mul(timing.choices))
-            .filter(|_| output.shows_all());
+        return mean(
+            timing.decoding_ms,
+            in_first.max(1).saturating_mul(timing.choices),
+        )
+        .filter(|_| output.shows_all());
     }
     if output.tokens <= timing.events {
         return mean(timing.decoding_ms, timing.choices);
@@ -92,6 +98,15 @@ pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Op
 /// Fewer than the text has tokens. Scripts without spaces count a word for every two characters.
 fn words(escaped: &str) -> u32 {
     let text: String = serde_json::from_str(&format!("\"{escaped}\"")).unwrap_or_default();
-    let runs = text.split(|character: char| !character.is_alphanumeric()).filter(|run| !run.is_empty());
-    runs.map(|run| (run.chars().filter(|&character| character >= '\u{2e80}').count() as u32 / 2).max(1)).sum()
+    let runs = text
+        .split(|character: char| !character.is_alphanumeric())
+        .filter(|run| !run.is_empty());
+    runs.map(|run| {
+        (run.chars()
+            .filter(|&character| character >= '\u{2e80}')
+            .count() as u32
+            / 2)
+        .max(1)
+    })
+    .sum()
 }

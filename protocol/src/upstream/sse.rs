@@ -67,7 +67,9 @@ impl Events {
             return result;
         }
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-        let Some(colon) = memchr::memchr(b':', line) else { return Ok(()) };
+        let Some(colon) = memchr::memchr(b':', line) else {
+            return Ok(());
+        };
         let (field, value) = (&line[..colon], line[colon + 1..].trim_ascii_start());
         match field {
             b"event" => value.clone_into(&mut self.name),
@@ -94,7 +96,9 @@ pub(super) fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
 
 fn check_size(size: usize, limit: usize) -> Result<(), ApiError> {
     if size > limit {
-        return Err(ApiError::bad_reply(format!("an event is larger than the limit of {limit} bytes")));
+        return Err(ApiError::bad_reply(format!(
+            "an event is larger than the limit of {limit} bytes"
+        )));
     }
     Ok(())
 }

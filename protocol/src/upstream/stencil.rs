@@ -14,15 +14,23 @@ impl Stencil {
     /// `string` is a slice of `json`. Returns `None` if it is not.
     pub(crate) fn cut(json: &str, string: &str) -> Option<Self> {
         let hole = string.as_ptr().addr().checked_sub(json.as_ptr().addr())?;
-        Some(Self { around: [json.get(..hole)?, json.get(hole + string.len()..)?].concat(), hole })
+        Some(Self {
+            around: [json.get(..hole)?, json.get(hole + string.len()..)?].concat(),
+            hole,
+        })
     }
 
     /// The string in the hole, with its quotes, if `json` is the same around it and it is not empty.
     pub(super) fn read<'a>(&self, json: &'a str) -> Option<&'a str> {
         let (before, after) = self.around.split_at(self.hole);
         let string = json.strip_prefix(before)?.strip_suffix(after)?;
-        let inside = string.strip_prefix('"')?.strip_suffix('"').filter(|inside| !inside.is_empty())?;
-        let is_plain = inside.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
+        let inside = string
+            .strip_prefix('"')?
+            .strip_suffix('"')
+            .filter(|inside| !inside.is_empty())?;
+        let is_plain = inside
+            .bytes()
+            .all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
         (is_plain || serde_json::from_str::<IgnoredAny>(string).is_ok()).then_some(string)
     }
 
@@ -43,9 +51,16 @@ mod tests {
         let fits = |string: &str| stencil.read(&json.replacen("\"a\"", string, 1)).is_some();
         assert!([r#""é c""#, r#""\"\n\u00e9""#].into_iter().all(fits));
         assert!(
-            ![r#""""#, "null", r#""a","finish_reason":"stop""#, r#""a\""#, r#""\x""#, "\""]
-                .into_iter()
-                .any(fits)
+            ![
+                r#""""#,
+                "null",
+                r#""a","finish_reason":"stop""#,
+                r#""a\""#,
+                r#""\x""#,
+                "\""
+            ]
+            .into_iter()
+            .any(fits)
         );
         assert!(stencil.read(r#"{"text":"a","more":"c"}"#).is_none());
     }

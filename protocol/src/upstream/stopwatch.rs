@@ -43,7 +43,8 @@ impl Stopwatch {
     }
 
     pub(super) fn blank(&mut self, now: Instant) {
-        self.blanks.extend((self.last_token.len() == 1).then_some(now));
+        self.blanks
+            .extend((self.last_token.len() == 1).then_some(now));
     }
 
     pub(super) fn finish(&mut self, now: Instant) {
@@ -66,7 +67,9 @@ impl Stopwatch {
         record.ttft_ms = self.first_token.map(|at| Record::millis(at - self.start));
         record.e2e_ms = Some(Record::millis(self.end.unwrap_or(now) - self.start));
         let silence = match self.last_token[..] {
-            [Some(last)] => self.finish.map(|finish| finish.saturating_duration_since(last)),
+            [Some(last)] => self
+                .finish
+                .map(|finish| finish.saturating_duration_since(last)),
             _ => None,
         };
         let timing = pace::Timing {
@@ -76,9 +79,14 @@ impl Stopwatch {
             decoding_ms: self.decoding_ms,
             closing_ms: silence.map_or(0.0, Record::millis),
         };
-        record.tpot_ms = pace::per_token(&timing, output, is_packed).map(|tpot| (tpot * 1e4).round() / 1e4);
-        let unseen = record.output_tokens.unwrap_or(0).saturating_sub(timing.events);
-        record.tokens_without_event = Some(unseen).filter(|&unseen| unseen > 0 && timing.events > 0);
+        record.tpot_ms =
+            pace::per_token(&timing, output, is_packed).map(|tpot| (tpot * 1e4).round() / 1e4);
+        let unseen = record
+            .output_tokens
+            .unwrap_or(0)
+            .saturating_sub(timing.events);
+        record.tokens_without_event =
+            Some(unseen).filter(|&unseen| unseen > 0 && timing.events > 0);
         record.gaps_ms = std::mem::take(&mut self.gaps_ms);
     }
 
@@ -88,7 +96,9 @@ impl Stopwatch {
 
     /// Takes the latest blanks for the tokens that no event showed. Earlier ones kept the line open.
     fn count_blanks(&mut self, missing: u32) {
-        let mut times = self.blanks.split_off(self.blanks.len().saturating_sub(missing as usize));
+        let mut times = self
+            .blanks
+            .split_off(self.blanks.len().saturating_sub(missing as usize));
         if times.is_empty() {
             return;
         }

@@ -99,10 +99,12 @@ impl Tracker {
         mut sink: impl FnMut(Event) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         if self.wire == Wire::OllamaGenerate {
-            return serde_json::Deserializer::from_str(text).into_iter::<Object>().try_for_each(|line| {
-                let line = checked(line)?;
-                sink(Event(Piece::Chunk(self.chunk(line, None)?)))
-            });
+            return serde_json::Deserializer::from_str(text)
+                .into_iter::<Object>()
+                .try_for_each(|line| {
+                    let line = checked(line)?;
+                    sink(Event(Piece::Chunk(self.chunk(line, None)?)))
+                });
         }
         if matches!(self.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque()) {
             self.choices[0].finished = true;
@@ -131,21 +133,35 @@ impl Tracker {
         if self.choices.iter().all(|choice| choice.finished) {
             return Ok(());
         }
-        Err(ApiError::truncated("the reply broke off with no finish reason"))
+        Err(ApiError::truncated(
+            "the reply broke off with no finish reason",
+        ))
     }
 
     pub(super) fn texts(&self) -> Option<Vec<String>> {
-        let unescape = |choice: &Progress| serde_json::from_str(&format!("\"{}\"", choice.escaped_text)).ok();
+        let unescape =
+            |choice: &Progress| serde_json::from_str(&format!("\"{}\"", choice.escaped_text)).ok();
         let kept = !self.passes_through() && self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES;
         kept.then(|| self.choices.iter().map(unescape).collect())?
     }
 
     pub(super) fn write_times(&mut self, record: &mut Record, now: Instant) {
-        let hidden = self.usage.as_ref().and_then(Usage::reasoning).filter(|_| !self.shows_reasoning);
+        let hidden = self
+            .usage
+            .as_ref()
+            .and_then(Usage::reasoning)
+            .filter(|_| !self.shows_reasoning);
         let (choice, bytes) = self.opening.unwrap_or_default();
         let output = Output {
-            tokens: record.output_tokens.unwrap_or(0).saturating_sub(hidden.unwrap_or(0)),
-            texts: self.choices.iter().map(|choice| choice.escaped_text.as_str()).collect(),
+            tokens: record
+                .output_tokens
+                .unwrap_or(0)
+                .saturating_sub(hidden.unwrap_or(0)),
+            texts: self
+                .choices
+                .iter()
+                .map(|choice| choice.escaped_text.as_str())
+                .collect(),
             opening: &self.choices[choice].escaped_text[..bytes],
             has_phrase: self.has_phrase,
         };
@@ -163,7 +179,8 @@ impl Tracker {
             self.choices[0].escaped_text.push_str(text);
             self.kept_text_bytes += text.len();
         }
-        self.opening.get_or_insert((0, self.choices[0].escaped_text.len()));
+        self.opening
+            .get_or_insert((0, self.choices[0].escaped_text.len()));
         self.has_phrase |= is_phrase(text);
     }
 
@@ -174,12 +191,19 @@ impl Tracker {
         }
         let chunk = self.chunk(parse(data)?, Some(now))?;
         let is_lone = self.choices.len() == 1 && self.wire != Wire::OllamaGenerate;
-        self.stencil = chunk.plain_text().filter(|_| is_lone).and_then(|text| Stencil::cut(data, text));
+        self.stencil = chunk
+            .plain_text()
+            .filter(|_| is_lone)
+            .and_then(|text| Stencil::cut(data, text));
         Ok(Piece::Chunk(chunk))
     }
 
     /// `arrival` is `None` for a whole reply, which says nothing of when its tokens were made.
-    fn chunk<'a>(&mut self, body: Object<'a>, arrival: Option<Instant>) -> Result<Chunk<'a>, ApiError> {
+    fn chunk<'a>(
+        &mut self,
+        body: Object<'a>,
+        arrival: Option<Instant>,
+    ) -> Result<Chunk<'a>, ApiError> {
         let mut chunk = match self.wire {
             Wire::OllamaGenerate => Chunk::from_ollama(body),
             Wire::OpenAi(_) => Chunk::from_openai(body, arrival.is_none())?,
@@ -199,7 +223,8 @@ impl Tracker {
             if progress.finished && !choice.delta.is_set("content") {
                 choice.has_token = false;
             }
-            let follows_opener = std::mem::replace(&mut progress.has_begun, true) && !progress.finished;
+            let follows_opener =
+                std::mem::replace(&mut progress.has_begun, true) && !progress.finished;
             progress.finished |= choice.finish_reason.is_some();
             if self.kept_text_bytes <= MAX_KEPT_TEXT_BYTES {
                 let before = progress.escaped_text.len();
@@ -210,9 +235,11 @@ impl Tracker {
             let Some(now) = arrival else { continue };
             if choice.has_token {
                 self.stopwatch.token(choice.index, now);
-                self.opening.get_or_insert((choice.index, progress.escaped_text.len()));
+                self.opening
+                    .get_or_insert((choice.index, progress.escaped_text.len()));
                 self.shows_reasoning |= choice.has_reasoning();
-            } else if follows_opener && !progress.finished && choice.delta.raw("content").is_some() {
+            } else if follows_opener && !progress.finished && choice.delta.raw("content").is_some()
+            {
                 self.stopwatch.blank(now);
             }
             if choice.finish_reason.is_some() && (follows_opener || choice.has_token) {
@@ -231,17 +258,28 @@ impl Tracker {
         let event = parse(data)?;
         match event.get::<&str>("type").unwrap_or_default() {
             "error" | "response.failed" => return Err(ApiError::from_engine(200, data.as_bytes())),
-            "response.completed" | "response.incomplete" | "message_stop" => self.choices[0].finished = true,
+            "response.completed" | "response.incomplete" | "message_stop" => {
+                self.choices[0].finished = true
+            }
             kind if kind == "content_block_delta" || kind.ends_with(".delta") => {
                 let inner: Object = event.get("delta").unwrap_or_default();
                 let texts = ["text", "thinking", "partial_json"].map(|key| inner.raw(key));
-                let text = texts.into_iter().chain([event.raw("delta")]).find_map(|raw| string_body(raw?));
+                let text = texts
+                    .into_iter()
+                    .chain([event.raw("delta")])
+                    .find_map(|raw| string_body(raw?));
                 self.lone_token(text.unwrap_or_default(), now);
             }
             // llama.cpp's own routes have no types.
             "" if let Some(stops) = event.get::<bool>("stop") => {
                 if !stops || event.is_set("content") {
-                    self.lone_token(event.raw("content").and_then(string_body).unwrap_or_default(), now);
+                    self.lone_token(
+                        event
+                            .raw("content")
+                            .and_then(string_body)
+                            .unwrap_or_default(),
+                        now,
+                    );
                 }
                 (self.choices[0].finished, self.done) = (stops, stops);
             }
@@ -255,8 +293,12 @@ impl Tracker {
     /// The counts and the id in a reply that passes through, or in one of its events.
     fn take_note_of(&mut self, body: &Object) {
         if let Some(usage) = body.get::<Value>("usage") {
-            self.usage.get_or_insert_default().update_from_newer_api(&usage);
-        } else if let Some((prompt, output)) = body.get("tokens_evaluated").zip(body.get("tokens_predicted"))
+            self.usage
+                .get_or_insert_default()
+                .update_from_newer_api(&usage);
+        } else if let Some((prompt, output)) = body
+            .get("tokens_evaluated")
+            .zip(body.get("tokens_predicted"))
         {
             self.usage = Some(Usage::new(prompt, output));
         }
@@ -277,9 +319,10 @@ fn parse(text: &str) -> Result<Object<'_>, ApiError> {
 fn checked(parsed: serde_json::Result<Object>) -> Result<Object, ApiError> {
     let body = parsed.map_err(|error| match error.is_eof() {
         true => ApiError::truncated("the reply broke off in the middle of its JSON"),
-        false => {
-            ApiError::bad_reply(format!("the reply is not a JSON object (at column {})", error.column()))
-        }
+        false => ApiError::bad_reply(format!(
+            "the reply is not a JSON object (at column {})",
+            error.column()
+        )),
     })?;
     if body.is_set("error") || body.raw("object") == Some("\"error\"") {
         return Err(ApiError::from_engine(200, body.to_json().as_bytes()));

@@ -16,18 +16,25 @@ impl Usage {
         let mut usage = Self::default();
         usage.0.insert("prompt_tokens".into(), prompt.into());
         usage.0.insert("completion_tokens".into(), output.into());
-        usage.0.insert("total_tokens".into(), prompt.saturating_add(output).into());
+        usage
+            .0
+            .insert("total_tokens".into(), prompt.saturating_add(output).into());
         usage
     }
 
     pub fn with_cached(mut self, tokens: u32) -> Self {
-        self.0.insert("prompt_tokens_details".into(), json!({"cached_tokens": tokens}));
+        self.0.insert(
+            "prompt_tokens_details".into(),
+            json!({"cached_tokens": tokens}),
+        );
         self
     }
 
     pub(super) fn counted(prompt: u32, output: u32) -> Self {
         let mut usage = Self::new(prompt, output);
-        usage.0.insert(COUNTED_BY.into(), json!(TokenSource::Tokenizer));
+        usage
+            .0
+            .insert(COUNTED_BY.into(), json!(TokenSource::Tokenizer));
         usage
     }
 
@@ -35,9 +42,11 @@ impl Usage {
     pub(super) fn parse(raw: &str) -> Option<Self> {
         let mut usage = Self(serde_json::from_str(raw).ok()?);
         // A reranker may give only a total.
-        if let (None, None, Some(total)) =
-            (usage.prompt(), usage.output(), usage.0.get("total_tokens").cloned())
-        {
+        if let (None, None, Some(total)) = (
+            usage.prompt(),
+            usage.output(),
+            usage.0.get("total_tokens").cloned(),
+        ) {
             usage.0.insert("prompt_tokens".into(), total);
         }
         (usage.prompt() > Some(0) || usage.output() > Some(0)).then_some(usage)
@@ -49,14 +58,24 @@ impl Usage {
         let cache_read = count("cache_read_input_tokens");
         if let Some(input) = count("input_tokens") {
             // The Messages API leaves cached tokens out of `input_tokens`.
-            let cached = [cache_read, count("cache_creation_input_tokens")].into_iter().flatten();
-            self.0.insert("prompt_tokens".into(), cached.fold(input, u64::saturating_add).into());
+            let cached = [cache_read, count("cache_creation_input_tokens")]
+                .into_iter()
+                .flatten();
+            self.0.insert(
+                "prompt_tokens".into(),
+                cached.fold(input, u64::saturating_add).into(),
+            );
         }
         if let Some(output) = count("output_tokens") {
             self.0.insert("completion_tokens".into(), output.into());
         }
-        if let Some(cached) = cache_read.or(theirs["input_tokens_details"]["cached_tokens"].as_u64()) {
-            self.0.insert("prompt_tokens_details".into(), json!({"cached_tokens": cached}));
+        if let Some(cached) =
+            cache_read.or(theirs["input_tokens_details"]["cached_tokens"].as_u64())
+        {
+            self.0.insert(
+                "prompt_tokens_details".into(),
+                json!({"cached_tokens": cached}),
+            );
         }
     }
 
@@ -77,7 +96,11 @@ impl Usage {
     }
 
     pub(super) fn source(&self) -> TokenSource {
-        if self.0.contains_key(COUNTED_BY) { TokenSource::Tokenizer } else { TokenSource::Engine }
+        if self.0.contains_key(COUNTED_BY) {
+            TokenSource::Tokenizer
+        } else {
+            TokenSource::Engine
+        }
     }
 
     /// Adds another call's usage, leaving out its prompt if that was counted already.
@@ -90,7 +113,10 @@ impl Usage {
 
     pub(crate) fn into_json(mut self) -> String {
         if let (Some(prompt), Some(output)) = (self.prompt(), self.output()) {
-            self.0.insert("total_tokens".into(), (u64::from(prompt) + u64::from(output)).into());
+            self.0.insert(
+                "total_tokens".into(),
+                (u64::from(prompt) + u64::from(output)).into(),
+            );
         }
         Value::Object(self.0).to_string()
     }

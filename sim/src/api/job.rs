@@ -60,20 +60,36 @@ impl Job {
         let model = body["model"].as_str().unwrap_or(&options.model);
         if matches!(dialect, Dialect::Vllm | Dialect::Ollama)
             && model.trim_end_matches(":latest") != options.model
-            && !engine.pulled.lock().iter().any(|name| name == model.trim_end_matches(":latest"))
+            && !engine
+                .pulled
+                .lock()
+                .iter()
+                .any(|name| name == model.trim_end_matches(":latest"))
         {
             return refuse(404, "the model does not exist");
         }
-        if let Some(field) = options.refuses.iter().find(|field| body.get(field).is_some()) {
+        if let Some(field) = options
+            .refuses
+            .iter()
+            .find(|field| body.get(field).is_some())
+        {
             return refuse(
                 400,
                 &format!("Unsupported parameter: '{field}' is not supported with this model"),
             );
         }
-        let messages =
-            || body["messages"].as_array().into_iter().flatten().filter(|_| dialect == Dialect::Llama);
+        let messages = || {
+            body["messages"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|_| dialect == Dialect::Llama)
+        };
         if let Some(message) = messages().find(|message| message["role"].is_null()) {
-            return refuse(500, &format!("Failed to parse messages: Missing 'role' in message: {message}"));
+            return refuse(
+                500,
+                &format!("Failed to parse messages: Missing 'role' in message: {message}"),
+            );
         } else if !options.vision
             && messages().any(|message| message["content"].to_string().contains("\"image_url\""))
         {
@@ -85,8 +101,15 @@ impl Job {
             .split_whitespace()
             .find_map(|word| Fault::from_str(word.strip_prefix('!')?, true).ok());
         let fault = asked_for.or(options.fault.filter(|_| number % options.fault_every == 0));
-        let settings = if api == Api::OllamaGenerate { &body["options"] } else { body };
-        let n = match (body["n"].as_u64().unwrap_or(1).clamp(1, 4096) as usize, dialect) {
+        let settings = if api == Api::OllamaGenerate {
+            &body["options"]
+        } else {
+            body
+        };
+        let n = match (
+            body["n"].as_u64().unwrap_or(1).clamp(1, 4096) as usize,
+            dialect,
+        ) {
             (2.., Dialect::OldLlama) => return refuse(500, "only one choice is allowed"),
             (_, Dialect::Ollama | Dialect::AiToolkit) => 1,
             (n, _) => n,
@@ -96,19 +119,28 @@ impl Job {
                 return refuse(500, "echo is not supported");
             }
             Some(Fault::ServerError) => {
-                return refuse(500, &format!("simulated failure on {:.40}", prompts[0].text));
+                return refuse(
+                    500,
+                    &format!("simulated failure on {:.40}", prompts[0].text),
+                );
             }
             Some(Fault::Busy) => return refuse(429, "simulated overload"),
             _ => {}
         }
 
-        let newer_limit = body["max_completion_tokens"].as_u64().filter(|_| !dialect.is_text_only());
-        let limit =
-            ["max_tokens", "num_predict", "max_output_tokens"].iter().find_map(|key| settings[key].as_u64());
+        let newer_limit = body["max_completion_tokens"]
+            .as_u64()
+            .filter(|_| !dialect.is_text_only());
+        let limit = ["max_tokens", "num_predict", "max_output_tokens"]
+            .iter()
+            .find_map(|key| settings[key].as_u64());
         let by_default =
             (api == Api::Completions && dialect.is_complete() && body.get("max_tokens").is_none())
                 .then_some(16);
-        let limit = newer_limit.or(limit).or(by_default).map(|limit| limit as usize);
+        let limit = newer_limit
+            .or(limit)
+            .or(by_default)
+            .map(|limit| limit as usize);
         let length = match limit {
             None => NATURAL_LENGTH,
             Some(limit) if fault == Some(Fault::ShortOutput) => limit.div_ceil(2),
@@ -116,9 +148,14 @@ impl Job {
             Some(limit) => limit,
         };
         let seed = settings["seed"].as_u64().unwrap_or(number);
-        let samples = prompts.iter().flat_map(|prompt| (0..n).map(move |sample| (&prompt.ids, sample)));
+        let samples = prompts
+            .iter()
+            .flat_map(|prompt| (0..n).map(move |sample| (&prompt.ids, sample)));
         let seeds = samples.map(|(ids, sample)| {
-            words::hash((ids, (settings["temperature"] != 0.0).then_some((seed, sample))))
+            words::hash((
+                ids,
+                (settings["temperature"] != 0.0).then_some((seed, sample)),
+            ))
         });
         let mut prefix = prompts[0].ids.clone();
         let distributions = (0..length)
@@ -126,7 +163,11 @@ impl Job {
             .map(|_| {
                 let next = language::next_tokens(
                     &prefix,
-                    if prefix.len() < options.distort_from { 0.0 } else { options.distort },
+                    if prefix.len() < options.distort_from {
+                        0.0
+                    } else {
+                        options.distort
+                    },
                 );
                 prefix.push(next[0].0);
                 next
@@ -150,7 +191,9 @@ impl Job {
             stream: match fault {
                 Some(Fault::AlwaysStream) => true,
                 Some(Fault::NeverStream) => false,
-                _ => body["stream"].as_bool().unwrap_or(api == Api::OllamaGenerate),
+                _ => body["stream"]
+                    .as_bool()
+                    .unwrap_or(api == Api::OllamaGenerate),
             },
             include_usage: body["stream_options"]["include_usage"] == true
                 || fault == Some(Fault::AlwaysStream),
@@ -172,7 +215,11 @@ impl Job {
         } else if let Some(next) = self.distributions.get(position) {
             return words::spell(next[0].0);
         }
-        let position = if self.fault == Some(Fault::Loop) { position % 4 } else { position };
+        let position = if self.fault == Some(Fault::Loop) {
+            position % 4
+        } else {
+            position
+        };
         words::spell((words::hash((self.seeds[choice], position)) % 18_000) as u32)
     }
 
@@ -180,15 +227,22 @@ impl Job {
         if self.fault == Some(Fault::NoUsage) || self.dialect == Dialect::AiToolkit {
             return Value::Null;
         }
-        let (prompts, n) =
-            if self.dialect.is_llama() { (&self.prompts[..1], 1) } else { (&self.prompts[..], self.n) };
+        let (prompts, n) = if self.dialect.is_llama() {
+            (&self.prompts[..1], 1)
+        } else {
+            (&self.prompts[..], self.n)
+        };
         let sum = |count: fn(&Prompt) -> usize| prompts.iter().map(count).sum::<usize>();
-        let prompt = sum(|prompt| prompt.ids.len()) + usize::from(self.fault == Some(Fault::ExtraToken));
+        let prompt =
+            sum(|prompt| prompt.ids.len()) + usize::from(self.fault == Some(Fault::ExtraToken));
         let output = prompts.len() * n * self.length;
-        let mut usage =
-            json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output});
+        let mut usage = json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output});
         if self.reports_cache {
-            let cached = if self.fault == Some(Fault::Cached) { prompt } else { sum(|prompt| prompt.cached) };
+            let cached = if self.fault == Some(Fault::Cached) {
+                prompt
+            } else {
+                sum(|prompt| prompt.cached)
+            };
             usage["prompt_tokens_details"] = json!({"cached_tokens": cached});
         }
         usage
@@ -215,8 +269,11 @@ fn structured(body: &Value, fault: Option<Fault>) -> Option<Value> {
     if let Some(schema) = body["response_format"]["json_schema"].get("schema") {
         return Some(json!({"role": "assistant", "content": example(schema).to_string()}));
     }
-    let tool = body["tools"][0].get("function").filter(|_| fault != Some(Fault::ToolCall))?;
-    let function = json!({"name": tool["name"], "arguments": example(&tool["parameters"]).to_string()});
+    let tool = body["tools"][0]
+        .get("function")
+        .filter(|_| fault != Some(Fault::ToolCall))?;
+    let function =
+        json!({"name": tool["name"], "arguments": example(&tool["parameters"]).to_string()});
     Some(match fault {
         Some(Fault::UnparsedCall) => {
             json!({"role": "assistant", "content": format!("<tool_call>[{function}]")})
@@ -229,7 +286,8 @@ fn structured(body: &Value, fault: Option<Fault>) -> Option<Value> {
 
 fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, Refusal> {
     let dialect = engine.options.dialect;
-    let templated = |messages: &Value| Value::from(words::render(messages, !dialect.is_text_only()));
+    let templated =
+        |messages: &Value| Value::from(words::render(messages, !dialect.is_text_only()));
     let given = match (api, &body["prompt"]) {
         (Api::Chat | Api::Messages, _) => templated(&body["messages"]),
         (Api::Responses, _) => body["input"].clone(),
@@ -249,7 +307,9 @@ fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, 
             None => {}
         }
         // llama.cpp knows no salt, and keeps a prompt even when it is told to reuse none.
-        let salt = body["cache_salt"].as_str().filter(|_| !dialect.is_llama() && dialect != Dialect::Ollama);
+        let salt = body["cache_salt"]
+            .as_str()
+            .filter(|_| !dialect.is_llama() && dialect != Dialect::Ollama);
         let may_reuse = body["cache_prompt"] != false || !dialect.is_llama();
         prompt.cached = engine.cached_tokens(&prompt.ids, salt.unwrap_or_default(), may_reuse);
     }
@@ -270,7 +330,11 @@ pub(crate) fn split(engine: &Engine, given: &Value) -> Result<Vec<Prompt>, Refus
     };
     let read = |prompt: &Value| {
         if let Some(text) = prompt.as_str() {
-            return Ok(Prompt { text: text.to_owned(), ids: words::encode(text), cached: 0 });
+            return Ok(Prompt {
+                text: text.to_owned(),
+                ids: words::encode(text),
+                cached: 0,
+            });
         }
         let ids: Vec<u32> = serde_json::from_value(prompt.clone()).unwrap_or_default();
         if ids.iter().any(|&id| id >= words::VOCABULARY) {
@@ -280,7 +344,11 @@ pub(crate) fn split(engine: &Engine, given: &Value) -> Result<Vec<Prompt>, Refus
         if ids.is_empty() {
             return refuse(400, "the prompt is empty or malformed");
         }
-        Ok(Prompt { text: words::decode(&ids), ids, cached: 0 })
+        Ok(Prompt {
+            text: words::decode(&ids),
+            ids,
+            cached: 0,
+        })
     };
     each.iter().map(read).collect()
 }

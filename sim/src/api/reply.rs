@@ -21,8 +21,14 @@ use crate::{Fault, words};
 const TOKENS_BEFORE_FAULT: usize = 2;
 
 pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> Response {
-    let uncached = job.prompts.iter().map(|prompt| prompt.ids.len() - prompt.cached).sum();
-    let mut slot = engine.admit(arrived, job.number, uncached, job.length).await;
+    let uncached = job
+        .prompts
+        .iter()
+        .map(|prompt| prompt.ids.len() - prompt.cached)
+        .sum();
+    let mut slot = engine
+        .admit(arrived, job.number, uncached, job.length)
+        .await;
     if job.fault == Some(Fault::LateError) {
         slot.wait_for_token(0).await;
         return job.dialect.answer(refuse::<()>(500, "simulated failure"));
@@ -35,19 +41,31 @@ pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> 
         slot.count_generated(job.length * job.seeds.len());
         return Json(job.whole()).into_response();
     }
-    let content_type =
-        if job.api == Api::OllamaGenerate { "application/x-ndjson" } else { "text/event-stream" };
-    let piece_size = if job.fault == Some(Fault::OddFraming) { 3 } else { usize::MAX };
+    let content_type = if job.api == Api::OllamaGenerate {
+        "application/x-ndjson"
+    } else {
+        "text/event-stream"
+    };
+    let piece_size = if job.fault == Some(Fault::OddFraming) {
+        3
+    } else {
+        usize::MAX
+    };
     let opening = stream::iter([Ok(job.opening())]);
-    let steps = stream::unfold((job, slot, Some(0)), |(job, mut slot, position)| async move {
-        let (text, next) = step(&job, &mut slot, position?).await;
-        Some((text, (job, slot, next)))
-    });
+    let steps = stream::unfold(
+        (job, slot, Some(0)),
+        |(job, mut slot, position)| async move {
+            let (text, next) = step(&job, &mut slot, position?).await;
+            Some((text, (job, slot, next)))
+        },
+    );
     let pieces = opening.chain(steps).flat_map(move |text| {
         stream::iter(match text {
-            Ok(text) => {
-                text.as_bytes().chunks(piece_size).map(|piece| Ok(Bytes::copy_from_slice(piece))).collect()
-            }
+            Ok(text) => text
+                .as_bytes()
+                .chunks(piece_size)
+                .map(|piece| Ok(Bytes::copy_from_slice(piece)))
+                .collect(),
             Err(error) => vec![Err(error)],
         })
     });
@@ -56,7 +74,13 @@ pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> 
 
 /// The event that opens with the token at `position`, and the position of the next event's.
 async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String>, Option<usize>) {
-    let end = (position + if position == 0 { 1 } else { job.tokens_per_event }).min(job.length);
+    let end = (position
+        + if position == 0 {
+            1
+        } else {
+            job.tokens_per_event
+        })
+    .min(job.length);
     slot.wait_for_token(end.saturating_sub(1)).await;
     slot.count_generated((end - position) * job.seeds.len());
     match job.fault {
@@ -70,7 +94,9 @@ async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String
         Some(Fault::Truncate) => return (Ok(String::new()), None),
         Some(Fault::Disconnect) => return (Err(io::ErrorKind::ConnectionReset.into()), None),
         Some(Fault::ErrorEvent) => {
-            let error = job.dialect.error_body(&(500, "simulated failure".to_owned()));
+            let error = job
+                .dialect
+                .error_body(&(500, "simulated failure".to_owned()));
             return (Ok(job.frame(&error) + job.done()), None);
         }
         _ => {}
@@ -88,7 +114,11 @@ async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String
 
 impl Job {
     fn whole(&self) -> Value {
-        let text = |choice| (0..self.length).map(|position| self.token(choice, position)).collect::<String>();
+        let text = |choice| {
+            (0..self.length)
+                .map(|position| self.token(choice, position))
+                .collect::<String>()
+        };
         match self.api {
             Api::OllamaGenerate => return self.ollama_end(&text(0)),
             Api::Responses => {
@@ -119,14 +149,22 @@ impl Job {
         if self.api != Api::Chat || matches!(self.dialect, Dialect::Ollama | Dialect::AiToolkit) {
             return String::new();
         }
-        let content = if self.dialect.is_llama() { Value::Null } else { "".into() };
+        let content = if self.dialect.is_llama() {
+            Value::Null
+        } else {
+            "".into()
+        };
         let role = |index| json!({"index": index, "delta": {"role": "assistant", "content": content}, "finish_reason": null});
-        (0..self.seeds.len()).map(|index| self.frame(&self.envelope(vec![role(index)], 0))).collect()
+        (0..self.seeds.len())
+            .map(|index| self.frame(&self.envelope(vec![role(index)], 0)))
+            .collect()
     }
 
     fn token_event(&self, index: usize, positions: std::ops::Range<usize>) -> String {
         let (position, is_last) = (positions.start, positions.end == self.length);
-        let token: String = positions.map(|position| self.token(index, position)).collect();
+        let token: String = positions
+            .map(|position| self.token(index, position))
+            .collect();
         let event = match self.api {
             Api::OllamaGenerate => {
                 json!({"response": token, "done": false, "logprobs": self.scores(&token, false)["content"]})
@@ -134,7 +172,8 @@ impl Job {
             Api::Responses => json!({"type": "response.output_text.delta", "delta": token}),
             Api::Messages => json!({"type": "content_block_delta", "delta": {"text": token}}),
             Api::Completions | Api::Chat => {
-                let finish = Some(self.finish_reason).filter(|_| self.finishes_with_token() && is_last);
+                let finish =
+                    Some(self.finish_reason).filter(|_| self.finishes_with_token() && is_last);
                 let mut choice = self.choice(index, &token, position == 0, finish);
                 if self.fault == Some(Fault::ToolCall) {
                     choice["delta"] = match position {
@@ -143,7 +182,9 @@ impl Job {
                             let function = json!({"name": "look_up", "arguments": token});
                             json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": function}]})
                         }
-                        _ => json!({"tool_calls": [{"index": 0, "function": {"arguments": token}}]}),
+                        _ => {
+                            json!({"tool_calls": [{"index": 0, "function": {"arguments": token}}]})
+                        }
                     };
                 }
                 self.envelope(vec![choice], position)
@@ -179,13 +220,21 @@ impl Job {
         if !usage_rides_along && self.include_usage && !self.usage().is_null() {
             events.push(self.envelope(Vec::new(), 0));
         }
-        for event in events.iter_mut().filter(|event| usage_rides_along || event["choices"][0].is_null()) {
+        for event in events
+            .iter_mut()
+            .filter(|event| usage_rides_along || event["choices"][0].is_null())
+        {
             event["usage"] = self.usage();
             if self.fault == Some(Fault::Loop) {
-                event["timings"] = json!({"draft_n": self.length, "draft_n_accepted": self.length / 2});
+                event["timings"] =
+                    json!({"draft_n": self.length, "draft_n_accepted": self.length / 2});
             }
         }
-        events.iter().map(|event| self.frame(event)).collect::<String>() + self.done()
+        events
+            .iter()
+            .map(|event| self.frame(event))
+            .collect::<String>()
+            + self.done()
     }
 
     fn finishes_with_token(&self) -> bool {
@@ -194,11 +243,24 @@ impl Job {
                 || (self.dialect, self.api) == (Dialect::Sglang, Api::Completions))
     }
 
-    fn choice(&self, index: usize, text: &str, is_first: bool, finish_reason: Option<&str>) -> Value {
+    fn choice(
+        &self,
+        index: usize,
+        text: &str,
+        is_first: bool,
+        finish_reason: Option<&str>,
+    ) -> Value {
         let echoed = self.echo && is_first;
-        let text = [if echoed { &self.prompts[index / self.n].text } else { "" }, text].concat();
-        let mut choice =
-            json!({"index": index, "logprobs": self.scores(&text, echoed), "finish_reason": finish_reason});
+        let text = [
+            if echoed {
+                &self.prompts[index / self.n].text
+            } else {
+                ""
+            },
+            text,
+        ]
+        .concat();
+        let mut choice = json!({"index": index, "logprobs": self.scores(&text, echoed), "finish_reason": finish_reason});
         let message = json!({"role": "assistant", "content": text});
         match (self.api, self.dialect) {
             (Api::Completions, _) => choice["text"] = text.into(),
@@ -217,12 +279,20 @@ impl Job {
         if !self.logprobs || text.is_empty() {
             return Value::Null;
         }
-        let tokens: Vec<String> = text.split_whitespace().map(|word| format!(" {word}")).collect();
+        let tokens: Vec<String> = text
+            .split_whitespace()
+            .map(|word| format!(" {word}"))
+            .collect();
         // A word tells its position, since no two of a reply are likely to be alike.
         let alternatives = |token: &String| -> Vec<(String, f64)> {
-            let known = self.distributions.iter().find(|next| words::spell(next[0].0) == *token);
+            let known = self
+                .distributions
+                .iter()
+                .find(|next| words::spell(next[0].0) == *token);
             known.map_or(vec![(token.clone(), -1.5)], |next| {
-                next.iter().map(|&(id, logprob)| (words::spell(id), logprob)).collect()
+                next.iter()
+                    .map(|&(id, logprob)| (words::spell(id), logprob))
+                    .collect()
             })
         };
         if self.api != Api::Completions || self.dialect.is_llama() {
@@ -234,10 +304,11 @@ impl Job {
             };
             return json!({"content": tokens.iter().map(with_top).collect::<Vec<_>>()});
         }
-        let scored = || (0..tokens.len()).map(|at| Some(&tokens[at]).filter(|_| at > 0 || !from_prompt));
-        let offsets = tokens
-            .iter()
-            .scan(0, |offset, token| Some(std::mem::replace(offset, *offset + token.len() as i64)));
+        let scored =
+            || (0..tokens.len()).map(|at| Some(&tokens[at]).filter(|_| at > 0 || !from_prompt));
+        let offsets = tokens.iter().scan(0, |offset, token| {
+            Some(std::mem::replace(offset, *offset + token.len() as i64))
+        });
         json!({
             "tokens": tokens,
             "token_logprobs": scored().map(|token| token.map(|token| alternatives(token)[0].1)).collect::<Vec<_>>(),
@@ -248,7 +319,9 @@ impl Job {
 
     fn envelope(&self, mut choices: Vec<Value>, position: usize) -> Value {
         if self.dialect == Dialect::AiToolkit {
-            choices.iter_mut().for_each(|choice| choice["index"] = position.into());
+            choices
+                .iter_mut()
+                .for_each(|choice| choice["index"] = position.into());
             return json!({"id": format!("chat.id.{position}"), "created": 1, "choices": choices, "usage": null});
         }
         let object = match (self.api, self.stream) {
@@ -257,10 +330,10 @@ impl Job {
             _ => "text_completion",
         };
         let id = format!("sim-{}", self.number);
-        let mut envelope =
-            json!({"id": id, "object": object, "created": 1, "model": self.model, "choices": choices});
+        let mut envelope = json!({"id": id, "object": object, "created": 1, "model": self.model, "choices": choices});
         if (self.dialect, self.api) == (Dialect::Ollama, Api::Completions) {
-            envelope["usage"] = json!({"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0});
+            envelope["usage"] =
+                json!({"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0});
         }
         envelope
     }
@@ -282,7 +355,10 @@ impl Job {
             (Api::OllamaGenerate, _) => format!("{event}\n"),
             (_, Some(name)) => format!("event: {name}\ndata: {event}\n\n"),
             _ if self.fault == Some(Fault::OddFraming) => {
-                format!(": still here\r\n\r\ndata:{{\r\ndata:{}\r\n\r\n", &event.to_string()[1..])
+                format!(
+                    ": still here\r\n\r\ndata:{{\r\ndata:{}\r\n\r\n",
+                    &event.to_string()[1..]
+                )
             }
             _ => format!("data: {event}\n\n"),
         }

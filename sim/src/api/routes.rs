@@ -26,7 +26,12 @@ pub(crate) fn router(options: Options) -> Router {
         .with_state(Arc::new(Engine::new(options)))
 }
 
-async fn handle(State(engine): State<Arc<Engine>>, uri: Uri, headers: HeaderMap, bytes: Bytes) -> Response {
+async fn handle(
+    State(engine): State<Arc<Engine>>,
+    uri: Uri,
+    headers: HeaderMap,
+    bytes: Bytes,
+) -> Response {
     use Dialect::{AiToolkit, OldLlama, Ollama};
     let (arrived, dialect) = (Instant::now(), engine.options.dialect);
     let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
@@ -45,13 +50,23 @@ async fn handle(State(engine): State<Arc<Engine>>, uri: Uri, headers: HeaderMap,
         }
         ("/completion" | "/infill", Dialect::Llama) => {
             let last = json!({"content": "", "stop": true, "model": engine.options.model, "tokens_evaluated": 3, "tokens_predicted": 1});
-            let events = format!("data: {}\n\ndata: {last}\n\n", json!({"content": " a", "stop": false}));
-            return if body["stream"] == true { events } else { last.to_string() }.into_response();
+            let events = format!(
+                "data: {}\n\ndata: {last}\n\n",
+                json!({"content": " a", "stop": false})
+            );
+            return if body["stream"] == true {
+                events
+            } else {
+                last.to_string()
+            }
+            .into_response();
         }
         ("/metrics", _) => return metrics(&engine).into_response(),
         (path, _) => return dialect.answer(answer_at_once(&engine, path, &body).map(Json)),
     };
-    let headers = headers.iter().map(|(name, value)| (name.as_str(), value.to_str().ok()));
+    let headers = headers
+        .iter()
+        .map(|(name, value)| (name.as_str(), value.to_str().ok()));
     *engine.latest.lock() = (headers.collect(), bytes);
     match Job::read(&engine, api, &body) {
         Ok(job) => reply::respond(engine, job, arrived).await,
@@ -73,14 +88,14 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             })
         }
         ("/v1/models", _) => {
-            let mut model =
-                json!({"id": options.model, "object": "model", "created": 1, "owned_by": dialect.owner()});
+            let mut model = json!({"id": options.model, "object": "model", "created": 1, "owned_by": dialect.owner()});
             match dialect {
                 Llama => {
                     model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_ctx": options.context, "n_params": options.parameters})
                 }
                 OldLlama => {
-                    model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_params": options.parameters})
+                    model["meta"] =
+                        json!({"n_vocab": words::VOCABULARY, "n_params": options.parameters})
                 }
                 Ollama => model["id"] = tagged.into(),
                 AiToolkit => {}
@@ -95,15 +110,23 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             json!({"object": "list", "data": Vec::from_iter([model].into_iter().chain(pulled))})
         }
         ("/api/pull", Ollama) => {
-            engine.pulled.lock().extend(body["model"].as_str().map(str::to_owned));
+            engine
+                .pulled
+                .lock()
+                .extend(body["model"].as_str().map(str::to_owned));
             json!({"status": "success"})
         }
         ("/api/version", Ollama) => json!({"version": "sim"}),
-        ("/api/ps", Ollama) => json!({"models": [{"name": tagged, "context_length": options.context}]}),
+        ("/api/ps", Ollama) => {
+            json!({"models": [{"name": tagged, "context_length": options.context}]})
+        }
         ("/v1/embeddings", _) if dialect != AiToolkit => {
             let inputs = job::split(engine, &body["input"])?;
             let vector = |(index, input): (usize, &job::Prompt)| {
-                let embedding = [input.ids.len() as f64, input.ids.first().copied().unwrap_or(0).into()];
+                let embedding = [
+                    input.ids.len() as f64,
+                    input.ids.first().copied().unwrap_or(0).into(),
+                ];
                 json!({"object": "embedding", "index": index, "embedding": embedding})
             };
             let tokens: usize = inputs.iter().map(|input| input.ids.len()).sum();
@@ -111,10 +134,14 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
         }
         ("/v1/rerank", _) if !dialect.is_text_only() => {
-            let (query, documents) =
-                (job::split(engine, &body["query"])?, job::split(engine, &body["documents"])?);
-            let tokens: usize =
-                documents.iter().map(|document| query[0].ids.len() + document.ids.len()).sum();
+            let (query, documents) = (
+                job::split(engine, &body["query"])?,
+                job::split(engine, &body["documents"])?,
+            );
+            let tokens: usize = documents
+                .iter()
+                .map(|document| query[0].ids.len() + document.ids.len())
+                .sum();
             let results = (0..documents.len())
                 .map(|index| json!({"index": index, "relevance_score": 1.0 / (index + 1) as f64}));
             match dialect {
@@ -126,7 +153,10 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
         }
         (_, Ollama | AiToolkit) => return refuse(404, "not found"),
         ("/v1/messages/count_tokens", _) => json!({"input_tokens": words::encode(&render()).len()}),
-        (_, _) if path.strip_prefix("/v1/responses/") == Some(&format!("resp_{}", std::process::id())) => {
+        (_, _)
+            if path.strip_prefix("/v1/responses/")
+                == Some(&format!("resp_{}", std::process::id())) =>
+        {
             json!({"object": "response", "status": "completed"})
         }
         ("/health", _) => json!({"status": "ok"}),
@@ -163,11 +193,25 @@ fn metrics(engine: &Engine) -> String {
             "llamacpp:tokens_predicted_total",
             "llamacpp:prompt_tokens_cached_total",
         ],
-        Dialect::Sglang => {
-            ["sglang:num_running_reqs", "sglang:generation_tokens_total", "sglang:cached_tokens_total"]
-        }
-        _ => ["vllm:num_requests_running", "vllm:generation_tokens_total", "vllm:prefix_cache_hits_total"],
+        Dialect::Sglang => [
+            "sglang:num_running_reqs",
+            "sglang:generation_tokens_total",
+            "sglang:cached_tokens_total",
+        ],
+        _ => [
+            "vllm:num_requests_running",
+            "vllm:generation_tokens_total",
+            "vllm:prefix_cache_hits_total",
+        ],
     };
-    let values = [&engine.running, &engine.generated_tokens, &engine.cache_hit_tokens];
-    names.iter().zip(values).map(|(name, value)| format!("{name} {}\n", value.load(Relaxed))).collect()
+    let values = [
+        &engine.running,
+        &engine.generated_tokens,
+        &engine.cache_hit_tokens,
+    ];
+    names
+        .iter()
+        .zip(values)
+        .map(|(name, value)| format!("{name} {}\n", value.load(Relaxed)))
+        .collect()
 }

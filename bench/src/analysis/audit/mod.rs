@@ -26,18 +26,27 @@ pub(super) fn objection(baseline: Entry, other: Entry, metric: Metric) -> Option
         .into_iter()
         .chain(alone(other))
         .chain(alone(baseline))
-        .chain([baseline, other].into_iter().flat_map(|entry| whole_run(entry.run)))
+        .chain(
+            [baseline, other]
+                .into_iter()
+                .flat_map(|entry| whole_run(entry.run)),
+        )
         .find(|warning| warning.withholds.contains(&metric))
 }
 
 /// Likewise, of one backend by itself.
 pub(super) fn own_objection(entry: Entry, metric: Metric) -> Option<Warning> {
-    alone(entry).into_iter().chain(whole_run(entry.run)).find(|warning| warning.withholds.contains(&metric))
+    alone(entry)
+        .into_iter()
+        .chain(whole_run(entry.run))
+        .find(|warning| warning.withholds.contains(&metric))
 }
 
 pub(super) fn whole_run(run: &Run) -> Vec<Warning> {
-    let named =
-        |fault: &Warning| Warning { message: format!("{}: {}", run.label, fault.message), ..fault.clone() };
+    let named = |fault: &Warning| Warning {
+        message: format!("{}: {}", run.label, fault.message),
+        ..fault.clone()
+    };
     let incidents = run.incidents.iter().map(|incident| {
         let kind = match incident.kind {
             IncidentKind::GaveUp => Kind::Failures,
@@ -46,7 +55,11 @@ pub(super) fn whole_run(run: &Run) -> Vec<Warning> {
         };
         // The failures themselves withhold the verdicts that they touch.
         let warning = Warning::of_run(kind, incident.message.clone(), false);
-        Warning { backend: Some(incident.backend.clone()), load: Some(incident.load), ..warning }
+        Warning {
+            backend: Some(incident.backend.clone()),
+            load: Some(incident.load),
+            ..warning
+        }
     });
     run.faults.iter().map(named).chain(incidents).collect()
 }
@@ -57,25 +70,38 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
     let facts = run.facts(name);
     let mut warnings = Vec::new();
     let mut warn = |kind, count: u64, of: u64, what: String| {
-        let warning =
-            Warning::new(kind, cell, format!("{name} ({load}): {count} of {of} requests {what}"), false);
+        let warning = Warning::new(
+            kind,
+            cell,
+            format!("{name} ({load}): {count} of {of} requests {what}"),
+            false,
+        );
         let flaw = match kind {
             Kind::OutputLength if users(&load) == Some(1) => Flaw::OutputLengths,
             _ => Flaw::UnequalWork,
         };
         if count > 0 {
-            warnings.push(if count * WITHHOLD_ONE_IN >= of { warning.voiding(flaw) } else { warning });
+            warnings.push(if count * WITHHOLD_ONE_IN >= of {
+                warning.voiding(flaw)
+            } else {
+                warning
+            });
         }
     };
-    let causes =
-        cell.failures.iter().map(|(cause, (count, message))| format!("{count}× {cause}: {message:.200}"));
+    let causes = cell
+        .failures
+        .iter()
+        .map(|(cause, (count, message))| format!("{count}× {cause}: {message:.200}"));
     warn(
         Kind::Failures,
         cell.failed(),
         cell.requests,
         format!("failed ({})", causes.collect::<Vec<_>>().join("; ")),
     );
-    let Mismatches { count, example: (sent, seen) } = cell.prompt_lengths;
+    let Mismatches {
+        count,
+        example: (sent, seen),
+    } = cell.prompt_lengths;
     warn(
         Kind::PromptLength,
         count,
@@ -87,7 +113,10 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
     );
     // Live traffic stops when it likes and is meant to hit caches.
     if run.has_rounds {
-        let Mismatches { count, example: (asked, seen) } = cell.output_lengths;
+        let Mismatches {
+            count,
+            example: (asked, seen),
+        } = cell.output_lengths;
         let hint = if facts.is_some_and(|facts| facts.ignores_eos_setting) {
             ": this engine ignores `ignore_eos`, and stops where the model does"
         } else {
@@ -97,11 +126,17 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
             Kind::OutputLength,
             count,
             ok,
-            format!("had another output length than was asked for, such as {seen} tokens for {asked}{hint}"),
+            format!(
+                "had another output length than was asked for, such as {seen} tokens for {asked}{hint}"
+            ),
         );
-        let uncounted = "came with no token counts, so their lengths are unchecked; pass --tokenizer";
+        let uncounted =
+            "came with no token counts, so their lengths are unchecked; pass --tokenizer";
         warn(Kind::OutputLength, cell.uncounted, ok, uncounted.to_owned());
-        let Mismatches { count, example: (planned, seen) } = cell.cache_hits;
+        let Mismatches {
+            count,
+            example: (planned, seen),
+        } = cell.cache_hits;
         warn(
             Kind::CacheHits,
             count,
@@ -113,7 +148,10 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
         );
     }
     if facts.is_some_and(|facts| facts.always_caches)
-        && run.manifest.as_ref().is_some_and(|manifest| manifest.repeats_prompts)
+        && run
+            .manifest
+            .as_ref()
+            .is_some_and(|manifest| manifest.repeats_prompts)
     {
         let message = format!(
             "{name} gets the file's prompts more than once, and its prefix cache can be neither turned off \
@@ -131,7 +169,8 @@ pub(super) fn alone(entry: Entry) -> Vec<Warning> {
     }
     warnings.extend(load::warnings(entry));
     if (1..SAMPLES_FOR_P99).contains(&ok) {
-        let message = format!("{name}: too few samples for a p99, which needs {SAMPLES_FOR_P99} at a load");
+        let message =
+            format!("{name}: too few samples for a p99, which needs {SAMPLES_FOR_P99} at a load");
         warnings.push(Warning::new(Kind::FewSamples, cell, message, false).at_any_load());
     }
     warnings

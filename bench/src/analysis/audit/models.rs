@@ -7,10 +7,17 @@ const SAME_SIZE: f64 = 1.25;
 
 pub(super) fn difference(a: &BackendFacts, b: &BackendFacts) -> Option<String> {
     // Engines pad a vocabulary by a few hundred ids.
-    if let Some((x, y)) = a.vocabulary.zip(b.vocabulary).filter(|(x, y)| x.abs_diff(*y) > 1024) {
+    if let Some((x, y)) = a
+        .vocabulary
+        .zip(b.vocabulary)
+        .filter(|(x, y)| x.abs_diff(*y) > 1024)
+    {
         return Some(format!("their vocabularies have {x} and {y} tokens"));
     }
-    let sizes = a.parameters.zip(b.parameters).map(|(x, y)| (x as f64 / 1e6, y as f64 / 1e6));
+    let sizes = a
+        .parameters
+        .zip(b.parameters)
+        .map(|(x, y)| (x as f64 / 1e6, y as f64 / 1e6));
     if let Some((x, y)) = sizes.filter(|(x, y)| x.max(*y) > SAME_SIZE * x.min(*y)) {
         return Some(format!("they have {x:.0}M and {y:.0}M parameters"));
     }
@@ -26,17 +33,26 @@ pub(super) fn difference(a: &BackendFacts, b: &BackendFacts) -> Option<String> {
 
 /// A model's name without its folder, publisher, file type and quantization.
 fn family(name: &str) -> String {
-    let name = name.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or(name).to_lowercase();
+    let name = name
+        .rsplit(['/', '\\'])
+        .find(|part| !part.is_empty())
+        .unwrap_or(name)
+        .to_lowercase();
     let is_packaging = |word: &str| {
         let quantization = word
             .trim_start_matches('i')
             .strip_prefix('q')
             .is_some_and(|rest| rest.starts_with(|digit: char| digit.is_ascii_digit()));
         quantization
-            || ["gguf", "latest", "f16", "f32", "bf16", "fp16", "fp8", "awq", "gptq", "int4", "int8"]
-                .contains(&word)
+            || [
+                "gguf", "latest", "f16", "f32", "bf16", "fp16", "fp8", "awq", "gptq", "int4",
+                "int8",
+            ]
+            .contains(&word)
     };
-    let words: Vec<&str> = name.split(|character: char| !character.is_alphanumeric()).collect();
+    let words: Vec<&str> = name
+        .split(|character: char| !character.is_alphanumeric())
+        .collect();
     words
         .iter()
         .enumerate()
@@ -56,7 +72,11 @@ mod tests {
             "smollm2:135m-instruct-fp16",
             "smollm2-135m-instruct:latest",
         ] {
-            assert_eq!(family(name), family("HuggingFaceTB/SmolLM2-135M-Instruct"), "{name}");
+            assert_eq!(
+                family(name),
+                family("HuggingFaceTB/SmolLM2-135M-Instruct"),
+                "{name}"
+            );
         }
         assert_ne!(family("Qwen/Qwen3-8B"), family("Qwen/Qwen3-14B"));
     }

@@ -12,8 +12,18 @@ const SAME_PACKING: f64 = 1.1;
 /// Whether requests with the same numbers had the same words.
 pub(in crate::analysis) fn have_same_prompts(baseline: Entry, other: Entry) -> bool {
     let source = |entry: Entry| {
-        let Manifest { fingerprint, profile, skipped_rows, cache_use, .. } = entry.run.manifest.as_ref()?;
-        let step = profile.load.steps().iter().position(|&load| load == entry.cell.load)?;
+        let Manifest {
+            fingerprint,
+            profile,
+            skipped_rows,
+            cache_use,
+            ..
+        } = entry.run.manifest.as_ref()?;
+        let step = profile
+            .load
+            .steps()
+            .iter()
+            .position(|&load| load == entry.cell.load)?;
         (*cache_use != Some(CacheUse::WithinMarkedRounds))
             .then(|| (fingerprint.clone(), *skipped_rows, profile.seed, step))
     };
@@ -24,8 +34,15 @@ pub(in crate::analysis) fn have_same_prompts(baseline: Entry, other: Entry) -> b
 /// Of two runs with one fingerprint.
 fn method_difference(baseline: Entry, other: Entry) -> Option<&'static str> {
     let reuses = |entry: Entry| {
-        let cache_use = entry.run.manifest.as_ref().and_then(|manifest| manifest.cache_use);
-        matches!(cache_use, Some(CacheUse::WithinRounds | CacheUse::WithinMarkedRounds))
+        let cache_use = entry
+            .run
+            .manifest
+            .as_ref()
+            .and_then(|manifest| manifest.cache_use);
+        matches!(
+            cache_use,
+            Some(CacheUse::WithinRounds | CacheUse::WithinMarkedRounds)
+        )
     };
     [
         (
@@ -49,13 +66,22 @@ pub(in crate::analysis) fn together(baseline: Entry, other: Entry) -> Vec<Warnin
     };
     if !std::ptr::eq(baseline.run, other.run) {
         let (a, b) = (&baseline.run.label, &other.run.label);
-        match baseline.run.manifest.as_ref().zip(other.run.manifest.as_ref()) {
+        match baseline
+            .run
+            .manifest
+            .as_ref()
+            .zip(other.run.manifest.as_ref())
+        {
             None => warn(
                 Kind::WorkloadMismatch,
-                format!("{a} and {b} cannot be paired: without run.json there is no workload fingerprint"),
+                format!(
+                    "{a} and {b} cannot be paired: without run.json there is no workload fingerprint"
+                ),
                 true,
             ),
-            Some((x, y)) if (&x.fingerprint, x.skipped_rows) != (&y.fingerprint, y.skipped_rows) => {
+            Some((x, y))
+                if (&x.fingerprint, x.skipped_rows) != (&y.fingerprint, y.skipped_rows) =>
+            {
                 warn(
                     Kind::WorkloadMismatch,
                     format!(
@@ -66,7 +92,11 @@ pub(in crate::analysis) fn together(baseline: Entry, other: Entry) -> Vec<Warnin
                 );
             }
             Some(_) if let Some(how) = method_difference(baseline, other) => {
-                warn(Kind::WorkloadMismatch, format!("{a} and {b} are not paired: {how}"), true);
+                warn(
+                    Kind::WorkloadMismatch,
+                    format!("{a} and {b} are not paired: {how}"),
+                    true,
+                );
             }
             Some((x, y)) if x.profile.seed != y.profile.seed => {
                 warn(
@@ -92,12 +122,16 @@ pub(in crate::analysis) fn together(baseline: Entry, other: Entry) -> Vec<Warnin
     }
     // Catches a difference where the bench could not know the length that it sent.
     let totals = baseline.cell.rounds.iter().filter_map(|(number, a)| {
-        let b = other.cell.rounds.get(number).filter(|b| a.ok == b.ok && a.is_complete && b.is_complete)?;
+        let b = other
+            .cell
+            .rounds
+            .get(number)
+            .filter(|b| a.ok == b.ok && a.is_complete && b.is_complete)?;
         a.prompt_tokens.zip(b.prompt_tokens).filter(|(a, b)| a != b)
     });
-    let is_unexplained = [baseline, other]
-        .iter()
-        .all(|entry| entry.cell.prompt_lengths.count + entry.cell.failed() + entry.cell.cancelled == 0);
+    let is_unexplained = [baseline, other].iter().all(|entry| {
+        entry.cell.prompt_lengths.count + entry.cell.failed() + entry.cell.cancelled == 0
+    });
     if have_same_prompts(baseline, other)
         && is_unexplained
         && let Some((a, b)) = totals.max_by_key(|(a, b)| a.abs_diff(*b))
@@ -106,26 +140,42 @@ pub(in crate::analysis) fn together(baseline: Entry, other: Entry) -> Vec<Warnin
             "{second} counted {b} prompt tokens in a round where {first} counted {a}: their templates or \
              tokenizers differ"
         );
-        warn(Kind::PromptLength, message, a.abs_diff(b) * WITHHOLD_ONE_IN >= a);
+        warn(
+            Kind::PromptLength,
+            message,
+            a.abs_diff(b) * WITHHOLD_ONE_IN >= a,
+        );
     }
     let shared_rounds = other.cell.rounds.iter().filter(|(number, round)| {
-        round.is_complete && baseline.cell.rounds.get(number).is_some_and(|round| round.is_complete)
+        round.is_complete
+            && baseline
+                .cell
+                .rounds
+                .get(number)
+                .is_some_and(|round| round.is_complete)
     });
     if shared_rounds.count() < 2 {
         warn(
             Kind::FewSamples,
-            format!("{first} and {second} have fewer than two rounds in common, which gives no interval"),
+            format!(
+                "{first} and {second} have fewer than two rounds in common, which gives no interval"
+            ),
             false,
         );
     }
-    let packing = baseline.cell.tokens_per_event().zip(other.cell.tokens_per_event());
+    let packing = baseline
+        .cell
+        .tokens_per_event()
+        .zip(other.cell.tokens_per_event());
     if let Some((a, b)) = packing.filter(|(a, b)| a.max(*b) > SAME_PACKING * a.min(*b)) {
         let message = format!(
             "{second} sends {b:.1} tokens an event and {first} {a:.1} ({}), so their ITLs are not compared; see TPOT",
             other.cell.load
         );
-        warnings
-            .push(Warning::new(Kind::TokenPacking, other.cell, message, false).voiding(Flaw::TokenPacking));
+        warnings.push(
+            Warning::new(Kind::TokenPacking, other.cell, message, false)
+                .voiding(Flaw::TokenPacking),
+        );
     }
     warnings
 }

@@ -14,8 +14,15 @@ pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32
     if open.is_empty() {
         return Ok(None);
     }
-    let size = stated
-        .map_or_else(|| infer(open.iter().map(|sizes| (sizes.prompt, sizes.blocks.len() as u32))), Ok)?;
+    let size = stated.map_or_else(
+        || {
+            infer(
+                open.iter()
+                    .map(|sizes| (sizes.prompt, sizes.blocks.len() as u32)),
+            )
+        },
+        Ok,
+    )?;
     open.iter_mut().for_each(|sizes| sizes.block_tokens = size);
     Ok(Some(size))
 }

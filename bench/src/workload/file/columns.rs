@@ -58,8 +58,14 @@ const ROLES: &[(Role, &str)] = &[
     (Role::Messages, "messages"),
     (Role::Conversation, "conversations conversation"),
     (Role::Turns, "turns"),
-    (Role::Prompt, "prompt prompt_token_ids input_ids text_input prompt_text"),
-    (Role::Question, "question instruction problem problem_statement query inputs article document"),
+    (
+        Role::Prompt,
+        "prompt prompt_token_ids input_ids text_input prompt_text",
+    ),
+    (
+        Role::Question,
+        "question instruction problem problem_statement query inputs article document",
+    ),
     (Role::Text, "text token_ids tokens texts"),
     (Role::Input, "input"),
     (Role::Context, "context passage"),
@@ -85,14 +91,20 @@ const ROLES: &[(Role, &str)] = &[
     ),
     (Role::Hashes, "hash_ids"),
     (Role::BlockTokens, "block_tokens block_size"),
-    (Role::Time, "at timestamp timestamp_s timestamp_ms timestamp_us timestamp_ns arrival_time time"),
+    (
+        Role::Time,
+        "at timestamp timestamp_s timestamp_ms timestamp_us timestamp_ns arrival_time time",
+    ),
     (Role::Delay, "delay delay_ms"),
     (Role::Session, "session_id"),
     (Role::Body, "body"),
     (Role::Url, "url"),
     (Role::Model, "model"),
     (Role::Format, "format"),
-    (Role::Unsendable, "audio audios audio_url video videos video_url"),
+    (
+        Role::Unsendable,
+        "audio audios audio_url video videos video_url",
+    ),
     // OpenAI's.
     (
         Role::Field,
@@ -121,13 +133,21 @@ const ROLES: &[(Role, &str)] = &[
 
 /// A role, and the name's place among those that have it. Case and separators do not count.
 pub(super) fn role_of(name: &str, chosen: Option<&str>) -> (Role, usize) {
-    let letters = |name: &str| name.to_lowercase().replace(|it: char| !it.is_alphanumeric(), "");
+    let letters = |name: &str| {
+        name.to_lowercase()
+            .replace(|it: char| !it.is_alphanumeric(), "")
+    };
     let wanted = letters(name);
     if chosen.is_some_and(|chosen| letters(chosen) == wanted) {
         return (Role::Chosen, 0);
     }
     let place = |&(role, names): &(Role, &str)| {
-        Some((role, names.split_whitespace().position(|known| letters(known) == wanted)?))
+        Some((
+            role,
+            names
+                .split_whitespace()
+                .position(|known| letters(known) == wanted)?,
+        ))
     };
     ROLES.iter().find_map(place).unwrap_or((Role::Other, 0))
 }
@@ -147,17 +167,26 @@ pub(super) type Members<'a> = IndexMap<std::borrow::Cow<'a, str>, &'a RawValue>;
 impl Columns {
     /// Nulls are left out.
     pub(super) fn read<'a>(&mut self, members: &'a Members<'a>, chosen: Option<&str>) -> Cells<'a> {
-        let cells = members.iter().filter(|(_, value)| value.get() != "null").map(|(name, &value)| {
-            let (role, rank) = self.roles.get(&**name).copied().unwrap_or_else(|| {
-                let found = role_of(name, chosen);
-                if self.roles.len() < MAX_REMEMBERED {
-                    self.roles.insert(name.to_string(), found);
-                    self.unused.extend((found.0 == Role::Other).then(|| name.to_string()));
+        let cells = members
+            .iter()
+            .filter(|(_, value)| value.get() != "null")
+            .map(|(name, &value)| {
+                let (role, rank) = self.roles.get(&**name).copied().unwrap_or_else(|| {
+                    let found = role_of(name, chosen);
+                    if self.roles.len() < MAX_REMEMBERED {
+                        self.roles.insert(name.to_string(), found);
+                        self.unused
+                            .extend((found.0 == Role::Other).then(|| name.to_string()));
+                    }
+                    found
+                });
+                Cell {
+                    name,
+                    value,
+                    role,
+                    rank,
                 }
-                found
             });
-            Cell { name, value, role, rank }
-        });
         Cells(cells.collect())
     }
 }
@@ -184,8 +213,13 @@ impl<'a> Cells<'a> {
 
     /// The best that holds text which is not blank.
     pub(super) fn text(&self, role: Role) -> Option<String> {
-        let texts = self.all(role).filter_map(|cell| Some((cell.rank, cell.text()?)));
-        texts.filter(|(_, text)| !text.trim().is_empty()).min().map(|(_, text)| text)
+        let texts = self
+            .all(role)
+            .filter_map(|cell| Some((cell.rank, cell.text()?)));
+        texts
+            .filter(|(_, text)| !text.trim().is_empty())
+            .min()
+            .map(|(_, text)| text)
     }
 
     pub(super) fn count(&self, role: Role) -> Result<Option<u32>, String> {
@@ -193,7 +227,13 @@ impl<'a> Cells<'a> {
     }
 
     pub(super) fn names(&self) -> String {
-        Vec::from_iter(self.0.iter().map(|cell| format!("{:.40}", cell.name)).take(20)).join(", ")
+        Vec::from_iter(
+            self.0
+                .iter()
+                .map(|cell| format!("{:.40}", cell.name))
+                .take(20),
+        )
+        .join(", ")
     }
 }
 
@@ -203,40 +243,52 @@ impl<'a> Cell<'a> {
     }
 
     pub(super) fn parse<T: Deserialize<'a>>(self, kind: &str) -> Result<T, String> {
-        serde_json::from_str(self.value.get()).map_err(|_| format!("`{}` must be {kind}", self.name))
+        serde_json::from_str(self.value.get())
+            .map_err(|_| format!("`{}` must be {kind}", self.name))
     }
 
     /// pandas writes whole numbers as `12.0`, and some tools quote them.
     pub(super) fn count(self) -> Result<u32, String> {
         let (name, raw) = (self.name, self.value.get());
         let number = raw.trim_matches('"').parse::<f64>().ok();
-        let whole =
-            number.filter(|number| number.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(number));
-        whole
-            .map(|number| number as u32)
-            .ok_or_else(|| format!("`{name}` is {raw:.40}, not a whole number from 0 to {MAX_TOKENS}"))
+        let whole = number
+            .filter(|number| number.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(number));
+        whole.map(|number| number as u32).ok_or_else(|| {
+            format!("`{name}` is {raw:.40}, not a whole number from 0 to {MAX_TOKENS}")
+        })
     }
 }
 
 pub(super) fn request_fields(row: &Cells) -> Fields {
     let field = |cell: Cell| {
         // Fine-tuning sets keep their tools as JSON in a string.
-        let inner =
-            cell.text().filter(|_| cell.name == "tools").and_then(|text| RawValue::from_string(text).ok());
+        let inner = cell
+            .text()
+            .filter(|_| cell.name == "tools")
+            .and_then(|text| RawValue::from_string(text).ok());
         (
             cell.name.trim().to_lowercase().replace([' ', '-'], "_"),
             inner.unwrap_or_else(|| cell.value.to_owned()),
         )
     };
-    row.all(Role::Field).filter(|cell| cell.value.get() != "\"\"").map(field).collect()
+    row.all(Role::Field)
+        .filter(|cell| cell.value.get() != "\"\"")
+        .map(field)
+        .collect()
 }
 
 pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
     let read = |cell: Cell| {
-        let millis = cell.parse::<f64>("").ok().filter(|millis| (0.0..=MAX_DELAY_MS).contains(millis));
+        let millis = cell
+            .parse::<f64>("")
+            .ok()
+            .filter(|millis| (0.0..=MAX_DELAY_MS).contains(millis));
         millis
             .map(|millis| Duration::from_secs_f64(millis / 1e3))
-            .ok_or(format!("`{}` must be milliseconds, up to a day's", cell.name))
+            .ok_or(format!(
+                "`{}` must be milliseconds, up to a day's",
+                cell.name
+            ))
     };
     row.get(Role::Delay).map(read).transpose()
 }

@@ -10,14 +10,17 @@ use super::{Fault, Rows, unreadable};
 /// An array of rows, an object that holds one, or a lone row.
 pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> {
     let mut text = String::new();
-    reader.read_to_string(&mut text).map_err(|error| (1, unreadable(&error)))?;
-    let invalid = |error: serde_json::Error| (error.line() as u32, format!("is not valid JSON: {error}"));
+    reader
+        .read_to_string(&mut text)
+        .map_err(|error| (1, unreadable(&error)))?;
+    let invalid =
+        |error: serde_json::Error| (error.line() as u32, format!("is not valid JSON: {error}"));
     let mut array = text.trim();
     if array.starts_with('{') {
         let members: Members = serde_json::from_str(&text).map_err(invalid)?;
-        let mut lists = members
-            .iter()
-            .filter(|(name, value)| value.get().starts_with('[') && role_of(name, None).0 == Role::Other);
+        let mut lists = members.iter().filter(|(name, value)| {
+            value.get().starts_with('[') && role_of(name, None).0 == Role::Other
+        });
         let Some((_, list)) = lists.next().filter(|_| lists.next().is_none()) else {
             return rows.read_json(1, array).map_err(|problem| (1, problem));
         };
@@ -31,7 +34,8 @@ pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> 
         let offset = element.as_ptr() as usize - text.as_ptr() as usize;
         line += text[counted..offset].matches('\n').count() as u32;
         counted = offset;
-        rows.read_json(line, element).map_err(|problem| (line, format!("entry {}: {problem}", index + 1)))?;
+        rows.read_json(line, element)
+            .map_err(|problem| (line, format!("entry {}: {problem}", index + 1)))?;
     }
     Ok(())
 }

@@ -62,7 +62,11 @@ pub(super) enum Content {
 
 impl From<Script> for Content {
     fn from(script: Script) -> Self {
-        Self::Literal(Box::new(Literal { script, lengths: Vec::new(), overlap: Default::default() }))
+        Self::Literal(Box::new(Literal {
+            script,
+            lengths: Vec::new(),
+            overlap: Default::default(),
+        }))
     }
 }
 
@@ -124,10 +128,22 @@ impl Rows<'_> {
         at: Option<Result<i64, String>>,
     ) -> Result<(), String> {
         if let Some(Ok(at)) = at {
-            self.times = Some(self.times.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
+            self.times = Some(
+                self.times
+                    .map_or((at, at), |(first, last)| (first.min(at), last.max(at))),
+            );
         }
-        let at_micros = if self.needs_times { at.ok_or("has no time, which `replay` needs")?? } else { 0 };
-        self.rows.push(Row { line, output, at_micros, content });
+        let at_micros = if self.needs_times {
+            at.ok_or("has no time, which `replay` needs")??
+        } else {
+            0
+        };
+        self.rows.push(Row {
+            line,
+            output,
+            at_micros,
+            content,
+        });
         Ok(())
     }
 
@@ -149,7 +165,10 @@ impl DataFile {
             columns: Columns::default(),
             clock: Clock::new(spec.time_unit),
             times: None,
-            images: Pictures { folder: path.with_file_name(""), checked: Default::default() },
+            images: Pictures {
+                folder: path.with_file_name(""),
+                checked: Default::default(),
+            },
             models: IndexSet::new(),
             sessions: HashMap::new(),
         };
@@ -160,23 +179,32 @@ impl DataFile {
         let extension = lower.extension().unwrap_or_default().to_string_lossy();
         let (format, partial) = match file.fill_buf().map_err(|error| whole(&error))? {
             [b'P', b'A', b'R', b'1', ..] => {
-                let wanted = super::demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
+                let wanted =
+                    super::demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
                 let (unread, digest) =
                     parquet::read(file.into_inner(), wanted, &mut rows).map_err(at_line)?;
                 (
                     "Parquet",
-                    Some((unread, digest)).filter(|_| unread > 0 || rows.rows.len() >= parquet::ENOUGH_ROWS),
+                    Some((unread, digest))
+                        .filter(|_| unread > 0 || rows.rows.len() >= parquet::ENOUGH_ROWS),
                 )
             }
             [0x1f, 0x8b, ..] => {
                 let packed = read_archive(file).map_err(|problem| whole(&problem))?;
                 (
-                    read_rows(decode_text(MultiGzDecoder::new(&packed[..])), &extension, &mut rows)
-                        .map_err(at_line)?,
+                    read_rows(
+                        decode_text(MultiGzDecoder::new(&packed[..])),
+                        &extension,
+                        &mut rows,
+                    )
+                    .map_err(at_line)?,
                     None,
                 )
             }
-            _ => (read_rows(decode_text(file), &extension, &mut rows).map_err(at_line)?, None),
+            _ => (
+                read_rows(decode_text(file), &extension, &mut rows).map_err(at_line)?,
+                None,
+            ),
         };
         if rows.rows.is_empty() {
             return Err(whole(&"holds no request"));
@@ -191,9 +219,12 @@ impl DataFile {
         let block_tokens = blocks::settle(&mut rows.rows, spec.block_tokens.map(u32::from))
             .map_err(|problem| whole(&problem))?;
         // A capture is written as requests end, not as they arrive.
-        rows.rows.sort_unstable_by_key(|row| (row.at_micros, row.line));
+        rows.rows
+            .sort_unstable_by_key(|row| (row.at_micros, row.line));
         let kept = in_batches(rows.rows, spec.batch_size());
-        let of_blocks = block_tokens.filter(|&size| size != blocks::USUAL).map_or(0, u64::from);
+        let of_blocks = block_tokens
+            .filter(|&size| size != blocks::USUAL)
+            .map_or(0, u64::from);
         Ok(Self {
             digest: partial.map_or_else(|| digest(&kept), |(_, digest)| digest) ^ of_blocks,
             rows: kept,
@@ -203,7 +234,9 @@ impl DataFile {
             unused_columns: rows.columns.unused,
             empty_rows: rows.empty,
             unread_rows: partial.map_or(0, |(unread, _)| unread),
-            span: span.filter(|_| !is_ambiguous).map(|micros| Duration::from_micros(micros as u64)),
+            span: span
+                .filter(|_| !is_ambiguous)
+                .map(|micros| Duration::from_micros(micros as u64)),
             name,
             format,
             block_tokens,
@@ -226,10 +259,16 @@ impl DataFile {
 /// Unpacks it once into nothing, so that one past the limit is refused before any row is kept.
 fn read_archive(mut file: impl Read) -> Result<Vec<u8>, String> {
     let mut packed = Vec::new();
-    file.read_to_end(&mut packed).map_err(|error| error.to_string())?;
-    match io::copy(&mut MultiGzDecoder::new(&packed[..]).take(MAX_UNPACKED_BYTES + 1), &mut io::sink()) {
+    file.read_to_end(&mut packed)
+        .map_err(|error| error.to_string())?;
+    match io::copy(
+        &mut MultiGzDecoder::new(&packed[..]).take(MAX_UNPACKED_BYTES + 1),
+        &mut io::sink(),
+    ) {
         Ok(..=MAX_UNPACKED_BYTES) => Ok(packed),
-        Ok(_) => Err("unpacks to more than the limit of 512 MiB; unpack it yourself to use it".to_owned()),
+        Ok(_) => Err(
+            "unpacks to more than the limit of 512 MiB; unpack it yourself to use it".to_owned(),
+        ),
         Err(error) => Err(format!("is not a whole gzip file: {error}")),
     }
 }
@@ -241,7 +280,11 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
     }
     let body_of = |row: &Row| match &row.content {
         Content::Literal(literal)
-            if let Script::Request { endpoint: Endpoint::Embeddings, body, .. } = &literal.script =>
+            if let Script::Request {
+                endpoint: Endpoint::Embeddings,
+                body,
+                ..
+            } = &literal.script =>
         {
             serde_json::from_str::<Value>(body.get())
                 .ok()
@@ -252,7 +295,8 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
     let (mut kept, mut rows) = (Vec::new(), rows.into_iter().peekable());
     while let Some(mut row) = rows.next() {
         if let Some(mut body) = body_of(&row) {
-            let others = std::iter::from_fn(|| body_of(&rows.next_if(|next| body_of(next).is_some())?));
+            let others =
+                std::iter::from_fn(|| body_of(&rows.next_if(|next| body_of(next).is_some())?));
             let inputs = [body.clone()].into_iter().chain(others).take(size as usize);
             body["input"] = inputs.map(|mut body| body["input"].take()).collect();
             row.content = Script::Request {
@@ -268,7 +312,11 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
     kept
 }
 
-fn read_rows(mut reader: impl BufRead, extension: &str, rows: &mut Rows) -> Result<&'static str, Fault> {
+fn read_rows(
+    mut reader: impl BufRead,
+    extension: &str,
+    rows: &mut Rows,
+) -> Result<&'static str, Fault> {
     let mut head = Vec::new();
     for line in 1..=HEAD_LINES {
         // A JSON array may be all on one line, of any length; its start is enough here.
@@ -283,15 +331,29 @@ fn read_rows(mut reader: impl BufRead, extension: &str, rows: &mut Rows) -> Resu
         }
     }
     if head.contains(&0) {
-        return Err((1, "is not a text file; save it as CSV, JSON, Parquet or plain text".to_owned()));
+        return Err((
+            1,
+            "is not a text file; save it as CSV, JSON, Parquet or plain text".to_owned(),
+        ));
     }
     let text = String::from_utf8_lossy(&head).into_owned();
-    let lines = || text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+    let lines = || {
+        text.split(['\n', '\r'])
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+    };
     let reader = io::Cursor::new(head).chain(reader);
-    let opening: String = text.chars().filter(|character| !character.is_whitespace()).take(3).collect();
+    let opening: String = text
+        .chars()
+        .filter(|character| !character.is_whitespace())
+        .take(3)
+        .collect();
     let is_json = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
 
-    let (chosen, is_table) = (rows.spec.column.as_deref(), matches!(extension, "csv" | "tsv"));
+    let (chosen, is_table) = (
+        rows.spec.column.as_deref(),
+        matches!(extension, "csv" | "tsv"),
+    );
     let is_json_lines = opening.starts_with("{\"")
         || extension.starts_with("json")
         || lines().any(|line| line.starts_with('{') && is_json(line));
@@ -301,12 +363,13 @@ fn read_rows(mut reader: impl BufRead, extension: &str, rows: &mut Rows) -> Resu
         || (extension == "json" && opening.starts_with("[\""))
     {
         json::read(reader, rows).map(|()| "JSON")
-    } else if let Some(header) =
-        sheet::Header::find(lines(), chosen).filter(|_| is_table || (chosen.is_some() && !is_json_lines))
+    } else if let Some(header) = sheet::Header::find(lines(), chosen)
+        .filter(|_| is_table || (chosen.is_some() && !is_json_lines))
     {
         sheet::read(reader, header, rows).map(|()| "CSV")
-    } else if let Some(layout) =
-        lines().filter(|line| !line.starts_with('{') && chosen.is_none()).find_map(table::Layout::from_header)
+    } else if let Some(layout) = lines()
+        .filter(|line| !line.starts_with('{') && chosen.is_none())
+        .find_map(table::Layout::from_header)
     {
         table::read(reader, &layout, rows).map(|()| "CSV trace")
     } else if is_json_lines || lines().all(|line| line.starts_with(['[', '"']) && is_json(line)) {
@@ -321,10 +384,16 @@ fn read_rows(mut reader: impl BufRead, extension: &str, rows: &mut Rows) -> Resu
         );
         Err((
             1,
-            format!("has no header that names {wanted}. Its columns are: {}", sheet::Header::guess(lines())),
+            format!(
+                "has no header that names {wanted}. Its columns are: {}",
+                sheet::Header::guess(lines())
+            ),
         ))
     } else {
-        each_line(reader, |number, line| rows.read_prompt(number, raw(line.trim()))).map(|()| "plain text")
+        each_line(reader, |number, line| {
+            rows.read_prompt(number, raw(line.trim()))
+        })
+        .map(|()| "plain text")
     }
 }
 
@@ -344,7 +413,10 @@ fn each_line(
         {
             0 => return Ok(()),
             MAX_LINE_BYTES => {
-                return Err((number + 1, "the line is longer than the limit of 64 MiB".to_owned()));
+                return Err((
+                    number + 1,
+                    "the line is longer than the limit of 64 MiB".to_owned(),
+                ));
             }
             _ => {}
         }
@@ -374,7 +446,9 @@ fn digest(rows: &[Row]) -> u64 {
                 .iter()
                 .chain(&sizes.blocks)
                 .for_each(|number| hasher.update(&number.to_le_bytes())),
-            Content::Literal(literal) => literal.script.visit_text(|text| hasher.update(text.as_bytes())),
+            Content::Literal(literal) => literal
+                .script
+                .visit_text(|text| hasher.update(text.as_bytes())),
         }
     }
     hasher.digest()

@@ -17,27 +17,50 @@ const MAX_PACKING: i64 = 1000;
 pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64), Fault> {
     let broken = |error| format!("cannot be read as Parquet: {error}");
     let table = SerializedFileReader::new(file).map_err(|error| (1, broken(error)))?;
-    for chunk in table.metadata().row_groups().iter().flat_map(|group| group.columns()) {
+    for chunk in table
+        .metadata()
+        .row_groups()
+        .iter()
+        .flat_map(|group| group.columns())
+    {
         let size = chunk.uncompressed_size();
         if size > MAX_UNPACKED_BYTES as i64 && size / MAX_PACKING > chunk.compressed_size() {
             return Err((
                 1,
-                format!("column {} unpacks to more than the limit of 512 MiB", chunk.column_path()),
+                format!(
+                    "column {} unpacks to more than the limit of 512 MiB",
+                    chunk.column_path()
+                ),
             ));
         }
     }
-    let (all, mut bytes, mut digest) = (table.metadata().file_metadata().num_rows() as u64, 0, Xxh3::new());
-    for (number, row) in
-        (1..).zip(table.get_row_iter(None).map_err(|error| (1, broken(error)))?.with_batch_size(64))
-    {
-        let holds_text = rows.rows.last().is_some_and(|row| matches!(row.content, Content::Literal(_)));
-        let is_enough =
-            holds_text && !rows.needs_times && (rows.rows.len() >= ENOUGH_ROWS || bytes >= ENOUGH_BYTES);
+    let (all, mut bytes, mut digest) = (
+        table.metadata().file_metadata().num_rows() as u64,
+        0,
+        Xxh3::new(),
+    );
+    for (number, row) in (1..).zip(
+        table
+            .get_row_iter(None)
+            .map_err(|error| (1, broken(error)))?
+            .with_batch_size(64),
+    ) {
+        let holds_text = rows
+            .rows
+            .last()
+            .is_some_and(|row| matches!(row.content, Content::Literal(_)));
+        let is_enough = holds_text
+            && !rows.needs_times
+            && (rows.rows.len() >= ENOUGH_ROWS || bytes >= ENOUGH_BYTES);
         if is_enough && rows.rows.len() as u64 >= wanted {
             return Ok((all.saturating_sub(u64::from(number) - 1), digest.digest()));
         }
-        let text = row.map_err(|error| (number, broken(error)))?.to_json_value().to_string();
-        rows.read_json(number, &text).map_err(|problem| (number, problem))?;
+        let text = row
+            .map_err(|error| (number, broken(error)))?
+            .to_json_value()
+            .to_string();
+        rows.read_json(number, &text)
+            .map_err(|problem| (number, problem))?;
         if !is_enough {
             bytes += text.len();
             digest.update(text.as_bytes());

@@ -21,13 +21,18 @@ impl Pictures {
         let mut urls = Vec::new();
         for cell in row.all(Role::Images) {
             let value: Value = cell.parse("JSON")?;
-            for image in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
+            for image in value
+                .as_array()
+                .map_or(std::slice::from_ref(&value), Vec::as_slice)
+            {
                 // The hub keeps an image as its bytes or its path.
                 let named = [image, &image["bytes"], &image["url"], &image["path"]]
                     .into_iter()
                     .find_map(Value::as_str);
                 match named
-                    .ok_or_else(|| format!("`{}` must be a path or a URL, or a list of them", cell.name))?
+                    .ok_or_else(|| {
+                        format!("`{}` must be a path or a URL, or a list of them", cell.name)
+                    })?
                     .trim()
                 {
                     "" => {}
@@ -42,8 +47,12 @@ impl Pictures {
     }
 
     pub(super) fn check_in(&mut self, messages: &[Value]) -> Result<(), String> {
-        let parts = messages.iter().flat_map(|message| message["content"].as_array().into_iter().flatten());
-        parts.filter_map(|part| part["image_url"]["url"].as_str()).try_for_each(|url| self.check(url))
+        let parts = messages
+            .iter()
+            .flat_map(|message| message["content"].as_array().into_iter().flatten());
+        parts
+            .filter_map(|part| part["image_url"]["url"].as_str())
+            .try_for_each(|url| self.check(url))
     }
 
     /// A dataset from elsewhere must not be able to send any other file of this machine.
@@ -58,6 +67,8 @@ impl Pictures {
         std::fs::File::open(&path)
             .and_then(|file| file.take(16).read_to_end(&mut head))
             .map_err(|error| named(&error))?;
-        media_type(&head).map(drop).ok_or_else(|| named(&"is not a PNG, JPEG, GIF or WebP"))
+        media_type(&head)
+            .map(drop)
+            .ok_or_else(|| named(&"is not a PNG, JPEG, GIF or WebP"))
     }
 }

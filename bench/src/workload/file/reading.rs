@@ -17,19 +17,38 @@ const SHORT_CHARACTERS: usize = 100;
 impl DataFile {
     /// Holds none of the file's text.
     pub(crate) fn in_one_line(&self, spec: &WorkloadSpec) -> String {
-        let span = self.span().map_or(String::new(), |span| format!("; {span}"));
-        format!("{}: {}; {}, to {}{span}", self.name, self.size(), self.layout, self.endpoints(spec))
+        let span = self
+            .span()
+            .map_or(String::new(), |span| format!("; {span}"));
+        format!(
+            "{}: {}; {}, to {}{span}",
+            self.name,
+            self.size(),
+            self.layout,
+            self.endpoints(spec)
+        )
     }
 
     /// Labelled lines, for a dry run.
     pub(crate) fn in_detail(&self, spec: &WorkloadSpec) -> Vec<(&'static str, Option<String>)> {
-        let listed = |names: &[String]| (!names.is_empty()).then(|| format!("{:.200}", names.join(", ")));
+        let listed =
+            |names: &[String]| (!names.is_empty()).then(|| format!("{:.200}", names.join(", ")));
         vec![
-            ("file", Some(format!("{}, and {} empty or failed ones left out", self.size(), self.empty_rows))),
+            (
+                "file",
+                Some(format!(
+                    "{}, and {} empty or failed ones left out",
+                    self.size(),
+                    self.empty_rows
+                )),
+            ),
             ("layout", Some(self.layout.clone())),
             ("not sent", listed(&self.unused_columns)),
             ("endpoint", Some(self.endpoints(spec))),
-            ("models", listed(&self.models).filter(|_| self.models.len() > 1)),
+            (
+                "models",
+                listed(&self.models).filter(|_| self.models.len() > 1),
+            ),
             ("first", self.first_request(spec)),
             ("lengths", Some(self.lengths(spec))),
             ("span", self.span()),
@@ -41,13 +60,18 @@ impl DataFile {
         match (self.rows.len() as u64, self.unread_rows) {
             (read, 0) => format!("{}, {read} rows", self.format),
             (read, unread) => {
-                format!("{}, {} rows, of which the first {read} are used", self.format, read + unread)
+                format!(
+                    "{}, {} rows, of which the first {read} are used",
+                    self.format,
+                    read + unread
+                )
             }
         }
     }
 
     fn span(&self) -> Option<String> {
-        self.span.map(|span| format!("{:.3} s from first to last", span.as_secs_f64()))
+        self.span
+            .map(|span| format!("{:.3} s from first to last", span.as_secs_f64()))
     }
 
     fn endpoints(&self, spec: &WorkloadSpec) -> String {
@@ -59,7 +83,9 @@ impl DataFile {
     }
 
     fn first_request(&self, spec: &WorkloadSpec) -> Option<String> {
-        let Content::Literal(literal) = &self.rows[0].content else { return None };
+        let Content::Literal(literal) = &self.rows[0].content else {
+            return None;
+        };
         let mut body = serde_json::to_value(literal.body(0, spec, None).1).ok()?;
         shorten(&mut body);
         Some(format!("{:.600}", body.to_string()))
@@ -67,7 +93,8 @@ impl DataFile {
 
     fn lengths(&self, spec: &WorkloadSpec) -> String {
         let estimate = |bytes: usize| bytes.div_ceil(BYTES_PER_TOKEN) as u32;
-        let (mut prompts, mut outputs, mut turns, mut has_text) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let (mut prompts, mut outputs, mut turns, mut has_text) =
+            (Vec::new(), Vec::new(), Vec::new(), false);
         for row in &self.rows {
             let own = Some(row.output).filter(|&length| length > 0);
             match &row.content {
@@ -99,9 +126,12 @@ impl DataFile {
         let parts = [
             spread(prompts).map(|tokens| format!("prompts of {tokens} tokens")),
             generates.then(|| format!("outputs of {outputs}")),
-            spread(turns).filter(|turns| turns != "1").map(|turns| format!("{turns} turns")),
-            has_text
-                .then(|| format!("text is taken as {BYTES_PER_TOKEN} bytes a token until a run counts it")),
+            spread(turns)
+                .filter(|turns| turns != "1")
+                .map(|turns| format!("{turns} turns")),
+            has_text.then(|| {
+                format!("text is taken as {BYTES_PER_TOKEN} bytes a token until a run counts it")
+            }),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join("; ")
     }
@@ -122,18 +152,23 @@ impl DataFile {
                     let hashes = Vec::from_iter(sizes.blocks.iter().map(|hash| hash.to_le_bytes()));
                     (
                         sizes.prompt as usize,
-                        hits(&mut hashes.iter().map(|hash| &hash[..])) * sizes.block_tokens as usize,
+                        hits(&mut hashes.iter().map(|hash| &hash[..]))
+                            * sizes.block_tokens as usize,
                     )
                 }
                 Content::Literal(literal) => {
                     let text = literal.script.leading_text();
-                    (text.len(), hits(&mut text.as_bytes().chunks(BLOCK_BYTES)) * BLOCK_BYTES)
+                    (
+                        text.len(),
+                        hits(&mut text.as_bytes().chunks(BLOCK_BYTES)) * BLOCK_BYTES,
+                    )
                 }
             };
             (shared, all) = (shared + found.min(length), all + length);
         }
-        let blocks =
-            self.block_tokens.map_or(String::new(), |tokens| format!(", in blocks of {tokens} tokens"));
+        let blocks = self.block_tokens.map_or(String::new(), |tokens| {
+            format!(", in blocks of {tokens} tokens")
+        });
         format!(
             "{:.1}% of the prompts' length repeats the start of an earlier one{blocks}",
             100.0 * shared as f64 / all.max(1) as f64

@@ -35,17 +35,26 @@ impl<'a> Header<'a> {
                         | Role::Hashes
                 ),
             };
-            roles.iter().any(is_main).then(|| roles.iter().filter(|role| **role != Role::Other).count())
+            roles
+                .iter()
+                .any(is_main)
+                .then(|| roles.iter().filter(|role| **role != Role::Other).count())
         };
         let scored = Self::candidates(lines).filter_map(|header| Some((known(&header)?, header)));
-        scored.min_by_key(|(known, _)| std::cmp::Reverse(*known)).map(|(_, header)| header)
+        scored
+            .min_by_key(|(known, _)| std::cmp::Reverse(*known))
+            .map(|(_, header)| header)
     }
 
     /// The likeliest names of a table's columns, for a message.
     pub(super) fn guess(lines: impl Iterator<Item = &'a str>) -> String {
         let filled = |header: Self| {
             Vec::from_iter(
-                header.names().iter().filter(|name| !name.is_empty()).map(|name| format!("{name:.40}")),
+                header
+                    .names()
+                    .iter()
+                    .filter(|name| !name.is_empty())
+                    .map(|name| format!("{name:.40}")),
             )
         };
         let all = Vec::from_iter(Self::candidates(lines).map(filled));
@@ -56,7 +65,11 @@ impl<'a> Header<'a> {
     }
 
     fn candidates(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = Self> {
-        lines.flat_map(|line| DELIMITERS.iter().map(move |&delimiter| Self { line, delimiter }))
+        lines.flat_map(|line| {
+            DELIMITERS
+                .iter()
+                .map(move |&delimiter| Self { line, delimiter })
+        })
     }
 
     fn names(self) -> StringRecord {
@@ -70,7 +83,11 @@ impl<'a> Header<'a> {
 
 pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Result<(), Fault> {
     let names = header.names();
-    let roles = Vec::from_iter(names.iter().map(|name| role_of(name, rows.spec.column.as_deref()).0));
+    let roles = Vec::from_iter(
+        names
+            .iter()
+            .map(|name| role_of(name, rows.spec.column.as_deref()).0),
+    );
     let table = ReaderBuilder::new()
         .delimiter(header.delimiter)
         .has_headers(false)
@@ -78,22 +95,44 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
         .from_reader(reader);
     let mut is_past_header = false;
     for record in table.into_records() {
-        let line = |position: Option<&csv::Position>| position.map_or(1, |position| position.line() as u32);
+        let line = |position: Option<&csv::Position>| {
+            position.map_or(1, |position| position.line() as u32)
+        };
         let record = record.map_err(|error| match error.kind() {
             csv::ErrorKind::Utf8 { .. } => (line(error.position()), super::NOT_UTF8.to_owned()),
             _ => (line(error.position()), error.to_string()),
         })?;
-        let (line, filled) = (line(record.position()), |cell: &&str| !cell.trim().is_empty());
+        let (line, filled) = (line(record.position()), |cell: &&str| {
+            !cell.trim().is_empty()
+        });
         // Files joined end to end repeat their header.
-        if record.iter().map(str::trim).filter(filled).eq(names.iter().filter(filled)) {
+        if record
+            .iter()
+            .map(str::trim)
+            .filter(filled)
+            .eq(names.iter().filter(filled))
+        {
             is_past_header = true;
         } else if record.iter().skip(names.len()).any(|cell| filled(&cell)) && is_past_header {
-            let counts = format!("has {} cells, and the header has {}", record.len(), names.len());
-            return Err((line, format!("{counts}; put a prompt that holds the separator in double quotes")));
+            let counts = format!(
+                "has {} cells, and the header has {}",
+                record.len(),
+                names.len()
+            );
+            return Err((
+                line,
+                format!("{counts}; put a prompt that holds the separator in double quotes"),
+            ));
         } else if is_past_header && record.iter().any(|cell| filled(&cell)) {
-            let cells = names.iter().zip(&roles).zip(record.iter().chain(std::iter::repeat("")));
-            let row: Value = cells.map(|((name, &role), cell)| (name, typed(cell, role))).collect();
-            rows.read_json(line, &row.to_string()).map_err(|problem| (line, problem))?;
+            let cells = names
+                .iter()
+                .zip(&roles)
+                .zip(record.iter().chain(std::iter::repeat("")));
+            let row: Value = cells
+                .map(|((name, &role), cell)| (name, typed(cell, role)))
+                .collect();
+            rows.read_json(line, &row.to_string())
+                .map_err(|problem| (line, problem))?;
         }
     }
     Ok(())
@@ -104,9 +143,9 @@ fn typed(cell: &str, role: Role) -> Value {
     let text = || cell.replace("\r\n", "\n").trim_matches(' ').into();
     let parsed = serde_json::from_str::<Value>(cell).ok();
     match role {
-        Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => {
-            parsed.filter(|list| list[0].is_object() || list[0].is_u64()).unwrap_or_else(text)
-        }
+        Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => parsed
+            .filter(|list| list[0].is_object() || list[0].is_u64())
+            .unwrap_or_else(text),
         _ if cell.trim().is_empty() => Value::Null,
         Role::Answer | Role::Context | Role::System | Role::Other => text(),
         _ => parsed

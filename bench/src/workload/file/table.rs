@@ -7,9 +7,19 @@ use csv::{ByteRecord, Position, ReaderBuilder};
 use super::{Content, Fault, Rows, Sizes, each_line, time};
 use crate::profile::{MAX_TOKENS, TimeUnit};
 
-const PROMPT_COLUMNS: [&str; 5] =
-    ["contexttokens", "requesttokens", "inputlength", "inputtokens", "prompttokens"];
-const OUTPUT_COLUMNS: [&str; 4] = ["generatedtokens", "responsetokens", "outputlength", "outputtokens"];
+const PROMPT_COLUMNS: [&str; 5] = [
+    "contexttokens",
+    "requesttokens",
+    "inputlength",
+    "inputtokens",
+    "prompttokens",
+];
+const OUTPUT_COLUMNS: [&str; 4] = [
+    "generatedtokens",
+    "responsetokens",
+    "outputlength",
+    "outputtokens",
+];
 
 pub(super) struct Layout {
     delimiter: u8,
@@ -39,8 +49,11 @@ impl Layout {
         let names: Vec<String> = cells.map(letters).collect();
         let find = |known: &[&str]| names.iter().position(|name| known.contains(&name.as_str()));
         let (prompt, output) = (find(&PROMPT_COLUMNS)?, find(&OUTPUT_COLUMNS)?);
-        let after_time =
-            |name: &'_ str| name.strip_prefix("timestamp").or(name.strip_prefix("time")).map(str::to_owned);
+        let after_time = |name: &'_ str| {
+            name.strip_prefix("timestamp")
+                .or(name.strip_prefix("time"))
+                .map(str::to_owned)
+        };
         let time = names.iter().position(|name| {
             after_time(name).is_some_and(|rest| rest.is_empty() || rest.parse::<TimeUnit>().is_ok())
         });
@@ -82,17 +95,37 @@ pub(super) fn read(reader: impl BufRead, layout: &Layout, rows: &mut Rows) -> Re
     })
 }
 
-fn read_row(record: &ByteRecord, line: u32, layout: &Layout, rows: &mut Rows) -> Result<(), String> {
-    if record.iter().skip(layout.width).any(|cell| !cell.trim_ascii().is_empty()) {
-        return Err(format!("has {} cells, and the header has {}", record.len(), layout.width));
+fn read_row(
+    record: &ByteRecord,
+    line: u32,
+    layout: &Layout,
+    rows: &mut Rows,
+) -> Result<(), String> {
+    if record
+        .iter()
+        .skip(layout.width)
+        .any(|cell| !cell.trim_ascii().is_empty())
+    {
+        return Err(format!(
+            "has {} cells, and the header has {}",
+            record.len(),
+            layout.width
+        ));
     }
-    let cell = |column: usize| String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii());
-    let (prompt, output) = (count(&cell(layout.prompt), "prompt")?, count(&cell(layout.output), "output")?);
+    let cell = |column: usize| {
+        String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii())
+    };
+    let (prompt, output) = (
+        count(&cell(layout.prompt), "prompt")?,
+        count(&cell(layout.output), "output")?,
+    );
     let unit = rows.spec.time_unit.or(layout.unit);
     let at = layout
         .time
         .map(|column| time::from_cell(&cell(column), unit, layout.expects_dates, layout.delimiter));
-    if layout.time.is_some_and(|column| !cell(column).contains(|character: char| character.is_ascii_digit()))
+    if layout
+        .time
+        .is_some_and(|column| !cell(column).contains(|character: char| character.is_ascii_digit()))
     {
         return Err("has no time; if it is a row of totals, remove it".to_owned());
     }
@@ -101,7 +134,16 @@ fn read_row(record: &ByteRecord, line: u32, layout: &Layout, rows: &mut Rows) ->
         rows.empty += 1;
         return Ok(());
     }
-    rows.push(line, Content::Sizes(Sizes { prompt, block_tokens: 0, blocks: Box::default() }), output, at)
+    rows.push(
+        line,
+        Content::Sizes(Sizes {
+            prompt,
+            block_tokens: 0,
+            blocks: Box::default(),
+        }),
+        output,
+        at,
+    )
 }
 
 /// A count is whole, so `1,313` and `1.313` are both thousands and `374,00` is not. `2.000` could be either.
@@ -111,7 +153,9 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
             let number: f64 = cell.replace(',', ".").parse().ok()?;
             return (number >= 0.0 && number.fract() == 0.0).then_some(number as u32);
         }
-        let mut groups: Vec<&str> = cell.split([',', '.', ' ', '\'', '’', '\u{a0}', '\u{202f}']).collect();
+        let mut groups: Vec<&str> = cell
+            .split([',', '.', ' ', '\'', '’', '\u{a0}', '\u{202f}'])
+            .collect();
         match groups[..] {
             [_, "000"] if cell.contains('.') => return None,
             [_, .., zeros] if zeros.len() != 3 && zeros.bytes().all(|digit| digit == b'0') => {
@@ -119,9 +163,14 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
             }
             _ => {}
         }
-        groups[1..].iter().all(|group| group.len() == 3).then(|| groups.concat().parse().ok())?
+        groups[1..]
+            .iter()
+            .all(|group| group.len() == 3)
+            .then(|| groups.concat().parse().ok())?
     });
     parsed.filter(|&count| count <= MAX_TOKENS).ok_or_else(|| {
-        format!("the {what} length is \"{cell:.40}\"; write a plain whole number from 0 to {MAX_TOKENS}")
+        format!(
+            "the {what} length is \"{cell:.40}\"; write a plain whole number from 0 to {MAX_TOKENS}"
+        )
     })
 }

@@ -26,15 +26,23 @@ pub(super) struct Clock {
 
 impl Clock {
     pub(super) fn new(unit: Option<TimeUnit>) -> Self {
-        Self { unit, ..Self::default() }
+        Self {
+            unit,
+            ..Self::default()
+        }
     }
 
     /// A string is a date. The Qwen-Bailian traces, known by their columns, count seconds.
     pub(super) fn read_json(&mut self, cell: Cell, is_bailian: bool) -> Result<i64, String> {
         let text = cell.value.get().trim_matches('"');
-        let Ok(number) = text.parse::<f64>() else { return from_date(text) };
+        let Ok(number) = text.parse::<f64>() else {
+            return from_date(text);
+        };
         let unit = *self.unit.get_or_insert_with(|| {
-            let named = cell.name.rsplit_once('_').and_then(|(_, unit)| unit.parse().ok());
+            let named = cell
+                .name
+                .rsplit_once('_')
+                .and_then(|(_, unit)| unit.parse().ok());
             let of_epoch = unit_since_epoch(number);
             let shown = named.or(of_epoch).or(is_bailian.then_some(TimeUnit::S));
             self.is_assumed = shown.is_none();
@@ -60,7 +68,11 @@ pub(super) fn from_cell(
     if cell.contains(':') {
         return from_date(cell);
     }
-    let marks: &[char] = if delimiter == b';' { &[',', '.'] } else { &[','] };
+    let marks: &[char] = if delimiter == b';' {
+        &[',', '.']
+    } else {
+        &[',']
+    };
     let is_ambiguous = cell
         .split_once(marks)
         .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
@@ -81,7 +93,9 @@ pub(super) fn from_cell(
 }
 
 fn unit_since_epoch(number: f64) -> Option<TimeUnit> {
-    TimeUnit::ALL.into_iter().find(|unit| EPOCH.contains(&(number * unit.micros() / 1e6)))
+    TimeUnit::ALL
+        .into_iter()
+        .find(|unit| EPOCH.contains(&(number * unit.micros() / 1e6)))
 }
 
 fn scaled(number: f64, to_micros: f64) -> Result<i64, String> {
@@ -102,17 +116,27 @@ fn from_date(text: &str) -> Result<i64, String> {
             Err(_) => respelled(text)?,
         },
     };
-    TimeZone::UTC.to_timestamp(civil).map(Timestamp::as_microsecond).map_err(|_| unknown(text))
+    TimeZone::UTC
+        .to_timestamp(civil)
+        .map(Timestamp::as_microsecond)
+        .map_err(|_| unknown(text))
 }
 
 /// The spellings that spreadsheets save.
 fn respelled(text: &str) -> Result<DateTime, String> {
-    let gap = text.find(':').and_then(|colon| text[..colon].rfind(' ')).ok_or_else(|| unknown(text))?;
+    let gap = text
+        .find(':')
+        .and_then(|colon| text[..colon].rfind(' '))
+        .ok_or_else(|| unknown(text))?;
     let (date, time) = (text[..gap].trim(), &text[gap..]);
     let time = time.trim().replace(',', ".");
-    let time = ["%H:%M:%S%.f", "%I:%M:%S%.f %p"].iter().find_map(|format| Time::strptime(format, &time).ok());
-    let formats =
-        ["%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%d %b %Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y", "%m-%d-%Y"];
+    let time = ["%H:%M:%S%.f", "%I:%M:%S%.f %p"]
+        .iter()
+        .find_map(|format| Time::strptime(format, &time).ok());
+    let formats = [
+        "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%d %b %Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y",
+        "%m-%d-%Y",
+    ];
     let mut dates: Vec<Date> = formats
         .iter()
         .filter_map(|format| Date::strptime(format, date).ok())
@@ -121,9 +145,9 @@ fn respelled(text: &str) -> Result<DateTime, String> {
     dates.dedup();
     match (&dates[..], time) {
         ([date], Some(time)) => Ok(date.to_datetime(time)),
-        ([_, _, ..], _) => {
-            Err(format!("the date \"{date}\" could have the day or the month first; write it as YYYY-MM-DD"))
-        }
+        ([_, _, ..], _) => Err(format!(
+            "the date \"{date}\" could have the day or the month first; write it as YYYY-MM-DD"
+        )),
         _ => Err(unknown(text)),
     }
 }

@@ -17,8 +17,14 @@ pub async fn diagnose(backends: &[Arc<Backend>]) -> (Vec<Diagnosis>, Agreement) 
     let mut all = Vec::new();
     // One at a time: they may share a machine.
     for backend in backends {
-        let mut diagnosis = Diagnosis { backend: backend.name.clone(), ..Diagnosis::default() };
-        diagnosis.error = examine(backend, &mut diagnosis).await.err().map(|error| error.message);
+        let mut diagnosis = Diagnosis {
+            backend: backend.name.clone(),
+            ..Diagnosis::default()
+        };
+        diagnosis.error = examine(backend, &mut diagnosis)
+            .await
+            .err()
+            .map(|error| error.message);
         all.push(diagnosis);
     }
     let agreement = Agreement {
@@ -37,7 +43,8 @@ fn agree<T: PartialEq>(values: impl Iterator<Item = T>) -> Option<bool> {
 async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), ApiError> {
     let identity = backend.identify().await?;
     let [served] = &identity.served[..] else {
-        let names = Vec::from_iter(identity.served.iter().map(|served| served.name.as_str())).join(", ");
+        let names =
+            Vec::from_iter(identity.served.iter().map(|served| served.name.as_str())).join(", ");
         let message = format!(
             "backend `{}` serves {names}: which should be tried? Choose one with --model",
             backend.name
@@ -46,21 +53,33 @@ async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), Api
     };
     let details = served.details().await?;
     (diagnosis.engine, diagnosis.version) = (Some(served.dialect.engine), identity.version.clone());
-    (diagnosis.model, diagnosis.context, diagnosis.vocabulary) =
-        (Some(served.name.clone()), details.context, details.vocabulary);
+    (diagnosis.model, diagnosis.context, diagnosis.vocabulary) = (
+        Some(served.name.clone()),
+        details.context,
+        details.vocabulary,
+    );
 
-    let mut exam = Exam { served, findings: Vec::new() };
+    let mut exam = Exam {
+        served,
+        findings: Vec::new(),
+    };
     if exam.embeds_only().await {
         diagnosis.findings = exam.findings;
         return Ok(());
     }
     if served.dialect.prompts != PromptForm::Chat {
-        let sample = exam.as_gateway_would(json!({"prompt": TOKENIZER_SAMPLE, "max_tokens": 1})).await?;
-        diagnosis.sample_tokens =
-            sample["usage"]["prompt_tokens"].as_u64().or(sample["prompt_eval_count"].as_u64());
-        let greedy =
-            exam.as_gateway_would(json!({"prompt": TEXT, "max_tokens": 8, "temperature": 0})).await?;
-        diagnosis.greedy_output = text_of(&greedy).or(greedy["response"].as_str()).map(str::to_owned);
+        let sample = exam
+            .as_gateway_would(json!({"prompt": TOKENIZER_SAMPLE, "max_tokens": 1}))
+            .await?;
+        diagnosis.sample_tokens = sample["usage"]["prompt_tokens"]
+            .as_u64()
+            .or(sample["prompt_eval_count"].as_u64());
+        let greedy = exam
+            .as_gateway_would(json!({"prompt": TEXT, "max_tokens": 8, "temperature": 0}))
+            .await?;
+        diagnosis.greedy_output = text_of(&greedy)
+            .or(greedy["response"].as_str())
+            .map(str::to_owned);
     }
     exam.prompts(diagnosis.sample_tokens).await;
     exam.lengths(details.context).await;

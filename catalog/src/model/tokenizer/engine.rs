@@ -25,34 +25,57 @@ impl EngineTokenizer {
         api: TokenizeApi,
         model: &str,
     ) -> Result<Option<Self>, ApiError> {
-        let mut engine = Self { link: link.clone(), api, model: model.to_owned(), frame: Frame::default() };
-        let Some(bare) = optional(engine.encode("Hello", false).await)?.filter(|ids| !ids.is_empty()) else {
+        let mut engine = Self {
+            link: link.clone(),
+            api,
+            model: model.to_owned(),
+            frame: Frame::default(),
+        };
+        let Some(bare) =
+            optional(engine.encode("Hello", false).await)?.filter(|ids| !ids.is_empty())
+        else {
             return Ok(None);
         };
-        engine.frame =
-            Frame::around(&bare, &optional(engine.encode("Hello", true).await)?.unwrap_or_default());
+        engine.frame = Frame::around(
+            &bare,
+            &optional(engine.encode("Hello", true).await)?.unwrap_or_default(),
+        );
         Ok(optional(engine.decode(&bare).await)?.map(|_| engine))
     }
 
     pub(super) async fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
         self.tokenize(match self.api {
-            TokenizeApi::Content => json!({"model": self.model, "content": text, "add_special": framed}),
-            TokenizeApi::Prompt => json!({"model": self.model, "prompt": text, "add_special_tokens": framed}),
+            TokenizeApi::Content => {
+                json!({"model": self.model, "content": text, "add_special": framed})
+            }
+            TokenizeApi::Prompt => {
+                json!({"model": self.model, "prompt": text, "add_special_tokens": framed})
+            }
         })
         .await
     }
 
     pub(super) async fn encode_chat(&self, fields: &Object<'_>) -> Result<Vec<u32>, ApiError> {
-        let given = ["messages", "tools", "chat_template_kwargs", "add_generation_prompt"]
-            .map(|key| Some((key, fields.get::<Value>(key)?)));
-        let body: Value =
-            given.into_iter().flatten().chain([("model", self.model.as_str().into())]).collect();
+        let given = [
+            "messages",
+            "tools",
+            "chat_template_kwargs",
+            "add_generation_prompt",
+        ]
+        .map(|key| Some((key, fields.get::<Value>(key)?)));
+        let body: Value = given
+            .into_iter()
+            .flatten()
+            .chain([("model", self.model.as_str().into())])
+            .collect();
         if self.api == TokenizeApi::Prompt {
             return self.tokenize(body).await;
         }
         let rendered = self.link.post("/apply-template", &body).await?;
         self.encode(
-            rendered["prompt"].as_str().ok_or_else(|| failed("/apply-template gave no prompt"))?,
+            rendered["prompt"]
+                .as_str()
+                .ok_or_else(|| failed("/apply-template gave no prompt"))?,
             true,
         )
         .await
@@ -61,8 +84,11 @@ impl EngineTokenizer {
     pub(super) async fn decode(&self, ids: &[u32]) -> Result<String, ApiError> {
         let body = json!({"model": self.model, "tokens": ids, "skip_special_tokens": false});
         let reply = self.link.post("/detokenize", &body).await?;
-        let text = ["content", "prompt", "text"].iter().find_map(|key| reply[key].as_str());
-        text.map(str::to_owned).ok_or_else(|| failed("/detokenize gave no text"))
+        let text = ["content", "prompt", "text"]
+            .iter()
+            .find_map(|key| reply[key].as_str());
+        text.map(str::to_owned)
+            .ok_or_else(|| failed("/detokenize gave no text"))
     }
 
     /// Bisects for the first id that has no text. Detokenizing never reaches the model, so it is safe.
@@ -80,6 +106,7 @@ impl EngineTokenizer {
 
     async fn tokenize(&self, body: Value) -> Result<Vec<u32>, ApiError> {
         let reply = self.link.post("/tokenize", &body).await?;
-        serde::Deserialize::deserialize(&reply["tokens"]).map_err(|_| failed("/tokenize gave no ids"))
+        serde::Deserialize::deserialize(&reply["tokens"])
+            .map_err(|_| failed("/tokenize gave no ids"))
     }
 }

@@ -24,8 +24,11 @@ fn split_patterns(name: &str) -> Option<Vec<String>> {
     let owned = |patterns: &[&str]| patterns.iter().map(|&pattern| pattern.to_owned()).collect();
     // Words are cut where lower case turns to upper.
     let by_case = |ending: &str, digits: &str| {
-        let (lead, upper, lower) =
-            (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+        let (lead, upper, lower) = (
+            r"[^\r\n\p{L}\p{N}]?",
+            r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+            r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+        );
         format!(
             r"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
         )
@@ -39,10 +42,20 @@ fn split_patterns(name: &str) -> Option<Vec<String>> {
                 .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
         ],
         "deepseek-v3" => {
-            let words = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
-            owned(&[r"\p{N}{1,3}", "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+", &format!("{words}|{SPACES}")])
+            let words =
+                r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
+            owned(&[
+                r"\p{N}{1,3}",
+                "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+",
+                &format!("{words}|{SPACES}"),
+            ])
         }
-        "default" => owned(&[r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]"]),
+        "default" => owned(&[
+            r"[\p{P}\$\+<=>\^~\|]+",
+            GPT2_WORDS,
+            r"\p{N}+",
+            "[0-9][0-9][0-9]",
+        ]),
         "gpt-2" | "mpt" | "olmo" | "phi-2" => owned(&[GPT2_WORDS]),
         "smollm" | "starcoder" | "refact" | "command-r" => owned(&[r"\p{N}", GPT2_WORDS]),
         "llama-bpe" | "llama3" | "llama-v3" | "dbrx" | "smaug-bpe" | "glm4" => {
@@ -70,13 +83,21 @@ impl<'a> Metadata<'a> {
 pub(super) fn template(metadata: &Value) -> Option<ChatTemplate> {
     let text = |role| Metadata(metadata).special(role).map(|(_, text)| text);
     let source = metadata["tokenizer.chat_template"].as_str()?.to_owned();
-    Some(ChatTemplate::new(source, &json!({"bos_token": text("bos"), "eos_token": text("eos")})))
+    Some(ChatTemplate::new(
+        source,
+        &json!({"bos_token": text("bos"), "eos_token": text("eos")}),
+    ))
 }
 
 pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
     let metadata = Metadata(metadata);
-    let tokens: Vec<&str> =
-        metadata.get("tokens").as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let tokens: Vec<&str> = metadata
+        .get("tokens")
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect();
     if tokens.is_empty() {
         return Err("has no tokenizer in it".to_owned());
     }
@@ -87,23 +108,29 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
     let (mut tokenizer, adds_bos) = match metadata.get("model").as_str().unwrap_or_default() {
         "gpt2" => {
             let name = metadata.get("pre").as_str().unwrap_or("default");
-            let patterns =
-                split_patterns(name).ok_or_else(|| unsupported(format!("the pre-tokenizer `{name}`")))?;
+            let patterns = split_patterns(name)
+                .ok_or_else(|| unsupported(format!("the pre-tokenizer `{name}`")))?;
             let adds_bos = ["llama-bpe", "llama3", "llama-v3", "tekken", "pixtral"].contains(&name);
-            (byte_level(&metadata, patterns, adds_bos || name == "glm4"), adds_bos)
+            (
+                byte_level(&metadata, patterns, adds_bos || name == "glm4"),
+                adds_bos,
+            )
         }
         "llama" => (sentencepiece(&metadata, &tokens, &ids, true), true),
         // SentencePiece's spaces and bytes, with merges of its own.
         "gemma4" => {
             let mut tokenizer = sentencepiece(&metadata, &[], &ids, false);
-            tokenizer["model"]["merges"] = byte_level(&metadata, Vec::new(), false)["model"]["merges"].take();
+            tokenizer["model"]["merges"] =
+                byte_level(&metadata, Vec::new(), false)["model"]["merges"].take();
             (tokenizer, true)
         }
         other => return Err(unsupported(format!("a `{other}` tokenizer"))),
     };
     let kinds = metadata.get("token_type");
     let added = tokens.iter().enumerate().filter_map(|(id, token)| {
-        let kind = kinds[id].as_u64().filter(|kind| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind))?;
+        let kind = kinds[id]
+            .as_u64()
+            .filter(|kind| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind))?;
         Some(json!({
             "id": id, "content": token, "special": kind != USER_DEFINED,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
@@ -116,8 +143,7 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
 }
 
 fn byte_level(metadata: &Metadata, patterns: Vec<String>, whole_words_first: bool) -> Value {
-    let bytes =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let splits = patterns.iter().map(|pattern| {
         let pattern = json!({"Regex": pattern});
         json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false})
@@ -145,16 +171,27 @@ fn sentencepiece(
     let scores = metadata.get("scores");
     let mut merges = Vec::new();
     for (id, token) in tokens.iter().enumerate() {
-        let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
-        let known = halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
+        let halves = token
+            .char_indices()
+            .skip(1)
+            .map(|(at, _)| token.split_at(at));
+        let known =
+            halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
         merges.extend(known.map(|pair| (scores[id].as_f64().unwrap_or(0.0), pair)));
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let replace =
-        |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let mut normalizers = vec![replace(" ", "▁")];
-    let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    if metadata.get("add_space_prefix").as_bool().unwrap_or(adds_space) {
+    let mut decoders = vec![
+        replace("▁", " "),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    if metadata
+        .get("add_space_prefix")
+        .as_bool()
+        .unwrap_or(adds_space)
+    {
         normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
@@ -172,10 +209,16 @@ fn framing(metadata: &Metadata, bos_by_default: bool) -> Value {
     let mut sequence = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
     let mut special_tokens = json!({});
     for (role, by_default) in [("bos", bos_by_default), ("eos", false)] {
-        let wanted = metadata.get(&format!("add_{role}_token")).as_bool().unwrap_or(by_default);
+        let wanted = metadata
+            .get(&format!("add_{role}_token"))
+            .as_bool()
+            .unwrap_or(by_default);
         if let Some((id, text)) = metadata.special(role).filter(|_| wanted) {
             let position = if role == "bos" { 0 } else { sequence.len() };
-            sequence.insert(position, json!({"SpecialToken": {"id": role, "type_id": 0}}));
+            sequence.insert(
+                position,
+                json!({"SpecialToken": {"id": role, "type_id": 0}}),
+            );
             special_tokens[role] = json!({"id": role, "ids": [id], "tokens": [text]});
         }
     }

@@ -40,7 +40,10 @@ impl LocalTokenizer {
         }
         let (files, main_file) = if path.is_file() {
             let folder = Path::new(".").join(path).with_file_name("");
-            (ModelFiles::locate(&folder.to_string_lossy())?, path.to_owned())
+            (
+                ModelFiles::locate(&folder.to_string_lossy())?,
+                path.to_owned(),
+            )
         } else {
             let files = ModelFiles::locate(source)?;
             let main_file = files.get("tokenizer.json").await?;
@@ -51,19 +54,27 @@ impl LocalTokenizer {
             config = Value::Object(files.json(CONFIG).await?);
         }
         // The file wins, as in transformers. The hub is not asked at every start for one that it lacks.
-        let may_have_file = !was_here || config["chat_template"].is_null() || files.is_here(TEMPLATE);
+        let may_have_file =
+            !was_here || config["chat_template"].is_null() || files.is_here(TEMPLATE);
         if may_have_file && let Ok(path) = files.get(TEMPLATE).await {
-            config["chat_template"] =
-                read_to_string(open_text(&path)?).map_err(|error| broken(error.to_string()))?.into();
+            config["chat_template"] = read_to_string(open_text(&path)?)
+                .map_err(|error| broken(error.to_string()))?
+                .into();
         }
-        let template =
-            ChatTemplate::source_in(&config, "default").map(|source| ChatTemplate::new(source, &config));
-        let json = read_to_string(open_text(&main_file)?).map_err(|error| broken(error.to_string()))?;
-        unblocked(move || Self::from_json(&json, template)).await.map_err(broken)
+        let template = ChatTemplate::source_in(&config, "default")
+            .map(|source| ChatTemplate::new(source, &config));
+        let json =
+            read_to_string(open_text(&main_file)?).map_err(|error| broken(error.to_string()))?;
+        unblocked(move || Self::from_json(&json, template))
+            .await
+            .map_err(broken)
     }
 
     pub(crate) fn from_gguf_metadata(metadata: &Value) -> Result<Self, String> {
-        Self::from_json(&gguf::tokenizer_json(metadata)?.to_string(), gguf::template(metadata))
+        Self::from_json(
+            &gguf::tokenizer_json(metadata)?.to_string(),
+            gguf::template(metadata),
+        )
     }
 
     fn from_json(json: &str, template: Option<ChatTemplate>) -> Result<Self, String> {
@@ -71,10 +82,21 @@ impl LocalTokenizer {
             let mut inner: tokenizers::Tokenizer = json.parse()?;
             // Some files ship with these on, which would silently change every length.
             inner.with_truncation(None)?.with_padding(None);
-            let frame =
-                Frame::around(inner.encode(ANCHOR, false)?.get_ids(), inner.encode(ANCHOR, true)?.get_ids());
-            let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
-            Ok(Self { inner, template, vocabulary, frame })
+            let frame = Frame::around(
+                inner.encode(ANCHOR, false)?.get_ids(),
+                inner.encode(ANCHOR, true)?.get_ids(),
+            );
+            let vocabulary = inner
+                .get_vocab(true)
+                .into_values()
+                .max()
+                .map_or(0, |last| last + 1);
+            Ok(Self {
+                inner,
+                template,
+                vocabulary,
+                frame,
+            })
         };
         build().map_err(|error| format!("is not a usable tokenizer: {error}"))
     }
@@ -104,7 +126,11 @@ impl LocalTokenizer {
         enough: usize,
     ) -> Result<Vec<u32>, ApiError> {
         let encode = |text: &str| self.inner.encode_fast(text, false).map_err(failed);
-        let mut ids = if framed { self.frame.before.clone() } else { Vec::new() };
+        let mut ids = if framed {
+            self.frame.before.clone()
+        } else {
+            Vec::new()
+        };
         ids.extend(encode(next_piece(&mut text))?.get_ids());
         while !text.is_empty() && ids.len() <= enough {
             let (anchor, piece) = (encode(ANCHOR)?, next_piece(&mut text));
@@ -131,10 +157,9 @@ impl LocalTokenizer {
     }
 
     pub(super) fn render(&self, fields: &Object) -> Result<String, ApiError> {
-        let template = self
-            .template
-            .as_ref()
-            .ok_or_else(|| ApiError::invalid("messages", "the model's tokenizer has no chat template"))?;
+        let template = self.template.as_ref().ok_or_else(|| {
+            ApiError::invalid("messages", "the model's tokenizer has no chat template")
+        })?;
         template.render(fields)
     }
 }
@@ -172,5 +197,7 @@ fn next_piece<'a>(text: &mut &'a str) -> &'a str {
 async fn unblocked(
     job: impl FnOnce() -> Result<LocalTokenizer, String> + Send + 'static,
 ) -> Result<LocalTokenizer, String> {
-    tokio::task::spawn_blocking(job).await.map_err(|error| error.to_string())?
+    tokio::task::spawn_blocking(job)
+        .await
+        .map_err(|error| error.to_string())?
 }

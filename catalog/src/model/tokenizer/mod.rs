@@ -27,7 +27,10 @@ static HEAVY_JOBS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[allow(private_interfaces, reason = "callers only ever tell the variants apart")]
+#[allow(
+    private_interfaces,
+    reason = "callers only ever tell the variants apart"
+)]
 pub enum Tokenizer {
     Local(Arc<LocalTokenizer>),
     Engine(Arc<EngineTokenizer>),
@@ -42,10 +45,14 @@ pub(crate) struct Frame {
 
 impl Frame {
     fn around(bare: &[u32], framed: &[u32]) -> Self {
-        match framed.windows(bare.len().max(1)).position(|window| window == bare) {
-            Some(start) => {
-                Self { before: framed[..start].to_vec(), after: framed[start + bare.len()..].to_vec() }
-            }
+        match framed
+            .windows(bare.len().max(1))
+            .position(|window| window == bare)
+        {
+            Some(start) => Self {
+                before: framed[..start].to_vec(),
+                after: framed[start + bare.len()..].to_vec(),
+            },
             None => Self::default(),
         }
     }
@@ -59,11 +66,19 @@ impl Tokenizer {
 
     /// May stop once it has more than `enough` ids.
     #[doc(hidden)]
-    pub async fn encode_past(&self, text: &str, framed: bool, enough: usize) -> Result<Vec<u32>, ApiError> {
+    pub async fn encode_past(
+        &self,
+        text: &str,
+        framed: bool,
+        enough: usize,
+    ) -> Result<Vec<u32>, ApiError> {
         match self {
             Self::Local(local) => {
                 let text = text.to_owned();
-                run(local, text.len(), move |local| local.encode_past(&text, framed, enough)).await
+                run(local, text.len(), move |local| {
+                    local.encode_past(&text, framed, enough)
+                })
+                .await
             }
             Self::Engine(engine) => engine.encode(text, framed).await,
         }
@@ -87,12 +102,21 @@ impl Tokenizer {
 
     /// May stop once it has more than `enough` ids.
     #[doc(hidden)]
-    pub async fn encode_chat_past(&self, fields: &Object<'_>, enough: usize) -> Result<Vec<u32>, ApiError> {
+    pub async fn encode_chat_past(
+        &self,
+        fields: &Object<'_>,
+        enough: usize,
+    ) -> Result<Vec<u32>, ApiError> {
         match self {
             Self::Local(local) => {
-                let (size, fields) =
-                    (fields.raw("messages").map_or(0, str::len), fields.clone().into_owned());
-                run(local, size, move |local| local.encode_past(&local.render(&fields)?, false, enough)).await
+                let (size, fields) = (
+                    fields.raw("messages").map_or(0, str::len),
+                    fields.clone().into_owned(),
+                );
+                run(local, size, move |local| {
+                    local.encode_past(&local.render(&fields)?, false, enough)
+                })
+                .await
             }
             Self::Engine(engine) => engine.encode_chat(fields).await,
         }
@@ -142,7 +166,11 @@ async fn run<T: Send + 'static>(
         return job(local);
     }
     // Ordinary prompts do not queue behind huge ones.
-    let turn = if size > 64 << 10 { HEAVY_JOBS.acquire().await.ok() } else { None };
+    let turn = if size > 64 << 10 {
+        HEAVY_JOBS.acquire().await.ok()
+    } else {
+        None
+    };
     let local = local.clone();
     let finished = tokio::task::spawn_blocking(move || {
         let _turn = turn;
@@ -152,5 +180,6 @@ async fn run<T: Send + 'static>(
 }
 
 fn failed(cause: impl std::fmt::Display) -> ApiError {
-    ApiError::new(500, "tokenizer", format!("the tokenizer failed: {cause}")).with_kind(ErrorKind::Local)
+    ApiError::new(500, "tokenizer", format!("the tokenizer failed: {cause}"))
+        .with_kind(ErrorKind::Local)
 }

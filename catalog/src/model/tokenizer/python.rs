@@ -14,7 +14,11 @@ pub(super) fn string(value: &Value) -> String {
 }
 
 /// `json.dumps`, with the defaults that transformers gives it.
-pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(super) fn tojson(
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Vec<String>> = options.get("separators")?;
     let [between, after_key] = separators
@@ -67,26 +71,37 @@ impl Style<'_> {
         match value.kind() {
             ValueKind::None | ValueKind::Undefined => *out += word("null", "None"),
             ValueKind::Bool => {
-                *out += if value.is_true() { word("true", "True") } else { word("false", "False") }
+                *out += if value.is_true() {
+                    word("true", "True")
+                } else {
+                    word("false", "False")
+                }
             }
             ValueKind::String => self.write_text(value.as_str().unwrap_or_default(), out),
             ValueKind::Number if !value.is_integer() => {
                 *out += &float(f64::try_from(value.clone()).unwrap_or_default())
             }
             kind @ (ValueKind::Map | ValueKind::Seq | ValueKind::Iterable) => {
-                let (is_map, mut items) =
-                    (kind == ValueKind::Map, Vec::from_iter(value.try_iter().into_iter().flatten()));
+                let (is_map, mut items) = (
+                    kind == ValueKind::Map,
+                    Vec::from_iter(value.try_iter().into_iter().flatten()),
+                );
                 if is_map && self.sorts_keys {
                     items.sort();
                 }
                 let line = |depth: usize| {
                     self.indent
                         .filter(|_| !items.is_empty())
-                        .map_or(String::new(), |width| format!("\n{}", " ".repeat(width.min(16) * depth)))
+                        .map_or(String::new(), |width| {
+                            format!("\n{}", " ".repeat(width.min(16) * depth))
+                        })
                 };
                 out.push(if is_map { '{' } else { '[' });
                 for (position, item) in items.iter().enumerate() {
-                    out.extend([if position > 0 { self.between } else { "" }, &line(depth + 1)]);
+                    out.extend([
+                        if position > 0 { self.between } else { "" },
+                        &line(depth + 1),
+                    ]);
                     self.write(item, depth + 1, out);
                     if is_map {
                         *out += self.after_key;
@@ -104,7 +119,9 @@ impl Style<'_> {
         if !self.is_json && (text.contains('"') || !text.contains('\'')) {
             return out.extend([
                 "'",
-                &json[1..json.len() - 1].replace("\\\"", "\"").replace('\'', "\\'"),
+                &json[1..json.len() - 1]
+                    .replace("\\\"", "\"")
+                    .replace('\'', "\\'"),
                 "'",
             ]);
         }
@@ -123,7 +140,10 @@ impl Style<'_> {
 /// Python gives an exponent its sign, and two digits.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }

@@ -31,7 +31,8 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| {
             Err::<String, _>(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -50,8 +51,9 @@ impl ChatTemplate {
             environment.add_template_owned(name, without_generation_tags(&source))
         });
         let compiled = compiled.map_err(|error| error.to_string());
-        let special_tokens =
-            ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|name| {
+        let special_tokens = ["bos_token", "eos_token", "unk_token", "pad_token"]
+            .into_iter()
+            .filter_map(|name| {
                 let token = config[name].as_str().or(config[name]["content"].as_str())?;
                 Some((name.to_owned(), token.into()))
             });
@@ -64,10 +66,14 @@ impl ChatTemplate {
 
     pub(super) fn render(&self, fields: &Object) -> Result<String, ApiError> {
         let refused = |cause: &dyn std::fmt::Display| {
-            ApiError::invalid("messages", format!("the chat template cannot render these messages: {cause}"))
+            ApiError::invalid(
+                "messages",
+                format!("the chat template cannot render these messages: {cause}"),
+            )
         };
-        let mut messages: Vec<Map<String, Value>> =
-            fields.get("messages").ok_or_else(|| refused(&"each must be an object"))?;
+        let mut messages: Vec<Map<String, Value>> = fields
+            .get("messages")
+            .ok_or_else(|| refused(&"each must be an object"))?;
         for (position, message) in messages.iter_mut().enumerate() {
             let content = message.entry("content").or_insert(Value::Null);
             let (text, complete) = text_of(content);
@@ -81,13 +87,22 @@ impl ChatTemplate {
             }
             self.normalize(message);
             if !message.get("role").is_some_and(Value::is_string) {
-                return Err(refused(&format_args!("`messages[{position}]` has no `role`")));
+                return Err(refused(&format_args!(
+                    "`messages[{position}]` has no `role`"
+                )));
             }
         }
-        let mut context: Map<String, Value> = fields.get("chat_template_kwargs").unwrap_or_default();
+        let mut context: Map<String, Value> =
+            fields.get("chat_template_kwargs").unwrap_or_default();
         context.extend(self.special_tokens.clone());
         for key in ["tools", "documents"] {
-            context.insert(key.into(), fields.get(key).or(context.get(key).cloned()).unwrap_or(Value::Null));
+            context.insert(
+                key.into(),
+                fields
+                    .get(key)
+                    .or(context.get(key).cloned())
+                    .unwrap_or(Value::Null),
+            );
         }
         context.insert(
             "add_generation_prompt".into(),
@@ -95,7 +110,10 @@ impl ChatTemplate {
         );
         context.insert("messages".into(), messages.into());
         let environment = self.environment.as_ref().map_err(|error| refused(error))?;
-        let for_tools = environment.get_template(WITH_TOOLS).ok().filter(|_| fields.is_set("tools"));
+        let for_tools = environment
+            .get_template(WITH_TOOLS)
+            .ok()
+            .filter(|_| fields.is_set("tools"));
         let template = for_tools
             .map_or_else(|| environment.get_template(DEFAULT), Ok)
             .map_err(|error| refused(&error))?;
@@ -113,14 +131,22 @@ impl ChatTemplate {
     /// From the API's form of a message to the one that templates are written for.
     fn normalize(&self, message: &mut Map<String, Value>) {
         message.retain(|key, value| key == "content" || !value.is_null());
-        if let Some(role) =
-            message.get_mut("role").filter(|role| *role == "developer" && !self.knows_developer)
+        if let Some(role) = message
+            .get_mut("role")
+            .filter(|role| *role == "developer" && !self.knows_developer)
         {
             *role = "system".into();
         }
-        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        let calls = message
+            .get_mut("tool_calls")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten();
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-            if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            if let Some(parsed) = arguments
+                .as_str()
+                .and_then(|text| serde_json::from_str(text).ok())
+            {
                 *arguments = Value::Object(parsed);
             }
         }
@@ -130,7 +156,9 @@ impl ChatTemplate {
 /// They mark what a model is trained on, and render their contents as a block that is always taken does.
 fn without_generation_tags(source: &str) -> String {
     let piece = |piece: &str| {
-        let name = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        let name = piece
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
         match name {
             Some("generation") => piece.replacen("generation", "if true", 1),
             Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
@@ -143,7 +171,11 @@ fn without_generation_tags(source: &str) -> String {
 /// Everything that a request's messages say, without a template.
 pub fn chat_text(fields: &Object) -> String {
     let messages: Vec<Value> = fields.get("messages").unwrap_or_default();
-    messages.iter().map(|message| text_of(&message["content"]).0).collect::<Vec<_>>().join("\n")
+    messages
+        .iter()
+        .map(|message| text_of(&message["content"]).0)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// A message's text, and whether that is all that it holds.
@@ -151,7 +183,10 @@ fn text_of(content: &Value) -> (String, bool) {
     match content {
         Value::String(text) => (text.clone(), true),
         Value::Array(parts) => {
-            let texts: Vec<&str> = parts.iter().filter_map(|part| part["text"].as_str()).collect();
+            let texts: Vec<&str> = parts
+                .iter()
+                .filter_map(|part| part["text"].as_str())
+                .collect();
             (texts.join("\n"), texts.len() == parts.len())
         }
         other => (String::new(), other.is_null()),

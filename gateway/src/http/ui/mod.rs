@@ -14,5 +14,7 @@ pub(crate) async fn respond(client: &mut Client, status: u16) {
     );
     client.set_header("content-security-policy", policy);
     let page = format!("{MARKUP}<script nonce=\"{nonce}\">\n{SCRIPT}</script>\n</html>\n");
-    client.respond(status, "text/html; charset=utf-8", page.as_bytes()).await;
+    client
+        .respond(status, "text/html; charset=utf-8", page.as_bytes())
+        .await;
 }

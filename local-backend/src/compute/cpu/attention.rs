@@ -11,7 +11,10 @@ use super::simd::{Element, Kernel, LANES, Lanes, dispatch};
 use crate::shape::{BLOCK_TOKENS, LayerShape, Shape};
 
 const HEADS_AT_ONCE: usize = 6;
-const _: () = assert!(BLOCK_TOKENS == LANES, "a block's keys lie one position to a lane");
+const _: () = assert!(
+    BLOCK_TOKENS == LANES,
+    "a block's keys lie one position to a lane"
+);
 
 /// Where a token stands, and which blocks its sequence has.
 pub(crate) struct Place<'a> {
@@ -29,9 +32,13 @@ pub(crate) struct Pages<E> {
 
 impl<E: Element> Pages<E> {
     pub(crate) fn new(shape: &Shape, blocks: usize) -> Self {
-        let words =
-            blocks * BLOCK_TOKENS * shape.kv_heads * shape.head_dim * size_of::<E>() / size_of::<u32>();
-        Self { keys: vec![0; words], values: vec![0; words], element: PhantomData }
+        let words = blocks * BLOCK_TOKENS * shape.kv_heads * shape.head_dim * size_of::<E>()
+            / size_of::<u32>();
+        Self {
+            keys: vec![0; words],
+            values: vec![0; words],
+            element: PhantomData,
+        }
     }
 
     /// Each row of `projected` is a token's queries, keys and values.
@@ -42,15 +49,27 @@ impl<E: Element> Pages<E> {
         projected: &[f32],
         places: &[Place],
     ) -> Vec<f32> {
-        for (row, place) in projected.chunks_exact(projected.len() / places.len()).zip(places) {
+        for (row, place) in projected
+            .chunks_exact(projected.len() / places.len())
+            .zip(places)
+        {
             self.store(shape, &row[shape.heads * shape.head_dim..], place);
         }
         let mut values = vec![0.0; places.len() * shape.heads * shape.head_dim];
         let (pages, output) = (&*self, &Disjoint::new(&mut values));
-        let cost =
-            places.iter().map(|place| place.position + 1).sum::<usize>() * shape.heads * shape.head_dim;
+        let cost = places.iter().map(|place| place.position + 1).sum::<usize>()
+            * shape.heads
+            * shape.head_dim;
         share(places.len() * shape.kv_heads, cost, |units| {
-            dispatch(Attend { pages, shape, layer, projected, places, output, units })
+            dispatch(Attend {
+                pages,
+                shape,
+                layer,
+                projected,
+                places,
+                output,
+                units,
+            })
         });
         values
     }
@@ -59,12 +78,18 @@ impl<E: Element> Pages<E> {
         let mut narrowed = vec![E::zeroed(); keys_and_values.len()];
         E::narrow(&mut narrowed, keys_and_values);
         let (keys, values) = narrowed.split_at(shape.kv_heads * shape.head_dim);
-        let (block, slot) = (place.blocks[place.position / BLOCK_TOKENS], place.position % BLOCK_TOKENS);
-        let heads = keys.chunks_exact(shape.head_dim).zip(values.chunks_exact(shape.head_dim));
+        let (block, slot) = (
+            place.blocks[place.position / BLOCK_TOKENS],
+            place.position % BLOCK_TOKENS,
+        );
+        let heads = keys
+            .chunks_exact(shape.head_dim)
+            .zip(values.chunks_exact(shape.head_dim));
         for (head, (key, value)) in heads.enumerate() {
             let page = page(shape, block, head);
-            let key_places =
-                cast_slice_mut::<_, E>(&mut self.keys)[page.clone()][slot..].iter_mut().step_by(BLOCK_TOKENS);
+            let key_places = cast_slice_mut::<_, E>(&mut self.keys)[page.clone()][slot..]
+                .iter_mut()
+                .step_by(BLOCK_TOKENS);
             key_places.zip(key).for_each(|(to, &from)| *to = from);
             cast_slice_mut(&mut self.values)[page][slot * shape.head_dim..][..shape.head_dim]
                 .copy_from_slice(value);
@@ -122,16 +147,20 @@ impl<E: Element> Attend<'_, E> {
     ) {
         let (shape, dim, place) = (self.shape, self.shape.head_dim, &self.places[token]);
         let visible = self.layer.visible_from(place.position);
-        let blocks = &place.blocks[visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS)];
+        let blocks =
+            &place.blocks[visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS)];
         let skipped = visible.start % BLOCK_TOKENS;
         let visible = skipped..skipped + visible.len();
         let row = &self.projected[token * (shape.heads + 2 * shape.kv_heads) * dim..];
-        let queries: [_; HEADS] = std::array::from_fn(|head| &row[(first_head + head) * dim..][..dim]);
+        let queries: [_; HEADS] =
+            std::array::from_fn(|head| &row[(first_head + head) * dim..][..dim]);
 
         scratch.resize(blocks.len() * HEADS, [0.0; LANES]);
         let scores = scratch.as_chunks_mut::<HEADS>().0;
         for (&block, scores) in blocks.iter().zip(&mut *scores) {
-            let keys = &cast_slice(&self.pages.keys)[page(shape, block, kv_head)].as_chunks().0[..dim];
+            let keys = &cast_slice(&self.pages.keys)[page(shape, block, kv_head)]
+                .as_chunks()
+                .0[..dim];
             let mut sums = [V::splat(0.0); HEADS];
             for at in 0..dim {
                 let keys: V = E::widen(&keys[at]);
@@ -148,9 +177,13 @@ impl<E: Element> Attend<'_, E> {
         for part in 0..dim / LANES {
             let mut sums = [V::splat(0.0); HEADS];
             for (number, (&block, weights)) in blocks.iter().zip(&*scores).enumerate() {
-                let values = cast_slice(&self.pages.values)[page(shape, block, kv_head)].as_chunks().0;
+                let values = cast_slice(&self.pages.values)[page(shape, block, kv_head)]
+                    .as_chunks()
+                    .0;
                 let first = number * BLOCK_TOKENS;
-                for slot in visible.start.saturating_sub(first)..(visible.end - first).min(BLOCK_TOKENS) {
+                for slot in
+                    visible.start.saturating_sub(first)..(visible.end - first).min(BLOCK_TOKENS)
+                {
                     let values: V = E::widen(&values[slot * (dim / LANES) + part]);
                     for head in 0..HEADS {
                         sums[head] = values.mul_add(V::splat(weights[head][slot]), sums[head]);

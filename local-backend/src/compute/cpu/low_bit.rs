@@ -54,8 +54,12 @@ impl<const HIGH: usize> Block for Plain<HIGH> {
 
     fn set_row(&mut self, lane: usize, source: &[u8]) {
         let (fifths, low) = source[2..].split_at(4 * HIGH);
-        let (fifths, low): (u32, [u8; 16]) =
-            (fifths.first_chunk().map_or(0, |&bits| u32::from_le_bytes(bits)), pod_read_unaligned(low));
+        let (fifths, low): (u32, [u8; 16]) = (
+            fifths
+                .first_chunk()
+                .map_or(0, |&bits| u32::from_le_bytes(bits)),
+            pod_read_unaligned(low),
+        );
         self.scales[lane] = pod_read_unaligned(&source[..2]);
         self.weights.set_row(
             lane,
@@ -80,7 +84,10 @@ impl<const HIGH: usize> Block for Plain<HIGH> {
         sums: &mut [V; TOKENS],
     ) {
         let inputs = from_fn(|token| &inputs[token][0]);
-        let (products, scales) = (self.weights.dot::<V, TOKENS, 0, 8>(inputs), V::from_f16(&self.scales));
+        let (products, scales) = (
+            self.weights.dot::<V, TOKENS, 0, 8>(inputs),
+            V::from_f16(&self.scales),
+        );
         for token in 0..TOKENS {
             sums[token] = V::from_products(products[token])
                 .mul_add(scales.mul(V::splat(inputs[token].scale)), sums[token]);
@@ -105,7 +112,9 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
             let low = &low.as_chunks::<32>().0[part / 2];
             weights.set_row(
                 lane,
-                from_fn(|column| (low[column] >> (part % 2 * 4) & 15) | (fifths[column] >> part & 1) << 4),
+                from_fn(|column| {
+                    (low[column] >> (part % 2 * 4) & 15) | (fifths[column] >> part & 1) << 4
+                }),
             );
         }
     }
@@ -134,16 +143,26 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
         inputs: [&Self::Input; TOKENS],
         sums: &mut [V; TOKENS],
     ) {
-        let (unit, unit_of_minimums) =
-            (V::from_f16(&self.units[0]), V::from_f16(&self.units[1]).mul(V::splat(-1.0)));
+        let (unit, unit_of_minimums) = (
+            V::from_f16(&self.units[0]),
+            V::from_f16(&self.units[1]).mul(V::splat(-1.0)),
+        );
         let (mut scales, mut minimums) = (V::load(&self.packed[0]), V::load(&self.packed[1]));
         for (part, weights) in self.parts.iter().enumerate() {
             if part == 4 {
                 // The later four have their low bits in the third word, and their high ones above the earlier four.
-                let (low, [first, second]) =
-                    (V::load(&self.packed[2]), [V::load(&self.packed[0]), V::load(&self.packed[1])]);
-                scales = V::or(V::field(low, 0, 0x0F0F_0F0F), V::field(first, -2, 0x3030_3030));
-                minimums = V::or(V::field(low, -4, 0x0F0F_0F0F), V::field(second, -2, 0x3030_3030));
+                let (low, [first, second]) = (
+                    V::load(&self.packed[2]),
+                    [V::load(&self.packed[0]), V::load(&self.packed[1])],
+                );
+                scales = V::or(
+                    V::field(low, 0, 0x0F0F_0F0F),
+                    V::field(first, -2, 0x3030_3030),
+                );
+                minimums = V::or(
+                    V::field(low, -4, 0x0F0F_0F0F),
+                    V::field(second, -2, 0x3030_3030),
+                );
             }
             self.prefetch_part::<V>(part, PARTS);
             let inputs = from_fn(|token| &inputs[token][part]);
@@ -153,8 +172,8 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
             (scales, minimums) = (V::field(scales, -8, !0), V::field(minimums, -8, !0));
             for token in 0..TOKENS {
                 let sum = minimum.mul_add(V::splat(inputs[token].sum), sums[token]);
-                sums[token] =
-                    V::from_products(products[token]).mul_add(scale.mul(V::splat(inputs[token].scale)), sum);
+                sums[token] = V::from_products(products[token])
+                    .mul_add(scale.mul(V::splat(inputs[token].scale)), sum);
             }
         }
     }
@@ -173,7 +192,8 @@ impl Block for Q6K {
             weights.set_row(
                 lane,
                 from_fn(|column| {
-                    (low[column] >> (quarter / 2 * 4) & 15) | (high[column] >> (2 * quarter) & 3) << 4
+                    (low[column] >> (quarter / 2 * 4) & 15)
+                        | (high[column] >> (2 * quarter) & 3) << 4
                 }),
             );
         }
@@ -186,7 +206,8 @@ impl Block for Q6K {
     }
 
     fn get(&self, lane: usize, column: usize) -> f32 {
-        let scale = f32::from(self.scales.as_flattened()[column / 16][lane]) * self.unit[lane].to_f32();
+        let scale =
+            f32::from(self.scales.as_flattened()[column / 16][lane]) * self.unit[lane].to_f32();
         (self.parts[column / BLOCK_COLUMNS].get(lane, column % BLOCK_COLUMNS) - 32.0) * scale
     }
 
@@ -204,9 +225,14 @@ impl Block for Q6K {
         for (part, (weights, scales)) in self.parts.iter().zip(&self.scales).enumerate() {
             self.prefetch_part::<V>(part, PARTS);
             let inputs = from_fn(|token| &inputs[token][part]);
-            let (first, second) =
-                (weights.dot::<V, TOKENS, 0, 4>(inputs), weights.dot::<V, TOKENS, 4, 8>(inputs));
-            let scales = [V::from_i8(&scales[0]).mul(unit), V::from_i8(&scales[1]).mul(unit)];
+            let (first, second) = (
+                weights.dot::<V, TOKENS, 0, 4>(inputs),
+                weights.dot::<V, TOKENS, 4, 8>(inputs),
+            );
+            let scales = [
+                V::from_i8(&scales[0]).mul(unit),
+                V::from_i8(&scales[1]).mul(unit),
+            ];
             for token in 0..TOKENS {
                 let both = V::from_products(first[token])
                     .mul_add(scales[0], V::from_products(second[token]).mul(scales[1]));

@@ -16,7 +16,10 @@ pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
     // ln 2 in two parts, of which the first multiplies exactly.
-    const LN_2: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
+    const LN_2: (f32, f32) = (
+        355.0 / 512.0,
+        (std::f64::consts::LN_2 - 355.0 / 512.0) as f32,
+    );
     let x = x.clamp(-80.0, 80.0);
     let shifted = x * LOG2_E + ROUNDER;
     let doublings = shifted - ROUNDER;
@@ -32,16 +35,25 @@ pub(super) fn exp(x: f32) -> f32 {
 #[inline(always)]
 pub(super) fn largest(values: &[f32]) -> f32 {
     // Positive floats sort as their bits do, and integers vectorise.
-    f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |most, value| value.abs().to_bits().max(most)))
+    f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |most, value| {
+        value.abs().to_bits().max(most)
+    }))
 }
 
 pub(super) fn rms_norm(row: &mut [f32], weights: &[f32], epsilon: f32) {
     let mut squares = [0.0; LANES];
     for part in row.as_chunks::<LANES>().0 {
-        squares.iter_mut().zip(part).for_each(|(sum, value)| *sum += value * value);
+        squares
+            .iter_mut()
+            .zip(part)
+            .for_each(|(sum, value)| *sum += value * value);
     }
-    let scale = (squares.iter().sum::<f32>() / row.len() as f32 + epsilon).sqrt().recip();
-    row.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * weight);
+    let scale = (squares.iter().sum::<f32>() / row.len() as f32 + epsilon)
+        .sqrt()
+        .recip();
+    row.iter_mut()
+        .zip(weights)
+        .for_each(|(value, weight)| *value = *value * scale * weight);
 }
 
 /// Turns each pair of a head's dimensions, half a head apart, by its angle.
@@ -79,7 +91,10 @@ mod tests {
     #[test]
     fn exp_is_as_close_as_it_says() {
         for x in (-80_000..=80_000).map(|step| step as f32 / 1000.0) {
-            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+            assert!(
+                (f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7,
+                "{x}"
+            );
         }
     }
 }

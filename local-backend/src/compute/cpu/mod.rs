@@ -43,11 +43,19 @@ impl Cpu {
     /// A kind that has no kernel here is widened.
     pub(crate) fn held_as(kind: GgmlDType) -> GgmlDType {
         use GgmlDType::*;
-        if matches!(kind, F32 | F16 | BF16 | Q4_0 | Q5_0 | Q4K | Q5K | Q6K) { kind } else { Q8_0 }
+        if matches!(kind, F32 | F16 | BF16 | Q4_0 | Q5_0 | Q4K | Q5K | Q6K) {
+            kind
+        } else {
+            Q8_0
+        }
     }
 
     pub(crate) fn value_bytes(&self) -> usize {
-        if self.caches_f32 { size_of::<f32>() } else { size_of::<f16>() }
+        if self.caches_f32 {
+            size_of::<f32>()
+        } else {
+            size_of::<f16>()
+        }
     }
 }
 
@@ -99,7 +107,10 @@ impl Compute for Cpu {
     }
 
     fn vector(&self, values: Vec<f32>) -> Result<Rows> {
-        Ok(Rows { width: values.len(), values })
+        Ok(Rows {
+            width: values.len(),
+            values,
+        })
     }
 
     fn cache(&self, shape: &Shape, blocks: usize) -> Result<Cache> {
@@ -110,28 +121,47 @@ impl Compute for Cpu {
     }
 
     fn lay_out<'a>(&self, shape: &Shape, chunks: &'a [Chunk]) -> Result<Layout<'a>> {
-        let places = chunks
-            .iter()
-            .flat_map(|chunk| chunk.positions().map(|position| Place { position, blocks: &chunk.blocks }));
-        let turns = shape
-            .ropes
-            .iter()
-            .map(|rope| rope.turns(chunks).map(|values| Rows { values, width: shape.head_dim / 2 }));
-        Ok(Layout { places: places.collect(), turns: turns.collect() })
+        let places = chunks.iter().flat_map(|chunk| {
+            chunk.positions().map(|position| Place {
+                position,
+                blocks: &chunk.blocks,
+            })
+        });
+        let turns = shape.ropes.iter().map(|rope| {
+            rope.turns(chunks).map(|values| Rows {
+                values,
+                width: shape.head_dim / 2,
+            })
+        });
+        Ok(Layout {
+            places: places.collect(),
+            turns: turns.collect(),
+        })
     }
 
     fn look_up(&self, matrix: &Box<dyn Matrix>, tokens: &[u32]) -> Result<Rows> {
-        let values = Vec::from_iter(tokens.iter().flat_map(|&token| matrix.look_up(token as usize)));
-        Ok(Rows { width: values.len() / tokens.len(), values })
+        let values = Vec::from_iter(
+            tokens
+                .iter()
+                .flat_map(|&token| matrix.look_up(token as usize)),
+        );
+        Ok(Rows {
+            width: values.len() / tokens.len(),
+            values,
+        })
     }
 
     fn multiply(&self, parts: &[Box<dyn Matrix>], input: &Rows) -> Result<Rows> {
-        let product = |part: &dyn Matrix| Rows { values: part.multiply(&input.values), width: part.rows() };
+        let product = |part: &dyn Matrix| Rows {
+            values: part.multiply(&input.values),
+            width: part.rows(),
+        };
         if let [only] = parts {
             return Ok(product(&**only));
         }
         let products = Vec::from_iter(parts.iter().map(|part| product(&**part)));
-        let pieces = (0..input.count()).flat_map(|row| products.iter().map(move |product| product.row(row)));
+        let pieces =
+            (0..input.count()).flat_map(|row| products.iter().map(move |product| product.row(row)));
         Ok(Rows {
             values: pieces.collect::<Vec<_>>().concat(),
             width: parts.iter().map(|part| part.rows()).sum(),
@@ -148,15 +178,32 @@ impl Compute for Cpu {
     }
 
     /// With enough experts to go round, a thread takes whole ones, and so waits for no other between their steps.
-    fn mix(&self, like: &Rows, loads: &[Load], run: impl Fn(&Load) -> Result<Rows> + Sync) -> Result<Rows> {
+    fn mix(
+        &self,
+        like: &Rows,
+        loads: &[Load],
+        run: impl Fn(&Load) -> Result<Rows> + Sync,
+    ) -> Result<Rows> {
         let outputs = Vec::from_iter(loads.iter().map(|_| OnceLock::new()));
-        let cost = if loads.len() >= 2 * *THREADS { usize::MAX } else { 0 };
-        share(loads.len(), cost, |range| range.for_each(|at| _ = outputs[at].set(run(&loads[at]))));
+        let cost = if loads.len() >= 2 * *THREADS {
+            usize::MAX
+        } else {
+            0
+        };
+        share(loads.len(), cost, |range| {
+            range.for_each(|at| _ = outputs[at].set(run(&loads[at])))
+        });
         let mut values = vec![0.0; like.values.len()];
-        for (load, output) in loads.iter().zip(outputs.into_iter().filter_map(OnceLock::into_inner)) {
+        for (load, output) in loads
+            .iter()
+            .zip(outputs.into_iter().filter_map(OnceLock::into_inner))
+        {
             let output: Rows = output?;
-            for ((&token, weight), row) in
-                load.tokens.iter().zip(&load.weights).zip(output.values.chunks_exact(like.width))
+            for ((&token, weight), row) in load
+                .tokens
+                .iter()
+                .zip(&load.weights)
+                .zip(output.values.chunks_exact(like.width))
             {
                 values[token as usize * like.width..]
                     .iter_mut()
@@ -164,20 +211,31 @@ impl Compute for Cpu {
                     .for_each(|(sum, value)| *sum += weight * value);
             }
         }
-        Ok(Rows { values, width: like.width })
+        Ok(Rows {
+            values,
+            width: like.width,
+        })
     }
 
     fn add(&self, mut rows: Rows, other: &Rows) -> Result<Rows> {
         each_row(&mut rows.values, rows.width, |row, values| {
-            values.iter_mut().zip(other.row(row % other.count())).for_each(|(value, other)| *value += other)
+            values
+                .iter_mut()
+                .zip(other.row(row % other.count()))
+                .for_each(|(value, other)| *value += other)
         });
         Ok(rows)
     }
 
     fn normalize(&self, rows: &Rows, weights: &Rows, epsilon: f32) -> Result<Rows> {
         let mut values = rows.values.clone();
-        each_row(&mut values, rows.width, |_, row| math::rms_norm(row, &weights.values, epsilon));
-        Ok(Rows { values, width: rows.width })
+        each_row(&mut values, rows.width, |_, row| {
+            math::rms_norm(row, &weights.values, epsilon)
+        });
+        Ok(Rows {
+            values,
+            width: rows.width,
+        })
     }
 
     fn attend(
@@ -190,8 +248,10 @@ impl Compute for Cpu {
     ) -> Result<Rows> {
         let [cosines, sines] = &layout.turns[layer.rope];
         each_row(&mut projected.values, projected.width, |token, row| {
-            for (number, head) in
-                row.chunks_exact_mut(shape.head_dim).take(shape.heads + shape.kv_heads).enumerate()
+            for (number, head) in row
+                .chunks_exact_mut(shape.head_dim)
+                .take(shape.heads + shape.kv_heads)
+                .enumerate()
             {
                 if let Some(norms) = head_norms {
                     math::rms_norm(
@@ -207,23 +267,36 @@ impl Compute for Cpu {
             Cache::F32(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
             Cache::F16(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
         };
-        Ok(Rows { values, width: shape.heads * shape.head_dim })
+        Ok(Rows {
+            values,
+            width: shape.heads * shape.head_dim,
+        })
     }
 
     fn gate(&self, rows: &Rows, activation: Activation) -> Result<Rows> {
         let (mut values, width) = (vec![0.0; rows.values.len() / 2], rows.width / 2);
         each_row(&mut values, width, |row, output| {
-            simd::dispatch(math::Gate { input: rows.row(row), output, activation })
+            simd::dispatch(math::Gate {
+                input: rows.row(row),
+                output,
+                activation,
+            })
         });
         Ok(Rows { values, width })
     }
 
     fn select(&self, rows: &Rows, wanted: &[u32]) -> Result<Rows> {
         let values = Vec::from_iter(wanted.iter().map(|&row| rows.row(row as usize))).concat();
-        Ok(Rows { values, width: rows.width })
+        Ok(Rows {
+            values,
+            width: rows.width,
+        })
     }
 
     fn logits(&self, rows: Rows) -> Result<Logits> {
-        Ok(Logits::Host { values: rows.values, vocabulary: rows.width })
+        Ok(Logits::Host {
+            values: rows.values,
+            vocabulary: rows.width,
+        })
     }
 }

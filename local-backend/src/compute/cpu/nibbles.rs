@@ -34,10 +34,13 @@ impl<const HIGH: usize> Nibbles<HIGH> {
     pub(super) fn set_row(&mut self, lane: usize, values: [u8; BLOCK_COLUMNS]) {
         let quads = bytemuck::cast::<_, [u32; QUADS]>(values).map(u32::from_le);
         for (pair, words) in self.low.iter_mut().enumerate() {
-            words[lane] = (quads[pair] & (15 * ONES)) | (quads[pair + QUADS / 2] & (15 * ONES)) << 4;
+            words[lane] =
+                (quads[pair] & (15 * ONES)) | (quads[pair + QUADS / 2] & (15 * ONES)) << 4;
         }
         for (bit, words) in self.high.iter_mut().enumerate() {
-            words[lane] = (0..QUADS).map(|quad| (quads[quad] >> (4 + bit) & ONES) << quad).sum();
+            words[lane] = (0..QUADS)
+                .map(|quad| (quads[quad] >> (4 + bit) & ONES) << quad)
+                .sum();
         }
     }
 
@@ -100,9 +103,16 @@ pub(super) fn quantize<const N: usize>(
     groups_per_token: usize,
     zero: ZeroPoint,
 ) -> Cow<'static, [[Bytes; N]]> {
-    let (mut output, width) = (vec![[Bytes::default(); N]; input.len() / N], groups_per_token * N);
+    let (mut output, width) = (
+        vec![[Bytes::default(); N]; input.len() / N],
+        groups_per_token * N,
+    );
     each_row(output.as_flattened_mut(), width, |token, output| {
-        dispatch(Quantize { input: &input[token * width..], output, zero })
+        dispatch(Quantize {
+            input: &input[token * width..],
+            output,
+            zero,
+        })
     });
     output.into()
 }

@@ -40,7 +40,9 @@ pub(super) trait Block: Pod + Send + Sync {
     #[inline(always)]
     fn prefetch_part<V: Lanes>(&self, part: usize, parts: usize) {
         let size = size_of::<Self>() / parts;
-        let ahead = std::ptr::from_ref(self).cast::<u8>().wrapping_add(PREFETCH_BYTES + part * size);
+        let ahead = std::ptr::from_ref(self)
+            .cast::<u8>()
+            .wrapping_add(PREFETCH_BYTES + part * size);
         for line in 0..size.div_ceil(CACHE_LINE) {
             V::prefetch(ahead.wrapping_add(line * CACHE_LINE));
         }
@@ -96,11 +98,18 @@ impl<B: Block> Panels<B> {
         let mut blocks = vec![B::zeroed(); rows.div_ceil(LANES) * blocks_per_panel];
         for (row, bytes) in weights.bytes.chunks_exact(weights.row_bytes()).enumerate() {
             let panel = &mut blocks[row / LANES * blocks_per_panel..];
-            for (block, source) in panel.iter_mut().zip(bytes.chunks_exact(size_of::<B>() / LANES)) {
+            for (block, source) in panel
+                .iter_mut()
+                .zip(bytes.chunks_exact(size_of::<B>() / LANES))
+            {
                 block.set_row(row % LANES, source);
             }
         }
-        Self { blocks, blocks_per_panel, rows }
+        Self {
+            blocks,
+            blocks_per_panel,
+            rows,
+        }
     }
 
     #[inline(always)]
@@ -115,14 +124,21 @@ impl<B: Block> super::Matrix for Panels<B> {
     }
 
     fn multiply(&self, input: &[f32]) -> Vec<f32> {
-        let (cost, input) =
-            (input.len() * self.rows, &*B::prepare(input.as_chunks().0, self.blocks_per_panel));
+        let (cost, input) = (
+            input.len() * self.rows,
+            &*B::prepare(input.as_chunks().0, self.blocks_per_panel),
+        );
         let length = input.len() / self.blocks_per_panel * self.rows;
         // Not zeroed, which one thread would do while the others wait.
         let mut values = Vec::with_capacity(length);
         let output = &Disjoint::new(values.spare_capacity_mut());
         share(self.rows.div_ceil(LANES), cost, |panels| {
-            dispatch(Multiply { matrix: self, input, output, panels })
+            dispatch(Multiply {
+                matrix: self,
+                input,
+                output,
+                panels,
+            })
         });
         // SAFETY: the panels cover every row, and each has been written for every token.
         unsafe { values.set_len(length) };
@@ -131,7 +147,9 @@ impl<B: Block> super::Matrix for Panels<B> {
 
     fn look_up(&self, row: usize) -> Vec<f32> {
         let blocks = self.panel(row / LANES).iter();
-        blocks.flat_map(|block| (0..B::COLUMNS).map(move |column| block.get(row % LANES, column))).collect()
+        blocks
+            .flat_map(|block| (0..B::COLUMNS).map(move |column| block.get(row % LANES, column)))
+            .collect()
     }
 }
 
@@ -169,7 +187,11 @@ impl<B: Block> Kernel for Multiply<'_, B> {
 impl<B: Block> Multiply<'_, B> {
     #[inline(always)]
     fn tile<V: Lanes, const TOKENS: usize>(&self, panel: usize, first_token: usize) {
-        let Panels { blocks_per_panel: length, rows, .. } = *self.matrix;
+        let Panels {
+            blocks_per_panel: length,
+            rows,
+            ..
+        } = *self.matrix;
         let inputs: [_; TOKENS] =
             std::array::from_fn(|token| &self.input[(first_token + token) * length..][..length]);
         let mut sums = [V::splat(0.0); TOKENS];
@@ -182,7 +204,10 @@ impl<B: Block> Multiply<'_, B> {
         for (token, sum) in (first_token..).zip(sums) {
             let (start, values) = (token * rows + panel * LANES, sum.to_array());
             // SAFETY: these are rows of this panel, which no other thread has.
-            let output = unsafe { self.output.part(start..start + LANES.min(rows - panel * LANES)) };
+            let output = unsafe {
+                self.output
+                    .part(start..start + LANES.min(rows - panel * LANES))
+            };
             match output.first_chunk_mut() {
                 Some(whole) => *whole = values.map(MaybeUninit::new),
                 None => _ = output.write_copy_of_slice(&values[..output.len()]),
@@ -207,16 +232,25 @@ mod tests {
 
     fn check<B: Block>(kind: GgmlDType) {
         let numbers = |count: usize| {
-            Vec::from_iter((0..count).map(|at| (at as f32).powf(1.3).sin() * (1 + at / 16 % 7) as f32 + 0.3))
+            Vec::from_iter(
+                (0..count).map(|at| (at as f32).powf(1.3).sin() * (1 + at / 16 % 7) as f32 + 0.3),
+            )
         };
         let quantized = QTensor::quantize(
             &Tensor::from_vec(numbers(ROWS * COLUMNS), (ROWS, COLUMNS), &Device::Cpu).unwrap(),
             kind,
         )
         .unwrap();
-        let truth: Vec<Vec<f32>> = quantized.dequantize(&Device::Cpu).unwrap().to_vec2().unwrap();
-        let matrix =
-            &Panels::<B>::pack(&Weights { kind, columns: COLUMNS, bytes: quantized.data().unwrap().into() });
+        let truth: Vec<Vec<f32>> = quantized
+            .dequantize(&Device::Cpu)
+            .unwrap()
+            .to_vec2()
+            .unwrap();
+        let matrix = &Panels::<B>::pack(&Weights {
+            kind,
+            columns: COLUMNS,
+            bytes: quantized.data().unwrap().into(),
+        });
         assert_eq!(size_of::<B>(), LANES * kind.type_size());
         assert!(
             (0..ROWS).all(|row| matrix
@@ -228,16 +262,32 @@ mod tests {
         );
 
         // Whole numbers up to 127 are not rounded as bytes, so the products must be exact.
-        let activations = Vec::from_iter(
-            (0..TOKENS * COLUMNS).map(|at| if at % 32 == 0 { 127.0 } else { (at * at % 255) as f32 - 127.0 }),
-        );
+        let activations = Vec::from_iter((0..TOKENS * COLUMNS).map(|at| {
+            if at % 32 == 0 {
+                127.0
+            } else {
+                (at * at % 255) as f32 - 127.0
+            }
+        }));
         let input = &*B::prepare(activations.as_chunks().0, matrix.blocks_per_panel);
         let mut values = [MaybeUninit::new(0.0); ROWS * TOKENS];
         let output = &Disjoint::new(&mut values);
         let results = in_every_way(|run| {
-            run(Multiply { matrix, input, output, panels: 0..2 });
+            run(Multiply {
+                matrix,
+                input,
+                output,
+                panels: 0..2,
+            });
             // SAFETY: the kernel has ended, and every value was set at the start.
-            unsafe { Vec::from_iter(output.part(0..ROWS * TOKENS).iter().map(|value| value.assume_init())) }
+            unsafe {
+                Vec::from_iter(
+                    output
+                        .part(0..ROWS * TOKENS)
+                        .iter()
+                        .map(|value| value.assume_init()),
+                )
+            }
         });
         for (way, products) in results {
             for (at, product) in products.into_iter().enumerate() {
@@ -246,7 +296,10 @@ mod tests {
                     .zip(&activations[at / ROWS * COLUMNS..])
                     .map(|(a, b)| a * b)
                     .sum();
-                assert!((product - expected).abs() < 0.5, "{kind:?} in {way}: {product} for {expected}");
+                assert!(
+                    (product - expected).abs() < 0.5,
+                    "{kind:?} in {way}: {product} for {expected}"
+                );
             }
         }
     }

@@ -31,8 +31,13 @@ static JOB: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
 static VISITORS: AtomicUsize = AtomicUsize::new(0);
 static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
 /// Locked by the thread whose job it is. Engines in one process take turns at it, so each gets all the cores.
-static HELPERS: LazyLock<Mutex<Vec<Thread>>> =
-    LazyLock::new(|| Mutex::new((1..*THREADS).map(|_| thread::spawn(help).thread().clone()).collect()));
+static HELPERS: LazyLock<Mutex<Vec<Thread>>> = LazyLock::new(|| {
+    Mutex::new(
+        (1..*THREADS)
+            .map(|_| thread::spawn(help).thread().clone())
+            .collect(),
+    )
+});
 pub(super) static THREADS: LazyLock<usize> = LazyLock::new(candle_core::utils::get_num_threads);
 
 thread_local!(static IS_IN_A_JOB: Cell<bool> = const { Cell::new(false) });
@@ -43,7 +48,11 @@ pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync
         return run(0..count);
     }
     let helpers = HELPERS.lock();
-    let job = Job { run: &run, count, taken: AtomicUsize::new(0) };
+    let job = Job {
+        run: &run,
+        count,
+        taken: AtomicUsize::new(0),
+    };
     JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
     helpers.iter().for_each(Thread::unpark);
@@ -60,11 +69,14 @@ impl Job<'_> {
     fn work(&self) {
         let end_of_piece = |start: usize| start + (self.count - start).div_ceil(2 * *THREADS);
         let take = || {
-            self.taken
-                .fetch_update(Relaxed, Relaxed, |start| (start < self.count).then(|| end_of_piece(start)))
+            self.taken.fetch_update(Relaxed, Relaxed, |start| {
+                (start < self.count).then(|| end_of_piece(start))
+            })
         };
-        let working =
-            || std::iter::from_fn(|| take().ok()).for_each(|start| (self.run)(start..end_of_piece(start)));
+        let working = || {
+            std::iter::from_fn(|| take().ok())
+                .for_each(|start| (self.run)(start..end_of_piece(start)))
+        };
         IS_IN_A_JOB.set(true);
         // Unwinding would free the job under the other threads.
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(working))
@@ -78,7 +90,11 @@ fn help() {
     loop {
         let idle_since = Instant::now();
         while JOBS_POSTED.load(SeqCst) == seen {
-            if idle_since.elapsed() < SPIN_FOR { thread::yield_now() } else { thread::park() }
+            if idle_since.elapsed() < SPIN_FOR {
+                thread::yield_now()
+            } else {
+                thread::park()
+            }
         }
         seen = JOBS_POSTED.load(SeqCst);
         VISITORS.fetch_add(1, SeqCst);
@@ -88,9 +104,16 @@ fn help() {
     }
 }
 
-pub(super) fn each_row<T: Send>(values: &mut [T], width: usize, job: impl Fn(usize, &mut [T]) + Sync) {
-    let (rows, cost, output) =
-        (values.len() / width, size_of_val(values) / size_of::<f32>(), Disjoint::new(values));
+pub(super) fn each_row<T: Send>(
+    values: &mut [T],
+    width: usize,
+    job: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let (rows, cost, output) = (
+        values.len() / width,
+        size_of_val(values) / size_of::<f32>(),
+        Disjoint::new(values),
+    );
     share(rows, cost, |rows| {
         // SAFETY: each row is in one range only.
         rows.for_each(|row| job(row, unsafe { output.part(row * width..(row + 1) * width) }))
@@ -109,7 +132,11 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub(super) fn new(values: &'a mut [T]) -> Self {
-        Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            length: values.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// # Safety

@@ -49,7 +49,10 @@ impl Block for Q8_0 {
     fn prepare(input: &[[f32; BLOCK_COLUMNS]], blocks_per_token: usize) -> Cow<'_, [Activations]> {
         let mut output = vec![Activations::default(); input.len()];
         each_row(&mut output, blocks_per_token, |token, output| {
-            dispatch(Quantize { input: &input[token * blocks_per_token..], output })
+            dispatch(Quantize {
+                input: &input[token * blocks_per_token..],
+                output,
+            })
         });
         output.into()
     }
@@ -63,7 +66,8 @@ impl Block for Q8_0 {
         let mut products = [V::no_products(); TOKENS];
         for (pair, weights) in self.pairs.iter().enumerate() {
             for token in 0..TOKENS {
-                products[token] = V::add_products(products[token], weights, inputs[token].pairs[pair]);
+                products[token] =
+                    V::add_products(products[token], weights, inputs[token].pairs[pair]);
             }
         }
         let scales = V::from_f16(&self.scales);

@@ -46,7 +46,8 @@ struct Batch {
 }
 
 fn cache_row(shape: &Shape, chunk: &Chunk, position: usize, head: usize) -> u32 {
-    let slot = chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS;
+    let slot =
+        chunk.blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS;
     (slot * shape.kv_heads + head) as u32
 }
 
@@ -60,14 +61,17 @@ impl Layout {
             Ok([cosines?, sines?])
         });
         let targets = chunks.iter().flat_map(|chunk| {
-            let heads =
-                move |position| (0..shape.kv_heads).map(move |head| cache_row(shape, chunk, position, head));
+            let heads = move |position| {
+                (0..shape.kv_heads).map(move |head| cache_row(shape, chunk, position, head))
+            };
             chunk.positions().flat_map(heads)
         });
         let targets = Tensor::from_iter(targets, &on.device)?;
         let way = match on.has_kernel {
             #[cfg(feature = "cuda")]
-            true => Way::Kernel { paging: Tensor::new(super::paging::Paging::new(chunks).0, &on.device)? },
+            true => Way::Kernel {
+                paging: Tensor::new(super::paging::Paging::new(chunks).0, &on.device)?,
+            },
             #[cfg(not(feature = "cuda"))]
             true => unreachable!("only a CUDA device has the kernel"),
             false => Way::Tensors(batches(on, shape, chunks)?),
@@ -87,18 +91,29 @@ fn batches(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Vec<Batch>> 
     let pieces = chunks.iter().flat_map(|chunk| {
         let Range { start, end } = chunk.positions();
         let most = (MAX_BATCH_NUMBERS / (end * shape.heads)).max(1);
-        (start..end).step_by(most).map(move |first| (chunk, first..end.min(first + most)))
+        (start..end)
+            .step_by(most)
+            .map(move |first| (chunk, first..end.min(first + most)))
     });
     let pieces = Vec::from_iter(pieces);
-    let batches = pieces.chunk_by(|a, b| a.1.len() == b.1.len()).flat_map(|alike| {
-        let each = longest(alike) * (alike[0].1.len() * shape.heads).max(shape.kv_heads * shape.head_dim);
-        alike.chunks((MAX_BATCH_NUMBERS / each).max(1)).map(|batch| Batch::new(on, shape, batch))
-    });
+    let batches = pieces
+        .chunk_by(|a, b| a.1.len() == b.1.len())
+        .flat_map(|alike| {
+            let each = longest(alike)
+                * (alike[0].1.len() * shape.heads).max(shape.kv_heads * shape.head_dim);
+            alike
+                .chunks((MAX_BATCH_NUMBERS / each).max(1))
+                .map(|batch| Batch::new(on, shape, batch))
+        });
     batches.collect()
 }
 
 fn longest(pieces: &[Piece]) -> usize {
-    pieces.iter().map(|(_, positions)| positions.end).max().unwrap_or(1)
+    pieces
+        .iter()
+        .map(|(_, positions)| positions.end)
+        .max()
+        .unwrap_or(1)
 }
 
 impl Batch {
@@ -107,27 +122,35 @@ impl Batch {
         for (chunk, positions) in pieces {
             // Padding repeats the last position, because an unwritten slot could hold anything.
             for head in 0..shape.kv_heads {
-                sources.extend(
-                    (0..length)
-                        .map(|position| cache_row(shape, chunk, position.min(positions.end - 1), head)),
-                );
+                sources.extend((0..length).map(|position| {
+                    cache_row(shape, chunk, position.min(positions.end - 1), head)
+                }));
             }
         }
         let positions = Vec::from_iter(
-            pieces.iter().flat_map(|(_, positions)| positions.clone().map(|position| position as f32)),
+            pieces
+                .iter()
+                .flat_map(|(_, positions)| positions.clone().map(|position| position as f32)),
         );
         let positions = Tensor::from_vec(positions, (pieces.len(), 1, (), 1), &on.device)?;
-        Ok(Self { sources: Tensor::new(sources, &on.device)?, positions, length })
+        Ok(Self {
+            sources: Tensor::new(sources, &on.device)?,
+            positions,
+            length,
+        })
     }
 
     /// Added to the scores: far below any for the future, for padding, and for what a window has left behind.
     fn mask(&self, layer: &LayerShape) -> Result<Tensor> {
         let back = self.positions.broadcast_sub(
-            &Tensor::arange(0, self.length as u32, self.positions.device())?.to_dtype(DType::F32)?,
+            &Tensor::arange(0, self.length as u32, self.positions.device())?
+                .to_dtype(DType::F32)?,
         )?;
-        let is_hidden = back
-            .lt(0.0)?
-            .maximum(&back.ge(layer.window.map_or(f64::from(f32::MAX), |window| window as f64))?)?;
+        let is_hidden = back.lt(0.0)?.maximum(
+            &back.ge(layer
+                .window
+                .map_or(f64::from(f32::MAX), |window| window as f64))?,
+        )?;
         is_hidden.to_dtype(DType::F32)? * -1e30
     }
 
@@ -142,20 +165,34 @@ impl Batch {
         let by_key_head = (sequences, shape.kv_heads, (), shape.head_dim);
         let gather = |cache: &Tensor| cache.index_select(&self.sources, 0)?.reshape(by_key_head);
         // The query heads that share a key head become rows of one matrix, so keys are not repeated.
-        let queries = queries.reshape((sequences, new_tokens, shape.heads, ()))?.transpose(1, 2)?;
+        let queries = queries
+            .reshape((sequences, new_tokens, shape.heads, ()))?
+            .transpose(1, 2)?;
         let scores = queries.reshape(by_key_head)?.matmul(&gather(keys)?.t()?)?;
         let by_head = (sequences, shape.heads, new_tokens, ());
-        let masked = scores.to_dtype(DType::F32)?.reshape(by_head)?.broadcast_add(&self.mask(layer)?)?;
-        let weights = softmax_last_dim(&masked)?.to_dtype(scores.dtype())?.reshape(scores.shape())?;
+        let masked = scores
+            .to_dtype(DType::F32)?
+            .reshape(by_head)?
+            .broadcast_add(&self.mask(layer)?)?;
+        let weights = softmax_last_dim(&masked)?
+            .to_dtype(scores.dtype())?
+            .reshape(scores.shape())?;
         let attended = weights.matmul(&gather(values)?)?.reshape(by_head)?;
-        attended.transpose(1, 2)?.reshape(((), shape.heads * shape.head_dim))
+        attended
+            .transpose(1, 2)?
+            .reshape(((), shape.heads * shape.head_dim))
     }
 }
 
 impl Cache {
     pub(super) fn new(on: &Tensors, shape: &Shape, blocks: usize) -> Result<Self> {
-        let zeros =
-            || Tensor::zeros((blocks * BLOCK_TOKENS * shape.kv_heads, shape.head_dim), on.dtype, &on.device);
+        let zeros = || {
+            Tensor::zeros(
+                (blocks * BLOCK_TOKENS * shape.kv_heads, shape.head_dim),
+                on.dtype,
+                &on.device,
+            )
+        };
         Ok(Self([zeros()?, zeros()?]))
     }
 
@@ -167,7 +204,15 @@ impl Cache {
         head_norms: Option<&[Tensor; 2]>,
         layout: &Layout,
     ) -> Result<Tensor> {
-        let (Shape { heads, kv_heads, head_dim, .. }, [cosines, sines]) = (shape, &layout.turns[layer.rope]);
+        let (
+            Shape {
+                heads,
+                kv_heads,
+                head_dim,
+                ..
+            },
+            [cosines, sines],
+        ) = (shape, &layout.turns[layer.rope]);
         let projected = projected.reshape((1, (), heads + 2 * kv_heads, *head_dim))?;
         let rotated = |first, count, norm: usize| {
             let mut part = projected.narrow(2, first, count)?.contiguous()?;
@@ -176,11 +221,17 @@ impl Cache {
             }
             rope_thd(&part, cosines, sines)
         };
-        let new = [rotated(*heads, *kv_heads, 1)?, projected.narrow(2, heads + kv_heads, *kv_heads)?];
+        let new = [
+            rotated(*heads, *kv_heads, 1)?,
+            projected.narrow(2, heads + kv_heads, *kv_heads)?,
+        ];
         for (cache, new) in self.0.iter().zip(new) {
             cache.scatter_set(&layout.targets, &new.reshape(((), *head_dim))?, 0)?;
         }
-        let (queries, mut start) = ((rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?, 0);
+        let (queries, mut start) = (
+            (rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?,
+            0,
+        );
         match &layout.way {
             #[cfg(feature = "cuda")]
             Way::Kernel { paging } => {
@@ -190,7 +241,12 @@ impl Cache {
                 let outputs = batches.iter().map(|batch| {
                     let count = batch.positions.elem_count();
                     start += count;
-                    batch.attend(shape, layer, &queries.narrow(1, start - count, count)?, self)
+                    batch.attend(
+                        shape,
+                        layer,
+                        &queries.narrow(1, start - count, count)?,
+                        self,
+                    )
                 });
                 Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
             }

@@ -15,7 +15,10 @@ const MAX_HEAD_DIM: usize = 256;
 
 macro_rules! ptx {
     ($element:literal) => {
-        ($element, include_str!(concat!(env!("OUT_DIR"), "/", $element, ".ptx")))
+        (
+            $element,
+            include_str!(concat!(env!("OUT_DIR"), "/", $element, ".ptx")),
+        )
     };
 }
 
@@ -41,10 +44,14 @@ fn launch<T: CudaDType + DeviceRepr>(
     let stored = inputs.map(Tensor::storage_and_layout);
     let whole = |number: usize| match (&*stored[number].0, stored[number].1.contiguous_offsets()) {
         (Storage::Cuda(storage), Some((0, _))) => Ok(storage),
-        _ => Err(candle_core::Error::msg("the kernel takes whole tensors on the GPU")),
+        _ => Err(candle_core::Error::msg(
+            "the kernel takes whole tensors on the GPU",
+        )),
     };
-    let (width, function) =
-        (shape.heads * shape.head_dim, device.get_or_load_custom_func("paged_attention", module, ptx)?);
+    let (width, function) = (
+        shape.heads * shape.head_dim,
+        device.get_or_load_custom_func("paged_attention", module, ptx)?,
+    );
     // SAFETY: the kernel writes every number of it.
     let mut output = unsafe { device.alloc::<T>(length) }?;
     let [kv_heads, head_dim, window] =
@@ -53,10 +60,26 @@ fn launch<T: CudaDType + DeviceRepr>(
     for number in 0..3 {
         call.arg(whole(number)?.as_cuda_slice::<T>()?);
     }
-    call.arg(whole(3)?.as_cuda_slice::<u32>()?).arg(&mut output).arg(&kv_heads).arg(&head_dim).arg(&window);
+    call.arg(whole(3)?.as_cuda_slice::<u32>()?)
+        .arg(&mut output)
+        .arg(&kv_heads)
+        .arg(&head_dim)
+        .arg(&window);
     let grid_dim = ((length / width) as u32, shape.heads as u32, 1);
     // SAFETY: these are the kernel's arguments, and the paging names only blocks of the cache.
-    unsafe { call.launch(LaunchConfig { grid_dim, block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 }) }.w()?;
+    unsafe {
+        call.launch(LaunchConfig {
+            grid_dim,
+            block_dim: (THREADS, 1, 1),
+            shared_mem_bytes: 0,
+        })
+    }
+    .w()?;
     let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(output, device.clone()));
-    Ok(Tensor::from_storage(storage, (length / width, width), BackpropOp::none(), false))
+    Ok(Tensor::from_storage(
+        storage,
+        (length / width, width),
+        BackpropOp::none(),
+        false,
+    ))
 }

@@ -38,7 +38,11 @@ impl Tensors {
             GgmlDType::F16 => DType::F16,
             _ => DType::F32,
         };
-        Self { has_kernel: device.is_cuda(), device, dtype }
+        Self {
+            has_kernel: device.is_cuda(),
+            device,
+            dtype,
+        }
     }
 
     pub(crate) fn value_bytes(&self) -> usize {
@@ -54,7 +58,9 @@ impl Compute for Tensors {
 
     fn matrix(&self, weights: &Weights) -> Result<QMatMul> {
         match weights.kind.block_size() {
-            1 => Ok(QMatMul::Tensor(weights.to_tensor(&self.device)?.to_dtype(self.dtype)?)),
+            1 => Ok(QMatMul::Tensor(
+                weights.to_tensor(&self.device)?.to_dtype(self.dtype)?,
+            )),
             _ => QMatMul::from_qtensor(weights.to_quantized(&self.device)?),
         }
     }
@@ -72,12 +78,16 @@ impl Compute for Tensors {
     }
 
     fn look_up(&self, matrix: &QMatMul, tokens: &[u32]) -> Result<Tensor> {
-        matrix.embedding(&Tensor::new(tokens, &self.device)?)?.to_dtype(self.dtype)
+        matrix
+            .embedding(&Tensor::new(tokens, &self.device)?)?
+            .to_dtype(self.dtype)
     }
 
     fn multiply(&self, parts: &[QMatMul], input: &Tensor) -> Result<Tensor> {
         let products = parts.iter().map(|part| match part {
-            QMatMul::QTensor(_) => part.forward(&input.to_dtype(DType::F32)?)?.to_dtype(self.dtype),
+            QMatMul::QTensor(_) => part
+                .forward(&input.to_dtype(DType::F32)?)?
+                .to_dtype(self.dtype),
             _ => part.forward(input),
         });
         Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)
@@ -105,7 +115,9 @@ impl Compute for Tensors {
     fn gate(&self, rows: &Tensor, activation: Activation) -> Result<Tensor> {
         match activation {
             Activation::Silu => candle_nn::ops::swiglu(rows),
-            Activation::Gelu => rows.chunk(2, 1).and_then(|halves| halves[0].gelu()? * &halves[1]),
+            Activation::Gelu => rows
+                .chunk(2, 1)
+                .and_then(|halves| halves[0].gelu()? * &halves[1]),
         }
     }
 
@@ -124,8 +136,14 @@ impl Compute for Tensors {
         run: impl Fn(&Load) -> Result<Tensor> + Sync,
     ) -> Result<Tensor> {
         loads.iter().try_fold(like.zeros_like()?, |sum, load| {
-            let weights = Tensor::new(&*load.weights, &self.device)?.to_dtype(self.dtype)?.unsqueeze(1)?;
-            sum.index_add(&Tensor::new(&*load.tokens, &self.device)?, &run(load)?.broadcast_mul(&weights)?, 0)
+            let weights = Tensor::new(&*load.weights, &self.device)?
+                .to_dtype(self.dtype)?
+                .unsqueeze(1)?;
+            sum.index_add(
+                &Tensor::new(&*load.tokens, &self.device)?,
+                &run(load)?.broadcast_mul(&weights)?,
+                0,
+            )
         })
     }
 

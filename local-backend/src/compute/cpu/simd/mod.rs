@@ -26,7 +26,11 @@ pub(crate) trait Lanes: Copy {
 
     fn no_products() -> Self::Products;
     /// Adds to each lane the dot product of its two weights with `inputs`.
-    fn add_products(sums: Self::Products, weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> Self::Products;
+    fn add_products(
+        sums: Self::Products,
+        weights: &[[i8; 2]; LANES],
+        inputs: [i16; 2],
+    ) -> Self::Products;
     fn from_products(sums: Self::Products) -> Self;
 
     fn load(words: &[u32; LANES]) -> Self::Products;
@@ -35,7 +39,11 @@ pub(crate) trait Lanes: Copy {
     fn field(words: Self::Products, shift: i32, mask: u32) -> Self::Products;
     fn or(words: Self::Products, other: Self::Products) -> Self::Products;
     /// Adds to each lane the dot product of its four bytes, each under 128, with `inputs`.
-    fn add_byte_products(sums: Self::Products, weights: Self::Products, inputs: [i8; 4]) -> Self::Products;
+    fn add_byte_products(
+        sums: Self::Products,
+        weights: Self::Products,
+        inputs: [i8; 4],
+    ) -> Self::Products;
     fn from_i8(values: &[i8; LANES]) -> Self;
 
     fn prefetch(_address: *const u8) {}
@@ -132,8 +140,13 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
-    fn add_byte_products(sums: [i32; LANES], weights: [i32; LANES], inputs: [i8; 4]) -> [i32; LANES] {
-        let product = |lane: usize, at: usize| (weights[lane] >> (8 * at) & 0xFF) * i32::from(inputs[at]);
+    fn add_byte_products(
+        sums: [i32; LANES],
+        weights: [i32; LANES],
+        inputs: [i8; 4],
+    ) -> [i32; LANES] {
+        let product =
+            |lane: usize, at: usize| (weights[lane] >> (8 * at) & 0xFF) * i32::from(inputs[at]);
         std::array::from_fn(|lane| {
             sums[lane] + product(lane, 0) + product(lane, 1) + product(lane, 2) + product(lane, 3)
         })
@@ -172,7 +185,11 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
-    fn add_products(sums: [i32; LANES], weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> [i32; LANES] {
+    fn add_products(
+        sums: [i32; LANES],
+        weights: &[[i8; 2]; LANES],
+        inputs: [i16; 2],
+    ) -> [i32; LANES] {
         let product = |lane: usize, at: usize| i32::from(weights[lane][at]) * i32::from(inputs[at]);
         std::array::from_fn(|lane| sums[lane] + product(lane, 0) + product(lane, 1))
     }
@@ -195,9 +212,11 @@ impl Lanes for Portable {
     #[inline(always)]
     fn mul_add(self, factor: Self, sum: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
-        Self(std::array::from_fn(|lane| match cfg!(target_arch = "aarch64") {
-            true => self.0[lane].mul_add(factor.0[lane], sum.0[lane]),
-            false => self.0[lane] * factor.0[lane] + sum.0[lane],
+        Self(std::array::from_fn(|lane| {
+            match cfg!(target_arch = "aarch64") {
+                true => self.0[lane].mul_add(factor.0[lane], sum.0[lane]),
+                false => self.0[lane] * factor.0[lane] + sum.0[lane],
+            }
         }))
     }
 }
@@ -217,17 +236,28 @@ mod tests {
         fn run<V: Lanes>(self) {
             let lanes: [f32; LANES] = std::array::from_fn(|lane| lane as f32);
             let weights = lanes.map(|lane| [lane as i8, -128]);
-            let products =
-                (0..2).fold(V::no_products(), |sums, _| V::add_products(sums, &weights, [-3, 1000]));
+            let products = (0..2).fold(V::no_products(), |sums, _| {
+                V::add_products(sums, &weights, [-3, 1000])
+            });
             // Bytes of 16 + the lane, 1, 1 and 1.
             let bytes = V::or(
                 V::field(V::load(&lanes.map(|lane| (lane as u32) << 4)), -4, 15),
                 V::field(V::broadcast(0x0080_8088), 1, !0),
             );
-            let extra = V::from_products(V::add_byte_products(V::broadcast(-9), bytes, [-127, 2, 3, 4]));
+            let extra = V::from_products(V::add_byte_products(
+                V::broadcast(-9),
+                bytes,
+                [-127, 2, 3, 4],
+            ));
             let products = extra.mul_add(V::from_i8(&[-1; LANES]), V::from_products(products));
-            let square = V::from_f16(&lanes.map(f16::from_f32)).mul(V::from_bf16(&lanes.map(bf16::from_f32)));
-            self.0.set(square.mul_add(V::from_f32(&lanes), products).mul(V::splat(0.5)).to_array());
+            let square = V::from_f16(&lanes.map(f16::from_f32))
+                .mul(V::from_bf16(&lanes.map(bf16::from_f32)));
+            self.0.set(
+                square
+                    .mul_add(V::from_f32(&lanes), products)
+                    .mul(V::splat(0.5))
+                    .to_array(),
+            );
         }
     }
 
@@ -241,6 +271,8 @@ mod tests {
             run(Probe(found.clone()));
             found.get()
         };
-        in_every_way(probe).into_iter().for_each(|(way, found)| assert_eq!(found, expected, "{way}"));
+        in_every_way(probe)
+            .into_iter()
+            .for_each(|(way, found)| assert_eq!(found, expected, "{way}"));
     }
 }

@@ -17,7 +17,10 @@ pub(super) fn ways<K: Kernel>() -> [Way<K>; 3] {
         && is_x86_feature_detected!("f16c");
     let avx512 = is_x86_feature_detected!("avx512bw");
     [
-        ("AVX-512 VNNI", (avx512 && is_x86_feature_detected!("avx512vnni")).then_some(with_vnni as _)),
+        (
+            "AVX-512 VNNI",
+            (avx512 && is_x86_feature_detected!("avx512vnni")).then_some(with_vnni as _),
+        ),
         ("AVX-512", avx512.then_some(with_avx512 as _)),
         ("AVX2", avx2.then_some(with_avx2 as _)),
     ]

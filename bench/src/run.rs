@@ -8,7 +8,9 @@ use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::Run;
-use crate::drive::{self, Contender, Rounds, RunPlan, Sharding, Supervisor, constraints};
+use crate::drive::{
+    self, Contender, Context, Rounds, RunPlan, Runner, Sharding, Supervisor, constraints,
+};
 use crate::store::{BackendFacts, Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
 use crate::workload::{DataFile, Workload, read_corpus};
 use crate::{BenchError, Profile, Progress, report};
@@ -174,13 +176,16 @@ impl Bench {
                 .await
                 .ok_or(BenchError::Interrupted)??;
             folder.describe(&manifest)?;
-            let exam = plan
-                .exam(&folder, &earlier.answers)
-                .filter(|_| backends.len() > 1);
-            Rounds::new(plan, folder, &mut supervisor, progress, stop)
-                .after(earlier.turns, exam)
-                .run()
-                .await
+            let exam = plan.exam(&folder, &earlier.answers);
+            let context = Context {
+                supervisor: &mut supervisor,
+                progress,
+                stop,
+            };
+            let runner = Runner::new(plan, folder, context)
+                .resuming(earlier)
+                .with_exam(exam);
+            Rounds::run(runner).await
         };
         let result = running.await;
         supervisor.stop().await;

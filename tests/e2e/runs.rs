@@ -260,10 +260,13 @@ fn managed(place: &Place, options: &str) -> String {
 fn engines_with_a_command_run_one_at_a_time() {
     let place = Place::new();
     let address = managed(&place, "--ttft 0ms");
-    let summary = place.bench("out", "-c c.toml --rounds 3 --requests 2");
-    assert_eq!(column(items(&summary["results"]), "exact"), json!([6, 6]));
-    // Once each to learn what they serve; after that, a round's last stays up as the next one's first.
-    assert_eq!(place.read("started").replace('\n', ""), "babab");
+    let summary = place.bench("out", "-c c.toml --rounds 3 --requests 2 --concurrency 1,2");
+    assert_eq!(
+        column(items(&summary["results"]), "exact"),
+        json!([6, 6, 6, 6])
+    );
+    // Once each to learn what they serve, which is also the first turn's start; then once a round.
+    assert_eq!(place.read("started").replace('\n', ""), "babbaab");
     assert!(TcpStream::connect(&address).is_err());
 
     let _squatter = sim(&format!("--listen {address}"));

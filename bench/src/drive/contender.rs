@@ -86,6 +86,10 @@ impl Contender {
         &self.backend.name
     }
 
+    pub(crate) fn has_command(&self) -> bool {
+        !self.backend.config.command.is_empty()
+    }
+
     pub(crate) fn form(&self) -> PromptForm {
         self.served.dialect.prompts
     }

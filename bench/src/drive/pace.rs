@@ -83,7 +83,8 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     // An engine takes a while to notice a client that has left.
     let is_alone = trial.shard == Shard::WHOLE && trial.spec.cancel == 0.0;
     let our_peak = || is_alone.then(|| flight.peak_sequences.load(Relaxed));
-    let (group, ready) = trial.process.unzip();
+    let group = trial.process.map(|engine| engine.group);
+    let ready = trial.process.map(|engine| engine.ready_in);
     let metering = async {
         if is_watched {
             meter::watch(&trial.contender.backend, group, &over).await

@@ -13,6 +13,8 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::BenchError;
+use crate::profile::Step;
+use crate::store::EngineStart;
 
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long an engine gets to exit by itself before it is killed.
@@ -36,9 +38,19 @@ struct Process {
     child: Child,
     group: Option<Pid>,
     log_path: PathBuf,
-    /// From its start.
-    ready_in: Option<Duration>,
+    /// Once it answers.
+    ready: Option<RunningEngine>,
+    /// The loads at which this start has had a turn.
+    measured_loads: Vec<Step>,
     _watchdog: Child,
+}
+
+/// An engine that we started, and that answers.
+#[derive(Clone, Copy)]
+pub(super) struct RunningEngine {
+    pub(super) group: Pid,
+    pub(super) start: EngineStart,
+    pub(super) ready_in: Duration,
 }
 
 impl Supervisor {
@@ -102,7 +114,8 @@ impl Supervisor {
             child,
             group,
             log_path,
-            ready_in: None,
+            ready: None,
+            measured_loads: Vec::new(),
             _watchdog: watchdog,
         });
 
@@ -131,15 +144,35 @@ impl Supervisor {
             self.stop().await;
             return Err(error);
         }
-        process.ready_in = Some(started.elapsed());
+        process.ready = group.map(|group| RunningEngine {
+            group,
+            start: EngineStart(rand::random()),
+            ready_in: started.elapsed(),
+        });
         Ok(true)
     }
 
-    /// The running engine's process group, and how long it took to be ready.
-    pub(super) fn current(&self) -> Option<(Pid, Duration)> {
-        self.running
-            .as_ref()
-            .and_then(|process| process.group.zip(process.ready_in))
+    /// Like [`Self::switch_to`], but never leaves a start running that has had a turn at this load.
+    /// Rounds that shared a start would share its luck, and be one sample.
+    pub(super) async fn start_for_measuring(
+        &mut self,
+        backend: &Backend,
+        load: Step,
+    ) -> Result<bool, BenchError> {
+        if let Some(process) = &self.running
+            && process.measured_loads.contains(&load)
+        {
+            self.stop().await;
+        }
+        let is_new = self.switch_to(backend).await?;
+        if let Some(process) = &mut self.running {
+            process.measured_loads.push(load);
+        }
+        Ok(is_new)
+    }
+
+    pub(super) fn current(&self) -> Option<RunningEngine> {
+        self.running.as_ref()?.ready
     }
 
     /// The last lines that a backend's command wrote.

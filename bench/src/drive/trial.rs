@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::contender::Contender;
 use super::failures::FailureStreak;
+use super::process::RunningEngine;
 use crate::BenchError;
 use crate::profile::{LoadSpec, Step, users};
 use crate::store::{EngineLoad, Resources, Shard, Window};
@@ -34,8 +35,8 @@ pub(super) struct Trial {
     pub(super) purpose: Purpose,
     /// A user's pause after a conversation.
     pub(super) rest: Duration,
-    /// The engine's process group and its time to be ready, if we started it.
-    pub(super) process: Option<(rustix::process::Pid, Duration)>,
+    /// If we started the engine.
+    pub(super) process: Option<RunningEngine>,
     /// Opens the id of each record.
     pub(super) label: String,
     pub(super) sink: Arc<Sink>,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use paceline_catalog::any_case;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Shape, Step};
+use super::{Over, SearchRange, Shape, Step};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -163,25 +163,6 @@ pub(crate) enum Arrivals {
     Constant,
     Poisson,
     Bursty,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SearchRange {
-    pub(crate) min: f64,
-    pub(crate) max: f64,
-    #[serde(default, deserialize_with = "any_case")]
-    pub(crate) over: Over,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Over {
-    /// Requests per second.
-    #[default]
-    Rate,
-    #[serde(alias = "concurrency")]
-    Users,
 }
 
 /// A list is a sweep.

@@ -4,6 +4,7 @@ mod check;
 mod lengths;
 mod load;
 mod overrides;
+mod search;
 mod step;
 mod workload;
 
@@ -17,8 +18,9 @@ use paceline_catalog::{Config, HubFile, SetupError, extract, read_toml};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use lengths::{Lengths, MAX_TOKENS};
-pub(crate) use load::{Arrivals, LoadSpec, Over, SearchRange, users};
+pub(crate) use load::{Arrivals, LoadSpec, users};
 pub use overrides::{GateFlags, Overrides};
+pub(crate) use search::{Bracket, Over, SearchRange};
 pub(crate) use step::{Shape, Step};
 pub(crate) use workload::{Api, ImageSpec, TimeUnit, WorkloadSpec};
 

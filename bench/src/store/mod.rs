@@ -19,4 +19,6 @@ pub(crate) use folder::{
 pub(crate) use manifest::{BackendFacts, CacheUse, FORMAT, Job, Manifest};
 pub(crate) use read::{StoredRun, each_line};
 pub(crate) use shard::Shard;
-pub(crate) use turn::{EngineLoad, FinishedTurn, Incident, IncidentKind, Resources, Window};
+pub(crate) use turn::{
+    EngineLoad, EngineStart, FinishedTurn, Incident, IncidentKind, Resources, Window,
+};

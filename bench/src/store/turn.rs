@@ -15,6 +15,9 @@ pub(crate) struct FinishedTurn {
     pub(crate) load: Step,
     pub(crate) round: u32,
     pub(crate) started_at: Timestamp,
+    /// Where the bench started the engine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) engine_start: Option<EngineStart>,
     pub(crate) engine: Option<EngineLoad>,
     /// Where uncounted requests kept the load steady.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -22,6 +25,10 @@ pub(crate) struct FinishedTurn {
     #[serde(default)]
     pub(crate) resources: Resources,
 }
+
+/// A number that the turns of one start of an engine share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct EngineStart(pub(crate) u32);
 
 /// What an engine used in a turn. All but the power are known only of one that we started.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::field::{self, FINALISTS, STAGES};
 use crate::analysis::{Run, best_load};
-use crate::drive::{self, Contender, Rounds, RunPlan, Supervisor};
+use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner, Supervisor};
 use crate::fidelity::{Exam, Grade, assess};
 use crate::profile::{Step, users};
 use crate::store::{
@@ -378,15 +378,12 @@ impl<'a> Search<'a> {
             contenders: vec![contender],
             ..self.plan.clone()
         };
-        Rounds::new(
-            plan,
-            folder,
-            self.supervisor,
-            self.progress.clone(),
-            self.stop,
-        )
-        .run()
-        .await?;
+        let context = Context {
+            supervisor: self.supervisor,
+            progress: self.progress.clone(),
+            stop: self.stop,
+        };
+        Rounds::run(Runner::new(plan, folder, context)).await?;
         Ok(match Run::read(&path) {
             Ok(run) => best_load(&run).map_or_else(
                 |why| Showing::Failed { why },
@@ -425,10 +422,16 @@ impl<'a> Search<'a> {
             contenders,
             ..self.plan
         };
-        Rounds::new(plan, self.folder, self.supervisor, self.progress, self.stop)
-            .after(finished, None)
-            .run()
-            .await
+        let context = Context {
+            supervisor: self.supervisor,
+            progress: self.progress,
+            stop: self.stop,
+        };
+        let earlier = StoredRun {
+            turns: finished,
+            ..StoredRun::default()
+        };
+        Rounds::run(Runner::new(plan, self.folder, context).resuming(earlier)).await
     }
 }
 

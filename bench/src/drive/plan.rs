@@ -1,0 +1,55 @@
+//! All that is settled before the first request.
+
+use std::sync::Arc;
+
+use paceline_catalog::Config;
+use paceline_protocol::{Endpoint, PromptForm};
+
+use super::Sharding;
+use super::contender::Contender;
+use crate::Profile;
+use crate::fidelity::{Exam, Question, Scope};
+use crate::store::{AnswerLine, Folder};
+use crate::workload::Workload;
+
+#[derive(Clone)]
+pub(crate) struct RunPlan {
+    pub(crate) profile: Profile,
+    pub(crate) sharding: Sharding,
+    pub(crate) contenders: Vec<Arc<Contender>>,
+    pub(crate) workload: Arc<Workload>,
+    pub(crate) config: Arc<Config>,
+}
+
+impl RunPlan {
+    /// Whether any backend has a `command`.
+    pub(super) fn starts_engines(&self) -> bool {
+        self.contenders.iter().any(|backend| backend.has_command())
+    }
+
+    /// Whether turns begin at fixed times, so that shards stay in step.
+    pub(super) fn has_timetable(&self) -> bool {
+        self.sharding.start_of(0).is_some()
+    }
+
+    /// The short comparison of answers that goes with a bench, which one shard makes for all.
+    pub(crate) fn exam(&self, folder: &Arc<Folder>, earlier: &[AnswerLine]) -> Option<Exam> {
+        let positions = self.profile.fidelity.positions as usize;
+        let endpoint = self.workload.endpoint();
+        if positions == 0 || endpoint == Endpoint::Rerank || self.sharding.shard().index != 0 {
+            return None;
+        }
+
+        let takes_only_chat = |backend: &Arc<Contender>| backend.form() == PromptForm::Chat;
+        let scope = Scope {
+            questions: Question::built_in(),
+            positions: if endpoint.generates() { positions } else { 0 },
+            has_chat: self.contenders.iter().any(takes_only_chat),
+            long_context: None,
+            is_thorough: false,
+            has_embeddings: !endpoint.generates(),
+        };
+        let vocabulary = self.contenders[0].served.known_details().vocabulary;
+        Some(Exam::new(scope, folder.clone()).remembering(earlier, vocabulary))
+    }
+}

@@ -117,6 +117,9 @@ pub(crate) async fn run(
     };
     profile.fetch().await?;
     let bench = resumed.map_or_else(|| Bench::new(profile, sharding), Ok)?;
+    if let Some(tune) = tune.as_ref().filter(|_| gateway.is_none()) {
+        tune.check(&bench, &config)?;
+    }
     let mut names: Vec<String> = config.backends.keys().cloned().collect();
     let catalog = if let Some(url) = &gateway {
         let catalog = backends

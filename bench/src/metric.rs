@@ -27,6 +27,11 @@ pub(crate) enum Count {
 pub(crate) enum Source {
     Percentile(Latency, u8),
     PerSecond(Count),
+    /// What a million of them cost.
+    CostPerMillion(Count),
+    /// How many of them one unit of money buys.
+    PerUnitOfCost(Count),
+    JoulesPer(Count),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +122,24 @@ impl Metric {
                 Reported,
                 THROUGHPUT,
             ),
+            expense(
+                "cost_per_million_output_tokens",
+                "cost per million output tokens",
+                "$",
+                Source::CostPerMillion(OutputTokens),
+            ),
+            expense(
+                "cost_per_million_prompt_tokens",
+                "cost per million input tokens",
+                "$",
+                Source::CostPerMillion(PromptTokens),
+            ),
+            expense(
+                "joules_per_output_token",
+                "joules per output token",
+                "J",
+                Source::JoulesPer(OutputTokens),
+            ),
         ]
     };
 
@@ -142,11 +165,37 @@ impl Metric {
         Self::of(Source::PerSecond(count))
     }
 
+    pub(crate) fn cost_per_million(count: Count) -> Self {
+        Self::of(Source::CostPerMillion(count))
+    }
+
+    /// What a tune maximizes where its candidates have a cost. It has no row, since only a tune shows it.
+    pub(crate) fn per_unit_of_cost(count: Count) -> Self {
+        let label = match count {
+            Count::Requests => "requests per $",
+            Count::GoodRequests => "good requests per $",
+            Count::Inputs => "inputs per $",
+            Count::PromptTokens => "prompt tokens per $",
+            Count::OutputTokens => "output tokens per $",
+        };
+        Self {
+            label,
+            unit: "1/$",
+            source: Source::PerUnitOfCost(count),
+            ..Self::per_second(count)
+        }
+    }
+
+    /// Whether it is an amount of these, for some time or money.
+    pub(crate) fn counts(self, count: Count) -> bool {
+        self.source == Source::PerSecond(count) || self.source == Source::PerUnitOfCost(count)
+    }
+
     fn of(source: Source) -> Self {
         *Self::ALL
             .iter()
             .find(|metric| metric.source == source)
-            .expect("every median and rate has a row")
+            .expect("every median, rate and cost has a row")
     }
 
     /// The label, with the unit where that does not say it.
@@ -207,6 +256,23 @@ const fn rate(
         source,
         prominence,
         voided_by,
+    }
+}
+
+const fn expense(
+    name: &'static str,
+    label: &'static str,
+    unit: &'static str,
+    source: Source,
+) -> Metric {
+    Metric {
+        name,
+        label,
+        unit,
+        better: Better::Lower,
+        source,
+        prominence: Prominence::Shown,
+        voided_by: THROUGHPUT,
     }
 }
 

@@ -7,7 +7,7 @@ use paceline_catalog::{Catalog, Config, HubFile, SetupError};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::analysis::Run;
+use crate::analysis::SavedRuns;
 use crate::drive::{
     self, Contender, Context, Rounds, RunPlan, Runner, Sharding, Supervisor, constraints,
 };
@@ -34,11 +34,11 @@ impl Bench {
             .seed
             .get_or_insert_with(|| rand::random::<u32>().into());
         if let Some(against) = profile.gate.as_mut().and_then(|gate| gate.against.as_mut()) {
-            let saved = Run::read(against)?;
+            let saved = SavedRuns::open(against)?;
             *against = std::path::absolute(&against).unwrap_or_default();
-            saved
-                .manifest
-                .inspect(|saved| profile.measure_like(&saved.profile));
+            if let Some(saved) = saved.latest_profile() {
+                profile.measure_like(saved);
+            }
         }
         profile.load.steady.get_or_insert(true);
         let corpus_digest = read_corpus(&profile.workload)?.map(|text| xxh3_64(text.as_bytes()));
@@ -167,7 +167,8 @@ impl Bench {
         let running = async {
             let preparing = async {
                 let contenders =
-                    drive::meet(&backends, &self.profile, self.models(), &mut supervisor).await?;
+                    drive::probe_all(&backends, &self.profile, self.models(), &mut supervisor)
+                        .await?;
                 self.prepare(contenders, &catalog.config, &mut supervisor)
                     .await
             };

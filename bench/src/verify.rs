@@ -151,7 +151,7 @@ impl Verify {
         folder: Arc<Folder>,
         supervisor: &mut Supervisor,
     ) -> Result<(), BenchError> {
-        let contenders = drive::meet(&catalog.backends, &profile, &[], supervisor).await?;
+        let contenders = drive::probe_all(&catalog.backends, &profile, &[], supervisor).await?;
         let earlier = saved.iter().map(|(facts, _)| facts.clone());
         let facts =
             Vec::from_iter(earlier.chain(contenders.iter().map(|contender| contender.facts())));

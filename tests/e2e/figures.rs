@@ -78,7 +78,10 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
     assert_eq!(warnings(&summary), ["overloaded"; 2]);
     assert_eq!(
         summary["capacity"][0],
-        json!({"backend": "a", "rate": 12.0, "failed_at": 28.0})
+        json!({
+        "backend": "a", "rate": 12.0, "failed_at": 28.0, "interval": [12.0, 28.0],
+        "outcome": "found", "ineligible": null,
+        })
     );
     assert_near(&summary["results"][2]["requests_per_s"], 20.0, 0.15);
     let voided = |metric| {

@@ -125,8 +125,16 @@ fn a_bench_of_290befa_gives_the_same_figures_and_winners() {
     for key in ["results", "capacity", "fidelity"] {
         assert!(holds(&now[key], &then[key]), "{key}: {}", now[key]);
     }
-    let winners = |summary: &Value| column(items(&summary["rankings"]), "winner");
+    // Its rounds shared starts, so its intervals were too narrow. These differences are clear all the same.
+    let winners = |summary: &Value| {
+        let rankings = items(&summary["rankings"]).iter();
+        column(
+            rankings.filter(|ranking| ranking["metric"] == "output_tokens_per_s"),
+            "winner",
+        )
+    };
     assert_eq!(winners(&now), winners(&then));
+    assert_eq!(comparison(&now, "tpot_p50")["covers"], "starts");
 }
 
 #[test]

@@ -134,6 +134,7 @@ impl Cell {
         if is_ours {
             self.cancelled += 1;
         } else if record.outcome != Outcome::Ok {
+            round.failed += 1;
             self.refused += u64::from(matches!(
                 record.error_kind,
                 Some(ErrorKind::Client | ErrorKind::Unsupported)
@@ -239,6 +240,10 @@ impl Cell {
 
     pub(crate) fn failed(&self) -> u64 {
         self.failures.values().map(|(count, _)| count).sum()
+    }
+
+    pub(super) fn finished_rounds(&self) -> impl Iterator<Item = &Round> {
+        self.rounds.values().filter(|round| round.is_complete)
     }
 
     pub(crate) fn ok(&self) -> u64 {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use statrs::statistics::Statistics;
 
 use super::cell::Cell;
-use super::flow::Flow;
+use super::eligibility::Exclusion;
 use super::sample::Sample;
 use super::source::Entry;
 use crate::metric::{Count, Latency, Metric, Source};
@@ -27,7 +27,7 @@ pub(crate) struct Figures {
     pub(crate) prompt_tokens: Option<u64>,
     pub(crate) cached_tokens: Option<u64>,
     pub(crate) output_tokens: Option<u64>,
-    #[serde(flatten, serialize_with = "only_rates")]
+    #[serde(flatten, serialize_with = "all_but_latencies")]
     metrics: Vec<(Metric, Option<f64>)>,
     pub(crate) output_tokens_per_s_per_user: Option<f64>,
     pub(crate) in_flight_mean: Option<f64>,
@@ -35,14 +35,10 @@ pub(crate) struct Figures {
     pub(crate) tokens_per_event: Option<f64>,
     pub(crate) speculative_acceptance: Option<f64>,
     pub(crate) slo_attainment: Option<f64>,
-    pub(crate) cost_per_million_output_tokens: Option<f64>,
-    pub(crate) cost_per_million_prompt_tokens: Option<f64>,
-    pub(crate) joules_per_output_token: Option<f64>,
     #[serde(flatten)]
     pub(crate) resources: Resources,
-    /// Whether it did the work that was asked, within any SLO.
-    #[serde(skip)]
-    pub(crate) is_sound: bool,
+    /// Why it can win nothing at this load.
+    pub(crate) ineligible: Option<Exclusion>,
     pub(crate) ttft_ms: Spread,
     pub(crate) itl_ms: Spread,
     pub(crate) tpot_ms: Spread,
@@ -75,21 +71,19 @@ impl Spread {
 }
 
 impl Figures {
-    pub(super) fn of(entry: Entry) -> Self {
-        let (cell, has_slo) = (entry.cell, entry.run.slo().is_some());
-        let (all, resources) = (cell.pooled(), resources(cell));
-        let per_token = |per_second: Option<f64>, count| {
-            Some(per_second? / all.flow.per_second(count).filter(|&rate| rate > 0.0)?)
-        };
-        let per_million = |count| {
-            per_token(entry.cost_per_second(&all.flow), count)
-                .map(|cost| (cost * 1e12).round() / 1e6)
-        };
+    pub(crate) fn of(entry: Entry) -> Self {
+        let cell = entry.cell;
+        let has_slo = entry.run.slo().is_some();
+        let resources = resources(cell);
+        let mut all = cell.pooled();
+        all.power_watts = resources.power_watts;
+
         let [ttft_ms, itl_ms, tpot_ms, e2e_ms] =
             Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
         let value = |&metric: &Metric| {
-            let applies = has_slo || metric.source != Source::PerSecond(Count::GoodRequests);
-            (metric, all.value(metric).filter(|_| applies).map(tidy))
+            let applies = has_slo || !metric.counts(Count::GoodRequests);
+            let value = entry.value(&all, metric).filter(|_| applies);
+            (metric, value.map(|value| tidy_for(metric, value)))
         };
         Self {
             backend: cell.backend.clone(),
@@ -117,18 +111,8 @@ impl Figures {
             tokens_per_event: cell.tokens_per_event().map(tidy),
             speculative_acceptance: cell.acceptance().map(tidy),
             slo_attainment: cell.attainment().filter(|_| has_slo).map(tidy),
-            cost_per_million_output_tokens: per_million(Count::OutputTokens),
-            // All of an encoder's cost is for its input.
-            cost_per_million_prompt_tokens: all
-                .flow
-                .per_second(Count::Inputs)
-                .and(per_million(Count::PromptTokens)),
-            joules_per_output_token: per_token(resources.power_watts, Count::OutputTokens)
-                .map(|joules| (joules * 1e6).round() / 1e6),
             resources,
-            is_sound: super::audit::own_objection(entry, Metric::per_second(Count::OutputTokens))
-                .is_none()
-                && (!has_slo || entry.meets_slo()),
+            ineligible: entry.exclusion(),
             ttft_ms,
             itl_ms,
             tpot_ms,
@@ -140,26 +124,6 @@ impl Figures {
 
     pub(crate) fn get(&self, metric: Metric) -> Option<f64> {
         self.metrics.iter().find(|(own, _)| *own == metric)?.1
-    }
-}
-
-impl Entry<'_> {
-    /// Of the machine and of the tokens, as far as each has a price.
-    pub(super) fn cost_per_second(self, flow: &Flow) -> Option<f64> {
-        let facts = self
-            .run
-            .facts(&self.cell.backend)
-            .filter(|facts| facts.cost_per_hour.is_some() || facts.price.is_some())?;
-        let of_tokens = facts.price.map_or(Some(0.0), |price| {
-            let output = flow
-                .per_second(Count::OutputTokens)
-                .or(flow.per_second(Count::Inputs).map(|_| 0.0));
-            Some(
-                (price.input * flow.per_second(Count::PromptTokens)? + price.output * output?)
-                    / 1e6,
-            )
-        });
-        Some(facts.cost_per_hour.unwrap_or(0.0) / 3600.0 + of_tokens?)
     }
 }
 
@@ -176,17 +140,25 @@ fn resources(cell: &Cell) -> Resources {
 }
 
 /// The latencies are written whole, each as a [`Spread`].
-fn only_rates<S: serde::Serializer>(
+fn all_but_latencies<S: serde::Serializer>(
     metrics: &[(Metric, Option<f64>)],
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     let rates = metrics
         .iter()
-        .filter(|(metric, _)| matches!(metric.source, Source::PerSecond(_)));
+        .filter(|(metric, _)| !matches!(metric.source, Source::Percentile(..)));
     rates
         .map(|(metric, value)| (metric.name, value))
         .collect::<IndexMap<_, _>>()
         .serialize(serializer)
+}
+
+/// Costs and energies are small numbers, and keep more digits.
+fn tidy_for(metric: Metric, value: f64) -> f64 {
+    match metric.source {
+        Source::CostPerMillion(_) | Source::JoulesPer(_) => (value * 1e6).round() / 1e6,
+        _ => tidy(value),
+    }
 }
 
 /// Drops the digits that are only floating-point noise.

@@ -1,11 +1,12 @@
-//! All backends at one load on one metric, in order, and whether the first is shown to be first.
+//! The eligible backends at one load on one metric, in order, and whether the first is shown to be first.
 
 use serde::Serialize;
-use statrs::statistics::Statistics;
 
 use super::audit;
+use super::compare::{self, Decision, Margin, Verdict, compare};
+use super::eligibility::{Cause, Exclusion};
+use super::figures::tidy;
 use super::source::Entry;
-use super::verdict::{self, Verdict};
 use crate::metric::{Better, Metric};
 use crate::profile::Step;
 
@@ -13,6 +14,8 @@ use crate::profile::Step;
 pub(crate) struct Ranking {
     pub(crate) load: Step,
     pub(crate) metric: Metric,
+    #[serde(rename = "outcome")]
+    pub(crate) standing: Standing,
     pub(crate) order: Vec<String>,
     pub(crate) winner: Option<String>,
     /// The first's figure over the second's.
@@ -23,81 +26,127 @@ pub(crate) struct Ranking {
     pub(crate) left_out: Vec<LeftOut>,
 }
 
+/// How the first stands against the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Standing {
+    Winner,
+    /// To all those that it does not beat.
+    Equal,
+    TooNoisy,
+    Unfinished,
+    Unfair,
+    OnlyOneEligible,
+    NoneEligible,
+}
+
 #[derive(Debug, Serialize)]
 pub(crate) struct LeftOut {
     pub(crate) backend: String,
-    pub(crate) why: &'static str,
+    #[serde(flatten)]
+    pub(crate) exclusion: Exclusion,
 }
 
 /// A winner must beat every other backend at 5%, two-sided. That needs no correction for their number:
 /// with more equal backends, it only gets rarer for one to beat them all.
 pub(super) fn rank(entries: &[Entry], metric: Metric) -> Option<Ranking> {
-    let level = |entry: &Entry| {
-        let rounds = entry
-            .cell
-            .rounds
-            .values()
-            .filter(|round| round.is_complete && round.supports(metric));
-        Some(
-            rounds
-                .filter_map(|round| round.value(metric))
-                .geometric_mean(),
-        )
-        .filter(|level| !level.is_nan())
-    };
-    let applies =
-        |entry: &Entry| level(entry).is_some() && verdict::applies(metric, *entry, *entry);
-    entries.iter().find(|entry| applies(entry))?;
-    let (mut ranked, mut left_out) = (Vec::<(Entry, f64)>::new(), Vec::new());
-    for &entry in entries {
-        // The first sound backend stands for the work that all were meant to do.
-        let objection = ranked.first().map_or_else(
-            || audit::own_objection(entry, metric),
-            |&(first, _)| audit::objection(first, entry, metric),
-        );
-        match (objection, level(&entry)) {
-            (None, Some(level)) => ranked.push((entry, level)),
-            (objection, _) => {
-                let why = objection.map_or("it finished no round with this figure", |warning| {
-                    warning.kind.reason()
-                });
-                left_out.push(LeftOut {
-                    backend: entry.cell.backend.clone(),
-                    why,
-                });
-            }
-        }
+    let has_figure =
+        |&entry: &Entry| entry.level(metric).is_some() && compare::applies(metric, entry, entry);
+    if !entries.iter().any(has_figure) {
+        return None;
     }
-    ranked.sort_by(|a, b| {
-        if metric.better == Better::Lower {
-            a.1.total_cmp(&b.1)
-        } else {
-            b.1.total_cmp(&a.1)
+    let (eligible, left_out) = eligible_best_first(entries, metric);
+
+    let mut decisions = Vec::new();
+    let mut tied = Vec::new();
+    for &rival in eligible.iter().skip(1) {
+        let decision = compare(rival, eligible[0], metric, Margin::ANY_DIFFERENCE);
+        if verdict_of(decision.as_ref()) != Verdict::Better {
+            tied.push(rival.cell.backend.clone());
         }
-    });
-    let name = |entry: Entry| entry.cell.backend.clone();
-    let duels = Vec::from_iter(
-        ranked
-            .iter()
-            .skip(1)
-            .map(|&(other, _)| (other, verdict::compare(other, ranked[0].0, metric))),
-    );
-    let unbeaten = duels.iter().filter(|(_, duel)| {
-        duel.as_ref()
-            .is_none_or(|duel| duel.verdict != Verdict::Better)
-    });
-    let (tied, closest) = (
-        Vec::from_iter(unbeaten.map(|(other, _)| name(*other))),
-        duels.first().and_then(|(_, duel)| duel.as_ref()),
-    );
+        decisions.push(decision);
+    }
+
+    let verdicts: Vec<Verdict> = decisions
+        .iter()
+        .map(|decision| verdict_of(decision.as_ref()))
+        .collect();
+    let standing = standing(eligible.len(), &verdicts);
+    let order: Vec<String> = eligible
+        .iter()
+        .map(|entry| entry.cell.backend.clone())
+        .collect();
+    let over_second = decisions.first().and_then(Option::as_ref);
     Some(Ranking {
         load: entries[0].cell.load,
         metric,
-        order: ranked.iter().map(|&(entry, _)| name(entry)).collect(),
-        winner: (ranked.len() > 1 && tied.is_empty()).then(|| name(ranked[0].0)),
-        ratio: closest.and_then(|duel| duel.ratio),
-        interval: closest.and_then(|duel| duel.interval),
+        standing,
+        winner: (standing == Standing::Winner).then(|| order[0].clone()),
+        order,
+        ratio: over_second.and_then(|decision| decision.ratio).map(tidy),
+        interval: over_second
+            .and_then(|decision| decision.interval)
+            .map(|ends| ends.map(tidy)),
         tied,
         left_out,
     })
+}
+
+/// Two backends with no round in common have no decision.
+fn verdict_of(decision: Option<&Decision>) -> Verdict {
+    decision.map_or(Verdict::Unfinished, |decision| decision.verdict)
+}
+
+fn eligible_best_first<'a>(
+    entries: &[Entry<'a>],
+    metric: Metric,
+) -> (Vec<Entry<'a>>, Vec<LeftOut>) {
+    // The first sound backend stands for the work that all were meant to do.
+    let reference = entries
+        .iter()
+        .find(|&&entry| audit::own_objection(entry, metric).is_none());
+    let unequal_work = |entry: Entry| {
+        let warning = audit::objection(*reference?, entry, metric)?;
+        Some(Exclusion::from_audit(warning.kind, warning.message))
+    };
+    let no_figure = || Exclusion {
+        cause: Cause::Unfinished,
+        why: "it finished no round with this figure",
+        detail: String::new(),
+    };
+
+    let mut eligible = Vec::new();
+    let mut left_out = Vec::new();
+    for &entry in entries {
+        let exclusion = entry.exclusion_from(metric).or_else(|| unequal_work(entry));
+        match (exclusion, entry.level(metric)) {
+            (None, Some(level)) => eligible.push((entry, level)),
+            (exclusion, _) => left_out.push(LeftOut {
+                backend: entry.cell.backend.clone(),
+                exclusion: exclusion.unwrap_or_else(no_figure),
+            }),
+        }
+    }
+    eligible.sort_by(|(_, first), (_, second)| match metric.better {
+        Better::Lower => first.total_cmp(second),
+        Better::Higher => second.total_cmp(first),
+    });
+    (
+        eligible.into_iter().map(|(entry, _)| entry).collect(),
+        left_out,
+    )
+}
+
+/// `verdicts` are the first backend's against each of the others.
+fn standing(eligible: usize, verdicts: &[Verdict]) -> Standing {
+    let has = |verdict| verdicts.contains(&verdict);
+    match eligible {
+        0 => Standing::NoneEligible,
+        1 => Standing::OnlyOneEligible,
+        _ if has(Verdict::Unfair) => Standing::Unfair,
+        _ if has(Verdict::Unfinished) => Standing::Unfinished,
+        _ if has(Verdict::TooNoisy) || has(Verdict::Worse) => Standing::TooNoisy,
+        _ if has(Verdict::Equal) => Standing::Equal,
+        _ => Standing::Winner,
+    }
 }

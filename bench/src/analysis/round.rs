@@ -7,11 +7,11 @@ use hdrhistogram::Histogram;
 use paceline_protocol::Record;
 
 use super::flow::Flow;
+use super::queue_growth;
 use super::sample::Sample;
-use super::trend;
 use crate::metric::{Count, Latency, Metric, Source};
 use crate::profile::Slo;
-use crate::store::Window;
+use crate::store::{EngineStart, Window};
 
 /// How many of a round's first and last requests are kept, to see an engine that was still warming.
 const OPENING: usize = 3;
@@ -26,6 +26,7 @@ pub(crate) struct Round {
     /// There are too many gaps to keep. In microseconds, to three digits.
     itl: Histogram<u64>,
     pub(super) ok: u64,
+    pub(super) failed: u64,
     pub(super) within_slo: u64,
     /// `None` if any request's count is unknown.
     pub(super) prompt_tokens: Option<u64>,
@@ -40,6 +41,9 @@ pub(crate) struct Round {
     pub(super) has_growing_queue: bool,
     /// False for a round that was cut short, which cannot be paired.
     pub(crate) is_complete: bool,
+    /// Where the bench started the engine.
+    pub(super) engine_start: Option<EngineStart>,
+    pub(super) power_watts: Option<f64>,
 }
 
 /// All that the engine got in a turn, counted or not, to set against its own metrics.
@@ -67,6 +71,7 @@ impl Default for Round {
             e2e_ms: Vec::new(),
             itl: Histogram::new(3).expect("three digits are allowed"),
             ok: 0,
+            failed: 0,
             within_slo: 0,
             prompt_tokens: Some(0),
             output_tokens: Some(0),
@@ -81,6 +86,8 @@ impl Default for Round {
             paces: Vec::new(),
             has_growing_queue: false,
             is_complete: true,
+            engine_start: None,
+            power_watts: None,
         }
     }
 }
@@ -95,17 +102,18 @@ impl Round {
         }
     }
 
-    pub(crate) fn value(&self, metric: Metric) -> Option<f64> {
-        match metric.source {
-            Source::Percentile(latency, percentile) => {
-                self.sample(latency).quantile(f64::from(percentile) / 100.0)
-            }
-            Source::PerSecond(Count::GoodRequests) => Some(
-                self.flow.per_second(Count::Requests)? * self.within_slo as f64
-                    / self.ok.max(1) as f64,
-            ),
-            Source::PerSecond(count) => self.flow.per_second(count),
+    pub(super) fn per_second(&self, count: Count) -> Option<f64> {
+        let rate = self.flow.per_second(count)?;
+        if count == Count::GoodRequests {
+            return Some(rate * self.within_slo as f64 / self.ok.max(1) as f64);
         }
+        Some(rate)
+    }
+
+    /// The share of its requests that met the SLOs. A failure misses them too.
+    pub(super) fn attainment(&self) -> Option<f64> {
+        let judged = self.ok + self.failed;
+        (judged > 0).then(|| self.within_slo as f64 / judged as f64)
     }
 
     /// A tail percentile needs a sample beyond it, or it is only the maximum by another name.
@@ -225,7 +233,7 @@ impl Round {
                     f64::from(pace.first_ms) + f64::from(pace.tpot_ms) * tokens,
                 )
             };
-            trend::is_rising(&Vec::from_iter(self.paces.iter().map(point)), by_chance_ms)
+            queue_growth::is_rising(&Vec::from_iter(self.paces.iter().map(point)), by_chance_ms)
         };
         self.has_growing_queue =
             by_chance_ms.is_some_and(|noise| rises(0.0, noise) || rises(typical_output, noise));

@@ -37,7 +37,7 @@ pub(super) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<StoredRun>)>, S
 }
 
 /// The `shard-N` folders in `path`, or else `path` itself.
-fn shard_folders(path: &Path) -> Vec<PathBuf> {
+pub(super) fn shard_folders(path: &Path) -> Vec<PathBuf> {
     let entries = path.read_dir().into_iter().flatten().flatten();
     let shards = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("shard-"));
     let mut folders = Vec::from_iter(

@@ -5,15 +5,19 @@ use std::path::{Path, PathBuf};
 
 use paceline_catalog::SetupError;
 use paceline_protocol::Record;
+use statrs::statistics::Statistics;
 
 use super::cell::Cell;
 use super::mirror::Pairing;
+use super::round::Round;
 use super::shards;
 use super::warning::{Kind, Warning};
+use crate::fidelity::{Fidelity, assess};
+use crate::metric::{Count, Metric, Source};
 use crate::profile::{Slo, Step};
 use crate::store::{
-    AnswerLine, Attempt, BackendFacts, EngineLoad, FinishedTurn, Incident, IncidentKind, Job,
-    Manifest, StoredRun, Window, each_line,
+    AnswerLine, Attempt, BackendFacts, EngineLoad, EngineStart, FinishedTurn, Incident,
+    IncidentKind, Job, Manifest, StoredRun, Window, each_line,
 };
 
 #[derive(Debug, Default)]
@@ -29,6 +33,10 @@ pub(crate) struct Run {
     pub(super) faults: Vec<Warning>,
     pub(crate) incidents: Vec<Incident>,
     pub(crate) answers: Vec<AnswerLine>,
+    /// Each backend's answers against the baseline's.
+    pub(crate) fidelity: Vec<Fidelity>,
+    /// Whether turns that were planned are missing.
+    pub(crate) stopped_early: bool,
     pub(super) attempts: Vec<Attempt>,
 }
 
@@ -37,6 +45,100 @@ pub(crate) struct Run {
 pub(crate) struct Entry<'a> {
     pub(crate) run: &'a Run,
     pub(crate) cell: &'a Cell,
+}
+
+/// A metric's value in one finished round.
+#[derive(Clone, Copy)]
+pub(super) struct Observation {
+    pub(super) round: u32,
+    pub(super) start: Option<EngineStart>,
+    pub(super) value: f64,
+}
+
+pub(crate) fn entries(runs: &[Run]) -> Vec<Entry<'_>> {
+    runs.iter().flat_map(Run::entries).collect()
+}
+
+/// The geometric mean, or the plain one where a value is zero.
+pub(super) fn level(values: &[f64]) -> Option<f64> {
+    match values {
+        [] => None,
+        _ if values.contains(&0.0) => Some(values.mean()),
+        _ => Some(values.geometric_mean()),
+    }
+}
+
+impl Entry<'_> {
+    pub(super) fn is(self, other: Entry) -> bool {
+        std::ptr::eq(self.cell, other.cell)
+    }
+
+    /// In the order of the rounds.
+    pub(super) fn observations(self, metric: Metric) -> Vec<Observation> {
+        let rounds = self.cell.rounds.iter();
+        let usable = rounds.filter(|(_, round)| round.is_complete && round.supports(metric));
+        let observations = usable.filter_map(|(&number, round)| {
+            let value = self.value(round, metric)?;
+            // No good request is a result. A time of zero is a clock that was too coarse.
+            let is_meaningful = value > 0.0 || metric.counts(Count::GoodRequests);
+            is_meaningful.then_some(Observation {
+                round: number,
+                start: round.engine_start,
+                value,
+            })
+        });
+        observations.collect()
+    }
+
+    /// The mean of its rounds, as comparisons take it.
+    pub(super) fn level(self, metric: Metric) -> Option<f64> {
+        let values: Vec<f64> = self
+            .observations(metric)
+            .iter()
+            .map(|round| round.value)
+            .collect();
+        level(&values)
+    }
+
+    pub(super) fn value(self, round: &Round, metric: Metric) -> Option<f64> {
+        let nonzero_rate = |count| round.per_second(count).filter(|&rate| rate > 0.0);
+        match metric.source {
+            Source::Percentile(latency, percentile) => round
+                .sample(latency)
+                .quantile(f64::from(percentile) / 100.0),
+            Source::PerSecond(count) => round.per_second(count),
+            // Only an encoder's cost is all for its input.
+            Source::CostPerMillion(Count::PromptTokens)
+                if round.per_second(Count::Inputs).is_none() =>
+            {
+                None
+            }
+            Source::CostPerMillion(count) => {
+                Some(1e6 * self.cost_per_second(round)? / nonzero_rate(count)?)
+            }
+            Source::PerUnitOfCost(count) => {
+                let cost = self.cost_per_second(round).filter(|&cost| cost > 0.0)?;
+                Some(round.per_second(count)? / cost)
+            }
+            Source::JoulesPer(count) => Some(round.power_watts? / nonzero_rate(count)?),
+        }
+    }
+
+    /// Of the machine and of the tokens, as far as each has a price.
+    fn cost_per_second(self, round: &Round) -> Option<f64> {
+        let facts = self.run.facts(&self.cell.backend)?;
+        let of_machine = facts.cost_per_hour.map(|hourly| hourly / 3600.0);
+        let Some(price) = facts.price else {
+            return of_machine;
+        };
+        let is_encoder = round.per_second(Count::Inputs).is_some();
+        let output_rate = round
+            .per_second(Count::OutputTokens)
+            .or(is_encoder.then_some(0.0))?;
+        let prompt_rate = round.per_second(Count::PromptTokens)?;
+        let of_tokens = (price.input * prompt_rate + price.output * output_rate) / 1e6;
+        Some(of_machine.unwrap_or(0.0) + of_tokens)
+    }
 }
 
 impl Run {
@@ -105,8 +207,10 @@ impl Run {
             .is_some_and(|manifest| manifest.job != Job::Verify)
         {
             run.mark_finished_turns(parts);
+            run.note_an_early_stop();
         }
         run.finish();
+        run.assess_answers();
         Ok(run)
     }
 
@@ -177,46 +281,52 @@ impl Run {
                     .reduce(EngineLoad::merge);
                 cell.resources
                     .extend(seen.iter().map(|turn| turn.resources));
+                round.engine_start = seen.iter().find_map(|turn| turn.engine_start());
+                round.power_watts = seen.iter().find_map(|turn| turn.resources.power_watts);
             }
         }
-        let Some(Manifest {
-            profile,
-            backends,
-            job,
-            ..
-        }) = &self.manifest
-        else {
+    }
+
+    fn note_an_early_stop(&mut self) {
+        let Some(manifest) = &self.manifest else {
             return;
         };
-        // A tune's final rounds are at the loads that suited its finalists.
-        let steps = if *job == Job::Tune {
-            1
-        } else {
-            profile.load.steps().len()
-        };
-        let stayed = Vec::from_iter(
-            backends
-                .iter()
-                .map(|facts| &facts.name)
-                .filter(|name| !self.gave_up_on(name)),
-        );
-        let rounds = self
-            .cells
+        let profile = &manifest.profile;
+        let mut loads = profile.load.steps();
+        // A tune's final rounds are at the load that suited its leader.
+        if manifest.job == Job::Tune && !self.cells.is_empty() {
+            loads.retain(|&load| self.cells.iter().any(|cell| cell.load == load));
+        }
+
+        let mut finished = 0;
+        let mut is_short = false;
+        for facts in manifest
+            .backends
             .iter()
-            .filter(|cell| stayed.contains(&&cell.backend))
-            .flat_map(|cell| cell.rounds.values());
-        let finished = rounds.clone().filter(|round| round.is_complete).count();
-        if finished
-            < rounds
-                .count()
-                .max(stayed.len() * profile.rounds as usize * steps)
+            .filter(|facts| !self.gave_up_on(&facts.name))
         {
+            for cell in self.cells.iter().filter(|cell| cell.backend == facts.name) {
+                finished += cell.finished_rounds().count();
+                is_short |= cell.rounds.values().any(|round| !round.is_complete);
+            }
+            is_short |= loads.iter().any(|&load| {
+                let entry = self.entry(&facts.name, load);
+                let rounds = entry.map_or(0, |entry| entry.cell.finished_rounds().count());
+                rounds < profile.rounds as usize
+            });
+        }
+        if is_short {
             let message = format!(
                 "the run stopped early, after {finished} turns; only finished rounds are compared"
             );
             self.faults
                 .push(Warning::of_run(Kind::Incomplete, message, false));
+            self.stopped_early = true;
         }
+    }
+
+    fn assess_answers(&mut self) {
+        self.fidelity = assess(&self.answers, &self.examined());
     }
 
     fn gave_up_on(&self, backend: &str) -> bool {
@@ -227,6 +337,11 @@ impl Run {
 
     pub(crate) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         self.cells.iter().map(|cell| Entry { run: self, cell })
+    }
+
+    pub(crate) fn entry(&self, backend: &str, load: Step) -> Option<Entry<'_>> {
+        self.entries()
+            .find(|entry| entry.cell.backend == backend && entry.cell.load == load)
     }
 
     /// The baseline first.
@@ -278,6 +393,7 @@ impl Run {
             .chain(answering)
             .filter(|name| *name == from)
             .for_each(|name| to.clone_into(name));
+        self.assess_answers();
     }
 
     pub(crate) fn facts(&self, backend: &str) -> Option<&BackendFacts> {
@@ -286,6 +402,18 @@ impl Run {
             .backends
             .iter()
             .find(|facts| facts.name == backend)
+    }
+
+    /// The name of its folder or file.
+    pub(crate) fn short_name(&self) -> String {
+        let name = Path::new(&self.label).file_name().unwrap_or_default();
+        name.to_string_lossy().into_owned()
+    }
+
+    pub(super) fn is_search(&self) -> bool {
+        self.manifest
+            .as_ref()
+            .is_some_and(|manifest| manifest.profile.load.search.is_some())
     }
 
     pub(crate) fn slo(&self) -> Option<Slo> {

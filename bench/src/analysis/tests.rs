@@ -1,152 +1,229 @@
 //! Verdicts on simulated timings with noise and drift, through the same code as a real run's.
 
+use std::sync::LazyLock;
+
 use jiff::Timestamp;
 use paceline_protocol::Record;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use super::{Entry, GateOutcome, Run, Sample, Verdict, gate, interval, verdict};
+use super::compare::{Coverage, Decision, compare_with_history};
+use super::ranking::rank;
+use super::{Entry, Margin, Run, Sample, Verdict};
+use crate::Profile;
 use crate::metric::{Latency, Metric};
+use crate::profile::Step;
+use crate::store::{EngineStart, Job, Manifest};
 
 const TRIALS: u64 = 1000;
+/// 5%, and two standard errors of a share of 1,000 trials.
+const FALSE_VERDICT_LIMIT: f64 = 0.064;
+const ROUNDS: u32 = 5;
 
-/// Each turn is off by 3% at random, each request by 5%, and the machine slows by 1% a turn.
-fn simulate(seed: u64, slowdown: f64, rounds: u32) -> Run {
-    simulate_all(seed, &[("a", 1.0), ("b", slowdown)], rounds)
+static MANIFEST: LazyLock<Manifest> =
+    LazyLock::new(|| Manifest::new(Job::Bench, Profile::default(), Vec::new(), false));
+
+/// How far things differ by chance, each as a share.
+#[derive(Clone, Copy)]
+struct Machine {
+    turn_noise: f64,
+    start_noise: f64,
+    run_noise: f64,
+    /// How much slower it gets with each turn.
+    drift: f64,
+    /// Which start of an engine serves each round.
+    starts: [u32; ROUNDS as usize],
 }
 
-fn simulate_all(seed: u64, engines: &[(&str, f64)], rounds: u32) -> Run {
-    let (mut rng, mut run, mut drift) = (ChaCha8Rng::seed_from_u64(seed), Run::default(), 1.0);
-    let mut noise = |size: f64| (size * rng.sample::<f64, _>(StandardNormal)).exp();
-    for round in 0..rounds {
-        for place in 0..engines.len() {
-            let (name, speed) = engines[(place + round as usize) % engines.len()];
-            drift *= 1.01;
-            let level = 100.0 * speed * drift * noise(0.03);
-            for _ in 0..20 {
-                let mut record = Record::new(String::new(), name, "m", Timestamp::UNIX_EPOCH);
-                (record.round, record.load, record.ttft_ms) = (
-                    Some(round),
-                    Some(Default::default()),
-                    Some(level * noise(0.05)),
-                );
-                run.add(&record, None);
+const DRIFTING: Machine = Machine {
+    turn_noise: 0.03,
+    start_noise: 0.0,
+    run_noise: 0.0,
+    drift: 0.01,
+    starts: [0, 1, 2, 3, 4],
+};
+const LUCKY_STARTS: Machine = Machine {
+    turn_noise: 0.005,
+    start_noise: 0.1,
+    drift: 0.0,
+    ..DRIFTING
+};
+
+impl Machine {
+    /// One backend for each slowdown, named by its position.
+    fn run(self, seed: u64, slowdowns: &[f64]) -> Run {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let mut noise = |size: f64| (size * rng.sample::<f64, _>(StandardNormal)).exp();
+        let mut pace = 100.0 * noise(self.run_noise);
+        let mut luck = vec![[0.0; ROUNDS as usize]; slowdowns.len()];
+        luck.iter_mut()
+            .flatten()
+            .for_each(|start| *start = noise(self.start_noise));
+
+        let mut run = Run {
+            manifest: Some(MANIFEST.clone()),
+            ..Run::default()
+        };
+        for round in 0..ROUNDS {
+            let start = self.starts[round as usize];
+            for place in 0..slowdowns.len() {
+                let backend = (place + round as usize) % slowdowns.len();
+                pace *= 1.0 + self.drift;
+                let level = pace
+                    * slowdowns[backend]
+                    * luck[backend][start as usize]
+                    * noise(self.turn_noise);
+                for _ in 0..20 {
+                    run.add(&record(backend, round, level * noise(0.05)), None);
+                }
+                run.cells[backend]
+                    .rounds
+                    .get_mut(&round)
+                    .unwrap()
+                    .engine_start = Some(EngineStart(start));
             }
         }
+        run.finish();
+        run
     }
-    run.finish();
-    run
+
+    fn decide(self, seed: u64, slowdown: f64, margin: Margin) -> Decision {
+        let run = self.run(seed, &[1.0, slowdown]);
+        let entries: Vec<Entry> = run.entries().collect();
+        compare_with_history(&[], entries[0], entries[1], ttft(), margin).unwrap()
+    }
+
+    fn share_of(self, verdicts: &[Verdict], slowdown: f64, margin: Margin) -> f64 {
+        let label = format!(
+            "{verdicts:?} at {slowdown}×, {margin:?}, start noise {}",
+            self.start_noise
+        );
+        share(&label, |seed| {
+            verdicts.contains(&self.decide(seed, slowdown, margin).verdict)
+        })
+    }
 }
 
-fn share_of(wanted: &[Verdict], slowdown: f64) -> f64 {
-    let verdicts = (0..TRIALS).map(|seed| {
-        let run = simulate(seed, slowdown, 5);
-        let [a, b] = [0, 1].map(|position| Entry {
-            run: &run,
-            cell: &run.cells[position],
-        });
-        verdict::compare(a, b, Metric::median(Latency::Ttft))
-            .unwrap()
-            .verdict
-    });
-    let share = verdicts.filter(|verdict| wanted.contains(verdict)).count() as f64 / TRIALS as f64;
-    println!("{wanted:?} at {slowdown}×: {share}");
+fn record(backend: usize, round: u32, ttft_ms: f64) -> Record {
+    let mut record = Record::new(
+        String::new(),
+        &backend.to_string(),
+        "m",
+        Timestamp::UNIX_EPOCH,
+    );
+    record.round = Some(round);
+    record.ttft_ms = Some(ttft_ms);
+    Step::default().stamp(&mut record);
+    record
+}
+
+fn ttft() -> Metric {
+    Metric::median(Latency::Ttft)
+}
+
+fn share(label: &str, holds: impl Fn(u64) -> bool) -> f64 {
+    let share = (0..TRIALS).filter(|&seed| holds(seed)).count() as f64 / TRIALS as f64;
+    println!("{label}: {share}");
     share
 }
 
-/// 5%, and two standard errors of a share of 1,000 trials.
-const FALSE_VERDICT_LIMIT: f64 = 0.064;
+const A_DIFFERENCE: &[Verdict] = &[Verdict::Better, Verdict::Worse];
 
 #[test]
 fn equal_engines_seldom_get_a_verdict() {
-    assert!(
-        share_of(
-            &[Verdict::Better, Verdict::Worse, Verdict::NotComparable],
-            1.0
-        ) <= FALSE_VERDICT_LIMIT
+    for machine in [DRIFTING, LUCKY_STARTS] {
+        assert!(machine.share_of(A_DIFFERENCE, 1.0, Margin::ANY_DIFFERENCE) <= 0.05);
+    }
+}
+
+#[test]
+fn rounds_that_share_a_start_count_as_one_sample() {
+    let sharing = Machine {
+        starts: [0, 1, 1, 2, 2],
+        ..LUCKY_STARTS
+    };
+    assert!(sharing.share_of(A_DIFFERENCE, 1.0, Margin::ANY_DIFFERENCE) <= 0.05);
+    assert_eq!(sharing.decide(0, 1.0, Margin::ANY_DIFFERENCE).samples, 3);
+
+    let never_restarted = Machine {
+        starts: [0; 5],
+        ..LUCKY_STARTS
+    };
+    assert_eq!(
+        never_restarted
+            .decide(0, 1.0, Margin::ANY_DIFFERENCE)
+            .coverage,
+        Coverage::Processes
     );
+}
+
+#[test]
+fn a_true_difference_of_three_times_the_noise_is_mostly_found() {
+    assert!(DRIFTING.share_of(&[Verdict::Worse], 1.1, Margin::ANY_DIFFERENCE) >= 0.8);
+    assert!(LUCKY_STARTS.share_of(&[Verdict::Worse], 1.3, Margin::ANY_DIFFERENCE) >= 0.8);
 }
 
 #[test]
 fn four_equal_engines_seldom_have_a_winner_and_a_faster_one_is_found() {
-    let share = |speed| {
-        let winners = (0..TRIALS).filter_map(|seed| {
-            let run = simulate_all(seed, &[("a", 1.0), ("b", 1.0), ("c", speed), ("d", 1.0)], 5);
-            super::ranking::rank(
-                &Vec::from_iter(run.entries()),
-                Metric::median(Latency::Ttft),
-            )?
-            .winner
-        });
-        let share = winners
-            .filter(|winner| speed == 1.0 || winner == "c")
-            .count() as f64
-            / TRIALS as f64;
-        println!("a winner among four, one at {speed}×: {share}");
-        share
+    let winner = |seed, slowdown| {
+        let run = DRIFTING.run(seed, &[1.0, 1.0, slowdown, 1.0]);
+        let entries: Vec<Entry> = run.entries().collect();
+        rank(&entries, ttft())?.winner
     };
-    assert!(share(1.0) <= 0.05 && share(0.85) >= 0.9);
-}
-
-#[test]
-fn a_tenth_slower_is_nearly_always_found() {
-    assert!(share_of(&[Verdict::Worse], 1.1) >= 0.9);
+    assert!(
+        share("a winner among four equals", |seed| winner(seed, 1.0)
+            .is_some())
+            <= 0.05
+    );
+    assert!(
+        share("the winner at 0.85×", |seed| winner(seed, 0.85).as_deref()
+            == Some("2"))
+            >= 0.9
+    );
 }
 
 #[test]
 fn a_gate_of_a_tenth_passes_an_unchanged_engine_and_fails_one_a_fifth_slower() {
-    let failures = |slowdown| {
-        let fails = |&seed: &u64| {
-            let run = simulate(seed, slowdown, 5);
-            let [saved, now] = [0, 1].map(|position| Entry {
-                run: &run,
-                cell: &run.cells[position],
-            });
-            gate::compare(saved, now, Metric::median(Latency::Ttft), 0.1)
-                .unwrap()
-                .outcome
-                == GateOutcome::Fail
-        };
-        let share = (0..TRIALS).filter(fails).count() as f64 / TRIALS as f64;
-        println!("a gate of 10% fails at {slowdown}×: {share}");
-        share
-    };
-    assert!(failures(1.0) <= 0.05 && failures(1.1) <= FALSE_VERDICT_LIMIT && failures(1.2) >= 0.9);
+    let failures =
+        |slowdown| DRIFTING.share_of(&[Verdict::Worse], slowdown, Margin::Regression(0.1));
+    assert!(failures(1.0) <= 0.05);
+    assert!(failures(1.1) <= FALSE_VERDICT_LIMIT);
+    assert!(failures(1.2) >= 0.9);
 }
 
 #[test]
-fn going_on_until_the_interval_is_narrow_reaches_it_and_adds_no_false_verdicts() {
-    let mut false_verdicts = 0;
-    for seed in 0..TRIALS {
-        let mut logs = ChaCha8Rng::seed_from_u64(seed)
-            .sample_iter(StandardNormal)
-            .map(|noise: f64| 0.04 * noise);
-        let mut seen: Vec<f64> = logs.by_ref().take(5).collect();
-        seen.extend(logs.take((interval::rounds_for(&seen, 0.02) as usize).saturating_sub(5)));
-        let (ratio, Some([low, high])) = interval::ratio(&seen, Some(5)).unwrap() else {
-            panic!("no interval")
-        };
-        assert!(high / ratio <= 1.02 + 1e-9);
-        false_verdicts += u64::from(!(low..=high).contains(&1.0));
-    }
-    println!("false verdicts with a precision target: {false_verdicts} of {TRIALS}");
-    assert!(false_verdicts as f64 / TRIALS as f64 <= FALSE_VERDICT_LIMIT);
-}
-
-#[test]
-fn the_interval_matches_a_worked_example() {
-    // Mean log -0.2, s 0.1, t(4) 2.7764: exp(-0.2 ± 0.12417).
-    let logs = [-0.3, -0.3, -0.2, -0.1, -0.1];
-    let (ratio, Some([low, high])) = interval::ratio(&logs, None).unwrap() else {
-        panic!("no interval")
+fn a_gate_learns_from_earlier_runs_how_much_runs_differ() {
+    let moody = Machine {
+        run_noise: 0.1,
+        turn_noise: 0.01,
+        drift: 0.0,
+        ..DRIFTING
     };
-    assert!(
-        [(ratio, 0.81873), (low, 0.72313), (high, 0.92697)]
-            .iter()
-            .all(|(seen, expected)| (seen - expected).abs() < 1e-4)
-    );
-    assert_eq!(interval::ratio(&logs[..1], None).unwrap().1, None);
+    let failures = |saved_runs: u64, slowdown: f64| {
+        share(
+            &format!("a gate on {saved_runs} runs fails at {slowdown}×"),
+            |seed| {
+                let earlier: Vec<Run> = (0..saved_runs)
+                    .map(|number| moody.run(seed * 100 + number, &[1.0]))
+                    .collect();
+                let now = moody.run(seed * 100 + 99, &[slowdown]);
+                let earlier: Vec<Entry> = earlier.iter().flat_map(Run::entries).collect();
+                let after = now.entries().next().unwrap();
+                let decision = compare_with_history(
+                    &earlier[1..],
+                    earlier[0],
+                    after,
+                    ttft(),
+                    Margin::Regression(0.05),
+                );
+                decision.unwrap().verdict == Verdict::Worse
+            },
+        )
+    };
+    assert!(failures(1, 1.0) > 0.2, "one run cannot know");
+    assert!(failures(8, 1.0) <= 0.05);
+    assert!(failures(8, 1.6) >= 0.9);
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(super) fn reason(self) -> &'static str {
+    pub(crate) fn reason(self) -> &'static str {
         match self {
             Self::PromptLength => "the prompts were not of the same length",
             Self::OutputLength => "the outputs were not of the length asked for",
@@ -64,6 +64,8 @@ pub(crate) struct Warning {
     /// On any headline metric.
     pub(crate) withholds_verdict: bool,
     pub(crate) withholds: Vec<Metric>,
+    #[serde(skip)]
+    pub(super) flaw: Option<Flaw>,
 }
 
 impl Warning {
@@ -83,6 +85,7 @@ impl Warning {
             message,
             withholds_verdict: false,
             withholds: Vec::new(),
+            flaw: None,
         };
         if withholds_all {
             harmless.voiding(Flaw::UnequalWork)
@@ -98,8 +101,13 @@ impl Warning {
         Self {
             withholds_verdict: voided(Prominence::Headline).next().is_some(),
             withholds: voided(Prominence::Compared).collect(),
+            flaw: Some(flaw),
             ..self
         }
+    }
+
+    pub(super) fn voids(&self, metric: Metric) -> bool {
+        self.flaw.is_some_and(|flaw| metric.is_voided_by(flaw))
     }
 
     /// For one that holds at every load, and so is said once.

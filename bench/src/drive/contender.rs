@@ -246,8 +246,22 @@ impl Contender {
     }
 }
 
-/// Finds out what each backend is, starting those that have a `command` one by one.
-pub(crate) async fn meet(
+/// Finds out what a backend is, starting it if it has a `command`.
+pub(crate) async fn probe(
+    backend: &Arc<Backend>,
+    profile: &Profile,
+    models: &[String],
+    supervisor: &mut Supervisor,
+) -> Result<Arc<Contender>, BenchError> {
+    if !backend.config.command.is_empty() {
+        supervisor.switch_to(backend).await?;
+    }
+    let identity = backend.identify().await?;
+    let contender = Contender::new(backend.clone(), &identity, profile, models).await?;
+    Ok(Arc::new(contender))
+}
+
+pub(crate) async fn probe_all(
     backends: &[Arc<Backend>],
     profile: &Profile,
     models: &[String],
@@ -256,22 +270,9 @@ pub(crate) async fn meet(
     let mut contenders = Vec::new();
     // Backwards, so that the one left running is the first to be needed.
     for backend in backends.iter().rev() {
-        if !backend.config.command.is_empty() {
-            supervisor.switch_to(backend).await?;
-        }
-        contenders.insert(
-            0,
-            Arc::new(
-                Contender::new(
-                    backend.clone(),
-                    &*backend.identify().await?,
-                    profile,
-                    models,
-                )
-                .await?,
-            ),
-        );
+        contenders.push(probe(backend, profile, models, supervisor).await?);
     }
+    contenders.reverse();
     Ok(contenders)
 }
 

@@ -23,7 +23,7 @@ mod supply;
 mod trial;
 mod warm_up;
 
-pub(crate) use contender::{Contender, constraints, meet};
+pub(crate) use contender::{Contender, constraints, probe, probe_all};
 pub(crate) use plan::RunPlan;
 pub(crate) use process::Supervisor;
 pub use progress::{Progress, Throughput, TurnStart};

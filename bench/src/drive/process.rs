@@ -175,8 +175,15 @@ impl Supervisor {
         self.running.as_ref()?.ready
     }
 
-    /// The last lines that a backend's command wrote.
-    pub(crate) fn end_of_log(&self, backend: &str) -> Option<String> {
+    /// `why`, followed by the last lines that the backend's command wrote.
+    pub(crate) fn with_end_of_log(&self, why: &str, backend: &str) -> String {
+        match self.end_of_log(backend) {
+            Some(end) => format!("{why}. Its log ends: {end}"),
+            None => why.to_owned(),
+        }
+    }
+
+    fn end_of_log(&self, backend: &str) -> Option<String> {
         let (mut log, mut end) = (File::open(self.log_path(backend)).ok()?, Vec::new());
         let skipped = log.metadata().ok()?.len().saturating_sub(LOG_END_BYTES);
         log.seek(SeekFrom::Start(skipped))

@@ -32,6 +32,16 @@ pub(crate) struct Context<'a> {
     pub(crate) stop: &'a CancellationToken,
 }
 
+impl Context<'_> {
+    pub(crate) fn reborrow(&mut self) -> Context<'_> {
+        Context {
+            supervisor: self.supervisor,
+            progress: self.progress.clone(),
+            stop: self.stop,
+        }
+    }
+}
+
 /// One backend at one load in one round.
 #[derive(Clone, Copy)]
 pub(super) struct Turn {

@@ -25,7 +25,7 @@ pub(crate) enum Grade {
     Unknown,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Fidelity {
     pub(crate) baseline: String,
     pub(crate) backend: String,
@@ -40,7 +40,7 @@ pub(crate) struct Fidelity {
     pub(crate) embeddings: Option<Similarity>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Graded {
     #[serde(flatten)]
     pub(crate) distance: Distance,
@@ -52,7 +52,7 @@ pub(crate) struct Graded {
 }
 
 /// A position, with what led up to it and each side's likeliest tokens.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Parting {
     pub(crate) context: String,
     pub(crate) kl: Option<f64>,
@@ -60,7 +60,7 @@ pub(crate) struct Parting {
     pub(crate) backend: Vec<(String, Option<f64>)>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Tasks {
     pub(crate) asked: usize,
     pub(crate) baseline: Tally,
@@ -69,7 +69,7 @@ pub(crate) struct Tasks {
     pub(crate) calls_where_baseline_calls: usize,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Tally {
     pub(crate) answered: usize,
     /// Parsed or not.
@@ -79,7 +79,7 @@ pub(crate) struct Tally {
     pub(crate) refusal: Option<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Similarity {
     pub(crate) texts: usize,
     pub(crate) cosine_mean: f64,
@@ -186,6 +186,14 @@ impl Fidelity {
             self.baseline,
             why.clone().unwrap_or_else(agreement)
         ))
+    }
+
+    /// Why these answers rule a backend out: they are past `max_kl`, or without one `far`.
+    pub(crate) fn objection(&self, max_kl: Option<f64>) -> Option<String> {
+        match max_kl {
+            Some(limit) => self.excess(limit),
+            None => self.price().filter(|_| self.overall.grade == Grade::Far),
+        }
     }
 
     /// Why it is not shown to be within a limit. The smaller suites are held to it by their intervals.

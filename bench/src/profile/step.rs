@@ -71,7 +71,7 @@ impl fmt::Display for Step {
 }
 
 /// Written as `PROMPT:OUTPUT`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct Shape {
     pub(crate) prompt: u32,

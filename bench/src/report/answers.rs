@@ -1,6 +1,6 @@
 //! The comparison of answers, as a table and sentences.
 
-use super::grid::{Grid, Row, Value};
+use super::table::{Row, Table, Value, list, paragraph};
 use crate::analysis::Summary;
 use crate::fidelity::{Distance, Fidelity, Grade, Graded, Parting, Tally};
 
@@ -9,6 +9,35 @@ pub(super) const LEGEND: &str = "KL is the mean divergence from the baseline's n
 
 pub(super) fn grade_word(grade: Grade) -> &'static str {
     ["same", "close", "far", "unknown"][grade as usize]
+}
+
+/// The grades of the backends that the report shows, in a sentence or a few.
+pub(super) fn overview(summary: &Summary) -> Option<String> {
+    let is_shown = |fidelity: &&Fidelity| {
+        summary.results.is_empty()
+            || summary
+                .results
+                .iter()
+                .any(|figures| figures.backend == fidelity.backend)
+    };
+    let shown: Vec<&Fidelity> = summary.fidelity.iter().filter(is_shown).collect();
+    if let [only] = shown[..] {
+        return Some(sentence(only));
+    }
+    let of_grade = |(grade, words)| {
+        let matching = shown
+            .iter()
+            .filter(|fidelity| fidelity.overall.grade == grade);
+        let names = list(matching.map(|fidelity| &fidelity.backend));
+        (!names.is_empty()).then(|| format!("{words} {}'s: {names}.", shown[0].baseline))
+    };
+    let grades = [
+        (Grade::Same, "The same as"),
+        (Grade::Close, "Close to"),
+        (Grade::Far, "Far from"),
+        (Grade::Unknown, "Not known to be"),
+    ];
+    paragraph(grades.into_iter().filter_map(of_grade))
 }
 
 /// One backend's answers in a sentence.
@@ -68,7 +97,7 @@ fn brief(distance: &Distance) -> Option<String> {
 }
 
 /// A column per backend, the baseline's with only what it did by itself.
-pub(super) fn grid(summary: &Summary) -> Option<Grid> {
+pub(super) fn table(summary: &Summary) -> Option<Table> {
     // A tune's many candidates have a table of their own.
     let (all, first) = (
         &summary.fidelity,
@@ -82,7 +111,7 @@ pub(super) fn grid(summary: &Summary) -> Option<Grid> {
         |label: &str, baseline: Option<String>, text: &dyn Fn(&Fidelity) -> Option<String>| {
             let texts = Vec::from_iter(all.iter().map(text));
             if texts.iter().any(Option::is_some) {
-                let cells = [baseline].into_iter().chain(texts).map(Value::plain);
+                let cells = [baseline].into_iter().chain(texts).map(Value::or_dash);
                 rows.push(Row {
                     label: label.to_owned(),
                     cells: cells.collect(),
@@ -187,7 +216,7 @@ pub(super) fn grid(summary: &Summary) -> Option<Grid> {
             .as_ref()
             .map(|it| format!("{:.4}, at least {:.4}", it.cosine_mean, it.cosine_min))
     });
-    Some(Grid {
+    Some(Table {
         title: "answers".to_owned(),
         columns: [&first.baseline]
             .into_iter()

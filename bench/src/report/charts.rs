@@ -1,7 +1,7 @@
 //! Which charts a report has, and what is on them.
 
 use super::chart::{Axis, Chart, Mark, Series, nines};
-use super::grid::number;
+use super::table::number;
 use crate::analysis::{Cell, Entry, Figures, Point, Summary};
 use crate::metric::{Count, Latency, Metric};
 use crate::profile::Step;
@@ -96,7 +96,7 @@ impl Charts<'_> {
             figures.get(Metric::median(Latency::E2e))
         });
         let cost: Reading = ("$ per million tokens", |figures| {
-            figures.cost_per_million_output_tokens
+            figures.get(Metric::cost_per_million(Count::OutputTokens))
         });
         let kinds = [
             (
@@ -188,10 +188,11 @@ impl Charts<'_> {
                 .iter()
                 .find(|it| it.backend == backend && it.load == heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
-            Some(Mark::new(
+            let mark = Mark::new(
                 (kl, speed),
                 format!("{} tokens/s, KL {kl:.4}", number(speed)),
-            ))
+            );
+            Some(crossed_if_ineligible(mark, figures))
         };
         vec![Chart {
             name: "speed-against-distance".to_owned(),
@@ -329,10 +330,22 @@ fn sweep_mark(
         ),
         count => format!("{load}: {count} of {} requests failed", figures.requests),
     };
-    Some(Mark {
-        at,
-        tooltip,
-        failed,
-        label: (!is_by_load).then(|| load.size().to_string()),
-    })
+    let label = (!is_by_load).then(|| load.size().to_string());
+    Some(crossed_if_ineligible(
+        Mark {
+            at,
+            tooltip,
+            failed,
+            label,
+        },
+        figures,
+    ))
+}
+
+fn crossed_if_ineligible(mut mark: Mark, figures: &Figures) -> Mark {
+    if let Some(exclusion) = figures.ineligible.as_ref().filter(|_| !mark.failed) {
+        mark.failed = true;
+        mark.tooltip += &format!("; not eligible, since {}", exclusion.why);
+    }
+    mark
 }

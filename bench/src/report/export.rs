@@ -30,6 +30,8 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "high",
         "verdict",
         "shape",
+        "outcome",
+        "ineligible",
     ])?;
     for figures in &summary.results {
         for (metric, value) in Metric::ALL
@@ -60,8 +62,10 @@ pub(super) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
                     versus.and_then(|it| it.ratio),
                     low,
                     high,
-                    versus.map(|it| it.verdict),
+                    versus.map(|it| it.coarse_verdict),
                     figures.load.shape,
+                    versus.map(|it| it.verdict),
+                    figures.ineligible.as_ref().map(|exclusion| exclusion.cause),
                 ),
             ))?;
         }

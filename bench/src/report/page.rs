@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::chart::{self, Chart};
 use super::charts::Charts;
-use super::grid::Grid;
-use super::{answers, glance, grid, plan, setup};
+use super::gate::GateSection;
+use super::overview::Overview;
+use super::table::Table;
+use super::{answers, figures, notes, plan, setup, warnings};
 use crate::analysis::{self, Run, Summary};
 use crate::store::Job;
 
@@ -62,17 +64,17 @@ pub(super) fn files(
     let facts = context! {
         backends,
         colours,
-        grids => grid::grids(summary),
-        answers => answers::grid(summary),
+        grids => figures::tables(summary),
+        answers => answers::table(summary),
         answers_legend => answers::LEGEND,
         prices => draw(charts.speed_against_distance(summary)),
-        glance => glance::glance(runs, summary),
+        overview => Overview::new(runs, summary),
         candidates => summary.tune.as_ref().map(setup::candidates),
         settings => setup::settings(runs),
-        legends => context!(marks => grid::MARKS, terms => grid::TERMS, ratios => grid::RATIOS),
-        warnings => glance::cautions(&summary.warnings),
-        notes => grid::closing_notes(runs, summary),
-        gate => grid::gate_lines(summary),
+        legends => context!(marks => figures::MARKS, terms => figures::TERMS, ratios => figures::RATIOS),
+        warnings => warnings::grouped(&summary.warnings),
+        notes => notes::closing_notes(runs, summary),
+        gate => summary.gate.as_ref().map(GateSection::new),
         tails,
         sweeps => if entries.len() > 1 { draw(charts.sweeps(&loads)) } else { Vec::new() },
         requests => draw(charts.requests()),
@@ -85,7 +87,7 @@ pub(super) fn files(
 
 /// Of a folder of runs: for each workload and load, its title, table and charts.
 pub(super) fn trend_files(
-    sections: Vec<(String, Grid, Vec<Chart>)>,
+    sections: Vec<(String, Table, Vec<Chart>)>,
     notes: Vec<String>,
 ) -> Result<Vec<(String, String)>, minijinja::Error> {
     let mut files = Vec::new();

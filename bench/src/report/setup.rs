@@ -2,12 +2,12 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::grid::{Grid, Row, Value, number};
-use crate::analysis::{Outcome, Run, Tuning};
+use super::table::{Row, Table, Value, keyword, number};
+use crate::analysis::{CandidateStatus, Run, Tuning};
 use crate::store::BackendFacts;
 
 /// `None` where no engine told of itself and nothing was varied.
-pub(super) fn settings(runs: &[Run]) -> Option<Grid> {
+pub(super) fn settings(runs: &[Run]) -> Option<Table> {
     let all = Vec::from_iter(
         runs.iter()
             .flat_map(|run| &run.manifest)
@@ -21,10 +21,10 @@ pub(super) fn settings(runs: &[Run]) -> Option<Grid> {
         label: label.clone(),
         cells: columns
             .iter()
-            .map(|column| Value::plain(column.get(label).cloned()))
+            .map(|column| Value::or_dash(column.get(label).cloned()))
             .collect(),
     };
-    Some(Grid::new(
+    Some(Table::new(
         "what was compared",
         all.iter().map(|facts| facts.name.clone()).collect(),
         labels.into_iter().map(row).collect(),
@@ -63,44 +63,35 @@ fn described(facts: &BackendFacts) -> IndexMap<String, String> {
 }
 
 /// The best first.
-pub(super) fn candidates(tuning: &Tuning) -> Grid {
-    let mut fates = Vec::from_iter(&tuning.candidates);
-    fates.sort_by(|a, b| {
-        a.outcome.cmp(&b.outcome).then(
-            b.trial_score
-                .unwrap_or(0.0)
-                .total_cmp(&a.trial_score.unwrap_or(0.0)),
-        )
+pub(super) fn candidates(tuning: &Tuning) -> Table {
+    let mut results: Vec<_> = tuning.candidates.iter().collect();
+    results.sort_by(|first, second| {
+        let by_score = second
+            .trial_score
+            .unwrap_or(0.0)
+            .total_cmp(&first.trial_score.unwrap_or(0.0));
+        first.status.cmp(&second.status).then(by_score)
     });
-    let rows = fates.iter().map(|fate| {
-        let outcome = serde_json::json!(fate.outcome)
-            .as_str()
-            .map(|word| word.replace('-', " "));
-        let outcome = Value {
-            is_winner: fate.outcome == Outcome::Winner,
-            is_failure: fate.why.is_some(),
-            ..Value::plain(outcome)
+
+    let title = format!("candidate, by {}", tuning.objective);
+    let headings = ["outcome", "short trials", "final rounds"].map(str::to_owned);
+    let mut table = Table::new(&title, headings.into(), Vec::new());
+    for result in results {
+        let name = &result.candidate.name;
+        let status = Value {
+            is_winner: result.status == CandidateStatus::Winner,
+            is_failure: result.why.is_some(),
+            ..Value::text(keyword(result.status).replace('-', " "))
         };
-        let [trials, finals] =
-            [fate.trial_score, fate.final_score].map(|score| Value::plain(score.map(number)));
-        Row {
-            label: fate.candidate.name.clone(),
-            cells: vec![outcome, trials, finals],
-        }
-    });
-    let headings = ["outcome", "short trials", "final rounds"]
-        .map(str::to_owned)
-        .into();
-    let notes = fates
-        .iter()
-        .filter_map(|fate| Some(format!("{}: {}", fate.candidate.name, fate.why.as_ref()?)))
-        .collect();
-    Grid {
-        notes,
-        ..Grid::new(
-            &format!("candidate, by {}", tuning.objective),
-            headings,
-            rows.collect(),
-        )
+        let score = |score: Option<f64>| Value::or_dash(score.map(number));
+        let cells = vec![status, score(result.trial_score), score(result.final_score)];
+        table.rows.push(Row {
+            label: name.clone(),
+            cells,
+        });
+        table
+            .notes
+            .extend(result.why.as_ref().map(|why| format!("{name}: {why}")));
     }
+    table
 }

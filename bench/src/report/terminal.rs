@@ -1,160 +1,155 @@
 //! The result as it is printed.
 
 use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
-use comfy_table::{
-    Attribute, Cell, CellAlignment, Color, ContentArrangement, Table, TableComponent,
-};
+use comfy_table::{Attribute, Cell, Color, ContentArrangement, TableComponent};
 
-use super::grid::{self, Grid, Value};
-use super::{answers, glance, setup};
+use super::gate::GateSection;
+use super::overview::Overview;
+use super::table::{Table, Value};
+use super::{answers, figures, notes, setup, warnings};
 use crate::analysis::{Run, Summary};
 
-const WIDTH: usize = 100;
+const WIDTH: u16 = 100;
 /// With more backends than this, a ratio goes under its value rather than beside it.
 const MAX_WIDE_COLUMNS: usize = 3;
 
-pub(super) fn render(runs: &[Run], summary: &Summary, colour: bool) -> String {
-    let (glance, grids) = (glance::glance(runs, summary), grid::grids(summary));
-    let mut out = String::from_iter(glance.conclusion.iter().map(|sentence| wrap(sentence)));
-    out.extend(
-        glance
-            .winners
-            .iter()
-            .map(|grid| format!("{}\n", table(grid, colour))),
-    );
-    if !grids.is_empty() {
-        out.extend(
-            glance
-                .lines
-                .iter()
-                .map(|(label, text)| wrap(&format!("{label}: {text}"))),
-        );
-        out += &(wrap(&[grid::MARKS, grid::TERMS].join(" ")) + "\n");
-    }
-    let tables = summary
-        .tune
-        .iter()
-        .map(setup::candidates)
-        .chain(grids)
-        .chain(setup::settings(runs).filter(|_| !summary.results.is_empty()));
-    out.extend(tables.map(|grid| section(&grid, colour)));
-    match answers::grid(summary) {
-        _ if !summary.results.is_empty() => out += &wrap(grid::RATIOS),
-        Some(grid) => {
-            out += &format!("{}\n", table(&grid, colour));
-            out.extend(grid.headlines.iter().map(|sentence| wrap(sentence)));
-            out += &(wrap(answers::LEGEND)
-                + if grid.notes.is_empty() {
-                    ""
-                } else {
-                    "\nWhere they part most:\n"
-                });
-            out.extend(grid.notes.iter().map(|sentence| wrap(sentence)));
-        }
-        None if summary.tune.is_none() => {
-            out += "The baseline's answers are saved. Compare others with `paceline verify --reference`.\n"
-        }
-        None => {}
-    }
-    out.extend(
-        grid::closing_notes(runs, summary)
-            .iter()
-            .map(|note| wrap(note)),
-    );
-    out.extend(
-        glance::cautions(&summary.warnings)
-            .iter()
-            .map(|it| wrap(&format!("warning ({}): {}", it.kind, it.message))),
-    );
-    out.extend(grid::gate_lines(summary).iter().map(|line| wrap(line)));
-    out
+/// Text that fits [`WIDTH`] columns, built from the top down.
+#[derive(Default)]
+pub(super) struct Screen {
+    pub(super) text: String,
+    has_colour: bool,
 }
 
-pub(super) fn section(grid: &Grid, colour: bool) -> String {
-    format!(
-        "{}\n{}\n",
-        table(grid, colour),
-        String::from_iter(
-            grid.headlines
-                .iter()
-                .chain(&grid.notes)
-                .map(|sentence| wrap(sentence))
-        )
-    )
-}
-
-fn table(grid: &Grid, colour: bool) -> Table {
-    let mut table = Table::new();
-    table
-        .load_preset(UTF8_HORIZONTAL_ONLY)
-        .set_content_arrangement(ContentArrangement::Dynamic)
-        .set_width(WIDTH as u16)
-        .force_no_tty();
-    table
-        .remove_style(TableComponent::HorizontalLines)
-        .remove_style(TableComponent::MiddleIntersections);
-    if colour {
-        table.enforce_styling();
-    }
-    table.set_header(
-        [&grid.title]
-            .into_iter()
-            .chain(&grid.columns)
-            .map(|name| Cell::new(printable(name)).add_attribute(Attribute::Bold)),
-    );
-    let has_intervals = grid
-        .rows
-        .iter()
-        .flat_map(|row| &row.cells)
-        .any(|value| value.ratio.as_ref().is_some_and(|it| it.contains('[')));
-    let separator = if grid.columns.len() > MAX_WIDE_COLUMNS && has_intervals {
-        "\n"
-    } else {
-        "  "
+pub(super) fn render(runs: &[Run], summary: &Summary, has_colour: bool) -> String {
+    let mut screen = Screen {
+        text: String::new(),
+        has_colour,
     };
-    for row in &grid.rows {
-        let cell = |value: &Value| {
-            let star = if value.is_winner {
-                "★ "
-            } else if value.is_failure {
-                "✗ "
-            } else {
-                ""
-            };
-            let cell = Cell::new(format!(
-                "{star}{}{}",
-                printable(&value.text),
-                value
-                    .ratio
-                    .as_ref()
-                    .map_or(String::new(), |ratio| format!("{separator}{ratio}"))
-            ));
-            if value.is_winner {
-                cell.fg(Color::Green)
-            } else if value.is_failure {
-                cell.fg(Color::Red)
-            } else {
-                cell
-            }
-        };
-        table.add_row(
-            [Cell::new(printable(&row.label))]
-                .into_iter()
-                .chain(row.cells.iter().map(cell)),
+    let has_figures = !summary.results.is_empty();
+    screen.overview(&Overview::new(runs, summary), has_figures);
+
+    if let Some(tune) = &summary.tune {
+        screen.section(&setup::candidates(tune));
+    }
+    if has_figures {
+        for table in figures::tables(summary)
+            .into_iter()
+            .chain(setup::settings(runs))
+        {
+            screen.section(&table);
+        }
+        screen.paragraph(figures::RATIOS);
+    } else if let Some(table) = answers::table(summary) {
+        screen.answers(&table);
+    } else if summary.tune.is_none() {
+        screen.paragraph(
+            "The baseline's answers are saved. Compare others with `paceline verify --reference`.",
         );
     }
-    table
-        .column_iter_mut()
-        .skip(1)
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Left));
-    table
+
+    screen.paragraphs(&notes::closing_notes(runs, summary));
+    for warning in warnings::grouped(&summary.warnings) {
+        screen.paragraph(&format!("warning ({}): {}", warning.kind, warning.message));
+    }
+    if let Some(gate) = summary.gate.as_ref().map(GateSection::new) {
+        screen.paragraph(&gate.heading);
+        screen.paragraphs(&gate.checks);
+        screen.paragraphs(&gate.notes);
+    }
+    screen.text
 }
 
-pub(super) fn wrap(text: &str) -> String {
-    textwrap::fill(
-        &printable(text),
-        textwrap::Options::new(WIDTH).subsequent_indent("  "),
-    ) + "\n"
+impl Screen {
+    pub(super) fn paragraph(&mut self, text: &str) {
+        let options = textwrap::Options::new(WIDTH.into()).subsequent_indent("  ");
+        self.text += &textwrap::fill(&printable(text), options);
+        self.text.push('\n');
+    }
+
+    pub(super) fn paragraphs(&mut self, texts: &[String]) {
+        for text in texts {
+            self.paragraph(text);
+        }
+    }
+
+    /// A table with its sentences, and a blank line.
+    pub(super) fn section(&mut self, table: &Table) {
+        self.table(table);
+        self.paragraphs(&table.headlines);
+        self.paragraphs(&table.notes);
+        self.text.push('\n');
+    }
+
+    fn overview(&mut self, overview: &Overview, has_figures: bool) {
+        self.paragraphs(overview.conclusion.as_slice());
+        if let Some(winners) = &overview.winners {
+            self.table(winners);
+        }
+        if has_figures {
+            for (label, text) in &overview.lines {
+                self.paragraph(&format!("{label}: {text}"));
+            }
+            self.paragraph(&[figures::MARKS, figures::TERMS].join(" "));
+            self.text.push('\n');
+        }
+    }
+
+    fn answers(&mut self, table: &Table) {
+        self.table(table);
+        self.paragraphs(&table.headlines);
+        self.paragraph(answers::LEGEND);
+        if !table.notes.is_empty() {
+            self.text += "\nWhere they differ most:\n";
+            self.paragraphs(&table.notes);
+        }
+    }
+
+    fn table(&mut self, table: &Table) {
+        let mut drawn = comfy_table::Table::new();
+        drawn
+            .load_preset(UTF8_HORIZONTAL_ONLY)
+            .remove_style(TableComponent::HorizontalLines)
+            .remove_style(TableComponent::MiddleIntersections)
+            .set_content_arrangement(ContentArrangement::Dynamic)
+            .set_width(WIDTH)
+            .force_no_tty();
+        if self.has_colour {
+            drawn.enforce_styling();
+        }
+        let headings = std::iter::once(&table.title).chain(&table.columns);
+        drawn.set_header(
+            headings.map(|name| Cell::new(printable(name)).add_attribute(Attribute::Bold)),
+        );
+
+        let mut ratios = table
+            .rows
+            .iter()
+            .flat_map(|row| &row.cells)
+            .flat_map(|value| &value.ratio);
+        let is_crowded =
+            table.columns.len() > MAX_WIDE_COLUMNS && ratios.any(|ratio| ratio.contains('['));
+        let separator = if is_crowded { "\n" } else { "  " };
+        for row in &table.rows {
+            let values = row.cells.iter().map(|value| cell(value, separator));
+            drawn.add_row(std::iter::once(Cell::new(printable(&row.label))).chain(values));
+        }
+        self.text += &format!("{drawn}\n");
+    }
+}
+
+/// `separator` stands between a value and its ratio.
+fn cell(value: &Value, separator: &str) -> Cell {
+    let mut text = printable(&value.text);
+    if let Some(ratio) = &value.ratio {
+        text.extend([separator, ratio]);
+    }
+    if value.is_winner {
+        Cell::new(format!("★ {text}")).fg(Color::Green)
+    } else if value.is_failure {
+        Cell::new(format!("✗ {text}")).fg(Color::Red)
+    } else {
+        Cell::new(text)
+    }
 }
 
 /// An engine's message must not be able to steer the terminal.

@@ -1,6 +1,6 @@
 //! A folder of runs, as each backend's figures over time.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
@@ -8,11 +8,15 @@ use paceline_catalog::SetupError;
 use serde::Serialize;
 
 use super::chart::{Axis, Chart, Mark, Series};
-use super::grid::{Grid, Row, Value, number};
-use super::{page, plan, terminal};
-use crate::analysis::{Figures, Run, summarize};
+use super::table::{Row, Table, Value, number, ratio_with_interval};
+use super::terminal::Screen;
+use super::{output, page, plan};
+use crate::analysis::{Comparison, Entry, Figures, Margin, Run};
 use crate::metric::{Metric, Prominence};
-use crate::store::{FORMAT, MANIFEST, REQUESTS, Shard};
+use crate::store::{FORMAT, MANIFEST, Manifest, REQUESTS, Shard};
+
+const LEGEND: &str = "Ratios are to the backend's run before. Their intervals do not count how much whole runs \
+    differ: `paceline report NEW --gate FOLDER` does. ✗ marks a run in which the backend was not eligible.";
 
 /// The runs in one folder. Only those of the same workload and load are set side by side.
 #[derive(Serialize)]
@@ -23,6 +27,7 @@ pub struct Trend {
     skipped: Vec<String>,
 }
 
+/// The runs of one workload at one load.
 #[derive(Serialize)]
 struct Track {
     fingerprint: String,
@@ -37,67 +42,35 @@ struct Point {
     started_at: Timestamp,
     #[serde(flatten)]
     figures: Figures,
+    /// Against the backend's run before.
+    changes: Vec<Comparison>,
 }
 
 impl Trend {
     /// `None` for a path that is not a folder of runs.
     pub fn read(folder: &Path) -> Result<Option<Self>, SetupError> {
-        let entries = std::fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
-        let paths = Vec::from_iter(entries.filter(|path| path.join(MANIFEST).exists()));
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let paths: Vec<PathBuf> = entries
+            .map(|entry| entry.path())
+            .filter(|path| path.join(MANIFEST).exists())
+            .collect();
         if paths.is_empty() || folder.join(REQUESTS).exists() {
             return Ok(None);
         }
-        let (mut skipped, mut tracks) = (Vec::new(), IndexMap::new());
-        // All at once if they can be, which joins the shards of a run.
-        let mut runs = Run::read_all(&paths).unwrap_or_else(|_| {
-            paths
-                .iter()
-                .filter_map(|path| {
-                    Run::read(path)
-                        .inspect_err(|error| skipped.push(error.to_string()))
-                        .ok()
-                })
-                .collect()
-        });
-        if matches!(&runs[..], [only] if only.manifest.as_ref().is_some_and(|manifest| manifest.shard != Shard::WHOLE))
-        {
+
+        let (mut runs, skipped) = read_what_can_be(&paths);
+        let is_sharded = |run: &Run| {
+            run.manifest
+                .as_ref()
+                .is_some_and(|manifest| manifest.shard != Shard::WHOLE)
+        };
+        if runs.len() == 1 && is_sharded(&runs[0]) {
             return Ok(None);
         }
         runs.sort_by_key(|run| run.manifest.as_ref().map(|manifest| manifest.started_at));
-        for (run, manifest) in runs
-            .iter()
-            .filter_map(|run| Some((run, run.manifest.as_ref()?)))
-        {
-            for figures in summarize(std::slice::from_ref(run)).results {
-                let is_steady = manifest.profile.load.is_steady(figures.load);
-                let track = tracks
-                    .entry((&manifest.fingerprint, figures.load.to_string(), is_steady))
-                    .or_insert_with(|| Track {
-                        fingerprint: manifest.fingerprint.clone(),
-                        workload: format!(
-                            "{}; {}",
-                            plan::workload(&manifest.profile),
-                            figures.load
-                        ),
-                        points: Vec::new(),
-                    });
-                let name = Path::new(&run.label)
-                    .file_name()
-                    .unwrap_or_default()
-                    .to_string_lossy()
-                    .into_owned();
-                track.points.push(Point {
-                    run: name,
-                    started_at: manifest.started_at,
-                    figures,
-                });
-            }
-        }
-        if tracks.is_empty() {
+
+        let trend = tracks(&runs);
+        if trend.is_empty() {
             return Err(SetupError::new(
                 folder.display(),
                 "holds no run that measured anything",
@@ -105,153 +78,183 @@ impl Trend {
         }
         Ok(Some(Self {
             format: FORMAT,
-            trend: tracks.into_values().collect(),
+            trend,
             skipped,
         }))
     }
 
     pub fn to_terminal(&self) -> String {
-        let tables = self.trend.iter().map(|track| {
-            terminal::wrap(&track.workload) + &terminal::section(&track.grid(), false)
-        });
-        tables
-            .chain(self.notes().iter().map(|note| terminal::wrap(note)))
-            .collect()
+        let mut screen = Screen::default();
+        for track in &self.trend {
+            screen.paragraph(&track.workload);
+            screen.section(&track.table());
+        }
+        screen.paragraphs(&self.notes());
+        screen.text
     }
 
     pub fn write(&self, folder: &Path) -> Result<(), SetupError> {
-        if folder.join(MANIFEST).exists() {
-            return Err(SetupError::new(
-                folder.display(),
-                "holds a run, whose own report this would replace; choose another --out",
-            ));
-        }
-        let sections =
-            self.trend.iter().enumerate().map(|(number, track)| {
-                (track.workload.clone(), track.grid(), track.charts(number))
-            });
-        let write = || -> Result<(), Box<dyn std::error::Error>> {
-            std::fs::create_dir_all(folder.join("charts"))?;
-            std::fs::write(
-                folder.join("summary.json"),
-                serde_json::to_string_pretty(self)? + "\n",
-            )?;
-            for (name, text) in page::trend_files(sections.collect(), self.notes())? {
-                std::fs::write(folder.join(name), text)?;
-            }
-            Ok(())
-        };
-        write().map_err(|error| SetupError::new(folder.display(), error))
+        output::refuse_a_runs_folder(folder)?;
+        let numbered = self.trend.iter().enumerate();
+        let sections = numbered
+            .map(|(number, track)| (track.workload.clone(), track.table(), track.charts(number)));
+        output::write(folder, self, || {
+            Ok(page::trend_files(sections.collect(), self.notes())?)
+        })
     }
 
     fn notes(&self) -> Vec<String> {
-        let legend = "Ratios are to the backend's run before, and are no verdict: `paceline report OLD NEW` gives one. ✗ marks a run that failed the audit or its SLO.";
-        [legend.to_owned()]
-            .into_iter()
-            .chain(self.skipped.iter().map(|why| format!("Passed over {why}")))
-            .collect()
+        let mut notes = vec![LEGEND.to_owned()];
+        notes.extend(self.skipped.iter().map(|why| format!("Passed over {why}")));
+        notes
+    }
+}
+
+/// The runs, and why any could not be read. They are read together if they can be, which joins shards.
+fn read_what_can_be(paths: &[PathBuf]) -> (Vec<Run>, Vec<String>) {
+    if let Ok(runs) = Run::read_all(paths) {
+        return (runs, Vec::new());
+    }
+    let mut runs = Vec::new();
+    let mut errors = Vec::new();
+    for path in paths {
+        match Run::read(path) {
+            Ok(run) => runs.push(run),
+            Err(error) => errors.push(error.to_string()),
+        }
+    }
+    (runs, errors)
+}
+
+/// `runs` has the oldest first.
+fn tracks(runs: &[Run]) -> Vec<Track> {
+    let mut tracks = IndexMap::new();
+    let mut latest = IndexMap::new();
+    for entry in runs.iter().flat_map(Run::entries) {
+        let Some(manifest) = &entry.run.manifest else {
+            continue;
+        };
+        let load = entry.cell.load;
+        let key = (
+            &manifest.fingerprint,
+            load.to_string(),
+            manifest.profile.load.is_steady(load),
+        );
+        let before = latest.insert((key.clone(), &entry.cell.backend), entry);
+        let track = tracks.entry(key).or_insert_with(|| Track {
+            fingerprint: manifest.fingerprint.clone(),
+            workload: format!("{}; {load}", plan::workload(&manifest.profile)),
+            points: Vec::new(),
+        });
+        track.points.push(Point::new(entry, manifest, before));
+    }
+    tracks.into_values().collect()
+}
+
+impl Point {
+    fn new(entry: Entry, manifest: &Manifest, before: Option<Entry>) -> Self {
+        let change = |metric| Comparison::new(before?, entry, metric, Margin::ANY_DIFFERENCE);
+        Self {
+            run: entry.run.short_name(),
+            started_at: manifest.started_at,
+            figures: Figures::of(entry),
+            changes: Metric::at_least(Prominence::Headline)
+                .filter_map(change)
+                .collect(),
+        }
+    }
+
+    fn cell(&self, metric: Metric) -> Value {
+        let change = self
+            .changes
+            .iter()
+            .find(|change| change.metric == metric && change.is_fair());
+        Value {
+            ratio: change
+                .and_then(|change| Some(ratio_with_interval(change.ratio?, change.interval))),
+            is_failure: self.figures.ineligible.is_some(),
+            ..Value::or_dash(self.figures.get(metric).map(number))
+        }
     }
 }
 
 impl Track {
-    fn metrics(&self) -> impl Iterator<Item = Metric> + Clone {
-        Metric::at_least(Prominence::Headline).filter(|&metric| {
+    fn metrics(&self) -> impl Iterator<Item = Metric> {
+        let has_figure = |&metric: &Metric| {
             self.points
                 .iter()
                 .any(|point| point.figures.get(metric).is_some())
-        })
+        };
+        Metric::at_least(Prominence::Headline).filter(has_figure)
     }
 
     fn by_backend(&self) -> IndexMap<&String, Vec<&Point>> {
         let mut backends = IndexMap::<_, Vec<_>>::new();
-        self.points.iter().for_each(|point| {
+        for point in &self.points {
             backends
                 .entry(&point.figures.backend)
                 .or_default()
-                .push(point)
-        });
+                .push(point);
+        }
         backends
     }
 
-    fn grid(&self) -> Grid {
-        let mut rows = Vec::new();
-        for (backend, points) in self.by_backend() {
-            for (position, point) in points.iter().enumerate() {
-                let cell = |metric| {
-                    let (now, before) = (
-                        point.figures.get(metric),
-                        points[..position]
-                            .last()
-                            .and_then(|it| it.figures.get(metric)),
-                    );
-                    let ratio = now
-                        .zip(before.filter(|&it| it > 0.0))
-                        .map(|(now, before)| format!("{:.2}×", now / before));
-                    Value {
-                        ratio,
-                        is_failure: !point.figures.is_sound,
-                        ..Value::plain(now.map(number))
-                    }
-                };
-                let label = format!(
-                    "{backend}, {} ({})",
-                    point.started_at.strftime("%Y-%m-%d %H:%M"),
-                    point.run
-                );
-                rows.push(Row {
-                    label,
-                    cells: self.metrics().map(cell).collect(),
-                });
+    fn table(&self) -> Table {
+        let row = |point: &Point| {
+            let date = point.started_at.strftime("%Y-%m-%d %H:%M");
+            Row {
+                label: format!("{}, {date} ({})", point.figures.backend, point.run),
+                cells: self.metrics().map(|metric| point.cell(metric)).collect(),
             }
-        }
-        Grid::new("run", self.metrics().map(Metric::heading).collect(), rows)
+        };
+        let rows = self.by_backend().into_values().flatten().map(row).collect();
+        Table::new("run", self.metrics().map(Metric::heading).collect(), rows)
     }
 
-    fn charts(&self, number_of_track: usize) -> Vec<Chart> {
-        let days = |point: &Point| {
+    fn charts(&self, track_number: usize) -> Vec<Chart> {
+        self.metrics()
+            .map(|metric| self.chart(metric, track_number))
+            .collect()
+    }
+
+    fn chart(&self, metric: Metric, track_number: usize) -> Chart {
+        let hours = |point: &Point| {
             point
                 .started_at
                 .duration_since(self.points[0].started_at)
                 .as_secs_f64()
-                / 86_400.0
+                / 3600.0
         };
-        let (scale, unit) = if self.points.iter().any(|point| days(point) > 2.0) {
-            (1.0, "days since the first run")
+        let (hours_per_unit, axis) = if self.points.iter().any(|point| hours(point) > 48.0) {
+            (24.0, "days since the first run")
         } else {
-            (24.0, "hours since the first run")
+            (1.0, "hours since the first run")
         };
-        let chart =
-            |metric: Metric| {
-                let mark = |point: &&Point| {
-                    let value = point.figures.get(metric)?;
-                    Some(Mark {
-                        failed: !point.figures.is_sound,
-                        ..Mark::new(
-                            (days(point) * scale, value),
-                            format!("{} in {}", number(value), point.run),
-                        )
-                    })
-                };
-                let series = self.by_backend().into_iter().enumerate().map(
-                    |(position, (backend, points))| Series {
-                        backend: backend.clone(),
-                        position,
-                        marks: points.iter().filter_map(mark).collect(),
-                    },
-                );
-                let (name, title) = (
-                    format!("{}-over-time-{}", metric.name, number_of_track + 1),
-                    format!("{} over time", metric.label),
-                );
-                Chart {
-                    name,
-                    title,
-                    x: Axis::Linear(unit),
-                    y_label: metric.heading(),
-                    has_lines: true,
-                    series: series.collect(),
-                }
-            };
-        self.metrics().map(chart).collect()
+        let mark = |point: &Point| {
+            let value = point.figures.get(metric)?;
+            let tooltip = format!("{} in {}", number(value), point.run);
+            let mark = Mark::new((hours(point) / hours_per_unit, value), tooltip);
+            Some(Mark {
+                failed: point.figures.ineligible.is_some(),
+                ..mark
+            })
+        };
+        let series =
+            self.by_backend()
+                .into_iter()
+                .enumerate()
+                .map(|(position, (backend, points))| Series {
+                    backend: backend.clone(),
+                    position,
+                    marks: points.into_iter().filter_map(mark).collect(),
+                });
+        Chart {
+            name: format!("{}-over-time-{}", metric.name, track_number + 1),
+            title: format!("{} over time", metric.label),
+            x: Axis::Linear(axis),
+            y_label: metric.heading(),
+            has_lines: true,
+            series: series.collect(),
+        }
     }
 }

@@ -21,16 +21,19 @@ pub(crate) struct Attempt {
     /// With its start.
     pub(crate) seconds: f64,
     #[serde(flatten)]
-    pub(crate) result: Showing,
+    pub(crate) result: TrialResult,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "outcome", rename_all = "kebab-case")]
-pub(crate) enum Showing {
+pub(crate) enum TrialResult {
     /// At the load that suited it best.
     Measured {
         score: f64,
         load: Step,
+        /// It missed the SLO or was overloaded, even there.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_ineligible: bool,
     },
     Failed {
         why: String,
@@ -38,17 +41,4 @@ pub(crate) enum Showing {
     FarAnswers {
         why: String,
     },
-}
-
-impl Attempt {
-    /// The load that suited a candidate best in its latest trial.
-    pub(crate) fn last_load(attempts: &[Self], name: &str) -> Option<Step> {
-        attempts
-            .iter()
-            .rev()
-            .find_map(|attempt| match attempt.result {
-                Showing::Measured { load, .. } if attempt.name == name => Some(load),
-                _ => None,
-            })
-    }
 }

@@ -20,6 +20,7 @@ pub(crate) const ANSWERS: &str = "answers.jsonl";
 pub(crate) const CANDIDATES: &str = "candidates.jsonl";
 pub(crate) const TURNS: &str = "turns.jsonl";
 pub(crate) const MANIFEST: &str = "run.json";
+pub(crate) const SUMMARY: &str = "summary.json";
 const PROFILE: &str = "profile.toml";
 
 /// The error codes of requests that the bench itself ended. They are no engine's failures.
@@ -48,7 +49,7 @@ pub fn new_folder_name() -> PathBuf {
 impl Folder {
     pub(crate) fn create(path: &Path) -> Result<Self, SetupError> {
         let was_created = !path.exists();
-        let taken = [REQUESTS, MANIFEST, TURNS, "summary.json"]
+        let taken = [REQUESTS, MANIFEST, TURNS, SUMMARY]
             .into_iter()
             .find(|name| path.join(name).exists());
         if let Some(name) = taken {

@@ -132,6 +132,12 @@ pub(crate) struct BackendFacts {
     pub(crate) price: Option<Price>,
 }
 
+impl BackendFacts {
+    pub(crate) fn has_cost(&self) -> bool {
+        self.cost_per_hour > Some(0.0) || self.price.is_some()
+    }
+}
+
 /// Of the machine that ran the bench, which need not be the engines'.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Hardware {

@@ -10,11 +10,11 @@ mod shard;
 mod turn;
 
 pub(crate) use answer::{Answer, AnswerLine, Choice, Reference, Suite};
-pub(crate) use candidate::{Attempt, Candidate, Showing};
+pub(crate) use candidate::{Attempt, Candidate, TrialResult};
 pub use folder::new_folder_name;
 pub(crate) use folder::{
-    ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS, TURNS,
-    UNCOUNTED,
+    ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, PLANNED_CANCEL, REQUESTS,
+    SUMMARY, TURNS, UNCOUNTED,
 };
 pub(crate) use manifest::{BackendFacts, CacheUse, FORMAT, Job, Manifest};
 pub(crate) use read::{StoredRun, each_line};

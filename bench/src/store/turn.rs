@@ -26,6 +26,15 @@ pub(crate) struct FinishedTurn {
     pub(crate) resources: Resources,
 }
 
+impl FinishedTurn {
+    /// Where it was not written down, the time that the engine took to be ready tells its starts apart.
+    pub(crate) fn engine_start(&self) -> Option<EngineStart> {
+        let from_time_to_ready = |seconds: f64| EngineStart((seconds * 1e9) as u64 as u32);
+        self.engine_start
+            .or(self.resources.ready_s.map(from_time_to_ready))
+    }
+}
+
 /// A number that the turns of one start of an engine share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct EngineStart(pub(crate) u32);

@@ -1,21 +1,27 @@
 //! Finds the backend and settings that serve a workload best: short trials, then fresh paired rounds.
 
-mod field;
-mod search;
+mod budget;
+mod selection;
+mod stages;
+mod trials;
 
+use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_catalog::{Backend, Catalog, SetupError};
+use humantime_serde::re::humantime::{format_duration, parse_duration};
+use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
 use tokio_util::sync::CancellationToken;
 
-use crate::analysis::{Run, tuning};
-use crate::drive::Supervisor;
-use crate::{Bench, BenchError, Progress};
-use search::Search;
+use crate::analysis::{Run, Tuning};
+use crate::drive::{Context, Supervisor};
+use crate::profile::users;
+use crate::{Bench, BenchError, Profile, Progress};
+use budget::DEFAULT_BUDGET;
+use stages::{FEWEST_FINAL_ROUNDS, Stages};
 
 const BEST: &str = "best.toml";
 
@@ -23,7 +29,7 @@ const BEST: &str = "best.toml";
 #[group(skip)]
 pub struct Tune {
     /// How long it may take, the final rounds included [default: 2h]
-    #[arg(long, value_name = "DURATION", value_parser = humantime_serde::re::humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     budget: Option<Duration>,
     /// A candidate whose KL divergence from the first is above this cannot win [default: 0.1, which is `far`]
     #[arg(long, value_name = "NATS", value_parser = crate::verify::parse_nats)]
@@ -34,29 +40,31 @@ impl Tune {
     /// What a tune among `backends` would do, in words.
     pub fn describe(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
         let candidates = bench.choose(backends, |name| name)?;
-        let budget = self
-            .budget
-            .or(bench.profile.budget)
-            .unwrap_or(search::DEFAULT_BUDGET);
-        let is_of_trials = |line: &&str| {
-            !["backends", "in all"]
-                .iter()
-                .any(|label| line.starts_with(label))
-        };
-        let plan = Vec::from_iter(
-            bench
-                .describe(backends)?
-                .lines()
-                .filter(is_of_trials)
-                .map(str::to_owned),
-        )
-        .join("\n");
-        let budget = humantime_serde::re::humantime::format_duration(budget);
+        let budget = format_duration(
+            self.budget
+                .or(bench.profile.budget)
+                .unwrap_or(DEFAULT_BUDGET),
+        );
+
+        let of_bench = bench.describe(backends)?;
+        let holds_for_trials =
+            |line: &&str| !line.starts_with("backends") && !line.starts_with("in all");
+        let plan: Vec<&str> = of_bench.lines().filter(holds_for_trials).collect();
         Ok(format!(
-            "{plan}\nbudget      {budget}\n{} candidates, the first being the baseline:\n  {}\n",
+            "{}\nbudget      {budget}\n{} candidates, the first being the baseline:\n  {}\n",
+            plan.join("\n"),
             candidates.len(),
             candidates.join("\n  ")
         ))
+    }
+
+    /// Refuses a tune that could not find a winner among the config's backends.
+    #[doc(hidden)]
+    pub fn check(&self, bench: &Bench, config: &Config) -> Result<(), SetupError> {
+        let all: Vec<(&String, &BackendConfig)> = config.backends.iter().collect();
+        let candidates = bench.choose(&all, |(name, _)| name)?;
+        let tables: Vec<&BackendConfig> = candidates.into_iter().map(|(_, table)| table).collect();
+        check(&bench.profile, &tables, config)
     }
 
     /// Writes the run into `out`, with `best.toml`. Returns the command that starts the best, if it has one.
@@ -69,76 +77,103 @@ impl Tune {
         stop: &CancellationToken,
     ) -> Result<Option<String>, BenchError> {
         let candidates = bench.choose(&catalog.backends, |backend| &backend.name)?;
-        check(&bench, &candidates, catalog)?;
-        bench.profile.fidelity.max_kl = self.max_kl.or(bench.profile.fidelity.max_kl);
-        bench.profile.budget = self.budget.or(bench.profile.budget);
+        let tables: Vec<&BackendConfig> =
+            candidates.iter().map(|backend| &backend.config).collect();
+        check(&bench.profile, &tables, &catalog.config)?;
+        self.apply_to(&mut bench.profile);
+
         let mut supervisor = Supervisor::new(out);
-        let searching = Search::run(
-            bench,
-            &candidates,
-            &catalog.config,
-            out,
-            &mut supervisor,
+        let context = Context {
+            supervisor: &mut supervisor,
             progress,
             stop,
-        );
-        let result = searching.await;
+        };
+        let result = Stages::run(bench, &candidates, &catalog.config, out, context).await;
         supervisor.stop().await;
         result?;
 
-        let chosen = tuning(&Run::read(out)?).and_then(|tuning| tuning.best);
-        let best = candidates
+        let chosen = Tuning::of(&Run::read(out)?).and_then(|tuning| tuning.best);
+        let Some(best) = candidates
             .iter()
-            .find(|backend| Some(&backend.name) == chosen.as_ref());
-        let best = best.ok_or_else(|| {
-            BenchError::Failed("no candidate got through the final rounds".to_owned())
-        })?;
-        // A command may hold a key.
-        let file = std::fs::File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(out.join(BEST));
-        file.and_then(|mut file| file.write_all(catalog.config.with_only(&best.config).as_bytes()))
+            .find(|backend| Some(&backend.name) == chosen.as_ref())
+        else {
+            let problem = format!(
+                "no eligible candidate got through the final rounds, so there is no {BEST}"
+            );
+            return Err(BenchError::Failed(problem));
+        };
+        write_private(&out.join(BEST), &catalog.config.with_only(&best.config))
             .map_err(|error| BenchError::Failed(format!("cannot write {BEST}: {error}")))?;
-        Ok(match &best.config.command[..] {
-            [] => None,
-            [shell, flag, line] if shell == "sh" && flag == "-c" => Some(line.clone()),
-            words => shlex::try_join(words.iter().map(String::as_str)).ok(),
-        })
+        Ok(command_line(&best.config.command))
+    }
+
+    fn apply_to(&self, profile: &mut Profile) {
+        profile.fidelity.max_kl = self.max_kl.or(profile.fidelity.max_kl);
+        profile.budget = self.budget.or(profile.budget);
+        if profile.rounds < FEWEST_FINAL_ROUNDS {
+            tracing::warn!(
+                "a winner cannot be confirmed in fewer than {FEWEST_FINAL_ROUNDS} final rounds, so it gets that many"
+            );
+            profile.rounds = FEWEST_FINAL_ROUNDS;
+        }
     }
 }
 
-fn check(bench: &Bench, candidates: &[Arc<Backend>], catalog: &Catalog) -> Result<(), SetupError> {
-    let has_cost = |backend: &Backend| {
-        backend.config.cost_per_hour > Some(0.0) || backend.config.price.is_some()
-    };
+/// Only its owner can read it, since a command may hold a key.
+fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    options.open(path)?.write_all(text.as_bytes())
+}
+
+fn command_line(command: &[String]) -> Option<String> {
+    match command {
+        [] => None,
+        [shell, flag, line] if shell == "sh" && flag == "-c" => Some(line.clone()),
+        words => shlex::try_join(words.iter().map(String::as_str)).ok(),
+    }
+}
+
+fn check(
+    profile: &Profile,
+    candidates: &[&BackendConfig],
+    config: &Config,
+) -> Result<(), SetupError> {
     if candidates.len() < 2 {
-        return Err(catalog.config.error(
-            "backends",
-            "has one candidate, so there is nothing to choose; add `vary`, or another backend",
-        ));
+        let problem =
+            "has one candidate, so there is nothing to choose; add `vary`, or another backend";
+        return Err(config.error("backends", problem));
     }
-    if let Some(free) = candidates
-        .iter()
-        .find(|backend| !has_cost(backend))
-        .filter(|_| candidates.iter().any(|it| has_cost(it)))
+    let has_cost =
+        |table: &&BackendConfig| table.cost_per_hour > Some(0.0) || table.price.is_some();
+    if candidates.iter().any(has_cost)
+        && let Some(free) = candidates.iter().find(|table| !has_cost(table))
     {
-        let key = format!("backends.{}", free.config.written.name);
-        return Err(catalog.config.error(
-            &key,
-            "needs `cost_per_hour` or `price`, to be compared with the others that have one",
-        ));
+        let problem =
+            "needs `cost_per_hour` or `price`, to be compared with the others that have one";
+        return Err(config.error(&format!("backends.{}", free.written.name), problem));
     }
-    match bench.profile.load.search {
-        Some(_) => Err(bench.profile.error(
-            "load.search",
-            "is for `bench`; give a tune a list of loads, and each candidate is judged at its best",
-        )),
-        None if bench.profile.load.shapes.len() > 1 => Err(bench
-            .profile
-            .error("load.shapes", "is for `bench`; a tune takes one workload")),
-        None => Ok(()),
+    if profile.load.search.is_some() {
+        let problem = "is for `bench`; give a tune a list of loads, and it finds the one that suits the leader";
+        return Err(profile.error("load.search", problem));
     }
+    if profile.load.shapes.len() > 1 {
+        return Err(profile.error("load.shapes", "is for `bench`; a tune takes one workload"));
+    }
+    if can_only_tie(profile, candidates) {
+        let problem = "is one fixed schedule with no SLO, so every candidate that keeps up does the same \
+                       work a second, and the tune could only tie; use --concurrency, give a list of \
+                       rates, or add an SLO such as --slo-ttft";
+        return Err(profile.error("load", problem));
+    }
+    Ok(())
+}
+
+fn can_only_tie(profile: &Profile, candidates: &[&BackendConfig]) -> bool {
+    let is_one_schedule = matches!(profile.load.steps()[..], [only] if users(&only).is_none());
+    let cost = |table: &BackendConfig| (table.cost_per_hour, table.price);
+    let have_one_cost = candidates
+        .iter()
+        .all(|table| cost(table) == cost(candidates[0]));
+    is_one_schedule && profile.slo.is_none() && have_one_cost
 }

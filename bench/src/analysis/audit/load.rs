@@ -45,7 +45,8 @@ pub(super) fn warnings(entry: Entry) -> impl Iterator<Item = Warning> {
     .flatten()
 }
 
-fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
+/// By how much the load was not reached, if it was not.
+pub(in crate::analysis) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
     // Either explains a shortfall by itself.
     if cell.failed() > 0 || run.faults.iter().any(|fault| fault.withholds_verdict) {
         return None;
@@ -184,16 +185,4 @@ fn client_lag(cell: &Cell) -> Option<Warning> {
     );
     (tail > limit)
         .then(|| Warning::new(Kind::ClientLag, cell, message, median > limit && !is_capped))
-}
-
-impl Entry<'_> {
-    /// A queue that grows would miss them in a longer round, and a load that was not reached shows nothing.
-    pub(in crate::analysis) fn meets_slo(self) -> bool {
-        self.cell
-            .attainment()
-            .zip(self.run.slo())
-            .is_some_and(|(attainment, slo)| attainment >= slo.attainment)
-            && !self.cell.is_overloaded()
-            && shortfall(self).is_none()
-    }
 }

@@ -4,6 +4,7 @@ mod load;
 mod models;
 mod pair;
 
+pub(super) use load::shortfall;
 pub(super) use pair::{have_same_prompts, together};
 
 use super::cell::Mismatches;
@@ -31,7 +32,7 @@ pub(super) fn objection(baseline: Entry, other: Entry, metric: Metric) -> Option
                 .into_iter()
                 .flat_map(|entry| whole_run(entry.run)),
         )
-        .find(|warning| warning.withholds.contains(&metric))
+        .find(|warning| warning.voids(metric))
 }
 
 /// Likewise, of one backend by itself.
@@ -39,7 +40,7 @@ pub(super) fn own_objection(entry: Entry, metric: Metric) -> Option<Warning> {
     alone(entry)
         .into_iter()
         .chain(whole_run(entry.run))
-        .find(|warning| warning.withholds.contains(&metric))
+        .find(|warning| warning.voids(metric))
 }
 
 pub(super) fn whole_run(run: &Run) -> Vec<Warning> {

@@ -1,0 +1,212 @@
+//! One candidate's short trial: its start, its answers, and one short round at each load.
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use paceline_catalog::Backend;
+
+use crate::analysis::{Run, trial_result};
+use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
+use crate::fidelity::{Exam, assess};
+use crate::profile::users;
+use crate::store::{AnswerLine, Folder, Job, Manifest, StoredRun, TrialResult};
+use crate::workload::Seed;
+use crate::{BenchError, Profile};
+
+const FEWEST_TRIAL_REQUESTS: u64 = 6;
+
+pub(super) struct Trials<'a> {
+    pub(super) candidates: &'a [Arc<Backend>],
+    pub(super) plan: RunPlan,
+    pub(super) folder: Arc<Folder>,
+    pub(super) context: Context<'a>,
+    exam: Option<Exam>,
+    /// The candidates that have been started and probed, by name.
+    probed: HashMap<String, Arc<Contender>>,
+}
+
+impl<'a> Trials<'a> {
+    pub(super) fn new(
+        candidates: &'a [Arc<Backend>],
+        plan: RunPlan,
+        folder: Arc<Folder>,
+        context: Context<'a>,
+        earlier_answers: &[AnswerLine],
+    ) -> Self {
+        let by_name = |backend: &Arc<Contender>| (backend.name().to_owned(), backend.clone());
+        Self {
+            exam: plan.exam(&folder, earlier_answers),
+            probed: plan.contenders.iter().map(by_name).collect(),
+            candidates,
+            plan,
+            folder,
+            context,
+        }
+    }
+
+    /// Starts the candidate only if it has not been probed before.
+    pub(super) async fn probe(&mut self, name: &str) -> Result<Arc<Contender>, BenchError> {
+        if let Some(known) = self.probed.get(name) {
+            return Ok(known.clone());
+        }
+        let backend = &self.candidates[self.position_of(name)];
+        let probing = drive::probe(backend, &self.plan.profile, &[], self.context.supervisor);
+        let probed = self.context.stop.run_until_cancelled(probing).await;
+        let contender = probed.ok_or(BenchError::Interrupted)??;
+        self.probed.insert(name.to_owned(), contender.clone());
+        Ok(contender)
+    }
+
+    /// `manifest` is the tune's own.
+    pub(super) async fn run(
+        &mut self,
+        name: &str,
+        stage: u32,
+        manifest: &Manifest,
+    ) -> Result<TrialResult, BenchError> {
+        let result = match self.probe(name).await {
+            Ok(contender) => self.judge(contender, stage, manifest).await?,
+            Err(BenchError::Failed(why)) => TrialResult::Failed { why },
+            Err(other) => return Err(other),
+        };
+        let failure = match &result {
+            TrialResult::Failed { why } => Some(why.clone()),
+            // An engine that has died gives no answers either.
+            TrialResult::FarAnswers { .. } => self.context.supervisor.death().await,
+            TrialResult::Measured { .. } => None,
+        };
+        Ok(failure.map_or(result, |why| TrialResult::Failed {
+            why: self.context.supervisor.with_end_of_log(&why, name),
+        }))
+    }
+
+    async fn judge(
+        &mut self,
+        contender: Arc<Contender>,
+        stage: u32,
+        manifest: &Manifest,
+    ) -> Result<TrialResult, BenchError> {
+        if stage == 0 {
+            self.ask_for_answers(&contender).await?;
+            if let Some(why) = self.objection_to_answers(contender.name())? {
+                return Ok(TrialResult::FarAnswers { why });
+            }
+        }
+        self.measure(contender, stage, manifest).await
+    }
+
+    async fn ask_for_answers(&mut self, contender: &Contender) -> Result<(), BenchError> {
+        let Some(exam) = &mut self.exam else {
+            return Ok(());
+        };
+        let subject = contender.subject(&self.plan.config);
+        let asking = async {
+            match self.context.supervisor.switch_to(&contender.backend).await {
+                // The trial will tell of it.
+                Err(_) => Ok(()),
+                Ok(_) if exam.has_baseline() => exam.ask_other(&subject).await,
+                Ok(_) => {
+                    exam.ask_baseline(&subject, contender.tokenizer(&self.plan.contenders))
+                        .await
+                }
+            }
+        };
+        let asked = self.context.stop.run_until_cancelled(asking).await;
+        asked.ok_or(BenchError::Interrupted)?
+    }
+
+    fn objection_to_answers(&self, name: &str) -> Result<Option<String>, BenchError> {
+        let answers = StoredRun::open(&self.folder.path)?.answers;
+        let baseline = answers.iter().find(|line| line.is_baseline());
+        let Some(baseline) = baseline.filter(|line| line.backend != name) else {
+            return Ok(None);
+        };
+        let fidelity = assess(&answers, &[baseline.backend.clone(), name.to_owned()]).pop();
+        Ok(fidelity.and_then(|fidelity| fidelity.objection(self.plan.profile.fidelity.max_kl)))
+    }
+
+    /// A short round at each load, in a folder of its own.
+    async fn measure(
+        &mut self,
+        contender: Arc<Contender>,
+        stage: u32,
+        manifest: &Manifest,
+    ) -> Result<TrialResult, BenchError> {
+        let path = self.unused_folder(contender.name(), stage);
+        let folder = Arc::new(Folder::create(&path)?);
+        let profile = shortened(&self.plan.profile, stage);
+        folder.describe(&Manifest {
+            job: Job::Bench,
+            profile: profile.clone(),
+            backends: vec![contender.facts()],
+            candidates: Vec::new(),
+            ..manifest.clone()
+        })?;
+
+        let plan = RunPlan {
+            profile,
+            contenders: vec![contender],
+            ..self.plan.clone()
+        };
+        Rounds::run(Runner::new(plan, folder, self.context.reborrow())).await?;
+
+        if let Ok(run) = Run::read(&path) {
+            return Ok(trial_result(&run));
+        }
+        let incident = StoredRun::open(&path)?.incidents.pop();
+        Ok(TrialResult::Failed {
+            why: incident.map_or(String::new(), |incident| incident.message),
+        })
+    }
+
+    /// A trial that was interrupted keeps its folder.
+    fn unused_folder(&self, name: &str, stage: u32) -> PathBuf {
+        let mut folder = format!("trials/{}-{}", self.position_of(name) + 1, stage + 1);
+        while self.folder.path.join(&folder).exists() {
+            folder += "-again";
+        }
+        self.folder.path.join(folder)
+    }
+
+    fn position_of(&self, name: &str) -> usize {
+        let position = self
+            .candidates
+            .iter()
+            .position(|backend| backend.name == name);
+        position.expect("a tune names only its own candidates")
+    }
+}
+
+/// One round of half the length, with prompts that no other stage has.
+fn shortened(profile: &Profile, stage: u32) -> Profile {
+    let loads = profile.load.steps().into_iter();
+    let heaviest = loads
+        .max_by(|a, b| a.size().total_cmp(&b.size()))
+        .unwrap_or_default();
+    let most_users = users(&heaviest).unwrap_or(0) as u64;
+    let halved = |count: u64| {
+        (count / 2)
+            .max(FEWEST_TRIAL_REQUESTS)
+            .max(most_users)
+            .min(count)
+    };
+
+    let mut short = Profile {
+        rounds: 1,
+        precision: None,
+        gate: None,
+        ..profile.clone()
+    };
+    short.seed = profile
+        .seed
+        .map(|seed| Seed(seed).with("stage", stage.into()).0 >> 32);
+    short.warmup = profile.warmup.or(Some(most_users.max(2)));
+    short.load.requests = profile
+        .requests(heaviest)
+        .map(halved)
+        .and_then(NonZero::new);
+    short.load.duration = profile.load.duration.map(|duration| duration / 2);
+    short
+}

@@ -177,7 +177,7 @@ impl Bench {
                 .await
                 .ok_or(BenchError::Interrupted)??;
             folder.describe(&manifest)?;
-            let exam = plan.exam(&folder, &earlier.answers);
+            let answer_check = plan.answer_check(&folder, &earlier.answers);
             let context = Context {
                 supervisor: &mut supervisor,
                 progress,
@@ -185,7 +185,7 @@ impl Bench {
             };
             let runner = Runner::new(plan, folder, context)
                 .resuming(earlier)
-                .with_exam(exam);
+                .with_answer_check(answer_check);
             Rounds::run(runner).await
         };
         let result = running.await;

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use paceline_catalog::{Catalog, SetupError};
-use paceline_protocol::PromptForm;
+
 use tokio_util::sync::CancellationToken;
 
 use crate::drive::{self, Supervisor};
-use crate::fidelity::{Exam, Question, Scope};
+use crate::fidelity::{AnswerCheck, Question, Scope};
 use crate::profile::MAX_POSITIONS;
 use crate::store::{AnswerLine, BackendFacts, Folder, Job, Manifest, StoredRun};
 use crate::workload::DataFile;
@@ -40,7 +40,7 @@ pub struct Verify {
     /// A saved run whose baseline's answers stand in for a baseline
     #[arg(long, value_name = "DIR")]
     reference: Option<PathBuf>,
-    /// Exit with 1 if a backend's KL divergence is above this, or could not be measured
+    /// Exit with 1 if any part's KL divergence is above this or could not be measured, or if a part has a fault
     #[arg(long, value_name = "NATS", value_parser = parse_nats)]
     max_kl: Option<f64>,
 }
@@ -173,28 +173,29 @@ impl Verify {
         let scope = Scope {
             questions,
             positions: self.positions as usize,
-            // A lone baseline is being saved for backends that are not known yet.
-            has_chat: contenders.len() == 1
-                || contenders.iter().any(|it| it.form() == PromptForm::Chat),
+            has_chat: true,
             long_context: Some(self.long_context.min(context.saturating_sub(ROOM)))
                 .filter(|&tokens| tokens > ROOM && !self.quick),
             is_thorough: !self.quick,
             has_embeddings: true,
         };
-        let (mut exam, mut others) = (Exam::new(scope, folder), contenders.iter());
+        let (mut answer_check, mut others) = (AnswerCheck::new(scope, folder), contenders.iter());
         if let Some((facts, answers)) = saved {
-            exam.adopt(answers.into_iter(), facts.vocabulary)?;
+            answer_check.adopt(&answers, facts.vocabulary)?;
         } else if let Some(baseline) = others.next() {
             supervisor.switch_to(&baseline.backend).await?;
-            exam.ask_baseline(
-                &baseline.subject(&catalog.config),
-                baseline.tokenizer(&contenders),
-            )
-            .await?;
+            answer_check
+                .ask_baseline(
+                    &baseline.greedy_client(&catalog.config),
+                    baseline.tokenizer(&contenders),
+                )
+                .await?;
         }
         for other in others {
             supervisor.switch_to(&other.backend).await?;
-            exam.ask_other(&other.subject(&catalog.config)).await?;
+            answer_check
+                .ask_other(&other.greedy_client(&catalog.config))
+                .await?;
         }
         Ok(())
     }

@@ -60,6 +60,9 @@ pub struct Options {
     /// Distort only from this position on, as a fault in long contexts does
     #[arg(long, default_value = "0", value_name = "TOKENS")]
     distort_from: usize,
+    /// Think for this many tokens before a tool call or a JSON reply
+    #[arg(long, default_value = "0", value_name = "TOKENS")]
+    think: usize,
     /// The engine to imitate, faults and all
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     dialect: Dialect,
@@ -141,6 +144,10 @@ enum Fault {
     EmptyOutput,
     /// Say the same few words over and over, and report that drafts were accepted
     Loop,
+    /// Give no probabilities for two tokens in three, as llama.cpp does for drafted ones
+    DraftedLogprobs,
+    /// List tokens without their leading space, as sglang does with a SentencePiece model
+    DroppedSpaces,
     /// Leave a tool call in the text
     UnparsedCall,
     /// Reason, then call a tool

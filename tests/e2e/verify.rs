@@ -77,7 +77,7 @@ fn each_distortion_gets_its_true_divergence_and_its_grade() {
 }
 
 #[test]
-fn every_dialect_is_the_same_directly_and_through_a_gateway_but_one_without_logprobs_is_unknown() {
+fn every_dialect_completes_alike_directly_and_through_a_gateway_and_other_templates_are_found() {
     let dialects = [
         "vllm",
         "llama.cpp",
@@ -91,64 +91,132 @@ fn every_dialect_is_the_same_directly_and_through_a_gateway_but_one_without_logp
     let all = backends(&dialects.into_iter().zip(&engines).collect::<Vec<_>>());
     let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 {all}"));
     for target in [all, format!("--gateway {}", gateway.url)] {
-        let (fidelity, _) = verify(
+        let (fidelity, printed) = verify(
             &Place::new(),
             &format!("{target} --positions 32 --long-context 300"),
             0,
         );
-        assert_eq!(
-            column(items(&fidelity), "grade"),
-            json!(["same", "same", "same", "same", "same", "unknown"]),
-            "{fidelity}"
-        );
+        let grades = json!(["same", "far", "same", "far", "same", "unknown"]);
+        assert_eq!(column(items(&fidelity), "grade"), grades, "{fidelity}");
+        for entry in &items(&fidelity)[..5] {
+            assert_eq!([&entry["kl"], &entry["top1"]], [0.0, 1.0]);
+            assert_eq!(entry["under_load"]["grade"], "same");
+        }
+
+        // The simulator's own template has a system prompt of three words.
+        let lengths = &fidelity[3]["chat"]["other_prompt_length"];
+        assert_eq!(number(&lengths[0]) - number(&lengths[1]), 3.0);
+        for backend in ["ollama", "llama.cpp-old"] {
+            let finding = format!(
+                "{backend}'s answers are far from vllm's in chat: it uses another chat template"
+            );
+            assert!(printed.contains(&finding), "{printed}");
+        }
+    }
+}
+
+#[test]
+fn another_template_fails_any_limit_on_a_file_of_chats() {
+    let place = Place::new();
+    let engines =
+        ["llama.cpp", "llama.cpp-old"].map(|dialect| sim(&format!("--dialect {dialect}")));
+    place.write(
+        "chats.jsonl",
+        json!({"messages": user("Hello there")}).to_string(),
+    );
+    let targets = backends(&[("a", &engines[0]), ("b", &engines[1])]);
+    let (_, printed) = verify(
+        &place,
+        &format!("{targets} --file chats.jsonl --positions 16 --quick --max-kl 100"),
+        1,
+    );
+    assert!(
+        printed.contains("in chat, it uses another chat template"),
+        "{printed}"
+    );
+    assert!(!printed.contains("the same answers"), "{printed}");
+}
+
+#[test]
+fn drafted_tokens_dropped_spaces_and_thinking_change_no_grade_on_either_side() {
+    let sound = sim("");
+    for options in [
+        "--dialect llama.cpp --fault drafted-logprobs",
+        "--dialect sglang --fault dropped-spaces",
+        "--think 500",
+    ] {
+        let odd = sim(options);
+        for order in [[("a", &sound), ("b", &odd)], [("b", &odd), ("a", &sound)]] {
+            let arguments = backends(&order) + " --positions 48 --long-context 0 --max-kl 0.0001";
+            let (fidelity, _) = verify(&Place::new(), &arguments, 0);
+            let entry = &fidelity[0];
+            assert_eq!(
+                [&entry["top1"], &entry["positions"]],
+                [1.0, 48.0],
+                "{options}"
+            );
+            assert_eq!(
+                [
+                    &entry["tools"]["compared"],
+                    &entry["tools"]["backend"]["valid"]
+                ],
+                [6, 6],
+                "{options}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_grade_is_the_worst_parts_and_the_headline_names_that_part() {
+    let sound = sim("");
+    for (options, part, finding) in [
+        (
+            "--distort 2 --distort-from 1000",
+            "long_context",
+            "in a long context: ",
+        ),
+        (
+            "--fault unparsed-call",
+            "tools",
+            "in tool calls: 0 of 6 calls were parsed and valid",
+        ),
+        (
+            "--fault empty-output",
+            "completions",
+            "in completions: it gave no text",
+        ),
+    ] {
+        let faulty = sim(options);
+        let arguments = backends(&[("a", &sound), ("b", &faulty)]) + " --positions 32 --max-kl 0.1";
+        let (fidelity, printed) = verify(&Place::new(), &arguments, 1);
+        assert_eq!([&fidelity[0]["grade"], &fidelity[0]["part"]], ["far", part]);
         assert!(
-            items(&fidelity)[..5].iter().all(|it| it["kl"] == 0.0
-                && it["top1"] == 1.0
-                && it["under_load"]["grade"] == "same")
+            printed.contains(&format!("b's answers are far from a's {finding}")),
+            "{printed}"
+        );
+        assert!(!printed.contains("the same answers"), "{printed}");
+        assert_eq!(fidelity[0]["json_schema"]["backend"]["valid"], 4);
+        assert_eq!(fidelity[0]["embeddings"]["cosine_min"], 1.0);
+        assert_eq!(
+            printed.contains("calls left in the text 0 of 6 6 of 6"),
+            part == "tools"
         );
     }
 }
 
 #[test]
-fn faults_in_long_contexts_tool_calls_and_empty_output_each_show() {
-    let (sound, deep, mute) = (
-        sim(""),
-        sim("--distort 1 --distort-from 1000 --fault unparsed-call"),
-        sim("--fault empty-output"),
-    );
-    let (fidelity, printed) = verify(
-        &Place::new(),
-        &(backends(&[("a", &sound), ("b", &deep), ("c", &mute)]) + " --positions 32"),
-        0,
-    );
+fn what_an_engine_refuses_is_named_and_one_that_dies_midway_is_not_passed() {
+    let place = Place::new();
+    let engines = ["", "--refuses tools", "--crash-after 20"].map(sim);
+    let targets = backends(&[("a", &engines[0]), ("b", &engines[1]), ("c", &engines[2])]);
+    let (fidelity, printed) = verify(&place, &(targets + " --positions 32 --long-context 0"), 0);
     assert_eq!(
-        [
-            &fidelity[0]["grade"],
-            &fidelity[0]["long_context"]["grade"],
-            &fidelity[1]["grade"]
-        ],
-        ["same", "far", "far"]
-    );
-    let tools = &fidelity[0]["tools"];
-    assert_eq!(
-        [
-            &tools["baseline"]["valid"],
-            &tools["backend"]["valid"],
-            &tools["backend"]["left_in_text"],
-            &tools["calls_where_baseline_calls"]
-        ],
-        [6, 0, 6, 6]
-    );
-    assert_eq!(
-        (
-            &fidelity[0]["json_schema"]["backend"]["valid"],
-            &fidelity[0]["embeddings"]["cosine_min"]
-        ),
-        (&json!(4), &json!(1.0))
+        column(items(&fidelity), "grade"),
+        json!(["same", "unknown"])
     );
     assert!(
-        printed.contains("calls left in the text 0 of 6 6 of 6")
-            && printed.contains("it gave no text"),
+        printed.contains("They were not compared in tool calls"),
         "{printed}"
     );
 }
@@ -212,6 +280,12 @@ fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_
         printed.contains("but its answers differ from f16's: ") && !printed.contains("Greedy"),
         "{printed}"
     );
+    let ranking = &summary["rankings"][0];
+    assert_eq!(
+        [&ranking["winner"], &ranking["order"]],
+        [&Value::Null, &json!(["f16"])]
+    );
+    assert_eq!(ranking["left_out"][0]["cause"], "far-answers");
     assert!(
         place.path("out/charts/speed-against-distance.svg").exists()
             && !place.read("out/answers.jsonl").contains("secret")

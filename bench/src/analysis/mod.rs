@@ -1,6 +1,7 @@
 //! From records to figures, an audit and verdicts. `docs/method.md` gives the reasoning.
 
 mod agreement;
+mod answers;
 mod audit;
 mod capacity;
 mod cell;
@@ -24,6 +25,10 @@ mod warning;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use answers::{
+    Distance, Fidelity, Grade, Graded, Part, Position, Tally, Task, TaskResults, assess,
+    is_thinking,
+};
 pub(crate) use capacity::{Capacity, Extent};
 pub(crate) use cell::{Cell, Point};
 pub(crate) use compare::{Coverage, EQUAL_WITHIN, Margin, Verdict};

@@ -7,12 +7,12 @@ use paceline_catalog::SetupError;
 use paceline_protocol::Record;
 use statrs::statistics::Statistics;
 
+use super::answers::{Fidelity, assess};
 use super::cell::Cell;
 use super::mirror::Pairing;
 use super::round::Round;
 use super::shards;
 use super::warning::{Kind, Warning};
-use crate::fidelity::{Fidelity, assess};
 use crate::metric::{Count, Metric, Source};
 use crate::profile::{Slo, Step};
 use crate::store::{

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::agreement::Agreement;
+use super::answers::{Fidelity, Grade};
 use super::capacity::{Capacity, capacities};
 use super::compare::{Margin, Verdict, rounds_for_precision};
 use super::comparison::Comparison;
@@ -15,7 +16,6 @@ use super::source::{Entry, Run, entries};
 use super::tuning::Tuning;
 use super::warning::{Kind, Warning};
 use super::{audit, mirror};
-use crate::fidelity::{Fidelity, Grade};
 use crate::metric::{Metric, Prominence};
 use crate::profile::Step;
 use crate::store::FORMAT;

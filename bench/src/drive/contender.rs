@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::process::Supervisor;
-use crate::fidelity::Subject;
+use crate::fidelity::GreedyClient;
 use crate::profile::WorkloadSpec;
 use crate::store::BackendFacts;
 use crate::workload::{CacheScope, Constraints, Turn, raw};
@@ -204,8 +204,8 @@ impl Contender {
         self.by_name.is_empty()
     }
 
-    pub(crate) fn subject(&self, config: &Config) -> Subject {
-        Subject::new(self.served.clone(), config.timeouts)
+    pub(crate) fn greedy_client(&self, config: &Config) -> GreedyClient {
+        GreedyClient::new(self.served.clone(), config.timeouts)
     }
 
     /// For the prompts of this backend's answers: its own, unless another's needs no engine to be up.

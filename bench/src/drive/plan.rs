@@ -8,7 +8,7 @@ use paceline_protocol::{Endpoint, PromptForm};
 use super::Sharding;
 use super::contender::Contender;
 use crate::Profile;
-use crate::fidelity::{Exam, Question, Scope};
+use crate::fidelity::{AnswerCheck, Question, Scope};
 use crate::store::{AnswerLine, Folder};
 use crate::workload::Workload;
 
@@ -33,7 +33,11 @@ impl RunPlan {
     }
 
     /// The short comparison of answers that goes with a bench, which one shard makes for all.
-    pub(crate) fn exam(&self, folder: &Arc<Folder>, earlier: &[AnswerLine]) -> Option<Exam> {
+    pub(crate) fn answer_check(
+        &self,
+        folder: &Arc<Folder>,
+        earlier: &[AnswerLine],
+    ) -> Option<AnswerCheck> {
         let positions = self.profile.fidelity.positions as usize;
         let endpoint = self.workload.endpoint();
         if positions == 0 || endpoint == Endpoint::Rerank || self.sharding.shard().index != 0 {
@@ -44,12 +48,14 @@ impl RunPlan {
         let scope = Scope {
             questions: Question::built_in(),
             positions: if endpoint.generates() { positions } else { 0 },
-            has_chat: self.contenders.iter().any(takes_only_chat),
+            has_chat: endpoint == Endpoint::Chat || self.contenders.iter().any(takes_only_chat),
             long_context: None,
             is_thorough: false,
             has_embeddings: !endpoint.generates(),
         };
         let vocabulary = self.contenders[0].served.known_details().vocabulary;
-        Some(Exam::new(scope, folder.clone()).remembering(earlier, vocabulary))
+        let mut check = AnswerCheck::new(scope, folder.clone());
+        check.remember(earlier, vocabulary);
+        Some(check)
     }
 }

@@ -16,7 +16,7 @@ use super::trial::{Finished, Halt, Purpose, Sink, Trial};
 use super::{pace, warm_up};
 use crate::BenchError;
 use crate::analysis::Flow;
-use crate::fidelity::Exam;
+use crate::fidelity::AnswerCheck;
 use crate::metric::Count;
 use crate::profile::{LoadSpec, Step, users};
 use crate::store::{
@@ -70,7 +70,7 @@ pub(crate) struct Runner<'a> {
     pub(super) plan: RunPlan,
     pub(super) folder: Arc<Folder>,
     context: Context<'a>,
-    exam: Option<Exam>,
+    answer_check: Option<AnswerCheck>,
     /// Before the run was resumed.
     finished_earlier: Vec<FinishedTurn>,
     /// Makes cache salts that no other run has.
@@ -96,7 +96,7 @@ impl<'a> Runner<'a> {
             plan,
             folder,
             context,
-            exam: None,
+            answer_check: None,
             finished_earlier: Vec::new(),
             fresh_seed,
             turns_passed: 0,
@@ -116,8 +116,8 @@ impl<'a> Runner<'a> {
     }
 
     /// Also asks each backend for its answers.
-    pub(crate) fn with_exam(mut self, exam: Option<Exam>) -> Self {
-        self.exam = exam;
+    pub(crate) fn with_answer_check(mut self, answer_check: Option<AnswerCheck>) -> Self {
+        self.answer_check = answer_check;
         self
     }
 
@@ -263,17 +263,17 @@ impl<'a> Runner<'a> {
     /// Once for each backend. The baseline has the first turn of all, so its answers are there for the others.
     async fn ask_for_answers(&mut self, backend: usize) -> Result<(), BenchError> {
         let has_answered = std::mem::replace(&mut self.backends[backend].has_answered, true);
-        let Some(exam) = self.exam.as_mut().filter(|_| !has_answered) else {
+        let Some(answer_check) = self.answer_check.as_mut().filter(|_| !has_answered) else {
             return Ok(());
         };
         let contender = &self.plan.contenders[backend];
-        let subject = contender.subject(&self.plan.config);
+        let client = contender.greedy_client(&self.plan.config);
         let asking = async {
             if backend == 0 {
                 let tokenizer = contender.tokenizer(&self.plan.contenders);
-                exam.ask_baseline(&subject, tokenizer).await
+                answer_check.ask_baseline(&client, tokenizer).await
             } else {
-                exam.ask_other(&subject).await
+                answer_check.ask_other(&client).await
             }
         };
         let asked = self.context.stop.run_until_cancelled(asking).await;
@@ -284,7 +284,7 @@ impl<'a> Runner<'a> {
     /// gate on a single round.
     pub(super) async fn ask_for_answers_at_the_end(&mut self) -> Result<(), BenchError> {
         let are_left_for_the_end = self.plan.has_timetable() || self.plan.profile.gate.is_some();
-        if self.exam.is_none() || !are_left_for_the_end {
+        if self.answer_check.is_none() || !are_left_for_the_end {
             return Ok(());
         }
         if let Some(end) = self.plan.sharding.start_of(self.turns_passed) {

@@ -181,7 +181,7 @@ impl Charts<'_> {
             let kl = if backend == first.baseline {
                 0.0
             } else {
-                summary.fidelity_of(backend)?.overall.distance.kl?
+                summary.fidelity_of(backend)?.distance.kl?
             };
             let figures = self
                 .results

@@ -1,8 +1,8 @@
 //! For each load, the backends' figures side by side, and the verdicts on them.
 
 use super::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
-use crate::analysis::{Comparison, EQUAL_WITHIN, Figures, Summary, Verdict};
-use crate::fidelity::Fidelity;
+use crate::analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Summary, Verdict};
+
 use crate::metric::{Count, Metric, Prominence, Source};
 use crate::profile::Step;
 

@@ -66,7 +66,15 @@ fn row(check: &GateCheck) -> Option<Row> {
         None => format!("{backend}: {subject}"),
     };
 
-    let figure = |value: Option<f64>| Value::or_dash(value.map(number));
+    // A KL divergence needs a digit more than anything else.
+    let format = |value: f64| {
+        if value < 0.1 {
+            format!("{value:.4}")
+        } else {
+            number(value)
+        }
+    };
+    let figure = |value: Option<f64>| Value::or_dash(value.map(format));
     let change = check
         .ratio
         .map(|ratio| ratio_with_interval(ratio, check.interval));

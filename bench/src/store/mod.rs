@@ -9,7 +9,7 @@ mod resume;
 mod shard;
 mod turn;
 
-pub(crate) use answer::{Answer, AnswerLine, Choice, Reference, Suite};
+pub(crate) use answer::{Answer, AnswerLine, Choice, Failure, Followed, Reference, Suite};
 pub(crate) use candidate::{Attempt, Candidate, TrialResult};
 pub use folder::new_folder_name;
 pub(crate) use folder::{

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use paceline_catalog::Backend;
 
-use crate::analysis::{Run, trial_result};
+use crate::analysis::{Run, assess, trial_result};
 use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
-use crate::fidelity::{Exam, assess};
+use crate::fidelity::AnswerCheck;
 use crate::profile::users;
 use crate::store::{AnswerLine, Folder, Job, Manifest, StoredRun, TrialResult};
 use crate::workload::Seed;
@@ -22,7 +22,7 @@ pub(super) struct Trials<'a> {
     pub(super) plan: RunPlan,
     pub(super) folder: Arc<Folder>,
     pub(super) context: Context<'a>,
-    exam: Option<Exam>,
+    answer_check: Option<AnswerCheck>,
     /// The candidates that have been started and probed, by name.
     probed: HashMap<String, Arc<Contender>>,
 }
@@ -37,7 +37,7 @@ impl<'a> Trials<'a> {
     ) -> Self {
         let by_name = |backend: &Arc<Contender>| (backend.name().to_owned(), backend.clone());
         Self {
-            exam: plan.exam(&folder, earlier_answers),
+            answer_check: plan.answer_check(&folder, earlier_answers),
             probed: plan.contenders.iter().map(by_name).collect(),
             candidates,
             plan,
@@ -98,17 +98,18 @@ impl<'a> Trials<'a> {
     }
 
     async fn ask_for_answers(&mut self, contender: &Contender) -> Result<(), BenchError> {
-        let Some(exam) = &mut self.exam else {
+        let Some(answer_check) = &mut self.answer_check else {
             return Ok(());
         };
-        let subject = contender.subject(&self.plan.config);
+        let client = contender.greedy_client(&self.plan.config);
         let asking = async {
             match self.context.supervisor.switch_to(&contender.backend).await {
                 // The trial will tell of it.
                 Err(_) => Ok(()),
-                Ok(_) if exam.has_baseline() => exam.ask_other(&subject).await,
+                Ok(_) if answer_check.has_baseline() => answer_check.ask_other(&client).await,
                 Ok(_) => {
-                    exam.ask_baseline(&subject, contender.tokenizer(&self.plan.contenders))
+                    answer_check
+                        .ask_baseline(&client, contender.tokenizer(&self.plan.contenders))
                         .await
                 }
             }

@@ -29,7 +29,7 @@ const ADDED_FIELDS: [&str; 7] = [
 ];
 
 impl Served {
-    /// The whole reply that a client of the gateway would get.
+    /// The whole reply that a client of the gateway would get, but with the engine's own logprobs.
     #[doc(hidden)]
     pub async fn ask(
         &self,
@@ -50,7 +50,7 @@ impl Served {
         )?;
         let (plan, reply) = (
             self.fit(&request, false).await?.plan,
-            Reply::new(&request, "", &self.name, 0),
+            Reply::new(&request, "", &self.name, 0).keeping_logprobs(),
         );
         let mut parts = Vec::new();
         for call in (0..plan.call_count()).map(|number| plan.call(number)) {

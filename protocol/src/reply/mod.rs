@@ -26,6 +26,7 @@ pub struct Reply {
     include_usage: bool,
     scores_prompt: bool,
     top_logprobs: Option<usize>,
+    keeps_logprobs: bool,
     /// As a JSON string.
     model: String,
     /// Everything up to the first choice, which is the same in every chunk.
@@ -47,11 +48,19 @@ impl Reply {
             include_usage: request.include_usage,
             scores_prompt: request.scores_prompt(),
             top_logprobs: request.top_logprobs,
+            keeps_logprobs: false,
             opening: format!(
                 r#"{{"id":{id},"object":"{object}","created":{created},"model":{model},"choices":["#
             ),
             model,
         }
+    }
+
+    /// Leaves a completion's logprobs in the engine's own shape, which may have tokens' ids and bytes.
+    #[doc(hidden)]
+    pub fn keeping_logprobs(mut self) -> Self {
+        self.keeps_logprobs = true;
+        self
     }
 
     /// The end of a stream, or all of a whole reply.

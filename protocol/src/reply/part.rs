@@ -238,6 +238,9 @@ impl Part {
                 .with_param("echo")
                 .with_kind(ErrorKind::Unsupported));
         }
+        if reply.keeps_logprobs {
+            return Ok(());
+        }
         let as_legacy = |raw| logprobs::as_legacy(raw, top, &mut state.text_offset);
         choice.logprobs = choice.logprobs.take().map(as_legacy).transpose()?;
         Ok(())

@@ -147,6 +147,9 @@ impl Job {
             Some(limit) if dialect == Dialect::Ollama => limit.min(OLLAMA_LENGTH),
             Some(limit) => limit,
         };
+        let structured = structured(body, fault);
+        let has_structure = structured.is_some();
+        let is_still_thinking = has_structure && length < options.think;
         let seed = settings["seed"].as_u64().unwrap_or(number);
         let samples = prompts
             .iter()
@@ -174,7 +177,13 @@ impl Job {
             });
         Ok(Self {
             distributions: distributions.collect(),
-            structured: structured(body, fault),
+            structured: if is_still_thinking {
+                Some(
+                    json!({"role": "assistant", "content": null, "reasoning_content": "Let me think."}),
+                )
+            } else {
+                structured
+            },
             api,
             dialect,
             model: model.to_owned(),
@@ -185,6 +194,8 @@ impl Job {
             reports_cache: !dialect.is_text_only() && !options.no_cache_report,
             finish_reason: match fault {
                 Some(Fault::ToolCall) => "tool_calls",
+                _ if is_still_thinking => "length",
+                _ if has_structure => "stop",
                 _ if limit == Some(length) => "length",
                 _ => "stop",
             },

@@ -283,18 +283,7 @@ impl Job {
             .split_whitespace()
             .map(|word| format!(" {word}"))
             .collect();
-        // A word tells its position, since no two of a reply are likely to be alike.
-        let alternatives = |token: &String| -> Vec<(String, f64)> {
-            let known = self
-                .distributions
-                .iter()
-                .find(|next| words::spell(next[0].0) == *token);
-            known.map_or(vec![(token.clone(), -1.5)], |next| {
-                next.iter()
-                    .map(|&(id, logprob)| (words::spell(id), logprob))
-                    .collect()
-            })
-        };
+        let alternatives = |token: &String| self.alternatives(token);
         if self.api != Api::Completions || self.dialect.is_llama() {
             let entry = |(token, logprob): &(String, f64)| json!({"token": token, "logprob": logprob, "bytes": token.as_bytes()});
             let with_top = |token| {
@@ -310,11 +299,37 @@ impl Job {
             Some(std::mem::replace(offset, *offset + token.len() as i64))
         });
         json!({
-            "tokens": tokens,
+            "tokens": tokens.iter().map(|token| self.as_listed(token)).collect::<Vec<_>>(),
             "token_logprobs": scored().map(|token| token.map(|token| alternatives(token)[0].1)).collect::<Vec<_>>(),
             "top_logprobs": scored().map(|token| token.map(|token| Value::from_iter(alternatives(token)))).collect::<Vec<_>>(),
             "text_offset": offsets.map(|offset| if self.dialect == Dialect::Sglang { -1 } else { offset }).collect::<Vec<_>>(),
         })
+    }
+
+    /// The token itself comes first. A word tells its position, since no two of a reply are likely to be alike.
+    fn alternatives(&self, token: &str) -> Vec<(String, f64)> {
+        let position = self
+            .distributions
+            .iter()
+            .position(|next| words::spell(next[0].0) == token);
+        match position {
+            Some(position) if self.fault == Some(Fault::DraftedLogprobs) && position % 3 != 0 => {
+                vec![(token.to_owned(), 0.0)]
+            }
+            Some(position) => {
+                let spelled =
+                    |&(id, logprob): &(u32, f64)| (self.as_listed(&words::spell(id)), logprob);
+                self.distributions[position].iter().map(spelled).collect()
+            }
+            None => vec![(self.as_listed(token), -1.5)],
+        }
+    }
+
+    fn as_listed(&self, token: &str) -> String {
+        match self.fault {
+            Some(Fault::DroppedSpaces) => token.trim_start().to_owned(),
+            _ => token.to_owned(),
+        }
     }
 
     fn envelope(&self, mut choices: Vec<Value>, position: usize) -> Value {

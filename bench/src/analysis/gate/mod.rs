@@ -1,5 +1,6 @@
 //! Whether a run is shown to be worse than a saved one, or misses its SLOs.
 
+mod answers;
 mod check;
 mod saved;
 mod speed;
@@ -105,6 +106,10 @@ impl GateResult {
         let checks = speed::checks(gate, history, latest, now);
         self.notes.extend(coverage_note(&checks, earlier.len()));
         self.checks.extend(checks);
+        match answers::checks(latest, now) {
+            Ok(checks) => self.checks.extend(checks),
+            Err(why_not) => self.notes.push(why_not.to_owned()),
+        }
     }
 
     fn conclude(&mut self) {

@@ -1,4 +1,5 @@
 use paceline_catalog::SetupError;
+use paceline_launch::LaunchError;
 use paceline_protocol::ApiError;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,5 +18,12 @@ pub enum BenchError {
 impl From<ApiError> for BenchError {
     fn from(error: ApiError) -> Self {
         Self::Failed(error.message)
+    }
+}
+
+#[doc(hidden)]
+impl From<LaunchError> for BenchError {
+    fn from(error: LaunchError) -> Self {
+        Self::Failed(error.to_string())
     }
 }

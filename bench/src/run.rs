@@ -4,13 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use paceline_catalog::{Catalog, Config, HubFile, SetupError};
+use paceline_launch::Supervisor;
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::SavedRuns;
-use crate::drive::{
-    self, Contender, Context, Rounds, RunPlan, Runner, Sharding, Supervisor, constraints,
-};
+use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner, Sharding, constraints};
 use crate::store::{BackendFacts, Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
 use crate::workload::{DataFile, Workload, read_corpus};
 use crate::{BenchError, Profile, Progress, report};

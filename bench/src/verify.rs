@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use paceline_catalog::{Catalog, SetupError};
+use paceline_launch::Supervisor;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::drive::{self, Supervisor};
+use crate::drive;
 use crate::fidelity::{AnswerCheck, Question, Scope};
 use crate::profile::MAX_POSITIONS;
 use crate::store::{AnswerLine, BackendFacts, Folder, Job, Manifest, StoredRun};

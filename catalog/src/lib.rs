@@ -29,6 +29,8 @@ pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
 #[doc(hidden)]
 pub use config::{Written, decode_text, toml_key};
 #[doc(hidden)]
+pub use engine::Series;
+#[doc(hidden)]
 pub use engine::{MetricsPage, Reading, TAIL_PATIENCE, block_in_place_if_large};
 #[doc(hidden)]
 pub use link::network_error;

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from scripts.lib.processes import require
 
-CRATES = ["protocol", "catalog", "gateway", "bench", "local-backend", "sim"]
+CRATES = ["protocol", "catalog", "gateway", "launch", "bench", "local-backend", "sim"]
 MOST_LOOSE_FILES = 6
 Module = tuple[str, ...]
 

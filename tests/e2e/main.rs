@@ -6,6 +6,7 @@ mod bench;
 mod caches;
 mod combinations;
 mod conformance;
+mod energy;
 #[cfg(feature = "local")]
 mod engine;
 mod figures;
@@ -13,6 +14,7 @@ mod fleet;
 mod formats;
 mod giving_up;
 mod harness;
+mod launching;
 mod limits;
 mod operation;
 mod real;

@@ -123,66 +123,6 @@ fn users_think_between_their_requests() {
     assert_eq!(warnings(&summary), [""; 0]);
 }
 
-#[test]
-fn power_comes_from_a_dcgm_exporter_or_from_rapl_and_is_null_otherwise() {
-    use std::io::{Read, Write};
-    let (place, engine, exporter) = (
-        Place::new(),
-        sim("--itl 10ms"),
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
-    let (url, counter) = (
-        format!("http://{}/metrics", exporter.local_addr().unwrap()),
-        place.path("rapl/intel-rapl:0/energy_uj"),
-    );
-    std::thread::spawn(move || {
-        for mut stream in exporter.incoming().flatten() {
-            let page = "DCGM_FI_DEV_POWER_USAGE{gpu=\"0\"} 100\nDCGM_FI_DEV_POWER_USAGE{gpu=\"1\"} 150.5\n";
-            let _ = stream
-                .read(&mut [0; 1024])
-                .and_then(|_| write!(stream, "HTTP/1.0 200 OK\r\n\r\n{page}"));
-        }
-    });
-    std::fs::create_dir_all(counter.parent().unwrap()).unwrap();
-    place
-        .write("rapl/intel-rapl:0/max_energy_range_uj", "40000000")
-        .write("rapl/intel-rapl:0/energy_uj", "0");
-    // 50 W, on a counter that starts over every 0.8 s.
-    let (began, next) = (std::time::Instant::now(), counter.with_extension("next"));
-    std::thread::spawn(move || {
-        while std::fs::write(
-            &next,
-            (began.elapsed().as_micros() * 50 % 40_000_000).to_string(),
-        )
-        .and_then(|()| std::fs::rename(&next, &counter))
-        .is_ok()
-        {
-            std::thread::sleep(std::time::Duration::from_millis(2));
-        }
-    });
-    let table = |(name, power)| backend(name, &engine.url) + &format!("power = '{power}'\n");
-    place.write(
-        "c.toml",
-        [("gpu", &*url), ("cpu", "./rapl"), ("unread", "./missing")]
-            .map(table)
-            .concat(),
-    );
-    let summary = place.bench(
-        "out",
-        "-c c.toml --requests 4 --rounds 1 --warmup 0 --positions 0",
-    );
-    let [gpu, cpu, unread] = items(&summary["results"]) else {
-        panic!("{summary}")
-    };
-    assert_near(
-        &gpu["joules_per_output_token"],
-        250.5 / number(&gpu["output_tokens_per_s"]),
-        1e-3,
-    );
-    assert_near(&cpu["power_watts"], 50.0, 0.1);
-    assert!(unread["joules_per_output_token"].is_null());
-}
-
 #[tokio::test]
 async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
     let (place, engine) = (Place::new(), sim("--dialect llama.cpp --slots 1 --itl 5ms"));

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
+use paceline_launch::Supervisor;
 use paceline_protocol::{
     ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits,
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::process::Supervisor;
 use crate::fidelity::GreedyClient;
 use crate::profile::WorkloadSpec;
 use crate::store::BackendFacts;

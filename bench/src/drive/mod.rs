@@ -4,13 +4,12 @@ mod contender;
 mod failures;
 mod flight;
 mod lead_in;
-mod meter;
+
 mod order;
 mod pace;
 mod participation;
 mod plan;
-mod power;
-mod process;
+
 mod progress;
 mod rounds;
 mod runner;
@@ -25,7 +24,7 @@ mod warm_up;
 
 pub(crate) use contender::{Contender, constraints, probe, probe_all};
 pub(crate) use plan::RunPlan;
-pub(crate) use process::Supervisor;
+
 pub use progress::{Progress, Throughput, TurnStart};
 pub(crate) use rounds::Rounds;
 pub(crate) use runner::{Context, Runner};

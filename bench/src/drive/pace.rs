@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use paceline_launch::Readings;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -19,13 +20,13 @@ use tokio_util::task::TaskTracker;
 
 use super::flight::Flight;
 use super::lead_in::{FIRST_REQUESTS, LeadIn};
-use super::meter;
+
 use super::schedule::{self, seconds};
 use super::scrape::Scraper;
 use super::supply::{Ready, Supply};
 use super::trial::{Finished, Halt, Purpose, Trial};
 use crate::BenchError;
-use crate::store::{Shard, Window};
+use crate::store::{Resources, Shard, Window};
 
 /// The longest that the releasing thread goes without looking for Ctrl-C.
 const NAP: Duration = Duration::from_millis(20);
@@ -83,11 +84,9 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
     // An engine takes a while to notice a client that has left.
     let is_alone = trial.shard == Shard::WHOLE && trial.spec.cancel == 0.0;
     let our_peak = || is_alone.then(|| flight.peak_sequences.load(Relaxed));
-    let group = trial.process.map(|engine| engine.group);
-    let ready = trial.process.map(|engine| engine.ready_in);
     let metering = async {
         if is_watched {
-            meter::watch(&trial.contender.backend, group, &over).await
+            Readings::take(&trial.contender.backend, trial.process, &over).await
         } else {
             Default::default()
         }
@@ -105,8 +104,19 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
             started_at: flight.started_at,
             engine,
             window,
-            resources: readings.within(window, ready),
+            resources: resources(&trial, &readings, window),
         }),
+    }
+}
+
+/// Over the time that throughput is counted for.
+fn resources(trial: &Trial, readings: &Readings, window: Option<Window>) -> Resources {
+    let usage = readings.usage(window.map(|window| window.start..window.end));
+    Resources {
+        ready_s: trial.process.map(|engine| engine.ready_in.as_secs_f64()),
+        peak_memory_mib: usage.peak_memory_mib,
+        cpu_cores: usage.cpu_cores,
+        power_watts: usage.power_watts,
     }
 }
 

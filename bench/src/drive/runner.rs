@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use paceline_launch::Supervisor;
 use paceline_protocol::Record;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -10,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::failures::FailureStreak;
 use super::participation::{GiveUp, Participation};
 use super::plan::RunPlan;
-use super::process::Supervisor;
+
 use super::progress::{Progress, Throughput, TurnStart};
 use super::trial::{Finished, Halt, Purpose, Sink, Trial};
 use super::{pace, warm_up};
@@ -20,8 +21,8 @@ use crate::fidelity::AnswerCheck;
 use crate::metric::Count;
 use crate::profile::{LoadSpec, Step, users};
 use crate::store::{
-    FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard, StoredRun,
-    TURNS, UNCOUNTED, Window,
+    EngineStart, FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard,
+    StoredRun, TURNS, UNCOUNTED, Window,
 };
 use crate::workload::{RoundSeeds, Seed};
 
@@ -152,7 +153,7 @@ impl<'a> Runner<'a> {
         let starting = self
             .context
             .supervisor
-            .start_for_measuring(&contender.backend, load);
+            .fresh_for(&contender.backend, load.to_string());
         let started = self.context.stop.run_until_cancelled(starting).await;
         match started.ok_or(BenchError::Interrupted)? {
             Err(cause) => {
@@ -241,7 +242,11 @@ impl<'a> Runner<'a> {
             load: turn.load,
             round: turn.round,
             started_at: finished.started_at,
-            engine_start: self.context.supervisor.current().map(|engine| engine.start),
+            engine_start: self
+                .context
+                .supervisor
+                .current()
+                .map(|engine| EngineStart(engine.start_id)),
             engine: finished.engine,
             window: finished.window,
             resources: finished.resources,

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use paceline_catalog::Config;
+use paceline_launch::RunningEngine;
 use paceline_protocol::Record;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::contender::Contender;
 use super::failures::FailureStreak;
-use super::process::RunningEngine;
+
 use crate::BenchError;
 use crate::profile::{LoadSpec, Step, users};
 use crate::store::{EngineLoad, Resources, Shard, Window};

@@ -14,10 +14,11 @@ use std::time::Duration;
 
 use humantime_serde::re::humantime::{format_duration, parse_duration};
 use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
+use paceline_launch::Supervisor;
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::{Run, Tuning};
-use crate::drive::{Context, Supervisor};
+use crate::drive::Context;
 use crate::profile::users;
 use crate::{Bench, BenchError, Profile, Progress};
 use budget::DEFAULT_BUDGET;

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use humantime_serde::re::humantime::format_duration;
 use paceline_catalog::{Backend, Config};
+use paceline_launch::Supervisor;
 use rand::seq::SliceRandom;
 
 use super::budget::Budget;
 use super::selection::{self, FINALISTS, STAGES};
 use super::trials::Trials;
 use crate::analysis::{Run, Tuning, trial_standings};
-use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner, Supervisor};
+use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
 use crate::profile::Step;
 use crate::store::{Attempt, CANDIDATES, Candidate, FORMAT, Job, Manifest, StoredRun, TrialResult};
 use crate::workload::Seed;

@@ -14,6 +14,27 @@ type Names = fn(&MetricNames) -> &'static [&'static str];
 #[derive(Debug, Default)]
 pub struct MetricsPage(pub String);
 
+/// One line of a page.
+#[doc(hidden)]
+pub struct Series<'a> {
+    labels: &'a str,
+    pub value: f64,
+}
+
+impl<'a> Series<'a> {
+    pub fn label(&self, name: &str) -> Option<&'a str> {
+        label_in(self.labels, name)
+    }
+}
+
+fn label_in<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let after = |opener: char| {
+        let (_, rest) = text.split_once(&format!("{opener}{name}=\""))?;
+        rest.split('"').next()
+    };
+    after(',').or_else(|| after('{'))
+}
+
 impl MetricsPage {
     pub async fn fetch(link: &Link) -> Option<Self> {
         let response = link
@@ -46,15 +67,22 @@ impl MetricsPage {
         self.values(name).into_iter().reduce(|a, b| a + b)
     }
 
+    /// The first value that any series has for this label.
     pub(super) fn label(&self, name: &str) -> Option<&str> {
-        let value = |opener| {
-            self.0
-                .split_once(&format!("{opener}{name}=\""))?
-                .1
-                .split('"')
-                .next()
-        };
-        value(',').or_else(|| value('{'))
+        label_in(&self.0, name)
+    }
+
+    /// Those of one metric that have a finite value.
+    #[doc(hidden)]
+    pub fn series<'a>(&'a self, name: &'a str) -> impl Iterator<Item = Series<'a>> {
+        self.0.lines().filter_map(move |line| {
+            let rest = line
+                .strip_prefix(name)
+                .filter(|rest| rest.starts_with(['{', ' ']))?;
+            let (labels, after_labels) = rest.rsplit_once('}').unwrap_or(("", rest));
+            let value: f64 = after_labels.split_whitespace().next()?.parse().ok()?;
+            value.is_finite().then_some(Series { labels, value })
+        })
     }
 
     fn first_known(&self, names: Names, join: fn(f64, f64) -> f64) -> Option<f64> {
@@ -62,29 +90,14 @@ impl MetricsPage {
         known.find_map(|name| self.values(name).into_iter().reduce(join))
     }
 
+    /// Under priority scheduling, sglang lists a gauge both per priority and in total.
     fn values(&self, name: &str) -> Vec<f64> {
-        let series = self.0.lines().filter_map(|line| {
-            let rest = line
-                .strip_prefix(name)
-                .filter(|rest| rest.starts_with(['{', ' ']))?;
-            let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
-            Some((
-                labels,
-                value
-                    .split_whitespace()
-                    .next()?
-                    .parse()
-                    .ok()
-                    .filter(|value: &f64| value.is_finite())?,
-            ))
-        });
-        // Under priority scheduling, sglang lists a gauge both per priority and in total.
-        let (totals, others): (Vec<_>, Vec<_>) =
-            series.partition(|(labels, _)| labels.contains("priority=\"\""));
-        if totals.is_empty() { others } else { totals }
-            .into_iter()
-            .map(|(_, value)| value)
-            .collect()
+        let is_total = |series: &Series| series.label("priority") == Some("");
+        let has_totals = self.series(name).any(|series| is_total(&series));
+        let counted = self
+            .series(name)
+            .filter(|series| is_total(series) == has_totals);
+        counted.map(|series| series.value).collect()
     }
 }
 

@@ -14,6 +14,6 @@ mod settings;
 pub use adapt::Fitted;
 pub use backend::{Backend, Details, Identity, Served};
 pub use doctor::{Agreement, Diagnosis, Finding, Health, diagnose};
-pub use metrics_page::MetricsPage;
+pub use metrics_page::{MetricsPage, Series};
 pub(crate) use probe::backends_behind;
 pub use reading::{Reading, TAIL_PATIENCE, block_in_place_if_large};

@@ -1,0 +1,223 @@
+//! Starts and stops the backends that have a `command`, so that only one holds the GPU at a time.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use paceline_catalog::Backend;
+use tokio::time::{sleep, timeout};
+
+use crate::port::{self, Occupant};
+use crate::process::{POLL, ProcessGroup, RunningEngine};
+
+const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
+/// An engine's sockets close a moment before it can be waited for.
+const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+const MAX_FILE_NAME_BYTES: usize = 200;
+const LOG_END_BYTES: u64 = 600;
+const LOG_END_LINES: usize = 3;
+
+#[derive(Debug, thiserror::Error)]
+#[error("backend `{backend}`: {problem}")]
+pub struct LaunchError {
+    backend: String,
+    problem: String,
+}
+
+pub struct Supervisor {
+    log_folder: PathBuf,
+    started: Option<Started>,
+}
+
+struct Started {
+    backend: String,
+    processes: ProcessGroup,
+    /// Once it answers.
+    ready: Option<RunningEngine>,
+    /// What [`Supervisor::fresh_for`] has given this start out for.
+    uses: Vec<String>,
+}
+
+impl Supervisor {
+    pub fn new(log_folder: &Path) -> Self {
+        Self {
+            log_folder: log_folder.to_owned(),
+            started: None,
+        }
+    }
+
+    /// Stops any other engine of ours, and starts `backend` if it has a `command` and is not running.
+    /// Returns whether it has just been started.
+    pub async fn switch_to(&mut self, backend: &Backend) -> Result<bool, LaunchError> {
+        if let Some(started) = &mut self.started
+            && started.backend == backend.name
+            && started.processes.is_alive()
+        {
+            return Ok(false);
+        }
+        self.stop().await;
+        let Some((program, arguments)) = backend.config.command.split_first() else {
+            return Ok(false);
+        };
+        if let Err(problem) = self.start(backend, program, arguments).await {
+            self.stop().await;
+            return Err(LaunchError {
+                backend: backend.name.clone(),
+                problem,
+            });
+        }
+        Ok(true)
+    }
+
+    /// Like [`Self::switch_to`], but never gives one start out twice for the same `purpose`. Two
+    /// measurements that shared a start would share its luck.
+    pub async fn fresh_for(
+        &mut self,
+        backend: &Backend,
+        purpose: String,
+    ) -> Result<bool, LaunchError> {
+        if self
+            .started
+            .as_ref()
+            .is_some_and(|started| started.uses.contains(&purpose))
+        {
+            self.stop().await;
+        }
+        let is_new = self.switch_to(backend).await?;
+        if let Some(started) = &mut self.started {
+            started.uses.push(purpose);
+        }
+        Ok(is_new)
+    }
+
+    async fn start(
+        &mut self,
+        backend: &Backend,
+        program: &str,
+        arguments: &[String],
+    ) -> Result<(), String> {
+        let address = backend.link.base();
+        let is_taken = |by: &str| {
+            format!(
+                "{by} already answers at {address}, and would be measured instead of its `command`"
+            )
+        };
+        let occupant = port::settled_occupant(&backend.link).await;
+        if occupant == Occupant::Engine {
+            return Err(is_taken("something"));
+        }
+
+        tracing::info!(backend = backend.name, "starting");
+        let log = self.log_path(&backend.name);
+        let processes = ProcessGroup::spawn(program, arguments, &log).await;
+        let processes = processes.map_err(|error| format!("cannot run `{program}`: {error}"))?;
+        let started = self.started.insert(Started {
+            backend: backend.name.clone(),
+            processes,
+            ready: None,
+            uses: Vec::new(),
+        });
+
+        let waited = wait_until_ready(backend, &mut started.processes).await;
+        let ready_in =
+            waited.map_err(|problem| format!("{problem}; its output is in {}", log.display()))?;
+        let group = started.processes.id;
+        if occupant == Occupant::Nothing
+            && let Some(stranger) = port::older_listener(&backend.link, group).await
+        {
+            return Err(is_taken(&stranger));
+        }
+        started.ready = Some(RunningEngine {
+            group,
+            start_id: rand::random(),
+            ready_in,
+        });
+        Ok(())
+    }
+
+    pub fn current(&self) -> Option<RunningEngine> {
+        self.started.as_ref()?.ready
+    }
+
+    /// How the engine that should be running has ended, if it has.
+    pub async fn death(&mut self) -> Option<String> {
+        let started = self.started.as_mut()?;
+        let status = timeout(EXIT_PATIENCE, started.processes.exit())
+            .await
+            .ok()?
+            .ok()?;
+        let log = self.log_path(&self.started.as_ref()?.backend);
+        Some(format!(
+            "its `command` died ({status}); its output is in {}",
+            log.display()
+        ))
+    }
+
+    /// Returns once the engine's memory is free.
+    pub async fn stop(&mut self) {
+        // It stays in `self` meanwhile, so that a stop which is interrupted can be taken up again.
+        if let Some(started) = &mut self.started {
+            started.processes.stop().await;
+        }
+        self.started = None;
+    }
+
+    /// `why`, followed by the last lines that the backend's command wrote.
+    pub fn with_end_of_log(&self, why: &str, backend: &str) -> String {
+        match end_of_log(&self.log_path(backend)) {
+            Some(end) => format!("{why}. Its log ends: {end}"),
+            None => why.to_owned(),
+        }
+    }
+
+    fn log_path(&self, backend: &str) -> PathBuf {
+        let name = backend.replace(|character: char| !character.is_alphanumeric(), "-");
+        // The end of a long name is what tells it from the others.
+        let cut = name.ceil_char_boundary(name.len().saturating_sub(MAX_FILE_NAME_BYTES));
+        self.log_folder.join(format!("{}.log", &name[cut..]))
+    }
+}
+
+/// Returns how long that took.
+async fn wait_until_ready(
+    backend: &Backend,
+    processes: &mut ProcessGroup,
+) -> Result<Duration, String> {
+    let started = Instant::now();
+    let patience = backend
+        .config
+        .start_timeout
+        .unwrap_or(DEFAULT_START_TIMEOUT);
+    let answering = async {
+        while backend.check_health().await.is_err() || backend.identify().await.is_err() {
+            sleep(POLL).await;
+        }
+    };
+    tokio::select! {
+        answered = timeout(patience, answering) => match answered {
+            Ok(()) => Ok(started.elapsed()),
+            Err(_) => Err(format!("not ready within {patience:?} (`start_timeout`)")),
+        },
+        status = processes.exit() => {
+            let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+            Err(format!("its `command` ended before it was ready ({status})"))
+        }
+    }
+}
+
+fn end_of_log(path: &Path) -> Option<String> {
+    let mut log = File::open(path).ok()?;
+    let skipped = log.metadata().ok()?.len().saturating_sub(LOG_END_BYTES);
+    log.seek(SeekFrom::Start(skipped)).ok()?;
+    let mut end = Vec::new();
+    log.read_to_end(&mut end).ok()?;
+
+    let text = String::from_utf8_lossy(&end);
+    let lines: Vec<&str> = text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .collect();
+    let last_lines = &lines[lines.len().saturating_sub(LOG_END_LINES)..];
+    (!last_lines.is_empty()).then(|| last_lines.join(" | "))
+}

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
+use clap::Parser;
 use paceline_bench::{
     Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune,
     new_folder_name,
 };
-use paceline_catalog::{Catalog, SetupError};
+use paceline_catalog::{Catalog, Config, SetupError};
 
 use crate::backends::Backends;
 use crate::bundled;
@@ -76,98 +77,185 @@ pub(crate) struct ReportArgs {
     gate: GateFlags,
 }
 
-/// A bench, or with `tune` a tune.
-pub(crate) async fn run(
+/// What the command line asks for, beside the arguments that a bench and a tune share.
+enum Request {
+    Bench {
+        max_kl: Option<f64>,
+        sharding: Sharding,
+    },
+    Tune(Tune),
+}
+
+/// A bench or a tune that has been checked. No backend has been reached yet.
+struct Prepared {
+    bench: Bench,
+    tune: Option<Tune>,
+    targets: Targets,
+    config: Config,
+    out: PathBuf,
+}
+
+pub(crate) async fn bench(
     args: Args,
-    mut sharding: Sharding,
-    mut tune: Option<Tune>,
+    max_kl: Option<f64>,
+    sharding: Sharding,
 ) -> anyhow::Result<()> {
-    let (mut targets, resumed) = (
-        args.targets,
-        args.resume.as_deref().map(Bench::resume).transpose()?,
-    );
-    if let Some(bench) = &resumed {
-        tune = bench.resumes_a_tune().then(|| tune.unwrap_or_default());
-        if !targets.backends.names_any() && targets.gateway.is_none() {
-            targets = clap::Parser::try_parse_from(
-                [String::new()].iter().chain(bench.backend_arguments()),
-            )?;
-        }
-    }
-    let Targets { backends, gateway } = targets;
-    let mut profile =
-        load_profile(args.profile.as_deref())?.with(args.overrides, backends.model.clone());
-    let mut config = backends.load()?;
-    if gateway.is_none() {
-        profile.expand(&mut config);
-        bundled::check(&config)?;
-    }
-    let shard_folder = if tune.is_none() && resumed.is_none() {
-        sharding.ask_scheduler()?
-    } else {
-        None
+    run(args, Request::Bench { max_kl, sharding }).await
+}
+
+pub(crate) async fn tune(args: Args, tune: Tune) -> anyhow::Result<()> {
+    run(args, Request::Tune(tune)).await
+}
+
+async fn run(args: Args, request: Request) -> anyhow::Result<()> {
+    let is_dry_run = args.dry_run;
+    let Prepared {
+        bench,
+        tune,
+        targets,
+        config,
+        out,
+    } = match args.resume {
+        Some(folder) => Prepared::resumed(folder, args.targets, request)?,
+        None => Prepared::new(args, request).await?,
     };
-    let out = match (shard_folder, args.resume.or(args.out)) {
-        (None, out) => out.unwrap_or_else(new_folder_name),
-        (Some(own), Some(shared)) => shared.join(own),
-        (Some(_), None) => bail!(SetupError::new(
-            "--out",
-            "must name a folder for all of the job's shards"
-        )),
+    let describe = |names: &[String]| match &tune {
+        Some(tune) => tune.describe(&bench, names),
+        None => bench.describe(names),
     };
-    profile.fetch().await?;
-    let bench = resumed.map_or_else(|| Bench::new(profile, sharding), Ok)?;
-    if let Some(tune) = tune.as_ref().filter(|_| gateway.is_none()) {
-        tune.check(&bench, &config)?;
-    }
-    let mut names: Vec<String> = config.backends.keys().cloned().collect();
-    let catalog = if let Some(url) = &gateway {
-        let catalog = backends
+
+    let catalog = if let Some(url) = &targets.gateway {
+        targets
+            .backends
             .behind_gateway(config, url, bench.backends())
-            .await?;
-        names = catalog
+            .await?
+    } else {
+        // Before any model is loaded, since these find what is wrong with the plan.
+        let names: Vec<String> = config.backends.keys().cloned().collect();
+        let plan = describe(&names)?;
+        if let Some(tune) = &tune {
+            tune.check(&bench, &config)?;
+        }
+        if is_dry_run {
+            print(&plan);
+            return Ok(());
+        }
+        targets.backends.direct(config, bench.backends()).await?
+    };
+    if is_dry_run {
+        let names: Vec<String> = catalog
             .backends
             .iter()
             .map(|backend| backend.name.clone())
             .collect();
-        Some(catalog)
-    } else if args.dry_run {
-        None
-    } else {
-        bench.describe(&names)?;
-        Some(backends.direct(config, bench.backends()).await?)
-    };
-    match (catalog.filter(|_| !args.dry_run), tune) {
-        (Some(catalog), None) => measure(bench, &catalog, &out).await,
-        (Some(catalog), Some(tune)) => {
-            let result = tune
-                .run(
-                    bench,
-                    &catalog,
-                    &out,
-                    Arc::new(Display::default()),
-                    &on_interruption()?,
-                )
-                .await;
-            let command = result.as_ref().ok().cloned().flatten();
-            conclude(result.map(drop), &out)?;
-            let start = command.map_or(String::new(), |command| {
-                format!(" Start it with:\n  {command}")
-            });
-            print(&format!(
-                "The config to use is {}.{start}\n",
-                out.join("best.toml").display()
-            ));
-            Ok(())
-        }
-        (None, tune) => {
-            print(&tune.map_or_else(
-                || bench.describe(&names),
-                |tune| tune.describe(&bench, &names),
-            )?);
-            Ok(())
-        }
+        print(&describe(&names)?);
+        return Ok(());
     }
+    match tune {
+        Some(tune) => search(&tune, bench, &catalog, &out).await,
+        None => measure(bench, &catalog, &out).await,
+    }
+}
+
+impl Prepared {
+    async fn new(args: Args, request: Request) -> anyhow::Result<Self> {
+        let profile = match &args.profile {
+            Some(path) => load_profile(path)?,
+            None => Bench::profile_of_gate(&args.overrides)?.unwrap_or_default(),
+        };
+        let mut profile = profile.with(args.overrides, args.targets.backends.model.clone());
+        let config = args.targets.config(&mut profile)?;
+        profile.fetch().await?;
+
+        let (bench, tune, out) = match request {
+            Request::Tune(tune) => {
+                let out = args.out.unwrap_or_else(new_folder_name);
+                (Bench::new(profile, Sharding::default())?, Some(tune), out)
+            }
+            Request::Bench {
+                max_kl,
+                mut sharding,
+            } => {
+                let out = folder_of_shard(sharding.ask_scheduler()?, args.out)?;
+                (
+                    Bench::new(profile.with_max_kl(max_kl), sharding)?,
+                    None,
+                    out,
+                )
+            }
+        };
+        Ok(Self {
+            bench,
+            tune,
+            targets: args.targets,
+            config,
+            out,
+        })
+    }
+
+    /// The folder says whether it holds a bench or a tune, and which backends it had unless some are named.
+    fn resumed(out: PathBuf, mut targets: Targets, request: Request) -> anyhow::Result<Self> {
+        let bench = Bench::resume(&out)?;
+        if !targets.backends.names_any() && targets.gateway.is_none() {
+            let program = String::new();
+            targets = Targets::try_parse_from(
+                std::iter::once(&program).chain(bench.backend_arguments()),
+            )?;
+        }
+        let tune = bench.resumes_a_tune().then(|| match request {
+            Request::Tune(tune) => tune,
+            Request::Bench { .. } => Tune::default(),
+        });
+        let config = targets.config(&mut Profile::default())?;
+        Ok(Self {
+            bench,
+            tune,
+            targets,
+            config,
+            out,
+        })
+    }
+}
+
+impl Targets {
+    /// With each `vary` expanded, in the profile's list of backends too.
+    fn config(&self, profile: &mut Profile) -> Result<Config, SetupError> {
+        let mut config = self.backends.load()?;
+        if self.gateway.is_none() {
+            profile.expand(&mut config);
+            bundled::check(&config)?;
+        }
+        Ok(config)
+    }
+}
+
+/// `own` is this shard's folder within the job's, where a scheduler made it a shard.
+fn folder_of_shard(own: Option<String>, out: Option<PathBuf>) -> Result<PathBuf, SetupError> {
+    match (own, out) {
+        (None, out) => Ok(out.unwrap_or_else(new_folder_name)),
+        (Some(own), Some(shared)) => Ok(shared.join(own)),
+        (Some(_), None) => Err(SetupError::new(
+            "--out",
+            "must name a folder for all of the job's shards",
+        )),
+    }
+}
+
+async fn search(tune: &Tune, bench: Bench, catalog: &Catalog, out: &Path) -> anyhow::Result<()> {
+    let progress = Arc::new(Display::default());
+    let result = tune
+        .run(bench, catalog, out, progress, &on_interruption()?)
+        .await;
+    let how_to_start = match &result {
+        Ok(Some(command)) => format!(" Start it with:\n  {command}"),
+        _ => String::new(),
+    };
+    conclude(result.map(drop), out)?;
+    print(&format!(
+        "The config to use is {}.{how_to_start}\n",
+        out.join("best.toml").display()
+    ));
+    Ok(())
 }
 
 /// Runs, then reports on whatever was recorded.
@@ -243,10 +331,7 @@ fn show(report: &Report, out: &Path) -> Result<(), SetupError> {
     Ok(())
 }
 
-fn load_profile(path: Option<&Path>) -> Result<Profile, SetupError> {
-    let Some(path) = path else {
-        return Ok(Profile::default());
-    };
+fn load_profile(path: &Path) -> Result<Profile, SetupError> {
     let name = path
         .to_string_lossy()
         .to_lowercase()

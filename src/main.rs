@@ -49,6 +49,10 @@ enum Command {
     Bench {
         #[command(flatten)]
         args: Box<bench::Args>,
+        /// Exit with 1 if a backend's answers are further than this KL divergence from the baseline's, or from
+        /// the saved run's [default: 0.01 against a saved run, and no limit otherwise]
+        #[arg(long, value_name = "NATS", conflicts_with = "resume")]
+        max_kl: Option<f64>,
         #[command(flatten)]
         sharding: Sharding,
     },
@@ -122,10 +126,12 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(args).await,
-            Command::Bench { args, sharding } => bench::run(*args, sharding, None).await,
-            Command::Tune { args, tune } => {
-                bench::run(*args, Sharding::default(), Some(tune)).await
-            }
+            Command::Bench {
+                args,
+                max_kl,
+                sharding,
+            } => bench::bench(*args, max_kl, sharding).await,
+            Command::Tune { args, tune } => bench::tune(*args, tune).await,
             Command::Verify(args) => verify::run(*args).await,
             Command::Report(args) => bench::report(&args),
             Command::Doctor(args) => doctor::run(args).await,

@@ -10,6 +10,7 @@ mod analysis;
 mod drive;
 mod error;
 mod fidelity;
+mod fingerprint;
 mod metric;
 mod profile;
 mod report;

@@ -1,25 +1,25 @@
-//! Sets a run up: reads its file, meets its backends, and writes down what it is about to do.
+//! Sets a run up: reads its file, probes its backends, and writes down what it is about to do.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use paceline_catalog::{Catalog, Config, HubFile, SetupError};
+use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::analysis::SavedRuns;
 use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner, Sharding, constraints};
-use crate::store::{BackendFacts, Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
+use crate::store::{Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
 use crate::workload::{DataFile, Workload, read_corpus};
-use crate::{BenchError, Profile, Progress, report};
+use crate::{BenchError, Overrides, Profile, Progress, fingerprint, report};
 
 /// A profile that has been checked, with its file read. No backend has been reached yet.
 pub struct Bench {
     pub(crate) profile: Profile,
     sharding: Sharding,
     file: Option<DataFile>,
-    corpus_digest: Option<u64>,
+    fingerprint: String,
     /// What the folder said, if this finishes an earlier run.
     pub(crate) resumed: Option<Manifest>,
 }
@@ -32,44 +32,31 @@ impl Bench {
         profile
             .seed
             .get_or_insert_with(|| rand::random::<u32>().into());
-        if let Some(against) = profile.gate.as_mut().and_then(|gate| gate.against.as_mut()) {
-            let saved = SavedRuns::open(against)?;
-            *against = std::path::absolute(&against).unwrap_or_default();
-            if let Some(saved) = saved.latest_profile() {
-                profile.measure_like(saved);
-            }
-        }
+        measure_like_the_saved_run(&mut profile)?;
         profile.load.steady.get_or_insert(true);
+
         let corpus_digest = read_corpus(&profile.workload)?.map(|text| xxh3_64(text.as_bytes()));
-        // So that the stored profile works from its own folder.
-        if let Some(path) = profile.workload.corpus_file() {
-            profile.workload.corpus = std::path::absolute(path).ok();
-        }
-        let Some(path) = profile.workload.file.clone() else {
-            return Ok(Self {
-                profile,
-                sharding,
-                file: None,
-                corpus_digest,
-                resumed: None,
-            });
-        };
-        if profile.workload.prompt_tokens.take().is_some() {
-            tracing::warn!(
-                "`prompt_tokens` does not apply to a file, whose rows have their own lengths"
-            );
-        }
-        let file = DataFile::read(&path, &profile)?;
-        if !HubFile::names_one(&path) {
-            profile.workload.file = std::path::absolute(path).ok();
-        }
+        let file = read_file(&mut profile)?;
+        make_paths_absolute(&mut profile);
+        let fingerprint = fingerprint::of_workload(&profile, file.as_ref(), corpus_digest);
         Ok(Self {
             profile,
             sharding,
-            file: Some(file),
-            corpus_digest,
+            file,
+            fingerprint,
             resumed: None,
         })
+    }
+
+    /// The profile of the run that `--gate` names, where the flags say nothing of the work to send.
+    #[doc(hidden)]
+    pub fn profile_of_gate(flags: &Overrides) -> Result<Option<Profile>, SetupError> {
+        let Some(saved) = flags.lone_gate() else {
+            return Ok(None);
+        };
+        Ok(SavedRuns::open(saved)?
+            .latest_profile()
+            .map(Profile::to_repeat))
     }
 
     /// The bench or tune that was begun in this folder, to be finished there.
@@ -85,6 +72,7 @@ impl Bench {
                 "it is a shard, or was measured by an earlier method",
             ));
         }
+
         let origin = folder.join(MANIFEST).display().to_string();
         let bench = Self::new(
             Profile {
@@ -93,7 +81,7 @@ impl Bench {
             },
             Sharding::default(),
         )?;
-        if bench.fingerprint() != manifest.fingerprint {
+        if bench.fingerprint != manifest.fingerprint {
             return Err(refuse("its file or corpus has changed"));
         }
         Ok(Self {
@@ -127,7 +115,7 @@ impl Bench {
             &self.profile,
             self.file.as_ref(),
             &chosen,
-            &self.fingerprint(),
+            &self.fingerprint,
         ))
     }
 
@@ -139,77 +127,91 @@ impl Bench {
         progress: Arc<dyn Progress>,
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
-        let mut backends = self.choose(&catalog.backends, |backend| &backend.name)?;
-        self.file
-            .iter()
-            .for_each(|file| tracing::info!("{}", file.in_one_line(&self.profile.workload)));
-        if let Some(gateway) = catalog
-            .gateway_for(self.models())
-            .filter(|_| self.profile.backends.is_empty())
-        {
-            backends = vec![gateway];
+        let backends = self.backends_to_measure(catalog)?;
+        if let Some(file) = &self.file {
+            tracing::info!("{}", file.in_one_line(&self.profile.workload));
         }
-        if self.sharding.shard() != Shard::WHOLE
-            && let Some(managed) = backends.iter().find(|it| !it.config.command.is_empty())
-        {
-            let key = format!("backends.{}.command", managed.name);
-            return Err(catalog
-                .config
-                .error(
-                    &key,
-                    "would be run by every shard; start the engine yourself",
-                )
-                .into());
-        }
-        let (folder, earlier) = self.open(out)?;
+
         let mut supervisor = Supervisor::new(out);
-        let running = async {
-            let preparing = async {
-                let contenders =
-                    drive::probe_all(&backends, &self.profile, self.models(), &mut supervisor)
-                        .await?;
-                self.prepare(contenders, &catalog.config, &mut supervisor)
-                    .await
-            };
-            let (plan, manifest) = stop
-                .run_until_cancelled(preparing)
-                .await
-                .ok_or(BenchError::Interrupted)??;
-            folder.describe(&manifest)?;
-            let answer_check = plan.answer_check(&folder, &earlier.answers);
-            let context = Context {
-                supervisor: &mut supervisor,
-                progress,
-                stop,
-            };
-            let runner = Runner::new(plan, folder, context)
-                .resuming(earlier)
-                .with_answer_check(answer_check);
-            Rounds::run(runner).await
+        let context = Context {
+            supervisor: &mut supervisor,
+            progress,
+            stop,
         };
-        let result = running.await;
+        let result = self.measure(&backends, &catalog.config, out, context).await;
         supervisor.stop().await;
         result
     }
 
+    async fn measure(
+        self,
+        backends: &[Arc<Backend>],
+        config: &Config,
+        out: &Path,
+        context: Context<'_>,
+    ) -> Result<(), BenchError> {
+        let (folder, earlier) = self.open(out, config)?;
+        let preparing = async {
+            let probed =
+                drive::probe_all(backends, &self.profile, self.models(), context.supervisor)
+                    .await?;
+            self.prepare(probed, config, context.supervisor).await
+        };
+        let prepared = context.stop.run_until_cancelled(preparing).await;
+        let (plan, manifest) = prepared.ok_or(BenchError::Interrupted)??;
+        folder.describe(&manifest)?;
+
+        let answer_check = plan.answer_check(&folder, &earlier.answers);
+        let runner = Runner::new(plan, folder, context)
+            .resuming(earlier)
+            .with_answer_check(answer_check);
+        Rounds::run(runner).await
+    }
+
+    fn backends_to_measure(&self, catalog: &Catalog) -> Result<Vec<Arc<Backend>>, SetupError> {
+        let whole_gateway = catalog
+            .gateway_for(self.models())
+            .filter(|_| self.profile.backends.is_empty());
+        let backends = match whole_gateway {
+            Some(gateway) => vec![gateway],
+            None => self.choose(&catalog.backends, |backend| &backend.name)?,
+        };
+        let with_command = backends
+            .iter()
+            .find(|backend| !backend.config.command.is_empty());
+        if let Some(backend) = with_command.filter(|_| self.sharding.shard() != Shard::WHOLE) {
+            let key = format!("backends.{}.command", backend.name);
+            return Err(catalog.config.error(
+                &key,
+                "would be run by every shard; start the engine yourself",
+            ));
+        }
+        Ok(backends)
+    }
+
     /// Those that the rows ask for by name, if they are several and none was chosen for all.
     fn models(&self) -> &[String] {
-        self.file
-            .as_ref()
-            .map(|file| &file.models[..])
-            .filter(|models| models.len() > 1 && self.profile.model.is_none())
-            .unwrap_or_default()
+        match &self.file {
+            Some(file) if file.models.len() > 1 && self.profile.model.is_none() => &file.models,
+            _ => &[],
+        }
     }
 
     /// The run's folder, and what has been finished there.
-    pub(crate) fn open(&self, out: &Path) -> Result<(Arc<Folder>, StoredRun), SetupError> {
-        let (folder, earlier) = match self.resumed {
-            Some(_) => Folder::resume(out)?,
-            None => (Folder::create(out)?, StoredRun::default()),
+    pub(crate) fn open(
+        &self,
+        out: &Path,
+        config: &Config,
+    ) -> Result<(Arc<Folder>, StoredRun), SetupError> {
+        let Some(earlier) = &self.resumed else {
+            return Ok((Arc::new(Folder::create(out)?), StoredRun::default()));
         };
-        Ok((Arc::new(folder), earlier))
+        refuse_other_commands(earlier, config)?;
+        let (folder, finished) = Folder::resume(out)?;
+        Ok((Arc::new(folder), finished))
     }
 
+    /// Those of `all` that the profile names, in its order.
     pub(crate) fn choose<T: Clone>(
         &self,
         all: &[T],
@@ -218,75 +220,19 @@ impl Bench {
         if self.profile.backends.is_empty() {
             return Ok(all.to_vec());
         }
-        let known = || {
-            all.iter()
-                .map(|backend| name(backend).as_str())
-                .collect::<Vec<_>>()
-                .join(", ")
+        let unknown = |wanted: &str| {
+            let known: Vec<&str> = all.iter().map(|backend| name(backend).as_str()).collect();
+            let problem = format!(
+                "there is no backend `{wanted}`; the backends are: {}",
+                known.join(", ")
+            );
+            self.profile.error("backends", problem)
         };
         let find = |wanted: &String| {
-            let unknown = || {
-                self.profile.error(
-                    "backends",
-                    format!(
-                        "there is no backend `{wanted}`; the backends are: {}",
-                        known()
-                    ),
-                )
-            };
-            all.iter()
-                .find(|backend| name(backend) == wanted)
-                .cloned()
-                .ok_or_else(unknown)
+            let found = all.iter().find(|backend| name(backend) == wanted);
+            found.cloned().ok_or_else(|| unknown(wanted))
         };
         self.profile.backends.iter().map(find).collect()
-    }
-
-    /// Leaves out the seed and the steps of a sweep: other prompts of the same kind are the same
-    /// work, and loads are matched one by one.
-    fn fingerprint(&self) -> String {
-        let (workload, load) = (&self.profile.workload, &self.profile.load);
-        let lengths = self
-            .file
-            .is_none()
-            .then(|| (workload.prompt_lengths(), workload.output_lengths()));
-        let file = self.file.as_ref().map(|file| {
-            (
-                file.digest,
-                &workload.output_tokens,
-                workload.endpoint,
-                workload.cache.unwrap_or(false),
-            )
-        });
-        let prefixes = (
-            workload.prefix_tokens,
-            workload.prefix_hit_rate.unwrap_or(1.0),
-            workload.prefix_groups.map_or(1, u64::from),
-        );
-        let shape = (
-            workload.default_endpoint().path(),
-            workload.turn_count(),
-            workload.think_time,
-            &workload.extra,
-        );
-        let schedule = (
-            load.arrivals,
-            load.burstiness,
-            self.profile.base_requests(),
-            load.duration,
-            load.cancel,
-            load.cancel_after,
-        );
-        let mut text =
-            serde_json::to_vec(&(lengths, file, prefixes, shape, schedule)).unwrap_or_default();
-        // Only where they are set, so that stored fingerprints still match.
-        if self.corpus_digest.is_some() || workload.images.is_some() || workload.batch_size() > 1 {
-            text.extend(
-                serde_json::to_vec(&(self.corpus_digest, workload.images, workload.batch_size()))
-                    .unwrap_or_default(),
-            );
-        }
-        format!("{:016x}", xxh3_64(&text))
     }
 
     /// Settles the workload that all of these can take.
@@ -296,88 +242,145 @@ impl Bench {
         config: &Config,
         supervisor: &mut Supervisor,
     ) -> Result<(RunPlan, Manifest), BenchError> {
-        let (fingerprint, backends) = (
-            self.fingerprint(),
-            Vec::from_iter(contenders.iter().map(|it| &it.backend)),
-        );
         let Self {
             mut profile,
             sharding,
             file,
+            fingerprint,
             resumed,
-            ..
         } = self;
         let (constraints, tokenizing) = constraints(&contenders);
-        if let Some(tokenizing) = tokenizing
-            .map(|position| backends[position])
-            .filter(|backend| !backend.config.command.is_empty())
-        {
-            supervisor.switch_to(tokenizing).await?;
+        if let Some(position) = tokenizing.filter(|&position| contenders[position].has_command()) {
+            supervisor.switch_to(&contenders[position].backend).await?;
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
         // A gateway that is measured as a whole is none of its own backends.
         if contenders.iter().all(|contender| contender.has_one_model()) {
-            profile.backends = backends
+            profile.backends = contenders
                 .iter()
-                .map(|backend| backend.name.clone())
+                .map(|contender| contender.name().to_owned())
                 .collect();
         }
-        let (shard, mut clock_offset_ms) = (sharding.shard(), None);
-        for backend in &backends {
-            if shard != Shard::WHOLE && clock_offset_ms.is_none() {
-                clock_offset_ms = drive::clock_offset_ms(&backend.link).await;
-            }
-        }
-        let facts = contenders
-            .iter()
-            .map(|contender| contender.facts())
-            .collect();
-        let through_gateway = backends.iter().any(|backend| backend.config.url.is_none());
-        let mut manifest = Manifest {
-            fingerprint,
-            arguments: config.arguments.clone(),
-            skipped_rows: workload.skipped_rows,
-            repeats_prompts: workload.repeats_prompts(&profile),
-            cache_use: workload.cache_use,
-            mean_pause: workload.mean_pause(),
-            shard,
-            clock_offset_ms,
-            ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)
+
+        let plan = RunPlan {
+            profile,
+            sharding,
+            contenders,
+            workload: Arc::new(workload),
+            config: Arc::new(config.clone()),
         };
+        let mut manifest = manifest_of(&plan, fingerprint).await;
         if let Some(earlier) = resumed {
-            let engine = |facts: &BackendFacts| {
-                (
-                    facts.engine.clone(),
-                    facts.version.clone(),
-                    facts.upstream_model.clone(),
-                    facts.reported.clone(),
-                )
-            };
-            let has_changed = |now: &&BackendFacts| {
-                earlier
-                    .backends
-                    .iter()
-                    .any(|then| then.name == now.name && engine(then) != engine(now))
-            };
-            if let Some(changed) = manifest.backends.iter().find(has_changed) {
-                let problem = format!(
-                    "`{}` is not the engine that the run began with",
-                    changed.name
-                );
-                return Err(profile.error("backends", problem).into());
-            }
+            refuse_other_engines(&earlier, &manifest)?;
             manifest.started_at = earlier.started_at;
         }
-        let (workload, config) = (Arc::new(workload), Arc::new(config.clone()));
-        Ok((
-            RunPlan {
-                profile,
-                sharding,
-                contenders,
-                workload,
-                config,
-            },
-            manifest,
-        ))
+        Ok((plan, manifest))
     }
+}
+
+fn measure_like_the_saved_run(profile: &mut Profile) -> Result<(), SetupError> {
+    let Some(against) = profile.gate.as_ref().and_then(|gate| gate.against.as_ref()) else {
+        return Ok(());
+    };
+    if let Some(saved) = SavedRuns::open(against)?.latest_profile() {
+        profile.measure_like(saved);
+    }
+    Ok(())
+}
+
+fn read_file(profile: &mut Profile) -> Result<Option<DataFile>, SetupError> {
+    let Some(path) = &profile.workload.file else {
+        return Ok(None);
+    };
+    if profile.workload.prompt_tokens.take().is_some() {
+        tracing::warn!(
+            "`prompt_tokens` does not apply to a file, whose rows have their own lengths"
+        );
+    }
+    DataFile::read(path, profile).map(Some)
+}
+
+/// So that the stored profile works from its own folder.
+fn make_paths_absolute(profile: &mut Profile) {
+    for path in profile.local_paths() {
+        if let Ok(absolute) = std::path::absolute(&path) {
+            *path = absolute;
+        }
+    }
+}
+
+async fn manifest_of(plan: &RunPlan, fingerprint: String) -> Manifest {
+    let RunPlan {
+        profile,
+        contenders,
+        workload,
+        config,
+        ..
+    } = plan;
+    let shard = plan.sharding.shard();
+    let mut clock_offset_ms = None;
+    for contender in contenders {
+        if shard != Shard::WHOLE && clock_offset_ms.is_none() {
+            clock_offset_ms = drive::clock_offset_ms(&contender.backend.link).await;
+        }
+    }
+
+    let facts = contenders
+        .iter()
+        .map(|contender| contender.facts())
+        .collect();
+    let through_gateway = contenders
+        .iter()
+        .any(|contender| contender.backend.config.url.is_none());
+    Manifest {
+        fingerprint,
+        arguments: config.arguments.clone(),
+        launch_digests: Some(fingerprint::of_launches(config)),
+        skipped_rows: workload.skipped_rows,
+        repeats_prompts: workload.repeats_prompts(profile),
+        cache_use: workload.cache_use,
+        mean_pause: workload.mean_pause(),
+        shard,
+        clock_offset_ms,
+        ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)
+    }
+}
+
+fn refuse_other_commands(earlier: &Manifest, config: &Config) -> Result<(), SetupError> {
+    let now = fingerprint::of_launches(config);
+    let Some(then) = &earlier.launch_digests else {
+        if !now.is_empty() {
+            tracing::warn!(
+                "this run has no record of its commands, so an edit to one would go unnoticed"
+            );
+        }
+        return Ok(());
+    };
+    match earlier
+        .profile
+        .backends
+        .iter()
+        .find(|&name| then.get(name) != now.get(name))
+    {
+        Some(name) => {
+            let problem = "is not started as it was when the run began, so its rounds would be of two \
+                           engines; undo the edit to its `command` or settings, or begin a new run";
+            Err(config.error(&format!("backends.{name}"), problem))
+        }
+        None => Ok(()),
+    }
+}
+
+fn refuse_other_engines(earlier: &Manifest, now: &Manifest) -> Result<(), SetupError> {
+    for facts in &now.backends {
+        let before = earlier
+            .backends
+            .iter()
+            .find(|before| before.name == facts.name);
+        if before.is_some_and(|before| !before.is_same_engine_as(facts)) {
+            let problem = format!("`{}` is not the engine that the run began with", facts.name);
+            return Err(now.profile.error("backends", problem));
+        }
+    }
+    Ok(())
 }

@@ -195,6 +195,13 @@ pub(crate) fn backend(name: &str, url: &str) -> String {
     format!("[backends.{name}]\nengine = 'openai'\nmodel = 'sim'\nurl = '{url}'\n")
 }
 
+/// The config of a simulator that the bench starts itself.
+pub(crate) fn managed_sim(name: &str, options: &str) -> String {
+    let address = unused_address();
+    let command = format!("exec {BINARY} sim --listen {address} {options}");
+    format!("[backends.{name}]\nurl = '{address}'\ncommand = '{command}'\n")
+}
+
 pub(crate) fn gateway(config: &str) -> Server {
     gateway_in(Place::new(), config)
 }

@@ -120,12 +120,7 @@ impl Cell {
 
     /// `window` is that of the shard which sent it.
     pub(super) fn add(&mut self, record: &Record, slo: Option<Slo>, window: Option<(u32, Window)>) {
-        let is_ours = record.error_kind == Some(ErrorKind::Local)
-            || (record.outcome == Outcome::Cancelled
-                && matches!(
-                    record.error_code.as_deref(),
-                    Some(PLANNED_CANCEL | INTERRUPTED)
-                ));
+        let is_ours = was_ended_by_the_bench(record);
         self.add_point(record, record.outcome != Outcome::Ok && !is_ours);
         self.requests += 1;
         self.lags_ms.extend(record.lag_ms.map(|lag| lag as f32));
@@ -135,22 +130,35 @@ impl Cell {
             self.cancelled += 1;
         } else if record.outcome != Outcome::Ok {
             round.failed += 1;
-            self.refused += u64::from(matches!(
-                record.error_kind,
-                Some(ErrorKind::Client | ErrorKind::Unsupported)
-            ));
-            let cause = record
-                .error_code
-                .clone()
-                .unwrap_or_else(|| record.outcome.to_string());
-            self.failures
-                .entry(cause)
-                .or_insert_with(|| (0, record.error.clone().unwrap_or_default()))
-                .0 += 1;
+            self.count_failure(record);
         } else {
             round.add_times(record, slo);
             self.add_counts(record);
         }
+    }
+
+    /// Of a turn that a resumed run took again. Its times are replaced, but a failure stays a fact.
+    pub(super) fn add_set_aside(&mut self, record: &Record) {
+        if !was_ended_by_the_bench(record) {
+            self.requests += 1;
+            self.count_failure(record);
+        }
+    }
+
+    fn count_failure(&mut self, record: &Record) {
+        let blames_the_request = matches!(
+            record.error_kind,
+            Some(ErrorKind::Client | ErrorKind::Unsupported)
+        );
+        self.refused += u64::from(blames_the_request);
+
+        let cause = record
+            .error_code
+            .clone()
+            .unwrap_or_else(|| record.outcome.to_string());
+        let first_message = || (0, record.error.clone().unwrap_or_default());
+        let (count, _) = self.failures.entry(cause).or_insert_with(first_message);
+        *count += 1;
     }
 
     fn add_counts(&mut self, record: &Record) {
@@ -337,4 +345,14 @@ impl Cell {
             .reduce(f64::min)
             .unwrap_or(0.0)
     }
+}
+
+/// Then it is no failure of the engine's.
+fn was_ended_by_the_bench(record: &Record) -> bool {
+    let is_our_cancel = matches!(
+        record.error_code.as_deref(),
+        Some(PLANNED_CANCEL | INTERRUPTED)
+    );
+    record.error_kind == Some(ErrorKind::Local)
+        || (record.outcome == Outcome::Cancelled && is_our_cancel)
 }

@@ -17,7 +17,7 @@ use crate::metric::{Count, Metric, Source};
 use crate::profile::{Slo, Step};
 use crate::store::{
     AnswerLine, Attempt, BackendFacts, EngineLoad, EngineStart, FinishedTurn, Incident,
-    IncidentKind, Job, Manifest, StoredRun, Window, each_line,
+    IncidentKind, Job, Manifest, SetAside, StoredRun, Window, each_line,
 };
 
 #[derive(Debug, Default)]
@@ -189,6 +189,7 @@ impl Run {
             run.answers.extend(part.answers.iter().cloned());
             run.attempts.extend(part.attempts.iter().cloned());
             run.incidents.extend(part.incidents.iter().cloned());
+            run.add_set_aside(&part.set_aside);
         }
         // Only a gateway's log has mirrors, and it has no shards.
         if !pairing.is_empty() {
@@ -212,6 +213,21 @@ impl Run {
         run.finish();
         run.assess_answers();
         Ok(run)
+    }
+
+    fn add_set_aside(&mut self, set_aside: &SetAside) {
+        for record in &set_aside.unsuccessful {
+            let is_its_own =
+                |cell: &&mut Cell| cell.backend == record.backend && cell.load == Step::of(record);
+            if let Some(cell) = self.cells.iter_mut().find(is_its_own) {
+                cell.add_set_aside(record);
+            }
+        }
+        for incident in &set_aside.incidents {
+            let message = format!("before the run was resumed, {}", incident.message);
+            self.faults
+                .push(Warning::of_run(Kind::Failures, message, false));
+        }
     }
 
     fn add_uncounted(&mut self, record: &Record, window: Option<(u32, Window)>) {

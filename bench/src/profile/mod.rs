@@ -78,19 +78,7 @@ impl Default for Profile {
 impl Profile {
     pub fn load(path: &Path) -> Result<Self, SetupError> {
         let mut profile = Self::parse(&read_toml(path)?, &path.display().to_string())?;
-        let saved_run = profile.gate.iter_mut().flat_map(|gate| &mut gate.against);
-        let (has_corpus_file, workload) = (
-            profile.workload.corpus_file().is_some(),
-            &mut profile.workload,
-        );
-        let files = workload
-            .file
-            .iter_mut()
-            .chain(workload.corpus.iter_mut().filter(|_| has_corpus_file));
-        for relative in saved_run
-            .chain(files)
-            .filter(|path| !HubFile::names_one(path))
-        {
+        for relative in profile.local_paths() {
             *relative = path.with_file_name("").join(&relative);
         }
         Ok(profile)
@@ -148,6 +136,35 @@ impl Profile {
     /// The backends that it names, the baseline first. Empty means all.
     pub fn backends(&self) -> &[String] {
         &self.backends
+    }
+
+    /// A backend whose answers are further than this from the baseline's, or from a gate's saved run, fails the job.
+    #[doc(hidden)]
+    pub fn with_max_kl(mut self, nats: Option<f64>) -> Self {
+        self.fidelity.max_kl = nats.or(self.fidelity.max_kl);
+        self
+    }
+
+    /// The same work and prompts, for whichever backends there are now.
+    pub(crate) fn to_repeat(&self) -> Self {
+        Self {
+            backends: Vec::new(),
+            gate: None,
+            origin: "the saved run's profile".to_owned(),
+            ..self.clone()
+        }
+    }
+
+    /// Those that name something on this machine.
+    pub(crate) fn local_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let has_corpus_file = self.workload.corpus_file().is_some();
+        let saved_run = self.gate.as_mut().and_then(|gate| gate.against.as_mut());
+        let corpus = self.workload.corpus.as_mut().filter(|_| has_corpus_file);
+        let paths = [saved_run, self.workload.file.as_mut(), corpus];
+        paths
+            .into_iter()
+            .flatten()
+            .filter(|path| !HubFile::names_one(path))
     }
 
     pub(crate) fn error(&self, key: &str, problem: impl std::fmt::Display) -> SetupError {

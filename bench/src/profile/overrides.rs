@@ -1,7 +1,7 @@
 //! The flags that stand in for a profile, or change one.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -11,7 +11,7 @@ use serde::de::value::Error;
 
 use super::{Api, Gate, ImageSpec, Lengths, Over, Profile, SearchRange, Shape, Slo, TimeUnit};
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Workload and load (these override the profile)")]
 pub struct Overrides {
     /// completions, chat, embeddings or rerank
@@ -113,17 +113,29 @@ pub struct Overrides {
     gate: GateFlags,
 }
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq)]
 pub struct GateFlags {
-    /// Exit with 1 if this run is shown to be worse than the saved one by more than --margin, or misses its SLOs
+    /// A saved run, or a folder of earlier runs. Exit with 1 if this run is shown to be slower by more
+    /// than --margin, gives other answers, or misses its SLOs
     #[arg(long, value_name = "RUN_DIR")]
     gate: Option<PathBuf>,
-    /// [default: 5%]
+    /// How much slower a run may be and still pass the gate [default: 5%]
     #[arg(long, value_parser = parse_share, requires = "gate")]
     margin: Option<f64>,
     /// Fail the gate also when the runs are too noisy to tell
     #[arg(long)]
     strict: bool,
+}
+
+impl Overrides {
+    /// The saved run of `--gate`, if there are no flags but the gate's.
+    pub(crate) fn lone_gate(&self) -> Option<&Path> {
+        let only_the_gate = Self {
+            gate: self.gate.clone(),
+            ..Self::default()
+        };
+        self.gate.gate.as_deref().filter(|_| *self == only_the_gate)
+    }
 }
 
 impl GateFlags {

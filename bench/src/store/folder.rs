@@ -20,6 +20,8 @@ pub(crate) const ANSWERS: &str = "answers.jsonl";
 pub(crate) const CANDIDATES: &str = "candidates.jsonl";
 pub(crate) const TURNS: &str = "turns.jsonl";
 pub(crate) const MANIFEST: &str = "run.json";
+/// Where a resumed run puts the lines of unfinished turns, since those turns are taken again.
+pub(crate) const SET_ASIDE: &str = "interrupted.jsonl";
 pub(crate) const SUMMARY: &str = "summary.json";
 const PROFILE: &str = "profile.toml";
 

@@ -32,6 +32,9 @@ pub(crate) struct Manifest {
     /// The arguments that said which backends there are.
     #[serde(default)]
     pub(crate) arguments: Vec<String>,
+    /// By backend: a hash of its `command`, or of a bundled engine's settings. A resumed run must match it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) launch_digests: Option<IndexMap<String, String>>,
     pub(crate) through_gateway: bool,
     pub(crate) hardware: Hardware,
     pub(crate) skipped_rows: u64,
@@ -69,6 +72,7 @@ impl Manifest {
             backends,
             candidates: Vec::new(),
             arguments: Vec::new(),
+            launch_digests: None,
             through_gateway,
             hardware: Hardware::here(),
             skipped_rows: 0,
@@ -133,6 +137,16 @@ pub(crate) struct BackendFacts {
 }
 
 impl BackendFacts {
+    /// As far as what it tells of itself shows.
+    pub(crate) fn is_same_engine_as(&self, other: &Self) -> bool {
+        self.engine == other.engine
+            && self.version == other.version
+            && self.upstream_model == other.upstream_model
+            && self.context == other.context
+            && self.parameters == other.parameters
+            && self.reported == other.reported
+    }
+
     pub(crate) fn has_cost(&self) -> bool {
         self.cost_per_hour > Some(0.0) || self.price.is_some()
     }

@@ -17,7 +17,7 @@ pub(crate) use folder::{
     SUMMARY, TURNS, UNCOUNTED,
 };
 pub(crate) use manifest::{BackendFacts, CacheUse, FORMAT, Job, Manifest};
-pub(crate) use read::{StoredRun, each_line};
+pub(crate) use read::{SetAside, StoredRun, each_line};
 pub(crate) use shard::Shard;
 pub(crate) use turn::{
     EngineLoad, EngineStart, FinishedTurn, Incident, IncidentKind, Resources, Window,

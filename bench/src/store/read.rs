@@ -4,14 +4,16 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use paceline_catalog::{SetupError, open_text};
-use paceline_protocol::Record;
+use paceline_protocol::{Outcome, Record};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::FORMAT;
 use super::answer::AnswerLine;
 use super::candidate::Attempt;
-use super::folder::{ANSWERS, CANDIDATES, INCIDENTS, MANIFEST, REQUESTS, TURNS, UNCOUNTED};
+use super::folder::{
+    ANSWERS, CANDIDATES, INCIDENTS, MANIFEST, REQUESTS, SET_ASIDE, TURNS, UNCOUNTED,
+};
 use super::manifest::Manifest;
 use super::shard::Shard;
 use super::turn::{FinishedTurn, Incident};
@@ -26,6 +28,34 @@ pub(crate) struct StoredRun {
     pub(crate) answers: Vec<AnswerLine>,
     pub(crate) attempts: Vec<Attempt>,
     pub(crate) uncounted: Option<PathBuf>,
+    pub(crate) set_aside: SetAside,
+}
+
+/// What is left of the turns that a resumed run took again.
+#[derive(Default)]
+pub(crate) struct SetAside {
+    /// The counted requests that did not end well.
+    pub(crate) unsuccessful: Vec<Record>,
+    pub(crate) incidents: Vec<Incident>,
+}
+
+impl SetAside {
+    fn read(path: &Path) -> Result<Self, SetupError> {
+        let mut set_aside = Self::default();
+        for line in open_text(path)?.split(b'\n') {
+            let line = line.map_err(|error| SetupError::new(path.display(), error))?;
+            if let Ok(incident) = serde_json::from_slice(&line) {
+                set_aside.incidents.push(incident);
+            } else if let Ok(record) = serde_json::from_slice::<Record>(&line) {
+                // The id of an uncounted request is such as `t3-u12`.
+                let is_counted = !record.id.contains("-u");
+                set_aside
+                    .unsuccessful
+                    .extend((is_counted && record.outcome != Outcome::Ok).then_some(record));
+            }
+        }
+        Ok(set_aside)
+    }
 }
 
 impl StoredRun {
@@ -35,37 +65,23 @@ impl StoredRun {
         } else {
             path.to_owned()
         };
+        // A gateway's log of another name has nothing to do with the files beside it.
         let beside = |name: &str| {
-            Some(log.with_file_name(name)).filter(|file| log.ends_with(REQUESTS) && file.exists())
+            let file = log.with_file_name(name);
+            (log.ends_with(REQUESTS) && file.exists()).then_some(file)
         };
-        let read = |file: PathBuf| {
-            let text =
-                std::io::read_to_string(open_text(&file)?).map_err(|error| error.to_string());
-            text.and_then(|text| parse(&text))
-                .map_err(|problem| SetupError::new(file.display(), problem))
-        };
-        let (manifest, mut turns) = (beside(MANIFEST).map(read).transpose()?, Vec::new());
-        beside(TURNS)
-            .map(|file| each_line(&file, |turn| turns.push(turn)))
-            .transpose()?;
-        let (mut incidents, mut answers, mut attempts) = (Vec::new(), Vec::new(), Vec::new());
-        beside(CANDIDATES)
-            .map(|file| each_line(&file, |attempt| attempts.push(attempt)))
-            .transpose()?;
-        beside(ANSWERS)
-            .map(|file| each_line(&file, |answer| answers.push(answer)))
-            .transpose()?;
-        beside(INCIDENTS)
-            .map(|file| each_line(&file, |incident| incidents.push(incident)))
-            .transpose()?;
+        let set_aside = beside(SET_ASIDE).map(|file| SetAside::read(&file));
         Ok(Self {
+            manifest: beside(MANIFEST)
+                .map(|file| read_manifest(&file))
+                .transpose()?,
+            turns: read_lines(beside(TURNS))?,
+            incidents: read_lines(beside(INCIDENTS))?,
+            answers: read_lines(beside(ANSWERS))?,
+            attempts: read_lines(beside(CANDIDATES))?,
             uncounted: beside(UNCOUNTED),
+            set_aside: set_aside.transpose()?.unwrap_or_default(),
             log,
-            manifest,
-            turns,
-            incidents,
-            answers,
-            attempts,
         })
     }
 
@@ -94,6 +110,23 @@ impl StoredRun {
         };
         self.shard() != Shard::WHOLE && plan(self) == plan(other)
     }
+}
+
+fn read_manifest(path: &Path) -> Result<Manifest, SetupError> {
+    let text = std::io::read_to_string(open_text(path)?)
+        .map_err(|error| SetupError::new(path.display(), error))?;
+    parse(&text).map_err(|problem| SetupError::new(path.display(), problem))
+}
+
+/// None for a file that is not there.
+fn read_lines<T: DeserializeOwned + HasFormat>(
+    path: Option<PathBuf>,
+) -> Result<Vec<T>, SetupError> {
+    let mut lines = Vec::new();
+    if let Some(path) = path {
+        each_line(&path, |line| lines.push(line))?;
+    }
+    Ok(lines)
 }
 
 fn parse<T: DeserializeOwned + HasFormat>(text: &str) -> Result<T, String> {

@@ -6,79 +6,81 @@ use std::path::Path;
 
 use paceline_catalog::SetupError;
 use paceline_protocol::Record;
-use serde_json::Value;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::folder::{ANSWERS, CANDIDATES, Folder, INCIDENTS, REQUESTS, TURNS, UNCOUNTED};
+use super::answer::AnswerLine;
+use super::folder::{
+    ANSWERS, CANDIDATES, Folder, INCIDENTS, REQUESTS, SET_ASIDE, TURNS, UNCOUNTED,
+};
 use super::read::StoredRun;
-use crate::profile::Step;
-
-/// Where the lines of unfinished turns go, since those turns are taken again.
-const SET_ASIDE: &str = "interrupted.jsonl";
-
-/// Whether a line stays.
-type Rule<'a> = &'a dyn Fn(&[u8]) -> bool;
+use super::turn::{Incident, IncidentKind};
 
 impl Folder {
     /// Leaves only what finished turns and attempts wrote, and returns that.
     pub(crate) fn resume(path: &Path) -> Result<(Self, StoredRun), SetupError> {
-        let (folder, stored) = (Self::take(path, false)?, StoredRun::open(path)?);
-        let is_finished = |line: &[u8]| {
-            serde_json::from_slice(line).is_ok_and(|record: Record| {
-                let place = (&record.backend, Step::of(&record), record.round);
-                stored
-                    .turns
-                    .iter()
-                    .any(|turn| (&turn.backend, turn.load, Some(turn.round)) == place)
-            })
-        };
-        let has_answered = |line: &Value| {
-            let names = stored.attempts.iter().map(|attempt| &attempt.name);
-            names
-                .chain(stored.turns.iter().map(|turn| &turn.backend))
-                .any(|name| line["backend"] == **name)
-        };
-        let json = |line: &[u8]| serde_json::from_slice::<Value>(line).ok();
-        let rules: [(&str, Rule); 6] = [
-            (REQUESTS, &is_finished),
-            (UNCOUNTED, &is_finished),
-            (ANSWERS, &|line| {
-                json(line).as_ref().is_some_and(has_answered)
-            }),
-            (INCIDENTS, &|line| {
-                json(line).is_some_and(|incident| incident["kind"] != "gave-up")
-            }),
-            (TURNS, &|line| json(line).is_some()),
-            (CANDIDATES, &|line| json(line).is_some()),
-        ];
-        for (name, keeps) in rules
-            .into_iter()
-            .filter(|(name, _)| path.join(name).exists())
-        {
-            sift(&path.join(name), keeps)
-                .map_err(|error| SetupError::new(path.join(name).display(), error))?;
+        let folder = Self::take(path, false)?;
+        let stored = StoredRun::open(path)?;
+
+        let is_of_a_finished_turn =
+            |record: Record| stored.turns.iter().any(|turn| turn.has(&record));
+        keep_lines(&path.join(REQUESTS), is_of_a_finished_turn)?;
+        keep_lines(&path.join(UNCOUNTED), is_of_a_finished_turn)?;
+        keep_lines(&path.join(ANSWERS), |line: AnswerLine| {
+            stored.has_all_answers_of(&line.backend)
+        })?;
+        keep_lines(&path.join(INCIDENTS), |incident: Incident| {
+            incident.kind != IncidentKind::GaveUp
+        })?;
+        for name in [TURNS, CANDIDATES] {
+            keep_lines(&path.join(name), |_: IgnoredAny| true)?;
         }
         Ok((folder, StoredRun::open(path)?))
     }
 }
 
-fn sift(path: &Path, keeps: Rule) -> io::Result<()> {
-    let (partial, mut others) = (path.with_extension("partial"), Vec::new());
-    let mut kept = BufWriter::new(File::create(&partial)?);
-    for line in BufReader::new(File::open(path)?).split(b'\n') {
-        let line = [&line?[..], b"\n"].concat();
-        if keeps(&line) {
-            kept.write_all(&line)?
-        } else {
-            others.extend(line)
+impl StoredRun {
+    /// A backend is asked before its first trial or turn, or if it is alone before its second round.
+    fn has_all_answers_of(&self, backend: &str) -> bool {
+        let is_alone = self
+            .manifest
+            .as_ref()
+            .is_some_and(|manifest| manifest.backends.len() == 1);
+        let mut turns = self.turns.iter().filter(|turn| turn.backend == backend);
+        self.attempts.iter().any(|attempt| attempt.name == backend)
+            || turns.any(|turn| turn.round > 0 || !is_alone)
+    }
+}
+
+/// The other lines, and any that were cut short, are moved to the file of those set aside.
+fn keep_lines<T: DeserializeOwned>(
+    path: &Path,
+    stays: impl Fn(T) -> bool,
+) -> Result<(), SetupError> {
+    if !path.exists() {
+        return Ok(());
+    }
+    let sift = || -> io::Result<()> {
+        let partial = path.with_extension("partial");
+        let mut kept = BufWriter::new(File::create(&partial)?);
+        let mut set_aside = Vec::new();
+        for line in BufReader::new(File::open(path)?).split(b'\n') {
+            let mut line = line?;
+            line.push(b'\n');
+            if serde_json::from_slice(&line).is_ok_and(&stays) {
+                kept.write_all(&line)?;
+            } else {
+                set_aside.extend(line);
+            }
         }
-    }
-    kept.flush()?;
-    if !others.is_empty() {
-        File::options()
-            .create(true)
-            .append(true)
-            .open(path.with_file_name(SET_ASIDE))?
-            .write_all(&others)?;
-    }
-    fs::rename(partial, path)
+        kept.flush()?;
+        if !set_aside.is_empty() {
+            let mut file = File::options()
+                .create(true)
+                .append(true)
+                .open(path.with_file_name(SET_ASIDE))?;
+            file.write_all(&set_aside)?;
+        }
+        fs::rename(partial, path)
+    };
+    sift().map_err(|error| SetupError::new(path.display(), error))
 }

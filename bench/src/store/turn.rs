@@ -3,6 +3,7 @@
 use std::ops::Add;
 
 use jiff::Timestamp;
+use paceline_protocol::Record;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::Step;
@@ -27,6 +28,12 @@ pub(crate) struct FinishedTurn {
 }
 
 impl FinishedTurn {
+    pub(crate) fn has(&self, record: &Record) -> bool {
+        record.round == Some(self.round)
+            && record.backend == self.backend
+            && Step::of(record) == self.load
+    }
+
     /// Where it was not written down, the time that the engine took to be ready tells its starts apart.
     pub(crate) fn engine_start(&self) -> Option<EngineStart> {
         let from_time_to_ready = |seconds: f64| EngineStart((seconds * 1e9) as u64 as u32);

@@ -47,7 +47,7 @@ impl<'a> Stages<'a> {
         out: &Path,
         context: Context<'a>,
     ) -> Result<(), BenchError> {
-        let (folder, earlier) = bench.open(out)?;
+        let (folder, earlier) = bench.open(out, config)?;
         let budget = Budget::begin(bench.profile.budget, &earlier.attempts);
         let finalists = bench
             .resumed

@@ -1,0 +1,54 @@
+//! Run folders with chosen times, so that a test of a decision does not depend on this machine's speed.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// Copies the run `template` to `name`, and gives each request the TTFT that `ttft_ms` says. Its other
+/// times are the same for all.
+pub(crate) fn retime(place: &Place, template: &str, name: &str, ttft_ms: impl Fn(&Value) -> f64) {
+    std::fs::create_dir_all(place.path(name)).unwrap();
+    for file in ["turns.jsonl", "answers.jsonl"] {
+        if place.path(template).join(file).exists() {
+            place.write(
+                &format!("{name}/{file}"),
+                place.read(&format!("{template}/{file}")),
+            );
+        }
+    }
+    // So that a folder of them has the order in which they were written.
+    let mut manifest = place.json(&format!("{template}/run.json"));
+    manifest["started_at"] = humantime::format_rfc3339_micros(std::time::SystemTime::now())
+        .to_string()
+        .into();
+    place.write(&format!("{name}/run.json"), manifest.to_string());
+
+    let mut records = place.lines(&format!("{template}/requests.jsonl"));
+    for record in &mut records {
+        record["ttft_ms"] = ttft_ms(record).into();
+        record["tpot_ms"] = json!(1);
+        record["e2e_ms"] = json!(1000);
+        record["lag_ms"] = json!(0);
+        record["started_at"] = json!("2026-01-01T00:00:00Z");
+    }
+    write_lines(place, &format!("{name}/requests.jsonl"), &records);
+}
+
+pub(crate) fn write_lines(place: &Place, name: &str, lines: &[Value]) {
+    let text: String = lines.iter().map(|line| line.to_string() + "\n").collect();
+    place.write(name, text);
+}
+
+pub(crate) fn round_of(record: &Value) -> usize {
+    record["round"].as_u64().unwrap() as usize
+}
+
+/// Drops the rounds from `first` on, as if the run had been killed before them.
+pub(crate) fn cut_short(place: &Place, run: &str, first: usize) {
+    for file in ["requests.jsonl", "turns.jsonl"] {
+        let name = format!("{run}/{file}");
+        let mut lines = place.lines(&name);
+        lines.retain(|line| round_of(line) < first);
+        write_lines(place, &name, &lines);
+    }
+}

@@ -5,7 +5,7 @@
 #   scripts/engines.sh llama,llama-old -- sh -c 'echo $ENGINE_URLS'
 #
 # Engines: llama and llama-2 (b9222), llama-old (b5649), ollama, vllm, sglang.
-# GGUF_KIND (f16, q8_0, q4_k_m or q2_k) and LLAMA_ARGS change what llama.cpp serves, and how.
+# GGUF_KIND (f16, q8_0, q4_k_m or q2_k) or GGUF_FILE, and LLAMA_ARGS, change what llama.cpp serves, and how.
 # Needs micromamba, curl and python3. Everything is kept in $ENGINES_HOME for the next run.
 set -euo pipefail
 
@@ -16,7 +16,7 @@ fi
 
 home=${ENGINES_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/paceline/engines}
 model=$home/smol
-gguf=$home/smol-${GGUF_KIND:-f16}.gguf
+gguf=${GGUF_FILE:-$home/smol-${GGUF_KIND:-f16}.gguf}
 mkdir -p "$home/logs"
 
 pids=()

@@ -221,3 +221,34 @@ fn three_ggufs_are_graded_same_close_and_far() {
     let grades = column(items(&place.json("out/summary.json")["fidelity"]), "grade");
     assert_eq!(grades, json!(["same", "close", "far", "same"]), "{printed}");
 }
+
+#[test]
+#[ignore = "needs real engines"]
+fn a_gguf_with_the_wrong_chat_template_is_far_and_fails_a_limit() {
+    let place = Place::new();
+    let address = unused_address();
+    let port = address.rsplit(':').next().unwrap();
+    let server = format!(
+        "{}/llama/bin/llama-server -m {} -t 2 --port {port}",
+        variable("ENGINES_HOME"),
+        variable("ENGINE_GGUF")
+    );
+    let backend = |(name, flags)| {
+        format!("[backends.{name}]\nurl = '{address}'\ncommand = 'exec {server} {flags}'\n")
+    };
+    place.write(
+        "c.toml",
+        [
+            ("right", ""),
+            ("wrong", "--chat-template llama2 --no-jinja"),
+        ]
+        .map(backend)
+        .concat(),
+    );
+
+    let printed = unwrapped(&place.run("verify -c c.toml --quick --positions 32 --max-kl 0.01", 1));
+    assert!(
+        printed.contains("wrong's answers are far from right's in chat"),
+        "{printed}"
+    );
+}

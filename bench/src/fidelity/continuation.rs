@@ -9,8 +9,9 @@ use crate::store::Choice;
 pub(super) struct Continuation {
     /// For a chat, its reasoning and then its content.
     pub(super) text: String,
-    /// Empty without logprobs.
+    /// As far as the engine lists them one by one.
     pub(super) choices: Vec<Choice>,
+    pub(super) has_logprobs: bool,
     pub(super) prompt_tokens: Option<u32>,
 }
 
@@ -40,6 +41,7 @@ impl Continuation {
             (0..elements(&logprobs["tokens"]).len()).map(|position| from_lists(logprobs, position)),
         );
         restore_spaces(&mut choices, &text);
+        let has_logprobs = !choices.is_empty();
 
         // llama.cpp lists a character of several tokens as one, with the odds of its last byte.
         let usage = &reply["usage"];
@@ -54,6 +56,7 @@ impl Continuation {
         Self {
             text,
             choices,
+            has_logprobs,
             prompt_tokens: usage["prompt_tokens"].as_u64().map(|tokens| tokens as u32),
         }
     }

@@ -48,10 +48,10 @@ impl Baseline<'_> {
         let reply = self.client.continue_from(&input, positions).await?;
         reference.prompt_tokens = reply.prompt_tokens.or(reference.prompt_tokens);
         reference.is_empty = suite == Suite::Chat && reply.is_empty();
-        reference.choices = if reply.choices.is_empty() {
-            self.split(&reply.text).await
-        } else {
+        reference.choices = if reply.has_logprobs {
             reply.choices
+        } else {
+            self.split(&reply.text).await
         };
         let usable = reference
             .choices

@@ -236,9 +236,9 @@ impl Rows<'_> {
         self.add("in chat", None, |fidelity| {
             fidelity.chat.as_ref().map(grade_and_brief)
         });
-        self.add("chat template", None, |fidelity| {
+        self.add("a chat's length", None, |fidelity| {
             let [expected, seen] = fidelity.chat.as_ref()?.other_prompt_length?;
-            Some(format!("another: {seen} tokens for {expected}"))
+            Some(format!("{seen} tokens for {expected}"))
         });
 
         let depth = self

@@ -38,9 +38,6 @@ pub(crate) struct Position {
 impl Graded {
     pub(super) fn new(baseline: &Sheet, own: &Sheet, suite: Suite) -> Self {
         let pairs = own.pairs_with(baseline, suite);
-        let lengths = pairs
-            .iter()
-            .filter_map(|(reference, own)| Some([reference.prompt_tokens?, own.prompt_tokens?]));
         let mut graded = Self {
             distance: Distance::of(&pairs),
             grade: Grade::Unknown,
@@ -49,9 +46,7 @@ impl Graded {
                 .references(suite)
                 .filter_map(|reference| reference.prompt_tokens)
                 .max(),
-            other_prompt_length: lengths
-                .into_iter()
-                .find(|[expected, seen]| expected != seen),
+            other_prompt_length: pairs.iter().find_map(other_length),
         };
 
         let by_divergence = graded.distance.kl.map(Grade::of_divergence);
@@ -66,7 +61,7 @@ impl Graded {
             graded.why = Some(graded.why_unknown(baseline, own, suite));
         }
         if suite == Suite::Chat {
-            graded.note_another_template();
+            graded.note_other_lengths(&pairs);
         }
         graded
     }
@@ -123,20 +118,37 @@ impl Graded {
         }
     }
 
-    /// The model then reads other tokens, however alike the first few of its reply may be.
-    fn note_another_template(&mut self) {
+    /// The model then reads other tokens, however alike the first few of its reply may be. A template
+    /// changes every chat, and a tokenizer as a rule only some.
+    fn note_other_lengths(&mut self, pairs: &[PromptPair]) {
         let Some([expected, seen]) = self.other_prompt_length else {
             return;
         };
-        let finding = format!(
-            "it uses another chat template, which makes {seen} tokens of a chat that the baseline makes {expected}"
-        );
+        let differing = pairs.iter().filter_map(other_length).count();
+        let all = pairs.len();
+        let finding = if 2 * differing > all {
+            format!(
+                "it uses another chat template, which makes {seen} tokens of a chat where the baseline's makes {expected}"
+            )
+        } else {
+            format!(
+                "it makes prompts of another length of {differing} of {all} chats, such as {seen} tokens for \
+                 {expected}, so its tokenizer or its template differs"
+            )
+        };
         self.grade = self.grade.max(Grade::Close);
         self.why = Some(match &self.why {
             Some(why) => format!("{why}; {finding}"),
             None => finding,
         });
     }
+}
+
+/// The baseline's count of a prompt's tokens and the backend's, if they differ.
+fn other_length((reference, own): &PromptPair) -> Option<[u32; 2]> {
+    let expected = reference.prompt_tokens?;
+    let seen = own.prompt_tokens?;
+    (expected != seen).then_some([expected, seen])
 }
 
 fn asked_positions(baseline: &Sheet, suite: Suite) -> usize {

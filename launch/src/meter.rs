@@ -7,11 +7,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use paceline_catalog::Backend;
 use rustix::process::Pid;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{ProcessRefreshKind, System};
 use tokio_util::sync::CancellationToken;
 
 use crate::power::{PowerReading, PowerSource};
-use crate::process::{RunningEngine, is_in_group};
+use crate::process::{RunningEngine, inspect, members};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -167,19 +167,12 @@ impl ProcessMeter {
 
     /// The CPU seconds so far, and the bytes resident now.
     fn read(&mut self) -> (f64, u64) {
-        let wanted = ProcessRefreshKind::nothing()
-            .with_cpu()
-            .with_memory()
-            .without_tasks();
-        self.system
-            .refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
-
+        let details = ProcessRefreshKind::nothing().with_cpu().with_memory();
         let mut bytes = 0;
-        for (&id, process) in self.system.processes() {
-            if is_in_group(id.as_u32(), self.group) {
-                self.cpu_millis.insert(id, process.accumulated_cpu_time());
-                bytes += process.memory();
-            }
+        for process in inspect(&mut self.system, &members(self.group), details) {
+            self.cpu_millis
+                .insert(process.pid(), process.accumulated_cpu_time());
+            bytes += process.memory();
         }
         (self.cpu_millis.values().sum::<u64>() as f64 / 1e3, bytes)
     }

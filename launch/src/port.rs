@@ -71,6 +71,8 @@ fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
     use procfs::net::{self, TcpState};
     use procfs::process::{FDTarget, Process, all_processes};
 
+    use crate::process::members;
+
     /// These run for long, and open ports on behalf of a container or a remote engine.
     const FORWARDERS: [&str; 8] = [
         "conmon",
@@ -97,13 +99,37 @@ fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
             .iter()
             .any(|wanted| serves(socket.local_address, wanted))
     });
-    let holds_a_listener = |process: &Process| {
-        let mut descriptors = process.fd().into_iter().flatten().flatten();
-        descriptors.any(|descriptor| {
-            matches!(descriptor.target, FDTarget::Socket(inode) if listeners.iter().any(|socket| socket.inode == inode))
-        })
-    };
+    let mut unexplained: Vec<u64> = listeners.iter().map(|socket| socket.inode).collect();
 
+    let sockets_of = |process: &Process| -> Vec<u64> {
+        let descriptors = process.fd().into_iter().flatten().flatten();
+        let inode = |target| {
+            if let FDTarget::Socket(inode) = target {
+                Some(inode)
+            } else {
+                None
+            }
+        };
+        descriptors
+            .filter_map(|descriptor| inode(descriptor.target))
+            .collect()
+    };
+    for own in members(ours)
+        .into_iter()
+        .filter_map(|id| Process::new(id as i32).ok())
+    {
+        let sockets = sockets_of(&own);
+        unexplained.retain(|inode| !sockets.contains(inode));
+    }
+    if unexplained.is_empty() {
+        return None;
+    }
+
+    let holds_a_listener = |process: &Process| {
+        sockets_of(process)
+            .iter()
+            .any(|inode| unexplained.contains(inode))
+    };
     let start_time = |id: i32| Some(Process::new(id).ok()?.stat().ok()?.starttime);
     let our_start = start_time(ours.as_raw_pid())?;
     for process in all_processes().ok()?.flatten() {

@@ -7,6 +7,7 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
@@ -114,8 +115,42 @@ fn spawn_watchdog() -> io::Result<Child> {
         .spawn()
 }
 
-pub(crate) fn is_in_group(process: u32, group: Pid) -> bool {
+/// The ids of a group's processes.
+pub(crate) fn members(group: Pid) -> Vec<u32> {
     // SAFETY: it takes and gives plain numbers. rustix's own cannot give the 0 of a kernel thread.
-    let own_group = unsafe { libc::getpgid(process as i32) };
-    own_group == group.as_raw_pid()
+    let group_of = |id: u32| unsafe { libc::getpgid(id as i32) };
+    let mut ids = all_process_ids();
+    ids.retain(|&id| group_of(id) == group.as_raw_pid());
+    ids
+}
+
+/// Reading each process's files, as sysinfo does, would take CPU from the engine that is measured.
+#[cfg(target_os = "linux")]
+fn all_process_ids() -> Vec<u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn all_process_ids() -> Vec<u32> {
+    let mut system = System::new();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing());
+    system.processes().keys().map(|id| id.as_u32()).collect()
+}
+
+/// Those of `ids` that still exist, in that order, with the `details` that are asked for.
+pub(crate) fn inspect<'a>(
+    system: &'a mut System,
+    ids: &[u32],
+    details: ProcessRefreshKind,
+) -> Vec<&'a Process> {
+    let ids: Vec<sysinfo::Pid> = ids.iter().copied().map(sysinfo::Pid::from_u32).collect();
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&ids),
+        true,
+        details.without_tasks(),
+    );
+    ids.iter().filter_map(|&id| system.process(id)).collect()
 }

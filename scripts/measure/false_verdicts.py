@@ -16,13 +16,13 @@ from typing import Any
 
 from scripts.lib.processes import BINARY, require
 
-AT_ONCE = 16
+AT_ONCE = 20
 FIRST_PORT = 19100
 STEP_MS = 8
 TRUE_SLOWDOWN = 1.3
 MOST_FALSE_VERDICTS = 0.07
 FEWEST_FINDS = 0.6
-WORK = "--requests 3 --prompt-tokens 8 --output-tokens 8 --warmup 1 --positions 0"
+WORK = "--requests 10 --prompt-tokens 8 --output-tokens 8 --warmup 1 --positions 0"
 HEADLINE_METRICS = ["ttft_p50", "tpot_p50", "e2e_p50", "output_tokens_per_s"]
 
 # Takes a folder, a port and the second engine's slowdown, and says whether a difference was claimed.

@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use nvml_wrapper::{Device, Nvml};
 use rustix::process::Pid;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
+use sysinfo::{ProcessRefreshKind, System, UpdateKind};
 
-use crate::process::is_in_group;
+use crate::process::{inspect, members};
 
 /// GPUs by number, or by the start of their UUID, as `CUDA_VISIBLE_DEVICES` lists them.
 #[derive(Debug)]
@@ -39,11 +39,11 @@ impl GpuList {
 
 impl EngineGpus {
     pub(super) fn of_group(group: Pid) -> Self {
-        Self::of_processes(|id| is_in_group(id, group))
+        Self::of_processes(&members(group))
     }
 
     pub(super) fn of_this_process() -> Self {
-        Self::of_processes(|id| id == std::process::id())
+        Self::of_processes(&[std::process::id()])
     }
 
     pub(super) fn list(self) -> Option<GpuList> {
@@ -54,13 +54,13 @@ impl EngineGpus {
     }
 
     /// The driver knows best which processes use a GPU. Failing that, their environment may tell.
-    fn of_processes(is_own: impl Fn(u32) -> bool) -> Self {
+    fn of_processes(ids: &[u32]) -> Self {
         let mut own = Vec::new();
         let mut is_any_in_use = false;
         for (_, device) in devices() {
             let users = device.running_compute_processes().unwrap_or_default();
             is_any_in_use |= !users.is_empty();
-            if users.iter().any(|user| is_own(user.pid)) {
+            if users.iter().any(|user| ids.contains(&user.pid)) {
                 own.extend(device.uuid().ok().map(|uuid| uuid.to_lowercase()));
             }
         }
@@ -69,7 +69,7 @@ impl EngineGpus {
         }
 
         let has_driver = devices().next().is_some();
-        match visible_devices(is_own) {
+        match visible_devices(ids) {
             Some(list) if is_any_in_use || !has_driver => Self::These(list),
             _ if is_any_in_use => Self::Unknown,
             _ => Self::None,
@@ -87,23 +87,12 @@ pub(super) fn devices() -> impl Iterator<Item = (u32, Device<'static>)> {
     })
 }
 
-fn visible_devices(is_own: impl Fn(u32) -> bool) -> Option<GpuList> {
+fn visible_devices(ids: &[u32]) -> Option<GpuList> {
     let mut system = System::new();
-    let wanted = ProcessRefreshKind::nothing()
-        .with_environ(UpdateKind::Always)
-        .without_tasks();
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
-
-    // A shell's children have the setting that it gave them.
-    let mut processes: Vec<_> = system
-        .processes()
-        .iter()
-        .filter(|(id, _)| is_own(id.as_u32()))
-        .collect();
-    processes.sort_by_key(|&(&id, _)| std::cmp::Reverse(id));
-    let mut variables = processes
-        .into_iter()
-        .flat_map(|(_, process)| process.environ());
+    let details = ProcessRefreshKind::nothing().with_environ(UpdateKind::Always);
+    // The youngest first, since a shell's children have the setting that it gave them.
+    let processes = inspect(&mut system, ids, details).into_iter().rev();
+    let mut variables = processes.flat_map(|process| process.environ());
     let value =
         variables.find_map(|variable| variable.to_str()?.strip_prefix("CUDA_VISIBLE_DEVICES="))?;
     (!value.is_empty()).then(|| GpuList::parse(value))

@@ -2,11 +2,10 @@
 
 use indexmap::IndexMap;
 use paceline_catalog::{BackendConfig, Config};
+use paceline_run::profile::Profile;
+use paceline_workload::DataFile;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
-
-use crate::Profile;
-use crate::workload::DataFile;
 
 /// Leaves out the seed and the steps of a sweep: other prompts of the same kind are the same work, and
 /// loads are matched one by one. Stored runs have it, so what goes into it must never change.

@@ -6,25 +6,16 @@
 //!
 //! It does not know the gateway or the bundled engine, except as addresses.
 
-mod analysis;
-mod drive;
-mod error;
-mod fidelity;
 mod fingerprint;
-mod metric;
-mod profile;
-mod report;
 mod run;
-mod store;
 mod tune;
 mod verify;
-mod workload;
 
-pub use drive::{Progress, Sharding, Throughput, TurnStart};
-pub use error::BenchError;
-pub use profile::{GateFlags, Overrides, Profile};
-pub use report::{Report, Trend};
+pub use paceline_load::drive::{Progress, Sharding, Throughput, TurnStart};
+pub use paceline_report::{Report, Trend};
+pub use paceline_run::BenchError;
+pub use paceline_run::profile::{GateFlags, Overrides, Profile};
+pub use paceline_run::store::new_folder_name;
 pub use run::Bench;
-pub use store::new_folder_name;
 pub use tune::Tune;
 pub use verify::Verify;

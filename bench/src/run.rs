@@ -3,16 +3,20 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use paceline_analysis::SavedRuns;
 use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
+use paceline_load::drive::{
+    self, Contender, Context, Progress, Rounds, RunPlan, Runner, Sharding, constraints,
+};
+use paceline_run::BenchError;
+use paceline_run::profile::{Overrides, Profile};
+use paceline_run::store::{Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
+use paceline_workload::{DataFile, Workload, read_corpus};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::analysis::SavedRuns;
-use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner, Sharding, constraints};
-use crate::store::{Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
-use crate::workload::{DataFile, Workload, read_corpus};
-use crate::{BenchError, Overrides, Profile, Progress, fingerprint, report};
+use crate::fingerprint;
 
 /// A profile that has been checked, with its file read. No backend has been reached yet.
 pub struct Bench {
@@ -111,7 +115,7 @@ impl Bench {
     /// What a run on `backends` would do, in words.
     pub fn describe(&self, backends: &[String]) -> Result<String, SetupError> {
         let chosen = self.choose(backends, |name| name)?;
-        Ok(report::plan(
+        Ok(paceline_report::plan(
             &self.profile,
             self.file.as_ref(),
             &chosen,

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use paceline_catalog::{Catalog, SetupError};
 use paceline_launch::Supervisor;
-
+use paceline_load::drive;
+use paceline_load::fidelity::{AnswerCheck, Question, Scope};
+use paceline_run::BenchError;
+use paceline_run::profile::{MAX_POSITIONS, Profile};
+use paceline_run::store::{AnswerLine, BackendFacts, Folder, Job, Manifest, StoredRun};
+use paceline_workload::DataFile;
 use tokio_util::sync::CancellationToken;
-
-use crate::drive;
-use crate::fidelity::{AnswerCheck, Question, Scope};
-use crate::profile::MAX_POSITIONS;
-use crate::store::{AnswerLine, BackendFacts, Folder, Job, Manifest, StoredRun};
-use crate::workload::DataFile;
-use crate::{BenchError, Profile};
 
 /// Taken for a backend that does not tell its own.
 const SHORTEST_CONTEXT: u32 = 2048;

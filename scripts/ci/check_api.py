@@ -15,11 +15,20 @@ DECLARATION = re.compile(
 )
 
 
+def defining_page(page: Path) -> Path:
+    """Rustdoc spells a re-exported item's signatures differently, so read them where it is defined."""
+    source = re.search(r'class="src" href="\.\./src/(paceline_\w+)/', page.read_text())
+    if not source or source[1] == page.parent.name:
+        return page
+    copies = (page.parents[1] / source[1]).rglob(page.name)
+    return next(copy for copy in copies if "<title>Redirection</title>" not in copy.read_text())
+
+
 def declarations(folder: Path) -> set[str]:
     found = set()
     for page in folder.glob("paceline_*/*.*.html"):
         # What follows are the traits that other crates implement for every type.
-        text = page.read_text().split('id="blanket-implementations"')[0]
+        text = defining_page(page).read_text().split('id="blanket-implementations"')[0]
         for groups in DECLARATION.findall(text):
             code = " ".join(html.unescape(re.sub(r"<[^>]*>", "", "".join(groups))).split())
             # Only a type that callers can build or match whole is fixed with all its members.

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use paceline_run::store::{Attempt, TrialResult};
 use statrs::statistics::Statistics;
-
-use crate::store::{Attempt, TrialResult};
 
 pub(super) const DEFAULT_BUDGET: Duration = Duration::from_hours(2);
 /// A longer one would overflow the clock.

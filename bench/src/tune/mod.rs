@@ -13,14 +13,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use humantime_serde::re::humantime::{format_duration, parse_duration};
+use paceline_analysis::{Run, Tuning};
 use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
+use paceline_load::drive::{Context, Progress};
+use paceline_run::BenchError;
+use paceline_run::profile::{Profile, users};
 use tokio_util::sync::CancellationToken;
 
-use crate::analysis::{Run, Tuning};
-use crate::drive::Context;
-use crate::profile::users;
-use crate::{Bench, BenchError, Profile, Progress};
+use crate::Bench;
 use budget::DEFAULT_BUDGET;
 use stages::{FEWEST_FINAL_ROUNDS, Stages};
 

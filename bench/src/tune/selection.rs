@@ -1,7 +1,7 @@
 //! Which candidates go on after each stage of trials, and which meet in the final rounds.
 
-use crate::analysis::{TrialStanding, trial_standings};
-use crate::store::Attempt;
+use paceline_analysis::{TrialStanding, trial_standings};
+use paceline_run::store::Attempt;
 
 /// How many meet the first candidate at the end.
 pub(super) const FINALISTS: usize = 2;
@@ -79,8 +79,8 @@ pub(super) fn finalists<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Step;
-    use crate::store::{FORMAT, TrialResult};
+    use paceline_run::profile::Step;
+    use paceline_run::store::{FORMAT, TrialResult};
 
     fn measured(name: &str, score: f64, is_ineligible: bool) -> Attempt {
         let result = TrialResult::Measured {

@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use humantime_serde::re::humantime::format_duration;
+use paceline_analysis::{Run, Tuning, trial_standings};
 use paceline_catalog::{Backend, Config};
 use paceline_launch::Supervisor;
+use paceline_load::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
+use paceline_run::BenchError;
+use paceline_run::profile::{Profile, Step};
+use paceline_run::store::{
+    Attempt, CANDIDATES, Candidate, FORMAT, Job, Manifest, StoredRun, TrialResult,
+};
+use paceline_workload::Seed;
 use rand::seq::SliceRandom;
 
 use super::budget::Budget;
 use super::selection::{self, FINALISTS, STAGES};
 use super::trials::Trials;
-use crate::analysis::{Run, Tuning, trial_standings};
-use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
-use crate::profile::Step;
-use crate::store::{Attempt, CANDIDATES, Candidate, FORMAT, Job, Manifest, StoredRun, TrialResult};
-use crate::workload::Seed;
-use crate::{Bench, BenchError, Profile};
+use crate::Bench;
 
 /// Fewer give an interval too wide to confirm any gain.
 pub(super) const FEWEST_FINAL_ROUNDS: u32 = 3;

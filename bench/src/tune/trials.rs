@@ -5,15 +5,14 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use paceline_analysis::{Run, assess, trial_result};
 use paceline_catalog::Backend;
-
-use crate::analysis::{Run, assess, trial_result};
-use crate::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
-use crate::fidelity::AnswerCheck;
-use crate::profile::users;
-use crate::store::{AnswerLine, Folder, Job, Manifest, StoredRun, TrialResult};
-use crate::workload::Seed;
-use crate::{BenchError, Profile};
+use paceline_load::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
+use paceline_load::fidelity::AnswerCheck;
+use paceline_run::BenchError;
+use paceline_run::profile::{Profile, users};
+use paceline_run::store::{AnswerLine, Folder, Job, Manifest, StoredRun, TrialResult};
+use paceline_workload::Seed;
 
 const FEWEST_TRIAL_REQUESTS: u64 = 6;
 

@@ -1,0 +1,144 @@
+//! The most load that each backend carries within the SLOs.
+
+use paceline_run::metric::{Count, Metric};
+use paceline_run::profile::{Bracket, LoadSpec, Shape, users};
+use paceline_run::store::Job;
+use serde::Serialize;
+
+use super::eligibility::{Exclusion, SloResult};
+use super::figures::Figures;
+use super::source::{Entry, Run};
+
+/// The heaviest load tried that met the SLOs, with every lighter one meeting them too.
+#[derive(Debug, Serialize)]
+pub struct Capacity {
+    pub backend: String,
+    pub rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<usize>,
+    /// The lowest rate, or the fewest users, that did not.
+    pub failed_at: Option<f64>,
+    /// The heaviest load that met them in every round, and the lightest that missed them in every round.
+    pub interval: [Option<f64>; 2],
+    #[serde(rename = "outcome")]
+    pub extent: Extent,
+    /// Why this capacity is not to be set against the others.
+    pub ineligible: Option<Exclusion>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Shape>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_per_million_output_tokens: Option<f64>,
+    #[serde(skip)]
+    pub counts_users: bool,
+}
+
+/// How far the loads that were tried pin a capacity down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Extent {
+    /// A load met the SLOs, and the next missed them.
+    Found,
+    AboveRange,
+    BelowRange,
+    /// The bench could not put on the next load.
+    LoadNotReached,
+    Unfinished,
+}
+
+pub(crate) fn capacities(run: &Run) -> Vec<Capacity> {
+    let Some(manifest) = &run.manifest else {
+        return Vec::new();
+    };
+    if manifest.profile.slo.is_none() || manifest.job != Job::Bench {
+        return Vec::new();
+    }
+
+    let spec = &manifest.profile.load;
+    let mut capacities = Vec::new();
+    for shape in spec.each_shape() {
+        for backend in run.backend_names() {
+            let is_own = |entry: &Entry| {
+                let load = entry.cell.load;
+                entry.cell.backend == backend && load.shape == shape && load.replay.is_none()
+            };
+            let lightest_first: Vec<Entry> = run.entries().filter(is_own).collect();
+            capacities.extend(Capacity::from_loads(&lightest_first, spec));
+        }
+    }
+    capacities
+}
+
+impl Capacity {
+    /// `tried` are one backend's loads, the lightest first.
+    fn from_loads(tried: &[Entry], spec: &LoadSpec) -> Option<Self> {
+        let lightest = tried.first()?.cell;
+        let counts_users = users(&lightest.load).is_some();
+        let is_sweep = spec.search.is_some() || spec.concurrency.len() > 1;
+        if counts_users && !is_sweep {
+            return None;
+        }
+
+        let meets = |entry: &&Entry| entry.slo_result() == Some(SloResult::Met);
+        let (met, beyond) = tried.split_at(tried.iter().take_while(meets).count());
+        let best = met.last().copied();
+        let first_miss = beyond
+            .iter()
+            .find(|entry| entry.slo_result() == Some(SloResult::Missed));
+        let bracket = Bracket {
+            met: best.map(size),
+            missed: first_miss.copied().map(size),
+        };
+
+        let always_met = met
+            .iter()
+            .rfind(|entry| entry.unanimous_slo_result() == Some(SloResult::Met));
+        let always_missed = beyond
+            .iter()
+            .find(|entry| entry.unanimous_slo_result() == Some(SloResult::Missed));
+        let cost = Metric::cost_per_million(Count::OutputTokens);
+        Some(Self {
+            backend: lightest.backend.clone(),
+            rate: best.and_then(|entry| entry.cell.load.rate),
+            users: best.and_then(|entry| users(&entry.cell.load)),
+            failed_at: bracket.missed,
+            interval: [always_met, always_missed].map(|entry| entry.copied().map(size)),
+            extent: extent(tried, beyond.first().copied(), bracket, spec),
+            ineligible: best.and_then(Entry::exclusion),
+            shape: lightest.load.shape,
+            cost_per_million_output_tokens: best.and_then(|entry| Figures::of(entry).get(cost)),
+            counts_users,
+        })
+    }
+}
+
+fn size(entry: Entry) -> f64 {
+    entry.cell.load.size()
+}
+
+/// `next` is the lightest of `tried` that did not meet the SLOs.
+fn extent(tried: &[Entry], next: Option<Entry>, bracket: Bracket, spec: &LoadSpec) -> Extent {
+    if let Some(next) = next.filter(|next| next.slo_result() == Some(SloResult::Unknown)) {
+        let has_round = next.cell.finished_rounds().next().is_some();
+        return if has_round {
+            Extent::LoadNotReached
+        } else {
+            Extent::Unfinished
+        };
+    }
+    let shape = tried[0].cell.load.shape;
+    let planned = spec
+        .steps()
+        .into_iter()
+        .filter(|load| load.shape == shape)
+        .count();
+    let has_more_to_try = match spec.search {
+        Some(range) => range.next(bracket).is_some(),
+        None => tried.len() < planned && bracket.missed.is_none(),
+    };
+    match (bracket.met, bracket.missed) {
+        _ if has_more_to_try || tried[0].run.stopped_early => Extent::Unfinished,
+        (Some(_), Some(_)) => Extent::Found,
+        (Some(_), None) => Extent::AboveRange,
+        (None, _) => Extent::BelowRange,
+    }
+}

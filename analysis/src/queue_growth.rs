@@ -1,0 +1,74 @@
+//! Whether the latencies of a round under a rate kept rising, as they do behind a growing queue.
+
+/// Enough to see a trend in, and few enough to compare all pairs.
+const MAX_POINTS: usize = 64;
+/// Mann and Kendall's statistic, in standard deviations, that chance reaches once in a hundred times.
+const SIGNIFICANT: f64 = 2.3;
+/// An engine that is 2% short of the rate falls behind by this much.
+const SMALLEST_SLOPE: f64 = 0.02;
+const SMALLEST_RISE_MS: f64 = 10.0;
+
+/// `points` are start times and latencies in milliseconds, in order of start.
+/// `by_chance_ms` is how far random arrivals alone can move the wait.
+pub(crate) fn is_rising(points: &[(f64, f64)], by_chance_ms: f64) -> bool {
+    let points = Vec::from_iter(
+        points
+            .iter()
+            .step_by(points.len().div_ceil(MAX_POINTS).max(1)),
+    );
+    let pairs = points
+        .iter()
+        .enumerate()
+        .flat_map(|(at, a)| points[at + 1..].iter().map(move |b| (a, b)));
+    let mut slopes = Vec::from_iter(
+        pairs
+            .filter(|(a, b)| b.0 > a.0)
+            .map(|(a, b)| (b.1 - a.1) / (b.0 - a.0)),
+    );
+    let [first, .., last] = points[..] else {
+        return false;
+    };
+    let count = points.len() as f64;
+    let concordance: f64 = slopes
+        .iter()
+        .map(|slope| if *slope > 0.0 { 1.0 } else { -1.0 })
+        .sum();
+    if concordance < SIGNIFICANT * (count * (count - 1.0) * (2.0 * count + 5.0) / 18.0).sqrt() {
+        return false;
+    }
+    // Theil and Sen's slope, which a stall does not move.
+    let middle = slopes.len() / 2;
+    let slope = *slopes.select_nth_unstable_by(middle, f64::total_cmp).1;
+    slope >= SMALLEST_SLOPE && slope * (last.0 - first.0) >= by_chance_ms.max(SMALLEST_RISE_MS)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// Of 200 rounds of 100 Poisson arrivals at one server that takes 100 ms.
+    fn rising_rounds(gap_ms: f64) -> usize {
+        let is_overloaded = |&seed: &u64| {
+            let (mut rng, mut now, mut free_at) =
+                (rand_chacha::ChaCha8Rng::seed_from_u64(seed), 0.0, 0.0f64);
+            let points = Vec::from_iter((0..100).map(|_| {
+                now += gap_ms * rng.sample::<f64, _>(rand_distr::Exp1);
+                free_at = free_at.max(now) + 100.0;
+                (now, free_at - now)
+            }));
+            is_rising(&points, 3.0 * gap_ms)
+        };
+        (0..200).filter(is_overloaded).count()
+    }
+
+    #[test]
+    fn a_queue_that_grows_is_told_from_one_that_only_wanders() {
+        assert!(rising_rounds(100.0 / 0.6) <= 4 && rising_rounds(100.0 / 1.4) >= 190);
+        let stalled = Vec::from_iter(
+            (0..100).map(|at| (f64::from(at) * 25.0, if at > 85 { 900.0 } else { 20.0 })),
+        );
+        assert!(!is_rising(&stalled, 0.0));
+    }
+}

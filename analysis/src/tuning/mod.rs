@@ -1,0 +1,246 @@
+//! What a tune found: what became of each candidate, and the gain that its final rounds show.
+
+mod finals;
+mod sentence;
+mod trials;
+
+use serde::Serialize;
+use statrs::statistics::Statistics;
+
+pub(crate) use finals::TuneOutcome;
+pub use trials::{TrialStanding, trial_result, trial_standings};
+
+use super::compare::Margin;
+use super::eligibility::Cause;
+use super::figures::tidy;
+use super::source::Run;
+use finals::Finals;
+use paceline_run::profile::Step;
+use paceline_run::store::{Attempt, Candidate, IncidentKind, Job, TrialResult};
+
+#[derive(Debug, Serialize)]
+pub struct Tuning {
+    pub objective: String,
+    pub(crate) outcome: TuneOutcome,
+    /// `None` unless one is confirmed.
+    pub(crate) winner: Option<Candidate>,
+    /// What `best.toml` holds: the winner, or else the first eligible finalist.
+    pub best: Option<String>,
+    /// The first candidate that ran.
+    pub(crate) baseline: Option<String>,
+    /// The one load of the final rounds.
+    pub load: Option<Step>,
+    /// The best challenger's score over the baseline's, in the final rounds.
+    pub(crate) gain: Option<f64>,
+    pub(crate) interval: Option<[f64; 2]>,
+    pub sentence: String,
+    pub candidates: Vec<CandidateResult>,
+    #[serde(skip)]
+    pub(crate) margin: Margin,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CandidateResult {
+    #[serde(flatten)]
+    pub candidate: Candidate,
+    #[serde(rename = "outcome")]
+    pub status: CandidateStatus,
+    /// The mean of its short trials, which flatters the leaders.
+    pub trial_score: Option<f64>,
+    pub final_score: Option<f64>,
+    pub(crate) load: Option<Step>,
+    pub why: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CandidateStatus {
+    Winner,
+    Finalist,
+    Behind,
+    /// It missed the SLO, or was overloaded.
+    Ineligible,
+    FarAnswers,
+    Failed,
+    NotTried,
+}
+
+impl Tuning {
+    /// `None` for a run that is no tune.
+    pub fn of(run: &Run) -> Option<Self> {
+        let manifest = run
+            .manifest
+            .as_ref()
+            .filter(|manifest| manifest.job == Job::Tune)?;
+        let objective = run
+            .entries()
+            .next()
+            .map_or("work/s", |entry| trials::objective(entry).label);
+        let after_trials = |candidate| CandidateResult::after_trials(candidate, &run.attempts);
+        let mut tuning = Self {
+            objective: objective.to_owned(),
+            outcome: TuneOutcome::Unfinished,
+            winner: None,
+            best: None,
+            baseline: manifest.backends.first().map(|facts| facts.name.clone()),
+            load: None,
+            gain: None,
+            interval: None,
+            sentence: "Not finished: the tune did not reach its final rounds.".to_owned(),
+            candidates: manifest.candidates.iter().map(after_trials).collect(),
+            margin: finals::margin(manifest),
+        };
+        tuning.note_those_given_up_on(run);
+
+        if let Some(finals) = Finals::of(run, manifest) {
+            tuning.note_finalists(&finals);
+            tuning.decide(&finals, run.stopped_early);
+        } else if tuning.candidates.iter().all(|result| result.why.is_some()) {
+            tuning.outcome = TuneOutcome::NoneEligible;
+            "No candidate got through, so none is chosen.".clone_into(&mut tuning.sentence);
+        }
+        let can_go_on = run.stopped_early || run.cells.is_empty();
+        if tuning.outcome == TuneOutcome::Unfinished && can_go_on {
+            tuning.sentence += " `paceline tune --resume` finishes it.";
+        }
+        Some(tuning)
+    }
+
+    fn result_of(&mut self, name: &str) -> Option<&mut CandidateResult> {
+        self.candidates
+            .iter_mut()
+            .find(|result| result.candidate.name == name)
+    }
+
+    fn note_those_given_up_on(&mut self, run: &Run) {
+        for incident in run
+            .incidents
+            .iter()
+            .filter(|incident| incident.kind == IncidentKind::GaveUp)
+        {
+            if let Some(result) = self.result_of(&incident.backend) {
+                result.status = CandidateStatus::Failed;
+                result.why = Some(incident.message.clone());
+            }
+        }
+    }
+
+    fn note_finalists(&mut self, finals: &Finals) {
+        self.load = Some(finals.load);
+        for finalist in &finals.finalists {
+            let Some(result) = self.result_of(finalist.name) else {
+                continue;
+            };
+            result.load = Some(finals.load);
+            result.final_score = finalist.score.map(tidy);
+            let exclusion = finalist
+                .exclusion
+                .as_ref()
+                .filter(|exclusion| exclusion.cause != Cause::Unfinished);
+            result.why = exclusion.map(|exclusion| exclusion.detail.clone());
+            result.status = match exclusion.map(|exclusion| exclusion.cause) {
+                None | Some(Cause::Unfinished) => CandidateStatus::Finalist,
+                Some(Cause::MissesSlo | Cause::Overloaded) => CandidateStatus::Ineligible,
+                Some(Cause::FarAnswers) => CandidateStatus::FarAnswers,
+                Some(Cause::Audit | Cause::GivenUpOn) => CandidateStatus::Failed,
+            };
+        }
+    }
+
+    fn decide(&mut self, finals: &Finals, stopped_early: bool) {
+        let mut choice = finals.choose();
+        if stopped_early {
+            choice.outcome = TuneOutcome::Unfinished;
+        }
+        self.outcome = choice.outcome;
+        self.sentence = sentence::conclusion(finals, &choice, &self.objective);
+        if let Some(decision) = choice
+            .challenger
+            .and_then(|challenger| challenger.over_baseline.as_ref())
+        {
+            self.gain = decision.ratio.map(tidy);
+            self.interval = decision.interval.map(|ends| ends.map(tidy));
+        }
+        if choice.outcome == TuneOutcome::Unfinished {
+            return;
+        }
+
+        self.best = choice.best.map(|best| best.name.to_owned());
+        self.admit_the_untried();
+        if let Some(best) = choice.best.filter(|_| self.outcome.has_winner())
+            && let Some(result) = self.result_of(best.name)
+        {
+            result.status = CandidateStatus::Winner;
+            self.winner = Some(result.candidate.clone());
+        }
+    }
+
+    /// A gain stands whatever was left untried. That nothing better exists does not.
+    fn admit_the_untried(&mut self) {
+        let all = self.candidates.len();
+        let tried = self
+            .candidates
+            .iter()
+            .filter(|result| result.status != CandidateStatus::NotTried)
+            .count();
+        if tried == all {
+            return;
+        }
+        let shortfall =
+            format!("only {tried} of {all} candidates were tried before the budget ran out");
+        let so_far = &self.sentence;
+        self.sentence = if self.outcome == TuneOutcome::Gain {
+            format!("{so_far} But {shortfall}, so a larger --budget may find a better one.")
+        } else {
+            self.outcome = TuneOutcome::Unfinished;
+            format!("Not finished: {shortfall}, so raise --budget. Of those tried: {so_far}")
+        };
+    }
+}
+
+impl CandidateResult {
+    fn after_trials(candidate: &Candidate, attempts: &[Attempt]) -> Self {
+        let mut result = Self {
+            candidate: candidate.clone(),
+            status: CandidateStatus::NotTried,
+            trial_score: None,
+            final_score: None,
+            load: None,
+            why: None,
+        };
+        let mut scores = Vec::new();
+        for attempt in attempts
+            .iter()
+            .filter(|attempt| attempt.name == candidate.name)
+        {
+            match &attempt.result {
+                TrialResult::Measured { score, load, .. } => {
+                    scores.push(*score);
+                    result.status = CandidateStatus::Behind;
+                    result.load = Some(*load);
+                }
+                TrialResult::Failed { why } => result.rule_out(CandidateStatus::Failed, why),
+                TrialResult::FarAnswers { why } => {
+                    result.rule_out(CandidateStatus::FarAnswers, why)
+                }
+            }
+        }
+        result.trial_score = (!scores.is_empty()).then(|| tidy(scores.mean()));
+
+        if trial_standings(&[&candidate.name], attempts)
+            .iter()
+            .any(|standing| !standing.is_eligible)
+        {
+            result.rule_out(
+                CandidateStatus::Ineligible,
+                "in its trials, it missed the SLO or was overloaded at every load",
+            );
+        }
+        result
+    }
+
+    fn rule_out(&mut self, status: CandidateStatus, why: &str) {
+        self.status = status;
+        self.why = Some(why.to_owned());
+    }
+}

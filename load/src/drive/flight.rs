@@ -1,0 +1,204 @@
+//! A trial under way: the conversations that are out, and what has become of the others.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use paceline_protocol::{ErrorKind, Record};
+use paceline_run::BenchError;
+use paceline_run::store::Window;
+use paceline_workload::Place;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::contender::Prepared;
+use super::send::{Cancel, Sending};
+use super::supply::Ready;
+use super::trial::{Halt, Purpose, Trial};
+
+/// Without it, a closed loop on a dead engine would fill the disk with refusals.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
+
+pub(super) struct Flight {
+    pub(super) trial: Arc<Trial>,
+    pub(super) origin: Instant,
+    pub(super) started_at: Timestamp,
+    pub(super) halt: Mutex<Option<Halt>>,
+    /// Its end is the end of time until it is known.
+    pub(super) window: Mutex<Option<Window>>,
+    /// Once set, uncounted conversations send no further turn.
+    pub(super) is_draining: CancellationToken,
+    sequences: AtomicUsize,
+    pub(super) peak_sequences: AtomicUsize,
+}
+
+impl Flight {
+    pub(super) fn begin(trial: Arc<Trial>) -> Self {
+        Self {
+            is_draining: trial.stop.child_token(),
+            trial,
+            origin: Instant::now(),
+            started_at: Timestamp::now(),
+            halt: Mutex::new(None),
+            window: Mutex::new(None),
+            sequences: AtomicUsize::new(0),
+            peak_sequences: AtomicUsize::new(0),
+        }
+    }
+
+    pub(super) fn timestamp(&self, since_origin: Duration) -> Timestamp {
+        self.started_at
+            .saturating_add(since_origin)
+            .unwrap_or(self.started_at)
+    }
+
+    pub(super) fn stop(&self, halt: impl Into<Halt>) {
+        self.halt.lock().get_or_insert(halt.into());
+        self.trial.stop.cancel();
+    }
+
+    /// `due` is when its first turn should have been sent, under a schedule.
+    pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
+        let (trial, is_counted) = (&self.trial, matches!(ready.place, Place::Counted(_)));
+        let leaves = if is_counted || trial.purpose != Purpose::Measure {
+            &trial.stop
+        } else {
+            &self.is_draining
+        };
+        for (position, prepared) in ready.turns.iter().enumerate() {
+            if position > 0
+                && leaves
+                    .run_until_cancelled(tokio::time::sleep(
+                        prepared.pause.unwrap_or(trial.workload.spec.think_time),
+                    ))
+                    .await
+                    .is_none()
+            {
+                return;
+            }
+            let sent = self.origin.elapsed();
+            let start = due.filter(|_| position == 0).unwrap_or(sent);
+            let blank = |call| self.blank_record(ready, position, call, start, sent);
+            let ticket = trial.streak.lock().begin_request();
+            let records = self.send(prepared, ready.cancel, start, blank).await;
+            let worst = records
+                .iter()
+                .find(|record| record.error.is_some())
+                .unwrap_or(&records[0]);
+            self.judge(ticket, worst, is_counted);
+            let window = *self.window.lock();
+            if let Err(error) = records
+                .iter()
+                .try_for_each(|record| (trial.sink)(record, is_counted, window))
+            {
+                self.stop(error);
+            }
+            let is_endless = trial.conversations.is_none() || !is_counted;
+            if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
+                trial
+                    .stop
+                    .run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_FAILURE))
+                    .await;
+            }
+        }
+    }
+
+    /// A record for each call, of which there is at least one.
+    async fn send(
+        &self,
+        prepared: &Prepared,
+        cancel: Cancel,
+        start: Duration,
+        blank: impl Fn(usize) -> Record,
+    ) -> Vec<Record> {
+        let calls = match &prepared.calls {
+            Ok(calls) => calls,
+            Err(refusal) => {
+                let mut record = blank(0);
+                record.fail(refusal);
+                return vec![record];
+            }
+        };
+        let (trial, choices) = (
+            &self.trial,
+            prepared
+                .request
+                .as_ref()
+                .map_or(1, |request| request.choices()),
+        );
+        self.peak_sequences.fetch_max(
+            self.sequences.fetch_add(choices, Relaxed) + choices,
+            Relaxed,
+        );
+        // Its own token, so that streams do not contend for one lock.
+        let stop = trial.stop.child_token();
+        let sends = calls.iter().enumerate().map(async |(number, call)| {
+            let mut record = blank(number);
+            let sending = Sending {
+                config: &trial.config,
+                extra: &trial.workload.spec.extra,
+                prepared,
+                call,
+                cancel,
+            };
+            sending
+                .run(self.origin + start, &mut record, stop.cancelled())
+                .await;
+            record
+        });
+        let records = futures::future::join_all(sends.collect::<Vec<_>>()).await;
+        self.sequences.fetch_sub(choices, Relaxed);
+        records
+    }
+
+    fn judge(&self, ticket: u64, record: &Record, is_counted: bool) {
+        let mut streak = self.trial.streak.lock();
+        let gives_up = streak.end_request(ticket, record, is_counted);
+        if record.error_kind == Some(ErrorKind::Local) {
+            self.stop(BenchError::Failed(format!(
+                "{}. That is no failure of `{}`: raise `ulimit -n`, or lower the load",
+                record.error.as_deref().unwrap_or_default(),
+                record.backend
+            )));
+        } else if gives_up
+            || (self.trial.purpose != Purpose::Measure
+                && record.error_kind == Some(ErrorKind::Timeout)
+                && streak.is_failing())
+        {
+            self.stop(Halt::BackendFailing);
+        }
+    }
+
+    fn blank_record(
+        &self,
+        ready: &Ready,
+        position: usize,
+        call: usize,
+        start: Duration,
+        sent: Duration,
+    ) -> Record {
+        let (trial, has_turns) = (&self.trial, ready.turns.len() > 1);
+        let (kind, seq) = match ready.place {
+            Place::Counted(seq) => ("", seq),
+            Place::Uncounted(number) => ("u", number),
+        };
+        let suffix = if has_turns || call > 0 {
+            format!("-{position}.{call}")
+        } else {
+            String::new()
+        };
+        let (id, served) = (
+            format!("{}-{kind}{seq}{suffix}", trial.label),
+            &ready.turns[position].served,
+        );
+        let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
+        trial.load.stamp(&mut record);
+        (record.round, record.seq) = (Some(trial.round), Some(seq));
+        record.inputs = ready.turns[position].inputs;
+        record.turn = has_turns.then_some(position as u32);
+        record.lag_ms = Some(Record::millis(sent.saturating_sub(start)));
+        record.cached_tokens_planned = ready.turns[position].planned_cache;
+        record
+    }
+}

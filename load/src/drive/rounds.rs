@@ -1,0 +1,179 @@
+//! Decides which turns a run has: the rounds of its sweep, or those of its search.
+
+use std::ops::Range;
+
+use paceline_analysis::{Run, rounds_needed};
+use paceline_run::BenchError;
+use paceline_run::profile::{Profile, SearchRange, Shape, Step, users};
+
+use super::order::{Grouping, turns_of_round};
+use super::runner::{Runner, Turn};
+use super::search::Search;
+
+/// A backend, by its position in the plan, at a load.
+type Placement = (usize, Step);
+
+pub struct Rounds<'a> {
+    runner: Runner<'a>,
+    /// Every load so far, in the order in which it first came.
+    loads: Vec<Step>,
+}
+
+impl<'a> Rounds<'a> {
+    /// Takes all the turns of the runner's plan.
+    pub async fn run(runner: Runner<'a>) -> Result<(), BenchError> {
+        let spec = runner.plan.profile.load.clone();
+        let mut rounds = Self {
+            runner,
+            loads: spec.steps(),
+        };
+
+        if rounds.runner.plan.has_timetable() {
+            rounds.warm_up_ahead().await?;
+        }
+        if let Some(range) = spec.search {
+            for shape in spec.each_shape() {
+                rounds.search(range, shape).await?;
+            }
+        } else {
+            let placements = each_at_each(&rounds.all_backends(), &spec.steps());
+            rounds.measure(&placements, 0).await?;
+        }
+        rounds.runner.ask_for_answers_at_the_end().await
+    }
+
+    fn all_backends(&self) -> Vec<usize> {
+        (0..self.runner.plan.contenders.len()).collect()
+    }
+
+    /// A timetable leaves no room for a warm-up between turns.
+    async fn warm_up_ahead(&mut self) -> Result<(), BenchError> {
+        let Some(heaviest) = self.loads.iter().copied().max_by_key(users) else {
+            return Ok(());
+        };
+        for backend in self.all_backends() {
+            if !self.runner.plan.contenders[backend].has_command() {
+                self.runner.warm_up(backend, heaviest).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The planned rounds from `first_round` on, and then those that a precision target asks for.
+    async fn measure(
+        &mut self,
+        placements: &[Placement],
+        first_round: u32,
+    ) -> Result<(), BenchError> {
+        let Profile {
+            rounds: planned,
+            max_rounds,
+            precision,
+            ..
+        } = self.runner.plan.profile;
+        self.take_rounds(placements, first_round..planned).await?;
+
+        let Some(precision) = precision else {
+            return Ok(());
+        };
+        let run = Run::read(&self.runner.folder.path)?;
+        let needed = |&(_, load): &Placement| rounds_needed(&run, load, precision).min(max_rounds);
+        let mut open = placements.to_vec();
+        let mut done = planned;
+        loop {
+            open.retain(|placement| needed(placement) > done);
+            let Some(until) = open.iter().map(needed).min() else {
+                return Ok(());
+            };
+            self.take_rounds(&open, done..until).await?;
+            done = until;
+        }
+    }
+
+    async fn take_rounds(
+        &mut self,
+        placements: &[Placement],
+        rounds: Range<u32>,
+    ) -> Result<(), BenchError> {
+        let grouping = if self.runner.plan.starts_engines() {
+            Grouping::ByBackend
+        } else {
+            Grouping::ByLoad
+        };
+        let mut turns_left = rounds.len() * placements.len();
+        for round in rounds.clone() {
+            if !placements
+                .iter()
+                .any(|&(backend, load)| self.runner.has_turn_at(backend, load))
+            {
+                break;
+            }
+            for (backend, load) in turns_of_round(round, placements, grouping) {
+                turns_left -= 1;
+                let turn = Turn {
+                    backend,
+                    load,
+                    load_number: self.number_of(load),
+                    round,
+                    planned_rounds: rounds.end,
+                    turns_left,
+                };
+                self.runner.take(turn).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn number_of(&mut self, load: Step) -> usize {
+        if let Some(number) = self.loads.iter().position(|&known| known == load) {
+            return number;
+        }
+        self.loads.push(load);
+        self.loads.len() - 1
+    }
+
+    /// Where each round costs a start of the engine, the bisection takes one round at a load, and
+    /// only the two loads that it ends between get the others.
+    async fn search(&mut self, range: SearchRange, shape: Option<Shape>) -> Result<(), BenchError> {
+        let spec = self.runner.plan.profile.load.clone();
+        let confirms_later = self.runner.plan.starts_engines();
+        let mut search = Search::new(range, self.all_backends().len());
+        let mut confirmed = Vec::new();
+        loop {
+            while let Some((size, backends)) = search.next() {
+                let placements = each_at_each(&backends, &[spec.searched(size, shape)]);
+                if confirms_later {
+                    self.take_rounds(&placements, 0..1).await?;
+                } else {
+                    self.measure(&placements, 0).await?;
+                }
+                self.tell(&mut search, &placements)?;
+            }
+
+            let ends = search
+                .ends()
+                .map(|(backend, size)| (backend, spec.searched(size, shape)));
+            let unconfirmed: Vec<Placement> = ends.filter(|end| !confirmed.contains(end)).collect();
+            if !confirms_later || unconfirmed.is_empty() {
+                return Ok(());
+            }
+            self.measure(&unconfirmed, 1).await?;
+            self.tell(&mut search, &unconfirmed)?;
+            confirmed.extend(unconfirmed);
+        }
+    }
+
+    fn tell(&self, search: &mut Search, measured: &[Placement]) -> Result<(), BenchError> {
+        let run = Run::read(&self.runner.folder.path)?;
+        for &(backend, load) in measured {
+            let name = self.runner.plan.contenders[backend].name();
+            search.note(backend, load.size(), run.meets_slo(name, load));
+        }
+        Ok(())
+    }
+}
+
+fn each_at_each(backends: &[usize], loads: &[Step]) -> Vec<Placement> {
+    let at_each_load = |&backend: &usize| loads.iter().map(move |&load| (backend, load));
+    backends.iter().flat_map(at_each_load).collect()
+}

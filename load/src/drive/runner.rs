@@ -1,0 +1,487 @@
+//! Gives one backend one turn: starts its engine, warms it up, measures it, and writes that down.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_analysis::Flow;
+use paceline_launch::Supervisor;
+use paceline_protocol::Record;
+use paceline_run::BenchError;
+use paceline_run::metric::Count;
+use paceline_run::profile::{LoadSpec, Step, users};
+use paceline_run::store::{
+    EngineStart, FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard,
+    StoredRun, TURNS, UNCOUNTED, Window,
+};
+use paceline_workload::{RoundSeeds, Seed};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::failures::FailureStreak;
+use super::participation::{GiveUp, Participation};
+use super::plan::RunPlan;
+use super::progress::{Progress, Throughput, TurnStart};
+use super::trial::{Finished, Halt, Purpose, Sink, Trial};
+use super::{pace, warm_up};
+use crate::fidelity::AnswerCheck;
+
+/// What a job lends to the code that drives its engines.
+pub struct Context<'a> {
+    pub supervisor: &'a mut Supervisor,
+    pub progress: Arc<dyn Progress>,
+    pub stop: &'a CancellationToken,
+}
+
+impl Context<'_> {
+    pub fn reborrow(&mut self) -> Context<'_> {
+        Context {
+            supervisor: self.supervisor,
+            progress: self.progress.clone(),
+            stop: self.stop,
+        }
+    }
+}
+
+/// One backend at one load in one round.
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    /// Its position in the plan.
+    pub(super) backend: usize,
+    pub(super) load: Step,
+    /// The load's position among all of the run's, which seeds its prompts.
+    pub(super) load_number: usize,
+    pub(super) round: u32,
+    pub(super) planned_rounds: u32,
+    pub(super) turns_left: usize,
+}
+
+#[derive(Default)]
+struct BackendState {
+    participation: Participation,
+    /// The most users that it has been warmed up for, since it started.
+    warm_for_users: usize,
+    streak: Arc<Mutex<FailureStreak>>,
+    has_answered: bool,
+    /// How many refused fields have been told of.
+    refused_fields: usize,
+}
+
+pub struct Runner<'a> {
+    pub(super) plan: RunPlan,
+    pub(super) folder: Arc<Folder>,
+    context: Context<'a>,
+    answer_check: Option<AnswerCheck>,
+    /// Before the run was resumed.
+    finished_earlier: Vec<FinishedTurn>,
+    /// Makes cache salts that no other run has.
+    fresh_seed: Seed,
+    backends: Vec<BackendState>,
+    /// Skipped ones too, since this is the place in a timetable.
+    turns_passed: u64,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(plan: RunPlan, folder: Arc<Folder>, context: Context<'a>) -> Self {
+        // Shards must share their caches, and have nothing else in common that is new.
+        let fresh_seed = match plan.sharding.start_of(0) {
+            Some(start) => Seed(start.as_nanosecond() as u64),
+            None => Seed(rand::random()),
+        };
+        Self {
+            backends: plan
+                .contenders
+                .iter()
+                .map(|_| BackendState::default())
+                .collect(),
+            plan,
+            folder,
+            context,
+            answer_check: None,
+            finished_earlier: Vec::new(),
+            fresh_seed,
+            turns_passed: 0,
+        }
+    }
+
+    /// Repeats nothing that an interrupted run has finished.
+    pub fn resuming(mut self, earlier: StoredRun) -> Self {
+        for (state, contender) in self.backends.iter_mut().zip(&self.plan.contenders) {
+            state.has_answered = earlier
+                .answers
+                .iter()
+                .any(|line| line.backend == contender.name());
+        }
+        self.finished_earlier = earlier.turns;
+        self
+    }
+
+    /// Also asks each backend for its answers.
+    pub fn with_answer_check(mut self, answer_check: Option<AnswerCheck>) -> Self {
+        self.answer_check = answer_check;
+        self
+    }
+
+    pub(super) fn has_turn_at(&self, backend: usize, load: Step) -> bool {
+        self.backends[backend].participation.has_turn_at(load)
+    }
+
+    /// Takes the turn, unless it was finished earlier or its backend was given up on.
+    pub(super) async fn take(&mut self, turn: Turn) -> Result<(), BenchError> {
+        if self.was_finished_earlier(turn) {
+            self.backends[turn.backend]
+                .participation
+                .complete(turn.load);
+        } else if self.has_turn_at(turn.backend, turn.load) {
+            self.start_and_measure(turn).await?;
+        }
+        self.turns_passed += 1;
+        Ok(())
+    }
+
+    fn was_finished_earlier(&self, turn: Turn) -> bool {
+        let name = self.plan.contenders[turn.backend].name();
+        self.finished_earlier.iter().any(|finished| {
+            finished.backend == name && finished.load == turn.load && finished.round == turn.round
+        })
+    }
+
+    async fn start_and_measure(&mut self, turn: Turn) -> Result<(), BenchError> {
+        let Turn { backend, load, .. } = turn;
+        let contender = self.plan.contenders[backend].clone();
+
+        let starting = self
+            .context
+            .supervisor
+            .fresh_for(&contender.backend, load.to_string());
+        let started = self.context.stop.run_until_cancelled(starting).await;
+        match started.ok_or(BenchError::Interrupted)? {
+            Err(cause) => {
+                return self.give_up(backend, load, &cause.to_string(), GiveUp::Everything);
+            }
+            Ok(true) => self.backends[backend].warm_for_users = 0,
+            Ok(false) => {}
+        }
+
+        // A lone backend's answers are only saved for a gate, which has no use for a single round.
+        let needs_answers = self.backends.len() > 1 || turn.round > 0;
+        if needs_answers && !self.plan.has_timetable() {
+            self.ask_for_answers(backend).await?;
+        }
+        self.warm_up(backend, load).await?;
+
+        let keeps_failing = match self.measure(turn).await {
+            Ok(finished) => {
+                self.record(turn, &finished)?;
+                false
+            }
+            Err(Halt::BackendFailing) => true,
+            Err(Halt::Run(error)) => return Err(error),
+        };
+        self.note_refused_fields(backend, load)?;
+        self.check_after_failures(backend, load, keeps_failing)
+            .await
+    }
+
+    async fn measure(&self, turn: Turn) -> Result<Finished, Halt> {
+        let flow = Arc::new(Mutex::new(Flow::default()));
+        let mut trial = self.trial(turn.backend, turn.load);
+        trial.sink = self.recording_sink(flow.clone());
+        trial.round = turn.round;
+        trial.starts_at = self.plan.sharding.start_of(self.turns_passed);
+
+        let of_round = |seed: Seed| {
+            let of_load = seed.with("step", turn.load_number as u64);
+            of_load.with("round", turn.round.into())
+        };
+        trial.seeds = RoundSeeds {
+            prompts: of_round(trial.seeds.prompts),
+            fresh: of_round(self.fresh_seed),
+            stretch: turn.round.into(),
+        };
+
+        let progress = &self.context.progress;
+        progress.turn_started(&TurnStart {
+            backend: trial.contender.name().to_owned(),
+            load: turn.load.load(),
+            step: turn.load.to_string(),
+            round: turn.round + 1,
+            rounds: turn.planned_rounds,
+            conversations: trial.conversations,
+            duration: trial.spec.duration,
+            starts_in: trial.starts_in(),
+            turns_left: turn.turns_left,
+        });
+        let result = pace::run(trial).await;
+        if let Ok(finished) = &result {
+            progress.turn_measured(&throughput(*flow.lock(), finished.window));
+        }
+        progress.turn_finished();
+        result
+    }
+
+    /// Writes each record into the folder, and adds its work to `flow`.
+    fn recording_sink(&self, flow: Arc<Mutex<Flow>>) -> Arc<Sink> {
+        let folder = self.folder.clone();
+        let progress = self.context.progress.clone();
+        Arc::new(move |record: &Record, is_counted, window: Option<Window>| {
+            if is_counted || window.is_some() {
+                flow.lock().add(record, window);
+            }
+            if is_counted {
+                progress.request_finished(record);
+            }
+            folder.append(if is_counted { REQUESTS } else { UNCOUNTED }, record)
+        })
+    }
+
+    fn record(&self, turn: Turn, finished: &Finished) -> Result<(), BenchError> {
+        let line = FinishedTurn {
+            format: FORMAT,
+            backend: self.plan.contenders[turn.backend].name().to_owned(),
+            load: turn.load,
+            round: turn.round,
+            started_at: finished.started_at,
+            engine_start: self
+                .context
+                .supervisor
+                .current()
+                .map(|engine| EngineStart(engine.start_id)),
+            engine: finished.engine,
+            window: finished.window,
+            resources: finished.resources,
+        };
+        self.folder.append(TURNS, &line)
+    }
+
+    fn note_refused_fields(&mut self, backend: usize, load: Step) -> Result<(), BenchError> {
+        let omitted = self.plan.contenders[backend].served.omitted_fields();
+        if omitted.len() <= self.backends[backend].refused_fields {
+            return Ok(());
+        }
+        self.backends[backend].refused_fields = omitted.len();
+        let fields = omitted.join(", ");
+        let what = format!("refuses fields that the bench adds, and was sent none of: {fields}");
+        self.note(IncidentKind::RefusedFields, backend, load, &what)
+    }
+
+    /// Once for each backend. The baseline has the first turn of all, so its answers are there for the others.
+    async fn ask_for_answers(&mut self, backend: usize) -> Result<(), BenchError> {
+        let has_answered = std::mem::replace(&mut self.backends[backend].has_answered, true);
+        let Some(answer_check) = self.answer_check.as_mut().filter(|_| !has_answered) else {
+            return Ok(());
+        };
+        let contender = &self.plan.contenders[backend];
+        let client = contender.greedy_client(&self.plan.config);
+        let asking = async {
+            if backend == 0 {
+                let tokenizer = contender.tokenizer(&self.plan.contenders);
+                answer_check.ask_baseline(&client, tokenizer).await
+            } else {
+                answer_check.ask_other(&client).await
+            }
+        };
+        let asked = self.context.stop.run_until_cancelled(asking).await;
+        asked.ok_or(BenchError::Interrupted)?
+    }
+
+    /// For a timetable, which has room for them only when every shard's last turn is over, and for a
+    /// gate on a single round.
+    pub(super) async fn ask_for_answers_at_the_end(&mut self) -> Result<(), BenchError> {
+        let are_left_for_the_end = self.plan.has_timetable() || self.plan.profile.gate.is_some();
+        if self.answer_check.is_none() || !are_left_for_the_end {
+            return Ok(());
+        }
+        if let Some(end) = self.plan.sharding.start_of(self.turns_passed) {
+            let wait = end.duration_since(jiff::Timestamp::now());
+            let waiting = tokio::time::sleep(wait.try_into().unwrap_or_default());
+            self.context.stop.run_until_cancelled(waiting).await;
+        }
+        for backend in 0..self.backends.len() {
+            let state = &self.backends[backend];
+            if state.has_answered || state.participation.was_ever_given_up_on() {
+                continue;
+            }
+            let starting = self
+                .context
+                .supervisor
+                .switch_to(&self.plan.contenders[backend].backend);
+            let started = self.context.stop.run_until_cancelled(starting).await;
+            started.ok_or(BenchError::Interrupted)??;
+            self.ask_for_answers(backend).await?;
+        }
+        Ok(())
+    }
+
+    /// After a turn that ended in failures, finds out whether the engine is still there.
+    async fn check_after_failures(
+        &mut self,
+        backend: usize,
+        load: Step,
+        keeps_failing: bool,
+    ) -> Result<(), BenchError> {
+        let state = &mut self.backends[backend];
+        if !state.streak.lock().is_failing() {
+            state.participation.complete(load);
+            return Ok(());
+        }
+        let cause = state.streak.lock().cause();
+        let extent = if state.participation.last_turn_was_abandoned() {
+            GiveUp::UntriedLoads
+        } else {
+            GiveUp::ThisLoad
+        };
+
+        let health = self.plan.contenders[backend].backend.check_health().await;
+        if let Some(death) = self.context.supervisor.death().await {
+            // The next round starts it again, for the loads that it survived.
+            self.backends[backend].streak = Arc::default();
+            self.give_up(backend, load, &death, GiveUp::UntriedLoads)
+        } else if let Err(gone) = health {
+            self.give_up(backend, load, &gone.message, GiveUp::Everything)
+        } else if keeps_failing {
+            self.give_up(backend, load, &cause, extent)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn give_up(
+        &mut self,
+        backend: usize,
+        load: Step,
+        cause: &str,
+        extent: GiveUp,
+    ) -> Result<(), BenchError> {
+        self.backends[backend].participation.give_up(load, extent);
+        let what = match extent {
+            GiveUp::ThisLoad => format!("was given up on at {load}: {cause}"),
+            GiveUp::UntriedLoads | GiveUp::Everything => {
+                format!("was given up on from {load} on: {cause}")
+            }
+        };
+        self.note(IncidentKind::GaveUp, backend, load, &what)
+    }
+
+    fn note(
+        &self,
+        kind: IncidentKind,
+        backend: usize,
+        load: Step,
+        what: &str,
+    ) -> Result<(), BenchError> {
+        let backend = self.plan.contenders[backend].name().to_owned();
+        let message = format!("`{backend}` {what}");
+        tracing::warn!("{message}");
+        let incident = Incident {
+            format: FORMAT,
+            kind,
+            backend,
+            load,
+            message,
+        };
+        self.folder.append(INCIDENTS, &incident)
+    }
+
+    /// Does nothing for a backend that is warm enough for this load.
+    pub(super) async fn warm_up(&mut self, backend: usize, load: Step) -> Result<(), BenchError> {
+        let stated_requests = self.plan.profile.warmup;
+        let shard = self.plan.sharding.shard();
+        let own_users = users(&load).map_or(1, |all| shard.streams(all));
+
+        // A stated count is sent once, whatever the load.
+        let needed_users = if stated_requests.is_some() {
+            1
+        } else {
+            own_users
+        };
+        let state = &mut self.backends[backend];
+        let is_warm = state.warm_for_users >= needed_users;
+        if is_warm || stated_requests == Some(0) || state.streak.lock().is_stuck() {
+            return Ok(());
+        }
+        state.warm_for_users = own_users;
+
+        let load_of_batch = Step {
+            concurrency: Some(own_users),
+            shape: load.shape,
+            ..Step::default()
+        };
+        let batch = |number| self.warm_up_batch(backend, load_of_batch, number);
+        match warm_up::run(stated_requests, batch).await? {
+            Some(unsettled) => self.note(IncidentKind::StillWarming, backend, load, &unsettled),
+            None => Ok(()),
+        }
+    }
+
+    fn warm_up_batch(&self, backend: usize, load: Step, number: u64) -> Trial {
+        let trial = self.trial(backend, load);
+        let own = |seed: Seed| {
+            let of_turn = seed.with("warm-up", self.turns_passed);
+            of_turn.with("shard", trial.shard.index.into())
+        };
+        let seeds = RoundSeeds {
+            prompts: own(trial.seeds.prompts),
+            fresh: own(self.fresh_seed).with("batch", number),
+            stretch: 0,
+        };
+        Trial {
+            seeds,
+            shard: Shard::WHOLE,
+            spec: LoadSpec::default(),
+            rest: Duration::ZERO,
+            ..trial
+        }
+    }
+
+    fn trial(&self, backend: usize, load: Step) -> Trial {
+        let RunPlan {
+            profile,
+            sharding,
+            contenders,
+            workload,
+            config,
+        } = &self.plan;
+        let whole_file = workload
+            .row_count()
+            .filter(|_| profile.load.duration.is_none());
+        Trial {
+            contender: contenders[backend].clone(),
+            workload: workload.clone(),
+            config: config.clone(),
+            spec: profile.load.clone(),
+            load,
+            round: 0,
+            shard: sharding.shard(),
+            starts_at: None,
+            seeds: RoundSeeds {
+                prompts: Seed(profile.seed.unwrap_or(0)),
+                fresh: self.fresh_seed,
+                stretch: 0,
+            },
+            conversations: profile.requests(load).or(whole_file),
+            purpose: Purpose::Measure,
+            rest: if profile.rests(load) {
+                profile.workload.think_time
+            } else {
+                Duration::ZERO
+            },
+            process: self.context.supervisor.current(),
+            label: format!("t{}", self.turns_passed),
+            sink: Arc::new(|_, _, _| Ok(())),
+            streak: self.backends[backend].streak.clone(),
+            stop: self.context.stop.child_token(),
+        }
+    }
+}
+
+fn throughput(mut flow: Flow, window: Option<Window>) -> Throughput {
+    if let Some(window) = window {
+        flow.set_window(window);
+    }
+    Throughput {
+        inputs_per_s: flow.per_second(Count::Inputs),
+        requests_per_s: flow.per_second(Count::Requests),
+        prompt_tokens_per_s: flow.per_second(Count::PromptTokens),
+        output_tokens_per_s: flow.per_second(Count::OutputTokens),
+    }
+}

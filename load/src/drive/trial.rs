@@ -1,0 +1,93 @@
+//! What one backend is asked to do in one round, and what comes of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use paceline_catalog::Config;
+use paceline_launch::RunningEngine;
+use paceline_protocol::Record;
+use paceline_run::BenchError;
+use paceline_run::profile::{LoadSpec, Step, users};
+use paceline_run::store::{EngineLoad, Resources, Shard, Window};
+use paceline_workload::{RoundSeeds, Workload};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::contender::Contender;
+use super::failures::FailureStreak;
+
+/// Takes each record, whether it is counted, and the window as far as that is known.
+pub(super) type Sink =
+    dyn Fn(&Record, bool, Option<Window>) -> Result<(), BenchError> + Send + Sync;
+
+pub(super) struct Trial {
+    pub(super) contender: Arc<Contender>,
+    pub(super) workload: Arc<Workload>,
+    pub(super) config: Arc<Config>,
+    pub(super) spec: LoadSpec,
+    pub(super) load: Step,
+    pub(super) round: u32,
+    pub(super) shard: Shard,
+    pub(super) starts_at: Option<Timestamp>,
+    pub(super) seeds: RoundSeeds,
+    pub(super) conversations: Option<u64>,
+    pub(super) purpose: Purpose,
+    /// A user's pause after a conversation.
+    pub(super) rest: Duration,
+    /// If we started the engine.
+    pub(super) process: Option<RunningEngine>,
+    /// Opens the id of each record.
+    pub(super) label: String,
+    pub(super) sink: Arc<Sink>,
+    pub(super) streak: Arc<Mutex<FailureStreak>>,
+    /// This trial's own; cancelled on Ctrl-C, and when it cannot go on.
+    pub(super) stop: CancellationToken,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Measure,
+    /// Nothing is counted, and the first sign of a failing backend ends it.
+    WarmUp {
+        /// Only a conversation's first turn is sent, for at most this many tokens.
+        longest_output: Option<u32>,
+    },
+}
+
+pub(super) struct Finished {
+    pub(super) started_at: Timestamp,
+    pub(super) engine: Option<EngineLoad>,
+    pub(super) window: Option<Window>,
+    pub(super) resources: Resources,
+}
+
+/// Why a trial ended early.
+pub(super) enum Halt {
+    /// The other backends can go on.
+    BackendFailing,
+    Run(BenchError),
+}
+
+impl<E: Into<BenchError>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Self::Run(error.into())
+    }
+}
+
+impl Trial {
+    pub(super) fn starts_in(&self) -> Duration {
+        self.starts_at
+            .and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())
+            .unwrap_or_default()
+    }
+
+    pub(super) fn is_steady(&self) -> bool {
+        self.spec.is_steady(self.load)
+    }
+
+    /// This shard's users, in a closed loop.
+    pub(super) fn own_users(&self) -> Option<usize> {
+        users(&self.load).map(|all| self.shard.streams(all))
+    }
+}

@@ -1,0 +1,130 @@
+//! The overview's sentences on capacity and cost. A backend that is not eligible comes last, and says why.
+
+use indexmap::IndexMap;
+use paceline_analysis::{Capacity, Extent, Figures, Summary};
+use paceline_run::metric::{Count, Metric};
+
+use super::table::{money, paragraph};
+
+pub(crate) fn capacities(summary: &Summary) -> Option<String> {
+    let mut capacities: Vec<&Capacity> = summary.capacity.iter().collect();
+    capacities.sort_by_key(|capacity| capacity.ineligible.is_some());
+    paragraph(capacities.into_iter().map(describe))
+}
+
+fn describe(capacity: &Capacity) -> String {
+    let backend = match &capacity.ineligible {
+        Some(exclusion) => format!(
+            "✗ {} (not eligible, since {})",
+            capacity.backend, exclusion.why
+        ),
+        None => capacity.backend.clone(),
+    };
+    let subject = match capacity.shape {
+        Some(shape) => format!("At {} tokens, {backend}", String::from(shape)),
+        None => backend,
+    };
+    let mut text = format!("{subject} {}.", finding(capacity));
+    if capacity.extent == Extent::Found {
+        text += &format!(" {}", uncertainty(capacity));
+    }
+    text
+}
+
+fn finding(capacity: &Capacity) -> String {
+    let unit = if capacity.counts_users {
+        "users"
+    } else {
+        "requests/s"
+    };
+    let cost = capacity.cost_per_million_output_tokens;
+    let cost = cost.map_or(String::new(), |cost| {
+        format!(", at {} per million output tokens", money(cost))
+    });
+    let carried = match (capacity.rate, capacity.users) {
+        (Some(rate), _) => Some(format!("meets the SLOs up to {rate} {unit}{cost}")),
+        (_, Some(users)) => Some(format!("carries {users} {unit} within the SLO{cost}")),
+        (None, None) => None,
+    };
+    let missed = capacity.failed_at.unwrap_or_default();
+    let the_slos = if capacity.counts_users { "it" } else { "them" };
+    match (carried, capacity.extent) {
+        (Some(carried), Extent::Found) => format!("{carried}, and misses {the_slos} at {missed}"),
+        (Some(carried), Extent::Unfinished) => {
+            format!("{carried}, so far: the run was not finished, so its capacity is not known")
+        }
+        (Some(carried), Extent::LoadNotReached) => {
+            format!("{carried}; the bench could not put on the next load, so it may carry more")
+        }
+        (Some(carried), _) => format!("{carried}; no heavier load was tried"),
+        (None, Extent::BelowRange) => {
+            format!("misses the SLOs at {missed} {unit}, the lightest load tried")
+        }
+        (None, Extent::LoadNotReached) => {
+            "has no known capacity: the bench could not put on the lightest load".to_owned()
+        }
+        (None, _) => "has no known capacity: the run was not finished".to_owned(),
+    }
+}
+
+fn uncertainty(capacity: &Capacity) -> String {
+    match capacity.interval {
+        [Some(low), Some(high)] => format!("Every round passed at {low}, and none at {high}."),
+        [Some(low), None] => {
+            format!("Every round passed at {low}, and some at every load tried above that.")
+        }
+        [None, Some(high)] => {
+            format!("No round passed at {high}, and some failed at each lighter load.")
+        }
+        [None, None] => {
+            "The rounds are too few, or disagree too much, to say how sure that is.".to_owned()
+        }
+    }
+}
+
+/// Each backend at its cheapest load, among those at which it is eligible if it has any.
+pub(crate) fn costs(summary: &Summary) -> Option<String> {
+    let has_figure = |metric: Metric| {
+        summary
+            .results
+            .iter()
+            .any(|figures| figures.get(metric).is_some())
+    };
+    let (metric, kind) = [
+        (Count::OutputTokens, "output"),
+        (Count::PromptTokens, "input"),
+    ]
+    .map(|(count, kind)| (Metric::cost_per_million(count), kind))
+    .into_iter()
+    .find(|&(metric, _)| has_figure(metric))?;
+
+    let mut priced: Vec<(&Figures, f64)> = summary
+        .results
+        .iter()
+        .filter_map(|figures| Some((figures, figures.get(metric)?)))
+        .collect();
+    priced.sort_by(|(first, first_cost), (second, second_cost)| {
+        let rank = |figures: &Figures| (figures.load.shape, figures.ineligible.is_some());
+        rank(first)
+            .cmp(&rank(second))
+            .then(first_cost.total_cmp(second_cost))
+    });
+    let mut cheapest = IndexMap::new();
+    for (figures, cost) in priced {
+        cheapest
+            .entry((figures.load.shape, &figures.backend))
+            .or_insert_with(|| price_tag(figures, cost));
+    }
+    let tags: Vec<String> = cheapest.into_values().collect();
+    Some(format!("Per million {kind} tokens: {}.", tags.join("; ")))
+}
+
+fn price_tag(figures: &Figures, cost: f64) -> String {
+    match &figures.ineligible {
+        Some(exclusion) => format!(
+            "✗ {} is not eligible, since {}",
+            figures.backend, exclusion.why
+        ),
+        None => format!("{} {} ({})", figures.backend, money(cost), figures.load),
+    }
+}

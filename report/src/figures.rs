@@ -1,0 +1,302 @@
+//! For each load, the backends' figures side by side, and the verdicts on them.
+
+use paceline_analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Summary, Verdict};
+use paceline_run::metric::{Count, Metric, Prominence, Source};
+use paceline_run::profile::Step;
+
+use super::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
+
+pub(crate) const MARKS: &str =
+    "★ marks a clear winner, and ✗ a backend that is not eligible to win.";
+pub(crate) const TERMS: &str = "TTFT is the time to the first token, ITL the gap between tokens, and TPOT a \
+    request's mean time for each token after the first. p50 is the median.";
+pub(crate) const RATIOS: &str = "Ratios in the tables are to the first backend whose requests succeeded, with \
+    their 95% intervals. A request is exact if its prompt and output had just the lengths asked for.";
+
+/// A row that has no verdict: its label, and how a backend's figures give its text.
+type PlainRow = (&'static str, fn(&Figures) -> Option<String>);
+
+const LOAD_ROWS: [PlainRow; 5] = [
+    ("tokens/s per user", |figures| {
+        figures.output_tokens_per_s_per_user.map(number)
+    }),
+    ("offered, requests/s", |figures| {
+        figures.offered_per_s.map(number)
+    }),
+    ("in flight, mean", |figures| {
+        figures
+            .in_flight_mean
+            .filter(|_| figures.load.concurrency != Some(1))
+            .map(number)
+    }),
+    ("drafts accepted", |figures| {
+        figures.speculative_acceptance.map(percent)
+    }),
+    ("within SLOs", |figures| figures.slo_attainment.map(percent)),
+];
+
+const ENGINE_ROWS: [PlainRow; 6] = [
+    ("power, W", |figures| {
+        figures.resources.power_watts.map(number)
+    }),
+    ("CPU, cores", |figures| {
+        figures.resources.cpu_cores.map(number)
+    }),
+    ("peak memory, MiB", |figures| {
+        figures.resources.peak_memory_mib.map(number)
+    }),
+    ("time to ready, s", |figures| {
+        figures.resources.ready_s.map(number)
+    }),
+    ("engine queue, peak", |figures| {
+        figures.engine?.waiting_max.map(|peak| format!("{peak:.0}"))
+    }),
+    ("engine KV use, peak", |figures| {
+        figures.engine?.kv_use_max.map(percent)
+    }),
+];
+
+/// All that the summary has at one load.
+struct AtLoad<'a> {
+    summary: &'a Summary,
+    load: Step,
+    columns: Vec<&'a Figures>,
+    comparisons: Vec<&'a Comparison>,
+}
+
+pub(crate) fn tables(summary: &Summary) -> Vec<Table> {
+    let table = |load: Step| {
+        let at_load = AtLoad {
+            summary,
+            load,
+            columns: summary
+                .results
+                .iter()
+                .filter(|figures| figures.load == load)
+                .collect(),
+            comparisons: summary
+                .comparisons
+                .iter()
+                .filter(|comparison| comparison.load == load)
+                .collect(),
+        };
+        at_load.table()
+    };
+    summary.loads().into_iter().map(table).collect()
+}
+
+impl AtLoad<'_> {
+    fn table(&self) -> Table {
+        let names = self
+            .columns
+            .iter()
+            .map(|figures| figures.backend.clone())
+            .collect();
+        let mut table = Table::new(&self.load.to_string(), names, self.rows());
+
+        let mut leading = self.comparisons.clone();
+        leading.retain(|comparison| comparison.metric.prominence == Prominence::Headline);
+        // With more backends, the table of winners says it in fewer words.
+        if self.columns.len() <= 2 || self.summary.rankings.is_empty() {
+            let by_pair =
+                leading.chunk_by(|a, b| a.backend == b.backend && a.baseline == b.baseline);
+            table.headlines = by_pair
+                .map(|verdicts| headline(verdicts, self.summary))
+                .collect();
+        }
+        leading.retain(|comparison| comparison.has_verdict());
+        table.sentences = leading
+            .iter()
+            .map(|comparison| comparison.sentence.clone())
+            .collect();
+        table
+    }
+
+    fn rows(&self) -> Vec<Row> {
+        let plain = |(label, text): PlainRow| self.plain_row(label, text);
+        let shown = Metric::at_least(Prominence::Shown);
+        let mut rows: Vec<Row> = shown.filter_map(|metric| self.metric_row(metric)).collect();
+        rows.extend(self.prompt_rate_row());
+        rows.extend(LOAD_ROWS.into_iter().filter_map(plain));
+        rows.extend(self.cache_row());
+        rows.extend(ENGINE_ROWS.into_iter().filter_map(plain));
+        rows.extend(self.requests_row());
+        rows.extend(self.plain_row("cancelled", |figures| {
+            (figures.cancelled > 0).then(|| figures.cancelled.to_string())
+        }));
+
+        let has_failures = self.columns.iter().any(|figures| figures.failed > 0);
+        let place = if has_failures { 0 } else { rows.len() };
+        rows.insert(place, self.failures_row());
+        rows
+    }
+
+    fn plain_row(&self, label: &str, text: fn(&Figures) -> Option<String>) -> Option<Row> {
+        Row::of_texts(label, self.columns.iter().map(|figures| text(figures)))
+    }
+
+    fn prompt_rate_row(&self) -> Option<Row> {
+        let inputs = Metric::per_second(Count::Inputs);
+        let is_encoder = self
+            .columns
+            .iter()
+            .any(|figures| figures.get(inputs).is_some());
+        let label = if is_encoder {
+            "input tokens/s"
+        } else {
+            "prompt tokens/s"
+        };
+        self.plain_row(label, |figures| {
+            figures
+                .get(Metric::per_second(Count::PromptTokens))
+                .map(number)
+        })
+    }
+
+    /// Only where some backend cached more than 1% of its prompts.
+    fn cache_row(&self) -> Option<Row> {
+        self.columns
+            .iter()
+            .find(|figures| cached_share(figures) > Some(0.01))?;
+        self.plain_row("prompt cached", |figures| {
+            cached_share(figures).map(percent)
+        })
+    }
+
+    /// Live traffic has no lengths to be exact to.
+    fn requests_row(&self) -> Option<Row> {
+        if self.load == Step::default() {
+            return self.plain_row("requests", |figures| Some(figures.requests.to_string()));
+        }
+        self.plain_row("exact / requests", |figures| {
+            Some(format!("{} / {}", figures.exact, figures.requests))
+        })
+    }
+
+    fn failures_row(&self) -> Row {
+        let cell = |figures: &&Figures| match figures.failed {
+            0 => Value::text("0"),
+            failed => Value {
+                is_failure: true,
+                ..Value::text(format!("{failed} of {}", figures.requests))
+            },
+        };
+        Row {
+            label: "failed".to_owned(),
+            cells: self.columns.iter().map(cell).collect(),
+        }
+    }
+
+    fn metric_row(&self, metric: Metric) -> Option<Row> {
+        self.columns
+            .iter()
+            .find_map(|figures| figures.get(metric))?;
+        let mut judged = self.comparisons.clone();
+        judged.retain(|comparison| comparison.metric == metric && comparison.has_verdict());
+
+        let mut rankings = self.summary.rankings.iter();
+        let ranking =
+            rankings.find(|ranking| ranking.metric == metric && ranking.load == self.load);
+        let winner = match ranking {
+            Some(ranking) => ranking.winner.as_ref(),
+            None => winner_of_mirror(&judged),
+        };
+        let left_out = ranking.map_or(&[][..], |ranking| &ranking.left_out);
+        let format = if matches!(metric.source, Source::CostPerMillion(_)) {
+            money
+        } else {
+            number
+        };
+
+        let cell = |figures: &&Figures| {
+            let comparison = judged
+                .iter()
+                .find(|comparison| comparison.backend == figures.backend);
+            Value {
+                ratio: comparison.and_then(|comparison| {
+                    Some(ratio_with_interval(comparison.ratio?, comparison.interval))
+                }),
+                is_winner: winner == Some(&figures.backend),
+                is_failure: left_out
+                    .iter()
+                    .any(|absent| absent.backend == figures.backend),
+                ..Value::or_dash(figures.get(metric).map(format))
+            }
+        };
+        Some(Row {
+            label: metric.heading(),
+            cells: self.columns.iter().map(cell).collect(),
+        })
+    }
+}
+
+fn cached_share(figures: &Figures) -> Option<f64> {
+    let prompt_tokens = figures.prompt_tokens.filter(|&tokens| tokens > 0)?;
+    Some(figures.cached_tokens? as f64 / prompt_tokens as f64)
+}
+
+/// Live traffic has no ranking, only a verdict on its mirror.
+fn winner_of_mirror<'a>(judged: &[&'a Comparison]) -> Option<&'a String> {
+    match judged {
+        [only] if only.verdict == Verdict::Better => Some(&only.backend),
+        [only] if only.verdict == Verdict::Worse => Some(&only.baseline),
+        _ => None,
+    }
+}
+
+/// One backend's verdicts against the baseline, in one sentence.
+fn headline(verdicts: &[&Comparison], summary: &Summary) -> String {
+    let Comparison {
+        baseline,
+        backend,
+        load,
+        metric,
+        sentence,
+        ..
+    } = verdicts[0];
+    if !verdicts.iter().any(|comparison| comparison.has_verdict()) {
+        return sentence.replacen(&format!(" on {}:", metric.label), ":", 1);
+    }
+
+    let is_equal = format!("is equal to within {}% on", EQUAL_WITHIN * 100.0);
+    let mut clauses = Vec::new();
+    for (verdict, words) in [
+        (Verdict::Better, "is better on"),
+        (Verdict::Worse, "is worse on"),
+        (Verdict::Equal, &is_equal),
+        (Verdict::TooNoisy, "is too noisy to tell apart on"),
+        (
+            Verdict::Unfinished,
+            "has too few finished rounds for a verdict on",
+        ),
+    ] {
+        let matching = verdicts
+            .iter()
+            .filter(|comparison| comparison.verdict == verdict);
+        let metrics = list(matching.map(|comparison| metric_with_ratio(comparison)));
+        if !metrics.is_empty() {
+            clauses.push(format!("{words} {metrics}"));
+        }
+    }
+
+    let has_gain = verdicts
+        .iter()
+        .any(|comparison| comparison.verdict == Verdict::Better);
+    let price = summary
+        .fidelity_of(backend)
+        .filter(|_| has_gain)
+        .and_then(Fidelity::price);
+    clauses.extend(price.map(|price| format!("but {price}")));
+    format!(
+        "Against {baseline} ({load}), {backend} {}.",
+        clauses.join("; ")
+    )
+}
+
+fn metric_with_ratio(comparison: &Comparison) -> String {
+    let label = comparison.metric.label;
+    match (comparison.verdict, comparison.ratio) {
+        (Verdict::Better | Verdict::Worse, Some(ratio)) => format!("{label} ({ratio:.2}×)"),
+        _ => label.to_owned(),
+    }
+}

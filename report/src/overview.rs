@@ -1,0 +1,198 @@
+//! What a report leads with: who wins, by how much, with which answers, at what cost, and whether to believe it.
+
+use indexmap::{IndexMap, IndexSet};
+use paceline_analysis::{Coverage, EQUAL_WITHIN, Ranking, Run, Standing, Summary};
+use paceline_run::metric::{Count, Metric, Prominence};
+use paceline_run::profile::{Step, users};
+use serde::Serialize;
+
+use super::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph};
+use super::{answers, capacity};
+
+#[derive(Serialize)]
+pub(crate) struct Overview {
+    /// A tune's conclusion.
+    pub(crate) conclusion: Option<String>,
+    /// A row for each load, and a column for each leading metric.
+    pub(crate) winners: Option<Table>,
+    /// Labelled paragraphs.
+    pub(crate) lines: Vec<(&'static str, String)>,
+}
+
+impl Overview {
+    pub(crate) fn new(runs: &[Run], summary: &Summary) -> Self {
+        let leading: Vec<&Ranking> = summary
+            .rankings
+            .iter()
+            .filter(|ranking| is_leading(ranking.metric))
+            .collect();
+        let lines = [
+            ("Left out", left_out(&leading, summary)),
+            ("Answers", answers::overview(summary)),
+            ("Capacity", capacity::capacities(summary)),
+            ("Cost", capacity::costs(summary)),
+            ("Setup", paragraph(runs.iter().flat_map(too_few_slots))),
+            ("Intervals", coverage(runs, summary)),
+            ("Trust", trust(summary)),
+        ];
+        Self {
+            conclusion: summary.tune.as_ref().map(|tune| tune.sentence.clone()),
+            winners: winners(&leading, summary).filter(|_| summary.tune.is_none()),
+            lines: lines
+                .into_iter()
+                .filter_map(|(label, text)| Some((label, text?)))
+                .collect(),
+        }
+    }
+}
+
+fn is_leading(metric: Metric) -> bool {
+    metric.prominence == Prominence::Headline
+        || metric.counts(Count::GoodRequests)
+        || metric.counts(Count::Inputs)
+}
+
+fn winners(rankings: &[&Ranking], summary: &Summary) -> Option<Table> {
+    let mut metrics = Metric::ALL.to_vec();
+    metrics.retain(|&metric| rankings.iter().any(|ranking| ranking.metric == metric));
+    let mut loads = summary.loads();
+    loads.retain(|&load| rankings.iter().any(|ranking| ranking.load == load));
+
+    let row = |load: Step| {
+        let cell = |&metric: &Metric| {
+            let ranking = rankings
+                .iter()
+                .find(|ranking| ranking.load == load && ranking.metric == metric);
+            ranking.map_or(Value::text(NO_VALUE), |ranking| winner_cell(ranking))
+        };
+        Row {
+            label: load.to_string(),
+            cells: metrics.iter().map(cell).collect(),
+        }
+    };
+    let headings = metrics
+        .iter()
+        .map(|metric| metric.label.to_owned())
+        .collect();
+    let rows = loads.into_iter().map(row).collect();
+    (!rankings.is_empty()).then(|| Table::new("winner, against the next best", headings, rows))
+}
+
+fn winner_cell(ranking: &Ranking) -> Value {
+    let first = ranking.order.first().map_or("", String::as_str);
+    let is_about_all = ranking.tied.len() + 1 == ranking.order.len() && ranking.left_out.is_empty();
+    let among_the_best = |words: String| {
+        if is_about_all {
+            words
+        } else {
+            format!("{words}: {first}, {}", list(&ranking.tied))
+        }
+    };
+    let text = match ranking.standing {
+        Standing::Winner => {
+            let ratio = ranking.ratio.map(|ratio| format!("{ratio:.2}×"));
+            return Value {
+                is_winner: true,
+                ratio,
+                ..Value::text(first)
+            };
+        }
+        Standing::Equal => among_the_best(format!("equal within {}%", EQUAL_WITHIN * 100.0)),
+        Standing::TooNoisy => among_the_best("too noisy to tell".to_owned()),
+        Standing::Unfinished => "not finished".to_owned(),
+        Standing::Unfair => "no verdict".to_owned(),
+        Standing::OnlyOneEligible => format!("only {first}"),
+        Standing::NoneEligible => "none eligible".to_owned(),
+    };
+    Value::text(text)
+}
+
+fn left_out(rankings: &[&Ranking], summary: &Summary) -> Option<String> {
+    let mut loads_by_reason = IndexMap::<_, IndexSet<String>>::new();
+    for ranking in rankings {
+        for absent in &ranking.left_out {
+            let why = match summary.figures_of(&absent.backend, ranking.load) {
+                Some(figures) if figures.failed > 0 => {
+                    format!(
+                        "{} of its {} requests failed",
+                        figures.failed, figures.requests
+                    )
+                }
+                _ => absent.exclusion.why.to_owned(),
+            };
+            loads_by_reason
+                .entry((&absent.backend, why))
+                .or_default()
+                .insert(ranking.load.to_string());
+        }
+    }
+    let sentences = loads_by_reason
+        .iter()
+        .map(|((backend, why), loads)| format!("{backend} at {}: {why}.", list(loads)));
+    paragraph(sentences)
+}
+
+fn too_few_slots(run: &Run) -> impl Iterator<Item = String> {
+    run.backend_names().into_iter().filter_map(|name| {
+        let slots = run.facts(&name)?.reported.get("slots")?.as_u64()?;
+        let own_cells = run.cells.iter().filter(|cell| cell.backend == name);
+        let most_users = own_cells.filter_map(|cell| users(&cell.load)).max()?;
+        let are_always_busy = run.manifest.as_ref()?.profile.workload.think_time.is_zero();
+        (most_users as u64 > slots && are_always_busy).then(|| {
+            format!(
+                "{name} has {slots} slots under {most_users} users, so the rest wait in its queue."
+            )
+        })
+    })
+}
+
+/// What the intervals count, and what they cannot.
+fn coverage(runs: &[Run], summary: &Summary) -> Option<String> {
+    let with_interval = summary
+        .comparisons
+        .iter()
+        .filter(|comparison| comparison.interval.is_some());
+    let mut text = match with_interval.map(|comparison| comparison.covers).min()? {
+        Coverage::Starts | Coverage::Runs => "They count the differences between starts of each engine.",
+        Coverage::Processes if runs.iter().any(|run| run.has_rounds) => {
+            "They hold for these engine processes only, since an engine was not restarted between rounds. \
+             Another start can differ by more; give each backend a `command`, and the bench counts that too."
+        }
+        Coverage::Processes => "They hold for these engine processes only. Another start can differ by more.",
+    }
+    .to_owned();
+    if runs.len() > 1 {
+        text += " They do not count changes in the machine between these separate runs.";
+    }
+    Some(text)
+}
+
+fn trust(summary: &Summary) -> Option<String> {
+    if summary.results.is_empty() {
+        return None;
+    }
+    let kinds = |withholds_verdict: bool| {
+        let warnings = summary
+            .warnings
+            .iter()
+            .filter(|warning| warning.withholds_verdict == withholds_verdict);
+        list(
+            warnings
+                .map(|warning| keyword(warning.kind))
+                .collect::<IndexSet<_>>(),
+        )
+    };
+    let grave = kinds(true);
+    let mild = kinds(false);
+    Some(if !grave.is_empty() {
+        format!(
+            "Some verdicts are withheld, because the comparison was not fair. The warnings below say why ({grave})."
+        )
+    } else if !mild.is_empty() {
+        format!(
+            "The audit found nothing that makes the main figures unfair. Its other warnings are below ({mild})."
+        )
+    } else {
+        "The audit found no failures, and no sign of unequal work.".to_owned()
+    })
+}

@@ -1,0 +1,208 @@
+//! `report.html` and `report.md`: one set of facts through two templates, each of which escapes them.
+
+use indexmap::{IndexMap, IndexSet};
+use minijinja::{AutoEscape, Environment, Value, context};
+use paceline_analysis::{Run, Summary};
+use paceline_run::store::Job;
+use serde::Serialize;
+
+use super::chart::{self, Chart};
+use super::charts::Charts;
+use super::gate::GateSection;
+use super::overview::Overview;
+use super::table::Table;
+use super::{answers, figures, notes, plan, setup, warnings};
+
+const HTML: &str = "report.html";
+const MARKDOWN: &str = "report.md";
+
+#[derive(Serialize)]
+struct Figure {
+    title: String,
+    /// Ours, with users' text in it already escaped.
+    svg: Value,
+}
+
+/// File names and contents: the two pages, and each chart by itself.
+pub(crate) fn files(
+    runs: &[Run],
+    summary: &Summary,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
+    let entries = paceline_analysis::entries(runs);
+    let backends: Vec<String> = runs
+        .iter()
+        .flat_map(Run::backend_names)
+        .collect::<IndexSet<_>>()
+        .into_iter()
+        .collect();
+    let (charts, loads) = (
+        Charts {
+            backends: &backends,
+            entries: &entries,
+            results: &summary.results,
+        },
+        summary.loads(),
+    );
+    let mut files = Vec::new();
+    let mut draw = |charts| draw(charts, &mut files);
+    let tails: Vec<Value> = charts
+        .by_percentile(&loads)
+        .into_iter()
+        .map(|(load, charts)| context!(load => load.to_string(), figures => draw(charts)))
+        .collect();
+    let failures = entries.iter().flat_map(|entry| {
+        let (backend, load) = (&entry.cell.backend, entry.cell.load.to_string());
+        entry
+            .cell
+            .failures
+            .iter()
+            .take(20)
+            .map(move |(cause, (count, message))| context!(backend, load, cause, count, message))
+    });
+    let colours: IndexMap<&String, String> =
+        backends.iter().zip((0..).map(chart::colour)).collect();
+    let facts = context! {
+        backends,
+        colours,
+        grids => figures::tables(summary),
+        answers => answers::table(summary),
+        answers_legend => answers::LEGEND,
+        prices => draw(charts.speed_against_distance(summary)),
+        overview => Overview::new(runs, summary),
+        candidates => summary.tune.as_ref().map(setup::candidates),
+        settings => setup::settings(runs),
+        legends => context!(marks => figures::MARKS, terms => figures::TERMS, ratios => figures::RATIOS),
+        warnings => warnings::grouped(&summary.warnings),
+        notes => notes::closing_notes(runs, summary),
+        gate => summary.gate.as_ref().map(GateSection::new),
+        tails,
+        sweeps => if entries.len() > 1 { draw(charts.sweeps(&loads)) } else { Vec::new() },
+        requests => draw(charts.requests()),
+        failures => failures.collect::<Vec<_>>(),
+        runs => runs.iter().map(describe).collect::<Vec<_>>(),
+    };
+
+    render(&facts, files)
+}
+
+/// Of a folder of runs: for each workload and load, its title, table and charts.
+pub(crate) fn trend_files(
+    sections: Vec<(String, Table, Vec<Chart>)>,
+    notes: Vec<String>,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
+    let mut files = Vec::new();
+    let section =
+        |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
+    let trend = Vec::from_iter(sections.into_iter().map(section));
+    render(&context!(trend, notes, colours => context!()), files)
+}
+
+/// Each is also a file by itself.
+fn draw(charts: Vec<Chart>, files: &mut Vec<(String, String)>) -> Vec<Figure> {
+    let drawn = charts
+        .into_iter()
+        .filter_map(|chart| Some((chart.to_svg()?, chart)));
+    let figures = drawn.map(|(svg, chart)| {
+        files.push((format!("charts/{}.svg", chart.name), svg.clone()));
+        Figure {
+            title: chart.title,
+            svg: Value::from_safe_string(svg),
+        }
+    });
+    figures.collect()
+}
+
+fn render(
+    facts: &Value,
+    mut files: Vec<(String, String)>,
+) -> Result<Vec<(String, String)>, minijinja::Error> {
+    let mut templates = Environment::new();
+    templates.set_trim_blocks(true);
+    templates.set_auto_escape_callback(|name| {
+        if name == HTML {
+            AutoEscape::Html
+        } else {
+            AutoEscape::None
+        }
+    });
+    templates.add_filter("text", markdown_text);
+    for (name, source) in [
+        (HTML, include_str!("report.html.jinja")),
+        (MARKDOWN, include_str!("report.md.jinja")),
+    ] {
+        files.push((
+            name.to_owned(),
+            templates.render_named_str(name, source, facts)? + "\n",
+        ));
+    }
+    Ok(files)
+}
+
+fn describe(run: &Run) -> Value {
+    let Some(manifest) = &run.manifest else {
+        return context!(label => run.label);
+    };
+    // The profile has the names as they were, before any renaming for this report.
+    let targets = manifest
+        .profile
+        .backends
+        .iter()
+        .zip(&manifest.backends)
+        .map(|(name, backend)| match manifest.through_gateway {
+            true => ["--gateway".to_owned(), backend.url.clone()],
+            false => ["--backend".to_owned(), format!("{name}={}", backend.url)],
+        });
+    let model = manifest
+        .profile
+        .model
+        .iter()
+        .map(|model| ["--model".to_owned(), model.clone()]);
+    let targets = match manifest.arguments.clone() {
+        stored if stored.is_empty() => targets
+            .chain(model)
+            .collect::<IndexSet<_>>()
+            .into_iter()
+            .flatten()
+            .collect(),
+        stored => stored,
+    };
+    let profile = std::path::absolute(&run.label)
+        .unwrap_or_default()
+        .join("profile.toml")
+        .display()
+        .to_string();
+    let positions = manifest.profile.fidelity.positions.to_string();
+    let job = match manifest.job {
+        Job::Bench => vec!["bench", &profile],
+        Job::Tune => vec!["tune", &profile],
+        Job::Verify => vec!["verify", "--positions", &positions],
+    };
+    let words = ["paceline"]
+        .into_iter()
+        .chain(job)
+        .chain(targets.iter().map(String::as_str));
+    context! {
+        label => run.label,
+        manifest,
+        date => manifest.started_at.strftime("%Y-%m-%d %H:%M UTC").to_string(),
+        workload => if manifest.job == Job::Verify { "A comparison of answers".to_owned() } else { plan::workload(&manifest.profile) },
+        profile => toml::to_string(&manifest.profile).unwrap_or_default(),
+        command => shlex::try_join(words).unwrap_or_default(),
+    }
+}
+
+/// Keeps a name or a message from becoming markup, a link, a mention or another table cell.
+fn markdown_text(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match character {
+            '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '#' | '!' | '$' => {
+                escaped.extend(['\\', character])
+            }
+            '@' => escaped.push_str("@\u{2060}"),
+            _ if character.is_control() => escaped.push(' '),
+            _ => escaped.push(character),
+        }
+    }
+    escaped
+}

@@ -1,0 +1,97 @@
+//! What was compared: each engine's settings side by side, and a tune's candidates.
+
+use indexmap::{IndexMap, IndexSet};
+use paceline_analysis::{CandidateStatus, Run, Tuning};
+use paceline_run::store::BackendFacts;
+
+use super::table::{Row, Table, Value, keyword, number};
+
+/// `None` where no engine told of itself and nothing was varied.
+pub(crate) fn settings(runs: &[Run]) -> Option<Table> {
+    let all = Vec::from_iter(
+        runs.iter()
+            .flat_map(|run| &run.manifest)
+            .flat_map(|manifest| &manifest.backends),
+    );
+    all.iter()
+        .find(|facts| !facts.settings.is_empty() || !facts.reported.is_empty())?;
+    let columns = Vec::from_iter(all.iter().map(|facts| described(facts)));
+    let labels: IndexSet<&String> = columns.iter().flat_map(IndexMap::keys).collect();
+    let row = |label: &String| Row {
+        label: label.clone(),
+        cells: columns
+            .iter()
+            .map(|column| Value::or_dash(column.get(label).cloned()))
+            .collect(),
+    };
+    Some(Table::new(
+        "what was compared",
+        all.iter().map(|facts| facts.name.clone()).collect(),
+        labels.into_iter().map(row).collect(),
+    ))
+}
+
+fn described(facts: &BackendFacts) -> IndexMap<String, String> {
+    let engine = facts
+        .version
+        .as_ref()
+        .map_or(facts.engine.clone(), |version| {
+            format!("{} {version}", facts.engine)
+        });
+    let known = [
+        ("engine", Some(engine)),
+        ("context", facts.context.map(|tokens| tokens.to_string())),
+    ];
+    let told = facts.reported.iter().map(|(name, value)| {
+        (
+            name.clone(),
+            value.as_str().map_or(value.to_string(), str::to_owned),
+        )
+    });
+    let varied = facts.settings.iter().map(|(name, value)| {
+        (
+            format!("{{{name}}}"),
+            value.as_str().map_or(value.to_string(), str::to_owned),
+        )
+    });
+    known
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .chain(told)
+        .chain(varied)
+        .collect()
+}
+
+/// The best first.
+pub(crate) fn candidates(tuning: &Tuning) -> Table {
+    let mut results: Vec<_> = tuning.candidates.iter().collect();
+    results.sort_by(|first, second| {
+        let by_score = second
+            .trial_score
+            .unwrap_or(0.0)
+            .total_cmp(&first.trial_score.unwrap_or(0.0));
+        first.status.cmp(&second.status).then(by_score)
+    });
+
+    let title = format!("candidate, by {}", tuning.objective);
+    let headings = ["outcome", "short trials", "final rounds"].map(str::to_owned);
+    let mut table = Table::new(&title, headings.into(), Vec::new());
+    for result in results {
+        let name = &result.candidate.name;
+        let status = Value {
+            is_winner: result.status == CandidateStatus::Winner,
+            is_failure: result.why.is_some(),
+            ..Value::text(keyword(result.status).replace('-', " "))
+        };
+        let score = |score: Option<f64>| Value::or_dash(score.map(number));
+        let cells = vec![status, score(result.trial_score), score(result.final_score)];
+        table.rows.push(Row {
+            label: name.clone(),
+            cells,
+        });
+        table
+            .notes
+            .extend(result.why.as_ref().map(|why| format!("{name}: {why}")));
+    }
+    table
+}

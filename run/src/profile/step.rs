@@ -1,0 +1,117 @@
+//! One point of a sweep: a load, and perhaps the lengths that go with it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use paceline_protocol::{Load, Record};
+use serde::{Deserialize, Serialize};
+
+use super::MAX_TOKENS;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Shape>,
+}
+
+impl Step {
+    pub fn of(record: &Record) -> Self {
+        let Load {
+            concurrency,
+            rate,
+            replay,
+        } = record.load.unwrap_or_default();
+        Self {
+            concurrency,
+            rate,
+            replay,
+            shape: record
+                .shape
+                .map(|[prompt, output]| Shape { prompt, output }),
+        }
+    }
+
+    pub fn stamp(self, record: &mut Record) {
+        (record.load, record.shape) = (
+            Some(self.load()),
+            self.shape.map(|shape| [shape.prompt, shape.output]),
+        );
+    }
+
+    pub fn load(self) -> Load {
+        Load {
+            concurrency: self.concurrency,
+            rate: self.rate,
+            replay: self.replay,
+        }
+    }
+
+    /// Its rate, its speed of replay, or its users.
+    pub fn size(self) -> f64 {
+        self.rate
+            .or(self.replay)
+            .or(self.concurrency.map(|users| users as f64))
+            .unwrap_or(0.0)
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.load().fmt(f)?;
+        self.shape.map_or(Ok(()), |shape| {
+            write!(f, ", {} tokens", String::from(shape))
+        })
+    }
+}
+
+/// Written as `PROMPT:OUTPUT`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Shape {
+    pub(crate) prompt: u32,
+    pub(crate) output: u32,
+}
+
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let length = |text: &str| {
+            text.trim()
+                .parse()
+                .ok()
+                .filter(|tokens| (1..=MAX_TOKENS).contains(tokens))
+        };
+        let read = text
+            .split_once([':', 'x', 'X', '/'])
+            .and_then(|(prompt, output)| {
+                Some(Self {
+                    prompt: length(prompt)?,
+                    output: length(output)?,
+                })
+            });
+        read.ok_or_else(|| {
+            format!("a shape is PROMPT:OUTPUT, such as 2048:256, each from 1 to {MAX_TOKENS}")
+        })
+    }
+}
+
+impl TryFrom<String> for Shape {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Shape> for String {
+    fn from(shape: Shape) -> Self {
+        format!("{}:{}", shape.prompt, shape.output)
+    }
+}

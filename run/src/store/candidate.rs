@@ -1,0 +1,44 @@
+//! What a tune tried, and what it decided on the way.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::profile::Step;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Candidate {
+    pub name: String,
+    pub backend: String,
+    pub settings: IndexMap<String, toml::Value>,
+}
+
+/// A line of `candidates.jsonl`: one candidate's part in one stage of the search.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub format: u32,
+    pub name: String,
+    pub stage: u32,
+    /// With its start.
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub result: TrialResult,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "outcome", rename_all = "kebab-case")]
+pub enum TrialResult {
+    /// At the load that suited it best.
+    Measured {
+        score: f64,
+        load: Step,
+        /// It missed the SLO or was overloaded, even there.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_ineligible: bool,
+    },
+    Failed {
+        why: String,
+    },
+    FarAnswers {
+        why: String,
+    },
+}

@@ -1,0 +1,193 @@
+//! What a run says of itself.
+
+use std::fs;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use jiff::Timestamp;
+use paceline_catalog::Price;
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use super::{Candidate, Shard};
+use crate::profile::Profile;
+
+pub const FORMAT: u32 = 1;
+
+/// `run.json`: all that is needed to judge and repeat a run. No keys, and no commands, which may hold keys.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub paceline: String,
+    #[serde(default)]
+    pub job: Job,
+    pub started_at: Timestamp,
+    /// Equal for runs of the same workload and schedule, whatever their seeds.
+    pub fingerprint: String,
+    pub profile: Profile,
+    pub backends: Vec<BackendFacts>,
+    /// All that a tune chose among. `backends` has its finalists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Candidate>,
+    /// The arguments that said which backends there are.
+    #[serde(default)]
+    pub arguments: Vec<String>,
+    /// By backend: a hash of its `command`, or of a bundled engine's settings. A resumed run must match it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launch_digests: Option<IndexMap<String, String>>,
+    pub through_gateway: bool,
+    pub hardware: Hardware,
+    pub skipped_rows: u64,
+    /// Whether a file's own text is sent more than once.
+    pub repeats_prompts: bool,
+    /// What became of the prefix caches, where a file's own text was sent.
+    pub cache_use: Option<CacheUse>,
+    /// Between a conversation's turns, where a file has delays of its own.
+    #[serde(
+        default,
+        with = "humantime_serde",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub mean_pause: Option<Duration>,
+    pub shard: Shard,
+    /// Of a shard's machine, ahead of the first backend that tells its time.
+    pub clock_offset_ms: Option<f64>,
+}
+
+impl Manifest {
+    /// Of a job that has begun just now on this machine, with no workload yet.
+    pub fn new(
+        job: Job,
+        profile: Profile,
+        backends: Vec<BackendFacts>,
+        through_gateway: bool,
+    ) -> Self {
+        Self {
+            format: FORMAT,
+            paceline: env!("CARGO_PKG_VERSION").to_owned(),
+            job,
+            started_at: Timestamp::now(),
+            fingerprint: String::new(),
+            profile,
+            backends,
+            candidates: Vec::new(),
+            arguments: Vec::new(),
+            launch_digests: None,
+            through_gateway,
+            hardware: Hardware::here(),
+            skipped_rows: 0,
+            repeats_prompts: false,
+            cache_use: None,
+            mean_pause: None,
+            shard: Shard::WHOLE,
+            clock_offset_ms: None,
+        }
+    }
+}
+
+/// The command that made a folder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Job {
+    #[default]
+    Bench,
+    Verify,
+    Tune,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CacheUse {
+    /// The rows share nothing, so there is nothing to keep.
+    Unneeded,
+    /// The rows share text, and no request could reuse it.
+    Off,
+    /// What the rows share could be reused within a round.
+    WithinRounds,
+    /// The same, with a mark before each prompt, for an engine that takes no salt.
+    WithinMarkedRounds,
+    Untouched,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BackendFacts {
+    pub name: String,
+    pub url: String,
+    pub engine: String,
+    pub version: Option<String>,
+    pub model: String,
+    pub upstream_model: String,
+    pub prompts: String,
+    pub context: Option<u32>,
+    pub vocabulary: Option<u32>,
+    pub parameters: Option<u64>,
+    pub ignores_eos_setting: bool,
+    pub always_caches: bool,
+    /// The name of its table in the config, where that has `vary`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant_of: Option<String>,
+    /// Its values of `vary`.
+    #[serde(default)]
+    pub settings: IndexMap<String, toml::Value>,
+    /// What the engine told of itself.
+    #[serde(default)]
+    pub reported: IndexMap<String, serde_json::Value>,
+    pub cost_per_hour: Option<f64>,
+    pub price: Option<Price>,
+}
+
+impl BackendFacts {
+    /// As far as what it tells of itself shows.
+    pub fn is_same_engine_as(&self, other: &Self) -> bool {
+        self.engine == other.engine
+            && self.version == other.version
+            && self.upstream_model == other.upstream_model
+            && self.context == other.context
+            && self.parameters == other.parameters
+            && self.reported == other.reported
+    }
+
+    pub fn has_cost(&self) -> bool {
+        self.cost_per_hour > Some(0.0) || self.price.is_some()
+    }
+}
+
+/// Of the machine that ran the bench, which need not be the engines'.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Hardware {
+    pub(crate) os: Option<String>,
+    pub(crate) cpu: Option<String>,
+    pub(crate) cores: usize,
+    pub(crate) memory_gib: f64,
+    pub(crate) gpus: Vec<String>,
+}
+
+impl Hardware {
+    fn here() -> Self {
+        let system = System::new_with_specifics(
+            RefreshKind::nothing()
+                .with_cpu(CpuRefreshKind::nothing())
+                .with_memory(MemoryRefreshKind::nothing().with_ram()),
+        );
+        let cards = fs::read_dir("/proc/driver/nvidia/gpus")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let gpus = cards.filter_map(|card| {
+            let facts = fs::read_to_string(card.path().join("information")).ok()?;
+            facts
+                .lines()
+                .find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
+        });
+        Self {
+            os: System::long_os_version(),
+            cpu: system
+                .cpus()
+                .first()
+                .map(|cpu| cpu.brand().trim().to_owned()),
+            cores: system.cpus().len(),
+            memory_gib: (system.total_memory() as f64 / f64::from(1 << 30) * 10.0).round() / 10.0,
+            gpus: gpus.collect(),
+        }
+    }
+}

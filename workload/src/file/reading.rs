@@ -1,0 +1,203 @@
+//! How a file was read, in words, so that a misreading shows before any load is sent.
+
+use std::collections::HashSet;
+
+use paceline_run::profile::WorkloadSpec;
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Content, DataFile};
+use crate::literal::BYTES_PER_TOKEN;
+use crate::sharing::BLOCK_BYTES;
+
+/// The share of prefix is taken over this many rows.
+const SAMPLE_ROWS: usize = 10_000;
+const SHORT_CHARACTERS: usize = 100;
+
+impl DataFile {
+    /// Holds none of the file's text.
+    pub fn in_one_line(&self, spec: &WorkloadSpec) -> String {
+        let span = self
+            .span()
+            .map_or(String::new(), |span| format!("; {span}"));
+        format!(
+            "{}: {}; {}, to {}{span}",
+            self.name,
+            self.size(),
+            self.layout,
+            self.endpoints(spec)
+        )
+    }
+
+    /// Labelled lines, for a dry run.
+    pub fn in_detail(&self, spec: &WorkloadSpec) -> Vec<(&'static str, Option<String>)> {
+        let listed =
+            |names: &[String]| (!names.is_empty()).then(|| format!("{:.200}", names.join(", ")));
+        vec![
+            (
+                "file",
+                Some(format!(
+                    "{}, and {} empty or failed ones left out",
+                    self.size(),
+                    self.empty_rows
+                )),
+            ),
+            ("layout", Some(self.layout.clone())),
+            ("not sent", listed(&self.unused_columns)),
+            ("endpoint", Some(self.endpoints(spec))),
+            (
+                "models",
+                listed(&self.models).filter(|_| self.models.len() > 1),
+            ),
+            ("first", self.first_request(spec)),
+            ("lengths", Some(self.lengths(spec))),
+            ("span", self.span()),
+            ("prefix", Some(self.shared_prefix())),
+        ]
+    }
+
+    fn size(&self) -> String {
+        match (self.rows.len() as u64, self.unread_rows) {
+            (read, 0) => format!("{}, {read} rows", self.format),
+            (read, unread) => {
+                format!(
+                    "{}, {} rows, of which the first {read} are used",
+                    self.format,
+                    read + unread
+                )
+            }
+        }
+    }
+
+    fn span(&self) -> Option<String> {
+        self.span
+            .map(|span| format!("{:.3} s from first to last", span.as_secs_f64()))
+    }
+
+    fn endpoints(&self, spec: &WorkloadSpec) -> String {
+        let paths = self.rows.iter().map(|row| match &row.content {
+            Content::Literal(literal) => literal.script.endpoint(spec).path(),
+            Content::Sizes(_) => spec.default_endpoint().path(),
+        });
+        Vec::from_iter(paths.collect::<indexmap::IndexSet<_>>()).join(", ")
+    }
+
+    fn first_request(&self, spec: &WorkloadSpec) -> Option<String> {
+        let Content::Literal(literal) = &self.rows[0].content else {
+            return None;
+        };
+        let mut body = serde_json::to_value(literal.body(0, spec, None).1).ok()?;
+        shorten(&mut body);
+        Some(format!("{:.600}", body.to_string()))
+    }
+
+    fn lengths(&self, spec: &WorkloadSpec) -> String {
+        let estimate = |bytes: usize| bytes.div_ceil(BYTES_PER_TOKEN) as u32;
+        let (mut prompts, mut outputs, mut turns, mut has_text) =
+            (Vec::new(), Vec::new(), Vec::new(), false);
+        for row in &self.rows {
+            let own = Some(row.output).filter(|&length| length > 0);
+            match &row.content {
+                Content::Sizes(sizes) => {
+                    prompts.push(sizes.prompt);
+                    outputs.extend(own);
+                }
+                Content::Literal(literal) => {
+                    has_text = true;
+                    prompts.push(
+                        literal
+                            .script
+                            .id_count()
+                            .unwrap_or_else(|| estimate(literal.script.leading_text().len())),
+                    );
+                    let reply = || literal.script.reply(0).map(|reply| estimate(reply.len()));
+                    outputs.extend(literal.script.stated_output(0).or(own).or_else(reply));
+                    turns.push(literal.turn_count() as u32);
+                }
+            }
+        }
+        let outputs = spread(outputs)
+            .filter(|_| spec.output_tokens.is_none())
+            .unwrap_or(spec.output_lengths().to_string());
+        let generates = self.rows.iter().any(|row| match &row.content {
+            Content::Literal(literal) => literal.script.endpoint(spec).generates(),
+            Content::Sizes(_) => spec.default_endpoint().generates(),
+        });
+        let parts = [
+            spread(prompts).map(|tokens| format!("prompts of {tokens} tokens")),
+            generates.then(|| format!("outputs of {outputs}")),
+            spread(turns)
+                .filter(|turns| turns != "1")
+                .map(|turns| format!("{turns} turns")),
+            has_text.then(|| {
+                format!("text is taken as {BYTES_PER_TOKEN} bytes a token until a run counts it")
+            }),
+        ];
+        Vec::from_iter(parts.into_iter().flatten()).join("; ")
+    }
+
+    /// What a cache without limit would spare, over each row's first request.
+    fn shared_prefix(&self) -> String {
+        let (mut seen, mut shared, mut all) = (HashSet::new(), 0, 0);
+        for row in self.rows.iter().take(SAMPLE_ROWS) {
+            let mut hits = |blocks: &mut dyn Iterator<Item = &[u8]>| {
+                let prefixes = blocks.scan(0, |hash, block| {
+                    *hash = xxh3_64_with_seed(block, *hash);
+                    Some(*hash)
+                });
+                prefixes.filter(|&prefix| !seen.insert(prefix)).count()
+            };
+            let (length, found) = match &row.content {
+                Content::Sizes(sizes) => {
+                    let hashes = Vec::from_iter(sizes.blocks.iter().map(|hash| hash.to_le_bytes()));
+                    (
+                        sizes.prompt as usize,
+                        hits(&mut hashes.iter().map(|hash| &hash[..]))
+                            * sizes.block_tokens as usize,
+                    )
+                }
+                Content::Literal(literal) => {
+                    let text = literal.script.leading_text();
+                    (
+                        text.len(),
+                        hits(&mut text.as_bytes().chunks(BLOCK_BYTES)) * BLOCK_BYTES,
+                    )
+                }
+            };
+            (shared, all) = (shared + found.min(length), all + length);
+        }
+        let blocks = self.block_tokens.map_or(String::new(), |tokens| {
+            format!(", in blocks of {tokens} tokens")
+        });
+        format!(
+            "{:.1}% of the prompts' length repeats the start of an earlier one{blocks}",
+            100.0 * shared as f64 / all.max(1) as f64
+        )
+    }
+}
+
+fn spread(mut values: Vec<u32>) -> Option<String> {
+    values.sort_unstable();
+    let (least, most) = (values.first()?, values.last()?);
+    Some(if least == most {
+        least.to_string()
+    } else {
+        format!("{least} to {most} (median {})", values[values.len() / 2])
+    })
+}
+
+fn shorten(value: &mut Value) {
+    match value {
+        Value::String(text) if text.chars().nth(SHORT_CHARACTERS).is_some() => {
+            *text = format!("{text:.SHORT_CHARACTERS$}…")
+        }
+        Value::Array(items) => {
+            if items.len() > 8 {
+                items.splice(8.., ["…".into()]);
+            }
+            items.iter_mut().for_each(shorten);
+        }
+        Value::Object(members) => members.values_mut().for_each(shorten),
+        _ => {}
+    }
+}

@@ -1,0 +1,420 @@
+//! What one row asks of an engine: a request as written, a dataset's prompt, a conversation, or only lengths.
+
+use std::time::Duration;
+
+use paceline_protocol::Endpoint;
+use paceline_run::profile::Api;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
+use super::{Content, Rows, Sizes, chat};
+use crate::literal::{self, Exchange, Script};
+use crate::{Fields, raw};
+
+const CAPTURE_FORMAT: u32 = 1;
+/// In order of precedence.
+const OUTPUT_KEYS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
+/// The bench's to set.
+const NOT_SENT: [&str; 3] = ["model", "stream", "stream_options"];
+
+impl Rows<'_> {
+    pub(super) fn read_json(&mut self, line: u32, text: &str) -> Result<(), String> {
+        let invalid = |error: serde_json::Error| {
+            format!(
+                "is not valid JSON at column {}; each line must hold one whole row",
+                error.column()
+            )
+        };
+        if !text.starts_with('{') {
+            return self.read_prompt(line, serde_json::from_str(text).map_err(invalid)?);
+        }
+        let members: Members = serde_json::from_str(text).map_err(invalid)?;
+        let row = self.columns.read(&members, self.spec.column.as_deref());
+        if let Some(cell) = row
+            .get(Role::Unsendable)
+            .filter(|cell| !is_blank(cell.value))
+        {
+            return Err(format!(
+                "`{}` would change the work, and the bench sends only text and images",
+                cell.name
+            ));
+        }
+        let mut output = row.count(Role::OutputLength)?;
+        let content = match row
+            .get(Role::Body)
+            .filter(|cell| cell.value.get().starts_with('{'))
+        {
+            Some(body) => Some(self.as_written(&row, body, &mut output)?.into()),
+            None => self.of_dataset(&row, output)?,
+        };
+        let content = match content {
+            Some(content) if self.joins_session(&row, &content, output)? => return Ok(()),
+            Some(content) => content,
+            None => {
+                self.empty += 1;
+                return Ok(());
+            }
+        };
+        let at = row.get(Role::Time).map(|cell| {
+            self.clock
+                .read_json(cell, members.contains_key("parent_chat_id"))
+        });
+        self.push(line, content, output.unwrap_or(0), at)
+    }
+
+    pub(super) fn read_prompt(&mut self, line: u32, prompt: Box<RawValue>) -> Result<(), String> {
+        self.note_layout(|| "a prompt each".to_owned());
+        let script = Script::request(
+            Fields::from([("prompt".to_owned(), prompt)]),
+            None,
+            self.spec,
+        );
+        self.push(line, checked(script)?.into(), 0, None)
+    }
+
+    /// A line of a capture, or of the batch API.
+    fn as_written(
+        &mut self,
+        row: &Cells,
+        body: Cell,
+        output: &mut Option<u32>,
+    ) -> Result<Script, String> {
+        if row.count(Role::Format)? > Some(CAPTURE_FORMAT) {
+            return Err("was captured by a newer Paceline".to_owned());
+        }
+        let known = |url: String| {
+            Endpoint::from_path(&url).ok_or(format!("the bench cannot send to {url:.80}"))
+        };
+        let endpoint = row.text(Role::Url).map(known).transpose()?;
+        let members: Members = body.parse("an object")?;
+        let cells = self.columns.read(&members, None);
+        *output = output.map_or_else(
+            || cells.count(Role::OutputLength),
+            |length| Ok(Some(length)),
+        )?;
+        self.columns.unused.clear();
+        self.note_layout(|| "requests, sent as written".to_owned());
+        let sent = cells.0.iter().filter(|cell| {
+            !NOT_SENT
+                .iter()
+                .chain(&OUTPUT_KEYS)
+                .any(|key| cell.name == *key)
+        });
+        let mut fields: Fields = sent
+            .map(|cell| (cell.name.to_owned(), cell.value.to_owned()))
+            .collect();
+        if !fields.contains_key("messages")
+            && let Some(prompt) = fields.shift_remove("prompt")
+        {
+            fields.insert("prompt".to_owned(), prompt);
+        }
+        let mut script = checked(Script::request(fields, endpoint, self.spec))?;
+        if let (Script::Request { model, .. }, Some(name)) = (&mut script, cells.text(Role::Model))
+        {
+            *model = Some(self.models.insert_full(name).0);
+        }
+        Ok(script)
+    }
+
+    /// `None` for a row with nothing to send.
+    fn of_dataset(&mut self, row: &Cells, output: Option<u32>) -> Result<Option<Content>, String> {
+        let Some(main) = main_column(row, self.spec.column.as_deref())? else {
+            return self.of_trace(row, output);
+        };
+        let (images, text) = (self.images.of_row(row)?, main.value.get());
+        let is_list = text
+            .strip_prefix('[')
+            .is_some_and(|rest| rest.trim_start().starts_with('{'));
+        let script = match main.role {
+            Role::Turns => chat::turns(main, row, images, self)?,
+            Role::Conversation => chat::share_gpt(main, images)?,
+            _ if is_list && text.contains("\"from\"") && !text.contains("\"role\"") => {
+                chat::share_gpt(main, images)?
+            }
+            _ if is_list || main.role == Role::Messages => {
+                Some(checked(chat::messages(main, row, images, self)?)?)
+            }
+            _ => {
+                return Ok(self
+                    .of_prompt(row, main, images)?
+                    .map(checked)
+                    .transpose()?
+                    .map(Content::from));
+            }
+        };
+        self.note_layout(|| format!("conversations in `{}`", main.name));
+        Ok(script.map(Content::from))
+    }
+
+    fn of_prompt(
+        &mut self,
+        row: &Cells,
+        main: Cell,
+        images: Vec<String>,
+    ) -> Result<Option<Script>, String> {
+        let (mut body, answer) = (request_fields(row), row.text(Role::Answer));
+        if let Some(documents) = row.get(Role::Documents) {
+            self.note_layout(|| format!("`{}` to rank against `{}`", documents.name, main.name));
+            body.extend(
+                [("query", main), ("documents", documents)]
+                    .map(|(key, cell)| (key.to_owned(), cell.value.to_owned())),
+            );
+            return Ok(Some(Script::request(
+                body,
+                Some(Endpoint::Rerank),
+                self.spec,
+            )));
+        }
+        let is_dataset = [Role::Answer, Role::Context, Role::OutputLength]
+            .iter()
+            .any(|&role| row.get(role).is_some());
+        if main.role == Role::Input
+            && !is_dataset
+            && matches!(self.spec.endpoint, None | Some(Api::Embeddings))
+        {
+            self.note_layout(|| format!("texts to embed in `{}`", main.name));
+            body.insert("input".to_owned(), main.value.to_owned());
+            return Ok(Some(Script::request(body, None, self.spec)));
+        }
+        let has_parts = matches!(main.role, Role::Question | Role::Input);
+        let is_part = |cell: &Cell| {
+            has_parts
+                && cell.role != main.role
+                && matches!(cell.role, Role::Context | Role::Input | Role::Choices)
+        };
+        self.note_layout(|| {
+            let used = row
+                .0
+                .iter()
+                .filter(|cell| is_part(cell) || matches!(cell.role, Role::System | Role::Images));
+            let names = Vec::from_iter(
+                [&main]
+                    .into_iter()
+                    .chain(used)
+                    .map(|cell| format!("`{}`", cell.name)),
+            );
+            let length = row
+                .get(Role::OutputLength)
+                .or(row.get(Role::Answer).filter(|_| answer.is_some()));
+            let length = length.map_or(String::new(), |cell| {
+                format!(", and the output's length from `{}`", cell.name)
+            });
+            format!("prompts from {}{length}", names.join(" and "))
+        });
+        let prompt = match main.text() {
+            Some(text) if has_parts => raw(&with_parts(text, row, main)),
+            _ => main.value.to_owned(),
+        };
+        if is_blank(&prompt) && images.is_empty() {
+            return Ok(None);
+        }
+        let system = row.text(Role::System);
+        if system.is_some() || !images.is_empty() {
+            let text: String = serde_json::from_str(prompt.get())
+                .map_err(|_| format!("`{}` must be text", main.name))?;
+            let system = system.map(|text| json!({"role": "system", "content": text}));
+            let user = json!({"role": "user", "content": literal::content(&text, &images)});
+            body.insert(
+                "messages".to_owned(),
+                raw(&Vec::from_iter(system.into_iter().chain([user]))),
+            );
+        } else {
+            body.insert("prompt".to_owned(), prompt);
+        }
+        let mut script = Script::request(body, None, self.spec);
+        if let Script::Request { answer: own, .. } = &mut script {
+            *own = answer.map(Into::into);
+        }
+        Ok(Some(script))
+    }
+
+    fn of_trace(&mut self, row: &Cells, output: Option<u32>) -> Result<Option<Content>, String> {
+        let Some(prompt) = row.count(Role::PromptLength)? else {
+            return Err(format!(
+                "has no column that is known to hold a prompt; name one with --column. Its columns are: {}",
+                row.names()
+            ));
+        };
+        if let Some(images) = row.get(Role::Images).filter(|cell| !is_blank(cell.value)) {
+            return Err(format!(
+                "`{}` needs a prompt to go with, and the row has only its length",
+                images.name
+            ));
+        }
+        self.note_layout(|| "lengths, for made-up prompts".to_owned());
+        if prompt == 0 || output == Some(0) {
+            return Ok(None);
+        }
+        let hashes = row
+            .get(Role::Hashes)
+            .map(|cell| cell.parse::<Vec<i128>>("a list of whole numbers"));
+        // Halves the memory of a long trace. A collision would have to be at the same place after the same prefix.
+        let blocks = hashes
+            .transpose()?
+            .into_iter()
+            .flatten()
+            .map(|hash| (hash ^ (hash >> 32)) as u32)
+            .collect();
+        let block_tokens = row.count(Role::BlockTokens)?.unwrap_or(0);
+        Ok(Some(Content::Sizes(Sizes {
+            prompt,
+            block_tokens,
+            blocks,
+        })))
+    }
+
+    /// Prompts with one `session_id` are one conversation. Returns whether this row went into an earlier one.
+    fn joins_session(
+        &mut self,
+        row: &Cells,
+        content: &Content,
+        output: Option<u32>,
+    ) -> Result<bool, String> {
+        let (delay, session) = (
+            delay(row)?,
+            row.get(Role::Session)
+                .map(|cell| cell.value.get().to_owned()),
+        );
+        let exchange = session
+            .as_ref()
+            .and_then(|_| Exchange::of(content, output, delay));
+        let Some((session, exchange)) = session.zip(exchange) else {
+            return match delay.filter(|delay| !delay.is_zero()) {
+                Some(_) => Err(
+                    "`delay` is kept only between the turns of a conversation: prompts with one \
+                    `session_id`, or `turns`. Give each row a `timestamp` instead, or remove it"
+                        .to_owned(),
+                ),
+                None => Ok(false),
+            };
+        };
+        let position = *self.sessions.entry(session).or_insert(self.rows.len());
+        let Some(first) = self.rows.get_mut(position) else {
+            return Ok(false);
+        };
+        let opening = Exchange::of(
+            &first.content,
+            Some(first.output).filter(|&length| length > 0),
+            None,
+        );
+        if let Some(opening) = opening {
+            (first.content, first.output) = (
+                Script::Dialogue {
+                    system: None,
+                    exchanges: vec![opening],
+                }
+                .into(),
+                0,
+            );
+        }
+        if let Content::Literal(literal) = &mut first.content
+            && let Script::Dialogue { exchanges, .. } = &mut literal.script
+        {
+            exchanges.push(exchange);
+        }
+        Ok(true)
+    }
+}
+
+impl Exchange {
+    /// Of a row that is one question and nothing more.
+    fn of(content: &Content, output: Option<u32>, delay: Option<Duration>) -> Option<Self> {
+        let Content::Literal(literal) = content else {
+            return None;
+        };
+        let Script::Request { body, answer, .. } = &literal.script else {
+            return None;
+        };
+        let body: Value = serde_json::from_str(body.get()).ok()?;
+        let said = body.get("prompt").or(body["messages"]
+            .get(1)
+            .is_none()
+            .then_some(&body["messages"][0]["content"]))?;
+        let parts = said.as_array().into_iter().flatten();
+        let images = parts
+            .clone()
+            .filter_map(|part| Some(part["image_url"]["url"].as_str()?.to_owned()))
+            .collect();
+        let question = said
+            .as_str()
+            .or(parts.filter_map(|part| part["text"].as_str()).next())?
+            .to_owned();
+        (body.as_object()?.len() == 1).then(|| Self {
+            question,
+            images,
+            reply: answer.as_deref().map(str::to_owned),
+            output,
+            delay,
+        })
+    }
+}
+
+/// The column that holds what the model reads.
+fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<'a>>, String> {
+    if let Some(name) = chosen {
+        let missing = || format!("has no column `{name}`; its columns are: {}", row.names());
+        return row.get(Role::Chosen).map(Some).ok_or_else(missing);
+    }
+    // Some datasets count their turns and tokens under these names.
+    let holds = |cell: &Cell| cell.value.get().starts_with(['"', '[']);
+    let certain = [
+        Role::Messages,
+        Role::Conversation,
+        Role::Turns,
+        Role::Prompt,
+    ];
+    if let Some(cell) = certain.into_iter().find_map(|role| {
+        row.get(role)
+            .filter(|cell| holds(cell) || role != Role::Turns)
+    }) {
+        return Ok(Some(cell));
+    }
+    let is_example = row
+        .all(Role::Question)
+        .any(|cell| cell.name.eq_ignore_ascii_case("instruction"));
+    let text = row.get(Role::Text).filter(|_| !is_example);
+    match Vec::from_iter(row.all(Role::Question).chain(text).filter(holds))[..] {
+        [] => Ok(row.get(Role::Input)),
+        [only] => Ok(Some(only)),
+        [first, second, ..] => Err(format!(
+            "both `{}` and `{}` could be the prompt; choose with --column. Its columns are: {}",
+            first.name,
+            second.name,
+            row.names()
+        )),
+    }
+}
+
+/// A passage, the question, what it is asked about, and the answers to choose from.
+fn with_parts(question: String, row: &Cells, main: Cell) -> String {
+    let input = row.text(Role::Input).filter(|_| main.role != Role::Input);
+    let choices = row
+        .get(Role::Choices)
+        .and_then(|cell| cell.parse::<Vec<String>>("").ok())
+        .map(|choices| {
+            Vec::from_iter(
+                ('A'..)
+                    .zip(choices)
+                    .map(|(letter, choice)| format!("{letter}. {choice}")),
+            )
+            .join("\n")
+        });
+    let parts = [row.text(Role::Context), Some(question), input, choices];
+    Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join("\n\n")
+}
+
+fn is_blank(value: &RawValue) -> bool {
+    let text = value.get();
+    text == "[]"
+        || text
+            .strip_prefix('"')
+            .is_some_and(|rest| rest.trim_start() == "\"")
+}
+
+fn checked(script: Script) -> Result<Script, String> {
+    if let Script::Request { endpoint, body, .. } = &script {
+        literal::parse(*endpoint, body.get())?;
+    }
+    Ok(script)
+}

@@ -2,13 +2,14 @@
 
 Each start of a simulator is faster or slower by about a tenth, as real engines' starts differ.
 
-python -m scripts.measure.false_verdicts [RUNS]
+python -m scripts.measure.false_verdicts [bench] [gate] [tune]
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 from scripts.lib.processes import BINARY, require
 
+RUNS = 200
 AT_ONCE = 20
 FIRST_PORT = 19100
 STEP_MS = 8
@@ -25,8 +27,8 @@ FEWEST_FINDS = 0.6
 WORK = "--requests 10 --prompt-tokens 8 --output-tokens 8 --warmup 1 --positions 0"
 HEADLINE_METRICS = ["ttft_p50", "tpot_p50", "e2e_p50", "output_tokens_per_s"]
 
-# Takes a folder, a port and the second engine's slowdown, and says whether a difference was claimed.
-Job = Callable[[Path, int, float], bool]
+# Takes a folder, a port and the second engine's slowdown, and says which verdicts claimed a difference.
+Job = Callable[[Path, int, float], dict[str, bool]]
 
 
 def backend(name: str, port: int, slowdown: float) -> str:
@@ -41,42 +43,47 @@ def summary(folder: Path, config: str, arguments: str, out: str) -> dict[str, An
     return dict(json.loads((folder / out / "summary.json").read_text()))
 
 
-def bench(folder: Path, port: int, slowdown: float) -> bool:
-    """On any of the four headline metrics."""
+def bench(folder: Path, port: int, slowdown: float) -> dict[str, bool]:
     comparisons = summary(folder, backend("a", port, 1) + backend("b", port, slowdown), "bench", "run")["comparisons"]
-    outcomes = {comparison["outcome"] for comparison in comparisons if comparison["metric"] in HEADLINE_METRICS}
-    return bool(outcomes & {"better", "worse"})
+    outcomes = {comparison["metric"]: comparison["outcome"] for comparison in comparisons}
+    return {metric: outcomes[metric] in ("better", "worse") for metric in HEADLINE_METRICS}
 
 
-def gate(folder: Path, port: int, slowdown: float) -> bool:
+def gate(folder: Path, port: int, slowdown: float) -> dict[str, bool]:
     summary(folder, backend("a", port, 1), "bench", "saved")
-    return bool(summary(folder, backend("a", port, slowdown), "bench --gate saved", "run")["gate"]["outcome"] == "fail")
+    gated = summary(folder, backend("a", port, slowdown), "bench --gate saved", "run")
+    return {"fail": gated["gate"]["outcome"] == "fail"}
 
 
-def tune(folder: Path, port: int, slowdown: float) -> bool:
+def tune(folder: Path, port: int, slowdown: float) -> dict[str, bool]:
     """Any winner counts. The last of three candidates is the one that may be faster."""
     config = backend("a", port, slowdown) + backend("b", port, slowdown) + backend("c", port, 1)
-    return summary(folder, config, "tune", "run")["tune"]["winner"] is not None
+    return {"winner": summary(folder, config, "tune", "run")["tune"]["winner"] is not None}
 
 
-def claims(job: Job, runs: int, slowdown: float) -> int:
-    def run_once(number: int) -> bool:
+def count_claims(job: Job, runs: int, slowdown: float) -> Counter[str]:
+    def run_once(number: int) -> dict[str, bool]:
         with tempfile.TemporaryDirectory() as folder:
             return job(Path(folder), FIRST_PORT + number, slowdown)
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        return sum(pool.map(run_once, range(runs)))
+        results = list(pool.map(run_once, range(runs)))
+    counts: Counter[str] = Counter()
+    for verdicts in results:
+        counts.update({name: int(claimed) for name, claimed in verdicts.items()})
+    runs_with_any = sum(any(verdicts.values()) for verdicts in results)
+    print(f"     {job.__name__} at {slowdown}×, of {runs} runs: {dict(counts)}, any of them {runs_with_any}", flush=True)
+    return counts
 
 
-def main(runs: int) -> None:
-    counts = {}
-    for job in (bench, gate, tune):
-        counts[job.__name__] = (claims(job, runs, 1), claims(job, runs // 2, TRUE_SLOWDOWN))
-        print(f"     {job.__name__}: {counts[job.__name__]}", flush=True)
-    for name, (false, found) in counts.items():
-        require(false <= MOST_FALSE_VERDICTS * runs, f"{name}: a false verdict in {false} of {runs} runs")
-        require(found >= FEWEST_FINDS * (runs // 2), f"{name}: a true 1.3× found in {found} of {runs // 2} runs")
+def main(names: list[str]) -> None:
+    jobs = [job for job in (bench, gate, tune) if job.__name__ in names or not names]
+    for job in jobs:
+        false = max(count_claims(job, RUNS, 1).values())
+        found = min(count_claims(job, RUNS // 2, TRUE_SLOWDOWN).values())
+        require(false <= MOST_FALSE_VERDICTS * RUNS, f"{job.__name__}: a verdict was false in {false} of {RUNS} runs")
+        require(found >= FEWEST_FINDS * (RUNS // 2), f"{job.__name__}: a true 1.3× found in {found} of {RUNS // 2} runs")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)
+    main(sys.argv[1:])

@@ -41,3 +41,23 @@ pub(crate) fn spare_rows(profile: &Profile) -> u64 {
         .unwrap_or(users)
         .saturating_add(per_round * u64::from(profile.most_rounds()))
 }
+
+/// Whether counted requests will send a row that has been sent before, from a file of this many.
+pub(crate) fn goes_through_again(profile: &Profile, rows: u64) -> bool {
+    let (load, rounds) = (&profile.load, profile.most_rounds());
+    // Without a count, a round takes the whole file, or as much as it has time for.
+    let per_round = profile
+        .base_requests()
+        .unwrap_or(if load.duration.is_some() {
+            u64::MAX
+        } else {
+            rows
+        });
+    let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
+    starts_over
+        || per_round
+            .saturating_mul(rounds.into())
+            .saturating_add(spare_rows(profile).min(1))
+            > rows
+}
+

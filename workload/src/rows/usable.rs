@@ -5,7 +5,7 @@ use paceline_protocol::{Endpoint, check_vocabulary};
 use paceline_run::profile::Profile;
 use paceline_run::store::CacheUse;
 
-use super::demand::{counted_rows, spare_rows};
+use super::demand::{counted_rows, goes_through_again, spare_rows};
 use super::file::{Content, DataFile, Row};
 use super::literal::{self, Literal, Script};
 use super::sharing::{self, Overlap};
@@ -115,7 +115,7 @@ fn settle_cache_use(
     profile: &Profile,
     limits: &Constraints,
 ) -> Option<CacheUse> {
-    let repeats = super::goes_through_again(profile, rows.len() as u64);
+    let repeats = goes_through_again(profile, rows.len() as u64);
     let mut literals = Vec::from_iter(rows.iter_mut().filter_map(|row| match &mut row.content {
         Content::Literal(literal) => Some(literal),
         Content::Sizes(_) => None,

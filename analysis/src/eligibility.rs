@@ -5,10 +5,10 @@ use paceline_run::profile::Step;
 use paceline_run::store::IncidentKind;
 use serde::Serialize;
 
-use super::audit;
-use super::round::Round;
-use super::source::{Entry, Run};
-use super::warning::Kind;
+use crate::audit;
+use crate::read::run::{Entry, Run};
+use crate::reduce::round::Round;
+use crate::warning::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

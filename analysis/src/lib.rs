@@ -6,24 +6,14 @@
 //! The crate serves Paceline's other crates, and is no stable API.
 #![doc(hidden)]
 
-mod agreement;
 mod answers;
 mod audit;
-mod capacity;
-mod cell;
 mod compare;
-mod comparison;
 mod eligibility;
-mod figures;
-mod flow;
 mod gate;
-mod mirror;
-mod queue_growth;
-mod ranking;
-mod round;
-mod sample;
-mod shards;
-mod source;
+mod read;
+mod reduce;
+mod results;
 mod summary;
 mod tuning;
 mod warning;
@@ -35,16 +25,16 @@ pub use answers::{
     Distance, Fidelity, Grade, Graded, Part, Position, Tally, Task, TaskResults, assess,
     is_thinking,
 };
-pub use capacity::{Capacity, Extent};
-pub use cell::{Cell, Point};
 pub use compare::{Coverage, EQUAL_WITHIN, Margin, Verdict};
-pub use comparison::Comparison;
-pub use figures::Figures;
-pub use flow::Flow;
 pub use gate::{GateCheck, GateResult, GateStatus, SavedRuns};
-pub use ranking::{Ranking, Standing};
-pub use sample::Sample;
-pub use source::{Entry, Run, entries};
+pub use read::run::{Entry, Run, entries};
+pub use reduce::cell::{Cell, Point};
+pub use reduce::flow::Flow;
+pub use reduce::sample::Sample;
+pub use results::capacity::{Capacity, Extent};
+pub use results::comparison::Comparison;
+pub use results::figures::Figures;
+pub use results::ranking::{Ranking, Standing};
 pub use summary::{Summary, rounds_needed};
 pub use tuning::{CandidateStatus, TrialStanding, Tuning, trial_result, trial_standings};
 pub use warning::Warning;

@@ -7,18 +7,19 @@ use paceline_run::profile::Step;
 use paceline_run::store::FORMAT;
 use serde::Serialize;
 
-use super::agreement::Agreement;
-use super::answers::{Fidelity, Grade};
-use super::capacity::{Capacity, capacities};
-use super::compare::{Margin, Verdict, rounds_for_precision};
-use super::comparison::Comparison;
-use super::figures::Figures;
-use super::gate::GateResult;
-use super::ranking::{Ranking, rank};
-use super::source::{Entry, Run, entries};
-use super::tuning::Tuning;
-use super::warning::{Kind, Warning};
-use super::{audit, mirror};
+use crate::answers::{Fidelity, Grade};
+use crate::audit;
+use crate::compare::{Margin, Verdict, rounds_for_precision};
+use crate::gate::GateResult;
+use crate::read::run::{Entry, Run, entries};
+use crate::reduce::mirror;
+use crate::results::agreement::Agreement;
+use crate::results::capacity::{Capacity, capacities};
+use crate::results::comparison::Comparison;
+use crate::results::figures::Figures;
+use crate::results::ranking::{Ranking, rank};
+use crate::tuning::Tuning;
+use crate::warning::{Kind, Warning};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {

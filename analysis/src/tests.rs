@@ -11,9 +11,9 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use super::compare::{Coverage, Decision, compare_with_history};
-use super::ranking::rank;
-use super::{Entry, Margin, Run, Sample, Verdict};
+use crate::compare::{Coverage, Decision, compare_with_history};
+use crate::results::ranking::rank;
+use crate::{Entry, Margin, Run, Sample, Verdict};
 
 const TRIALS: u64 = 1000;
 /// 5%, and two standard errors of a share of 1,000 trials.

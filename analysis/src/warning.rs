@@ -4,7 +4,7 @@ use paceline_run::metric::{Flaw, Metric, Prominence};
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::cell::Cell;
+use crate::reduce::cell::Cell;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -10,10 +10,11 @@ use paceline_run::metric::{Metric, Prominence};
 use paceline_run::store::{FORMAT, MANIFEST, Manifest, REQUESTS, Shard};
 use serde::Serialize;
 
-use super::chart::{Axis, Chart, Mark, Series};
-use super::table::{Row, Table, Value, number, ratio_with_interval};
-use super::terminal::Screen;
-use super::{output, page, plan};
+use crate::forms::terminal::Screen;
+use crate::forms::{output, page};
+use crate::layout::chart::{Axis, Chart, Mark, Series};
+use crate::layout::table::{Row, Table, Value, number, ratio_with_interval};
+use crate::plan;
 
 const LEGEND: &str = "Ratios are to the backend's run before. Their intervals do not count how much whole runs \
     differ: `paceline report NEW --gate FOLDER` does. ✗ marks a run in which the backend was not eligible.";

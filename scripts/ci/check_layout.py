@@ -1,4 +1,4 @@
-"""Each crate has few loose files, and no folders or sibling files that import each other."""
+"""Crates depend on each other one way. Each has few loose files, and no modules that import each other."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,21 @@ from pathlib import Path
 
 from scripts.lib.processes import require
 
-CRATES = ["protocol", "catalog", "gateway", "launch", "bench", "local-backend", "sim"]
+# A crate may depend only on those before it.
+CRATES = [
+    "protocol",
+    "catalog",
+    "launch",
+    "gateway",
+    "run",
+    "workload",
+    "analysis",
+    "load",
+    "report",
+    "bench",
+    "local-backend",
+    "sim",
+]
 MOST_LOOSE_FILES = 6
 Module = tuple[str, ...]
 
@@ -69,9 +83,13 @@ def circle(root: Path) -> list[str]:
 
 
 def main() -> None:
-    for crate in CRATES:
+    for position, crate in enumerate(CRATES):
         root = Path(__file__).parents[2] / crate / "src"
-        loose, found = len(list(root.glob("*.rs"))), circle(root)
+        used = re.findall(r"^paceline-([\w-]+)", (root.parent / "Cargo.toml").read_text(), re.MULTILINE)
+        require(set(used) <= set(CRATES[:position]), f"{crate} depends only on earlier crates: {' '.join(used)}")
+
+        loose = len(list(root.glob("*.rs")))
+        found = circle(root)
         require(loose <= MOST_LOOSE_FILES, f"{crate} has {loose} loose files")
         require(not found, f"{crate} has no circle of imports {' → '.join(found)}")
 

@@ -17,7 +17,7 @@ FAULTS = {
     "a RoPE base of 10,000": "--rope-freq-base 10000",
     "a Q4_0 KV cache": "-ctk q4_0 -ctv q4_0 -fa on",
 }
-TEXT = Path(__file__).parents[2] / "workload/src/corpus.txt"
+TEXT = Path(__file__).parents[2] / "workload/src/invented/corpus.txt"
 
 
 def run(*command: object) -> str:

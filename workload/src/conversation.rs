@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::Seed;
+use crate::seed::Seed;
 
 /// A request's members, each kept as it was written.
 pub(crate) type Fields = IndexMap<String, Box<RawValue>>;
@@ -76,4 +76,3 @@ pub(crate) async fn count_chat(
     body.set("messages", messages);
     Some(tokenizer?.encode_chat(&body).await.ok()?.len() as u32)
 }
-

@@ -6,26 +6,19 @@
 //! The crate serves Paceline's other crates, and is no stable API.
 #![doc(hidden)]
 
-mod constraints;
 mod conversation;
-mod corpus;
-mod demand;
 mod file;
-mod images;
-mod literal;
-mod mark;
-mod measure;
+mod invented;
+mod own;
+mod rows;
 mod seed;
-mod sharing;
-mod synthetic;
-mod words;
 mod workload;
 
-pub use constraints::Constraints;
 pub use conversation::{CacheScope, Conversation, Turn, raw};
-pub use corpus::{CORPUS, read_corpus};
-pub use demand::WARM_UP_BATCH;
 pub use file::DataFile;
-pub use literal::Opening;
+pub use file::demand::WARM_UP_BATCH;
+pub use invented::corpus::{CORPUS, read_corpus};
+pub use own::literal::Opening;
+pub use rows::constraints::Constraints;
 pub use seed::{RoundSeeds, Seed};
 pub use workload::{Place, Workload};

@@ -8,7 +8,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 #[derive(Clone, Copy)]
 pub struct Seed(pub u64);
 
-
 impl Seed {
     pub fn with(self, purpose: &str, number: u64) -> Self {
         Self(xxh3_64_with_seed(
@@ -32,4 +31,3 @@ pub struct RoundSeeds {
     /// Which stretch of a file's rows it takes.
     pub stretch: u64,
 }
-

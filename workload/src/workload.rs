@@ -9,11 +9,15 @@ use paceline_run::profile::{Profile, Shape, WorkloadSpec};
 use paceline_run::store::CacheUse;
 
 use crate::conversation::{CacheScope, Conversation, count_chat, fields};
-use crate::file::{Content, DataFile, Row};
-use crate::sharing::Overlap;
-use crate::synthetic::Composer;
-use crate::words::Words;
-use crate::{Constraints, RoundSeeds, Seed, demand, images, mark, measure, read_corpus};
+use crate::file::{Content, DataFile, Row, demand};
+use crate::invented::composer::Composer;
+use crate::invented::corpus::read_corpus;
+use crate::invented::words::Words;
+use crate::own::sharing::Overlap;
+use crate::own::{images, round_prefix};
+use crate::rows::constraints::Constraints;
+use crate::rows::usable;
+use crate::seed::{RoundSeeds, Seed};
 
 /// A conversation's place in its round.
 #[derive(Clone, Copy)]
@@ -25,7 +29,6 @@ pub enum Place {
 
 /// Far past any counted conversation, so that the two kinds never have the same words.
 const FIRST_UNCOUNTED: u64 = 1 << 62;
-
 
 pub struct Workload {
     pub spec: WorkloadSpec,
@@ -105,16 +108,16 @@ impl Workload {
         };
         match file {
             Some(file) => {
-                let usable = measure::usable_rows(file, profile, limits).await?;
+                let usable = usable::usable_rows(file, profile, limits).await?;
                 (workload.rows, workload.skipped_rows, workload.cache_use) =
                     (usable.rows, usable.skipped, usable.cache_use);
                 let mut greeting = fields([(
                     "messages",
                     serde_json::json!([{"role": "user", "content": "Hi"}]),
                 )]);
-                workload
-                    .mark(Seed(0))
-                    .inspect(|&round| mark::put_before(Endpoint::Chat, &mut greeting, round));
+                workload.mark(Seed(0)).inspect(|&round| {
+                    round_prefix::put_before(Endpoint::Chat, &mut greeting, round)
+                });
                 workload.template_tokens = count_chat(tokenizer, &greeting["messages"])
                     .await
                     .unwrap_or(0);
@@ -284,8 +287,3 @@ impl Workload {
         (self.cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(round)
     }
 }
-
-
-
-
-

@@ -3,10 +3,10 @@
 use paceline_run::metric::Flaw;
 use paceline_run::profile::users;
 
-use crate::cell::{CACHE_SLACK_TOKENS, Cell};
-use crate::round::{Pace, Round, Sent};
-use crate::sample::Sample;
-use crate::source::Entry;
+use crate::read::run::Entry;
+use crate::reduce::cell::{CACHE_SLACK_TOKENS, Cell};
+use crate::reduce::round::{Pace, Round, Sent};
+use crate::reduce::sample::Sample;
 use crate::warning::{Kind, Warning};
 
 /// Lag matters when it is above this, and above a tenth of the shortest time that it inflates.

@@ -11,9 +11,9 @@ use paceline_run::metric::{Flaw, Metric};
 use paceline_run::profile::users;
 use paceline_run::store::IncidentKind;
 
-use super::cell::Mismatches;
-use super::source::{Entry, Run};
-use super::warning::{Kind, Warning};
+use crate::read::run::{Entry, Run};
+use crate::reduce::cell::Mismatches;
+use crate::warning::{Kind, Warning};
 
 /// Any fault is warned of. From one request in this many, the verdict is withheld too.
 const WITHHOLD_ONE_IN: u64 = 100;

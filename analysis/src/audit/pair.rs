@@ -4,7 +4,7 @@ use paceline_run::metric::Flaw;
 use paceline_run::store::{CacheUse, Manifest};
 
 use super::{WITHHOLD_ONE_IN, models};
-use crate::source::Entry;
+use crate::read::run::Entry;
 use crate::warning::{Kind, Warning};
 
 /// Engines merge the odd event under load, and differ on whether an end-of-sequence token has one.

@@ -13,8 +13,8 @@ pub use verdict::{EQUAL_WITHIN, Margin, Verdict};
 
 use paceline_run::metric::{Count, Latency, Metric, Prominence};
 
-use super::audit;
-use super::source::Entry;
+use crate::audit;
+use crate::read::run::Entry;
 use estimate::Estimate;
 use samples::Samples;
 

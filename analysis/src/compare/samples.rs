@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use paceline_run::metric::Metric;
 use serde::Serialize;
 
-use crate::source::{Entry, Observation, level};
+use crate::read::run::{Entry, Observation, level};
 
 /// Fewer runs than this say too little of how much runs differ.
 const FEWEST_RUNS: usize = 3;

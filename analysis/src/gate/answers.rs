@@ -3,7 +3,7 @@
 use super::check::{GateCheck, GateStatus};
 use super::speed::name_in;
 use crate::answers::{Fidelity, Grade, SAME_KL, across_runs};
-use crate::source::Run;
+use crate::read::run::Run;
 
 /// An error says why answers were not compared, which fails nothing.
 pub(super) fn checks(saved: &Run, now: &Run) -> Result<Vec<GateCheck>, &'static str> {

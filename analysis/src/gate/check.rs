@@ -5,7 +5,7 @@ use paceline_run::profile::Step;
 use serde::Serialize;
 
 use crate::compare::Coverage;
-use crate::source::Entry;
+use crate::read::run::Entry;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]

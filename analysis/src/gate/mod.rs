@@ -11,9 +11,9 @@ use serde::Serialize;
 pub use check::{GateCheck, GateStatus};
 pub use saved::SavedRuns;
 
-use super::compare::Coverage;
-use super::eligibility::SloResult;
-use super::source::{Entry, Run};
+use crate::compare::Coverage;
+use crate::eligibility::SloResult;
+use crate::read::run::{Entry, Run};
 use paceline_run::profile::Gate;
 
 #[derive(Debug, Serialize)]

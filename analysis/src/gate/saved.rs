@@ -8,8 +8,8 @@ use paceline_run::profile::Profile;
 use paceline_run::store::{Job, Manifest, REQUESTS, SUMMARY, StoredRun};
 use serde_json::Value;
 
-use crate::shards::shard_folders;
-use crate::source::Run;
+use crate::read::run::Run;
+use crate::read::shards::shard_folders;
 
 /// Older runs than these say more of the past than of today's noise.
 const MOST_RUNS: usize = 20;

@@ -7,8 +7,8 @@ use super::check::{GateCheck, GateStatus};
 use crate::audit;
 use crate::compare::{Coverage, Decision, Margin, Reason, Verdict, compare_with_history};
 use crate::eligibility::Cause;
-use crate::figures::tidy;
-use crate::source::{Entry, Run};
+use crate::read::run::{Entry, Run};
+use crate::results::figures::tidy;
 use crate::warning::{Kind, Warning};
 
 /// `history` holds the runs before `saved`.

@@ -13,12 +13,12 @@ use paceline_run::store::{
 };
 use statrs::statistics::Statistics;
 
-use super::answers::{Fidelity, assess};
-use super::cell::Cell;
-use super::mirror::Pairing;
-use super::round::Round;
 use super::shards;
-use super::warning::{Kind, Warning};
+use crate::answers::{Fidelity, assess};
+use crate::reduce::cell::Cell;
+use crate::reduce::mirror::Pairing;
+use crate::reduce::round::Round;
+use crate::warning::{Kind, Warning};
 
 #[derive(Debug, Default)]
 pub struct Run {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use paceline_catalog::SetupError;
 use paceline_run::store::{FinishedTurn, REQUESTS, StoredRun};
 
-use super::warning::{Kind, Warning};
+use crate::warning::{Kind, Warning};
 
 /// Clocks or starts that are closer than this are as good as the same.
 const TOLERANCE_MS: f64 = 250.0;

@@ -3,7 +3,7 @@
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::cell::Cell;
+use crate::reduce::cell::Cell;
 
 #[derive(Debug, Serialize)]
 pub struct Agreement {

@@ -5,9 +5,9 @@ use paceline_run::profile::{Bracket, LoadSpec, Shape, users};
 use paceline_run::store::Job;
 use serde::Serialize;
 
-use super::eligibility::{Exclusion, SloResult};
 use super::figures::Figures;
-use super::source::{Entry, Run};
+use crate::eligibility::{Exclusion, SloResult};
+use crate::read::run::{Entry, Run};
 
 /// The heaviest load tried that met the SLOs, with every lighter one meeting them too.
 #[derive(Debug, Serialize)]

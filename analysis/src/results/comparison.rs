@@ -6,9 +6,9 @@ use paceline_run::metric::Metric;
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::compare::{Coverage, Decision, EQUAL_WITHIN, Margin, Verdict, compare};
 use super::figures::tidy;
-use super::source::Entry;
+use crate::compare::{Coverage, Decision, EQUAL_WITHIN, Margin, Verdict, compare};
+use crate::read::run::Entry;
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {

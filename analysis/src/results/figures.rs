@@ -9,10 +9,10 @@ use paceline_run::store::{EngineLoad, Resources};
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
-use super::cell::Cell;
-use super::eligibility::Exclusion;
-use super::sample::Sample;
-use super::source::Entry;
+use crate::eligibility::Exclusion;
+use crate::read::run::Entry;
+use crate::reduce::cell::Cell;
+use crate::reduce::sample::Sample;
 
 #[derive(Debug, Serialize)]
 pub struct Figures {

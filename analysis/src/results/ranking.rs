@@ -4,11 +4,11 @@ use paceline_run::metric::{Better, Metric};
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::audit;
-use super::compare::{self, Decision, Margin, Verdict, compare};
-use super::eligibility::{Cause, Exclusion};
 use super::figures::tidy;
-use super::source::Entry;
+use crate::audit;
+use crate::compare::{self, Decision, Margin, Verdict, compare};
+use crate::eligibility::{Cause, Exclusion};
+use crate::read::run::Entry;
 
 #[derive(Debug, Serialize)]
 pub struct Ranking {

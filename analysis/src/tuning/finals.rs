@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::trials::{objective, score, trial_standings};
 use crate::compare::{Decision, Margin, Verdict, compare};
 use crate::eligibility::{Cause, Exclusion, SloResult};
-use crate::source::{Entry, Run};
+use crate::read::run::{Entry, Run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

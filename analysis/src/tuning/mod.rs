@@ -10,10 +10,10 @@ use statrs::statistics::Statistics;
 pub(crate) use finals::TuneOutcome;
 pub use trials::{TrialStanding, trial_result, trial_standings};
 
-use super::compare::Margin;
-use super::eligibility::Cause;
-use super::figures::tidy;
-use super::source::Run;
+use crate::compare::Margin;
+use crate::eligibility::Cause;
+use crate::read::run::Run;
+use crate::results::figures::tidy;
 use finals::Finals;
 use paceline_run::profile::Step;
 use paceline_run::store::{Attempt, Candidate, IncidentKind, Job, TrialResult};

@@ -6,7 +6,7 @@ use paceline_run::store::{Attempt, TrialResult};
 use statrs::statistics::Statistics;
 
 use crate::eligibility::Cause;
-use crate::source::{Entry, Run};
+use crate::read::run::{Entry, Run};
 
 /// A candidate that has never failed, over its trials so far.
 #[derive(Clone, Copy, Debug)]

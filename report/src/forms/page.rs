@@ -6,12 +6,13 @@ use paceline_analysis::{Run, Summary};
 use paceline_run::store::Job;
 use serde::Serialize;
 
-use super::chart::{self, Chart};
-use super::charts::Charts;
-use super::gate::GateSection;
-use super::overview::Overview;
-use super::table::Table;
-use super::{answers, figures, notes, plan, setup, warnings};
+use crate::layout::chart::{self, Chart};
+use crate::layout::table::Table;
+use crate::plan;
+use crate::sections::charts::Charts;
+use crate::sections::gate::GateSection;
+use crate::sections::overview::Overview;
+use crate::sections::{answers, figures, notes, setup, warnings};
 
 const HTML: &str = "report.html";
 const MARKDOWN: &str = "report.md";

@@ -4,10 +4,10 @@ use comfy_table::presets::UTF8_HORIZONTAL_ONLY;
 use comfy_table::{Attribute, Cell, Color, ContentArrangement, TableComponent};
 use paceline_analysis::{Run, Summary};
 
-use super::gate::GateSection;
-use super::overview::Overview;
-use super::table::{Table, Value};
-use super::{answers, figures, notes, setup, warnings};
+use crate::layout::table::{Table, Value};
+use crate::sections::gate::GateSection;
+use crate::sections::overview::Overview;
+use crate::sections::{answers, figures, notes, setup, warnings};
 
 const WIDTH: u16 = 100;
 /// With more backends than this, a ratio goes under its value rather than beside it.

@@ -5,7 +5,7 @@ use paceline_analysis::{
     Distance, Fidelity, Grade, Graded, Part, Position, Summary, Tally, TaskResults,
 };
 
-use super::table::{Row, Table, Value, keyword, list, paragraph, percent};
+use crate::layout::table::{Row, Table, Value, keyword, list, paragraph, percent};
 
 pub(crate) const LEGEND: &str = "A backend's grade is that of its worst part. KL is the mean divergence from the \
     baseline's next-token probabilities, in nats: under 0.01 is `same`, and under 0.1 `close`. It is a \

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use paceline_analysis::{Capacity, Extent, Figures, Summary};
 use paceline_run::metric::{Count, Metric};
 
-use super::table::{money, paragraph};
+use crate::layout::table::{money, paragraph};
 
 pub(crate) fn capacities(summary: &Summary) -> Option<String> {
     let mut capacities: Vec<&Capacity> = summary.capacity.iter().collect();

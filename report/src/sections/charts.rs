@@ -4,8 +4,8 @@ use paceline_analysis::{Cell, Entry, Figures, Point, Summary};
 use paceline_run::metric::{Count, Latency, Metric};
 use paceline_run::profile::Step;
 
-use super::chart::{Axis, Chart, Mark, Series, nines};
-use super::table::number;
+use crate::layout::chart::{Axis, Chart, Mark, Series, nines};
+use crate::layout::table::number;
 
 const PERCENTILES: [f64; 13] = [
     0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999,

@@ -4,7 +4,7 @@ use paceline_analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Summary, Ve
 use paceline_run::metric::{Count, Metric, Prominence, Source};
 use paceline_run::profile::Step;
 
-use super::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
+use crate::layout::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
 
 pub(crate) const MARKS: &str =
     "★ marks a clear winner, and ✗ a backend that is not eligible to win.";

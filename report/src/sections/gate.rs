@@ -3,7 +3,7 @@
 use paceline_analysis::{GateCheck, GateResult, GateStatus};
 use serde::Serialize;
 
-use super::table::{Row, Table, Value, number, ratio_with_interval};
+use crate::layout::table::{Row, Table, Value, number, ratio_with_interval};
 
 #[derive(Serialize)]
 pub(crate) struct GateSection {

@@ -6,8 +6,8 @@ use paceline_run::metric::{Count, Metric, Prominence};
 use paceline_run::profile::{Step, users};
 use serde::Serialize;
 
-use super::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph};
 use super::{answers, capacity};
+use crate::layout::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph};
 
 #[derive(Serialize)]
 pub(crate) struct Overview {

@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use paceline_analysis::{CandidateStatus, Run, Tuning};
 use paceline_run::store::BackendFacts;
 
-use super::table::{Row, Table, Value, keyword, number};
+use crate::layout::table::{Row, Table, Value, keyword, number};
 
 /// `None` where no engine told of itself and nothing was varied.
 pub(crate) fn settings(runs: &[Run]) -> Option<Table> {

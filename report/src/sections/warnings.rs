@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use paceline_analysis::Warning;
 use serde::Serialize;
 
-use super::table::{keyword, list};
+use crate::layout::table::{keyword, list};
 
 #[derive(Serialize)]
 pub(crate) struct GroupedWarning {

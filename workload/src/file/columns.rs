@@ -8,7 +8,7 @@ use paceline_run::profile::MAX_TOKENS;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::Fields;
+use crate::conversation::Fields;
 
 const MAX_DELAY_MS: f64 = 864e5;
 

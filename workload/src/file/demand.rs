@@ -60,4 +60,3 @@ pub(crate) fn goes_through_again(profile: &Profile, rows: u64) -> bool {
             .saturating_add(spare_rows(profile).min(1))
             > rows
 }
-

@@ -3,6 +3,7 @@
 mod blocks;
 mod chat;
 mod columns;
+pub(crate) mod demand;
 mod json;
 mod parquet;
 mod pictures;
@@ -30,8 +31,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::literal::{Literal, Opening, Script};
-use super::raw;
+use crate::conversation::raw;
+use crate::own::literal::{Literal, Opening, Script};
 use columns::Columns;
 use pictures::Pictures;
 use time::Clock;
@@ -178,8 +179,8 @@ impl DataFile {
         let extension = lower.extension().unwrap_or_default().to_string_lossy();
         let (format, partial) = match file.fill_buf().map_err(|error| whole(&error))? {
             [b'P', b'A', b'R', b'1', ..] => {
-                let wanted =
-                    super::demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
+                let wanted = crate::file::demand::wanted_rows(profile)
+                    .saturating_mul(spec.batch_size().into());
                 let (unread, digest) =
                     parquet::read(file.into_inner(), wanted, &mut rows).map_err(at_line)?;
                 (

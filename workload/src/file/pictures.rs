@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use super::columns::{Cells, Role};
-use crate::images::{is_local, media_type, media_type_of_base64};
+use crate::own::images::{is_local, media_type, media_type_of_base64};
 
 pub(super) struct Pictures {
     /// The file's, which local paths are relative to.

@@ -7,8 +7,8 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Content, DataFile};
-use crate::literal::BYTES_PER_TOKEN;
-use crate::sharing::BLOCK_BYTES;
+use crate::own::literal::BYTES_PER_TOKEN;
+use crate::own::sharing::BLOCK_BYTES;
 
 /// The share of prefix is taken over this many rows.
 const SAMPLE_ROWS: usize = 10_000;

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
 use super::{Content, Rows, Sizes, chat};
-use crate::literal::{self, Exchange, Script};
-use crate::{Fields, raw};
+use crate::conversation::{Fields, raw};
+use crate::own::literal::{self, Exchange, Script};
 
 const CAPTURE_FORMAT: u32 = 1;
 /// In order of precedence.

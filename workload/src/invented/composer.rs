@@ -10,7 +10,9 @@ use rand::Rng;
 use serde_json::{Value, json};
 
 use super::words::{Word, Words};
-use super::{Seed, Turn, count_chat, fields, images, literal};
+use crate::conversation::{Turn, count_chat, fields};
+use crate::own::{images, literal};
+use crate::seed::Seed;
 
 /// Opens each chat message. Templates trim a leading space, which would change the first word's token.
 const LEAD_IN: &str = "Words:";
@@ -180,7 +182,7 @@ impl Composer {
     /// Rows that share block ids get the same words there, within one round.
     pub(crate) fn follow_trace(
         &self,
-        row: &super::file::Sizes,
+        row: &crate::file::Sizes,
         output: u32,
         round: Seed,
         seq: u64,

@@ -28,4 +28,3 @@ pub fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupError> {
     }
     Ok(Some(text))
 }
-

@@ -8,8 +8,10 @@ use paceline_run::profile::{Api, WorkloadSpec};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::round_prefix;
 use super::sharing::Overlap;
-use super::{Fields, Seed, Turn, count_chat, fields, mark, raw};
+use crate::conversation::{Fields, Turn, count_chat, fields, raw};
+use crate::seed::Seed;
 
 /// Of English, where there is no tokenizer to ask.
 pub(crate) const BYTES_PER_TOKEN: usize = 4;
@@ -315,7 +317,7 @@ impl Literal {
         mark: Option<Seed>,
     ) -> (Endpoint, Fields) {
         let (endpoint, mut body) = self.as_written(turn, spec);
-        mark.inspect(|&round| mark::put_before(endpoint, &mut body, round));
+        mark.inspect(|&round| round_prefix::put_before(endpoint, &mut body, round));
         (endpoint, body)
     }
 

@@ -5,7 +5,8 @@ use paceline_protocol::Endpoint;
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::{Fields, Seed, raw};
+use crate::conversation::{Fields, raw};
+use crate::seed::Seed;
 
 /// Digits that stand alone are the same number of tokens whichever they are.
 const DIGITS: usize = 6;

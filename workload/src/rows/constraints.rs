@@ -12,4 +12,3 @@ pub struct Constraints {
     /// Some backend has a prefix cache, and takes no `cache_salt`.
     pub caches_without_salt: bool,
 }
-

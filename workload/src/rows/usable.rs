@@ -5,11 +5,13 @@ use paceline_protocol::{Endpoint, check_vocabulary};
 use paceline_run::profile::Profile;
 use paceline_run::store::CacheUse;
 
-use super::demand::{counted_rows, goes_through_again, spare_rows};
-use super::file::{Content, DataFile, Row};
-use super::literal::{self, Literal, Script};
-use super::sharing::{self, Overlap};
-use super::{Constraints, Seed, raw};
+use crate::conversation::raw;
+use crate::file::demand::{counted_rows, goes_through_again, spare_rows};
+use crate::file::{Content, DataFile, Row};
+use crate::own::literal::{self, Literal, Script};
+use crate::own::sharing::{self, Overlap};
+use crate::rows::constraints::Constraints;
+use crate::seed::Seed;
 
 /// Beyond this many rows, only those that might overflow are tokenized, so that a run starts soon.
 const MAX_ROWS_COUNTED: usize = 10_000;

@@ -1,0 +1,4 @@
+//! Opens runs and request logs, and joins the shards of one run.
+
+pub(crate) mod run;
+pub(crate) mod shards;

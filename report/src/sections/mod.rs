@@ -1,0 +1,11 @@
+//! The parts of a report, as tables, sentences and charts that any of its forms can show.
+
+pub(crate) mod answers;
+pub(crate) mod capacity;
+pub(crate) mod charts;
+pub(crate) mod figures;
+pub(crate) mod gate;
+pub(crate) mod notes;
+pub(crate) mod overview;
+pub(crate) mod setup;
+pub(crate) mod warnings;

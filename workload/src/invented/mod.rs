@@ -1,0 +1,5 @@
+//! Prompts that are made up to an exact length.
+
+pub(crate) mod composer;
+pub(crate) mod corpus;
+pub(crate) mod words;

@@ -20,13 +20,11 @@ pub fn plan(choice: u8, body: &[u8]) -> Result<(Request, Plan), paceline_protoco
         Engine::AiToolkit,
         Engine::Openai,
     ];
-    let (limits, no_defaults) = (
-        RequestLimits {
+    let limits = RequestLimits {
             choices: 8,
             ..RequestLimits::default()
-        },
-        Object::default(),
-    );
+        };
+let no_defaults = Object::default();
     let request = Request::new(
         endpoints[usize::from(choice) % 5],
         Request::open(body, &limits)?.0,

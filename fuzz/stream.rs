@@ -14,16 +14,12 @@ fn relay(
     bytes: &[u8],
     piece_size: usize,
 ) -> Result<String, ApiError> {
-    let (call, reply, now) = (
-        plan.call(0),
-        Reply::new(request, "1", "m", 1),
-        Instant::now(),
-    );
-    let (mut reader, mut part, mut out) = (
-        Reader::new(&call, now, ReplyLimits::default()),
-        Part::new(&call),
-        String::new(),
-    );
+    let call = plan.call(0);
+let reply = Reply::new(request, "1", "m", 1);
+let now = Instant::now();
+    let mut reader = Reader::new(&call, now, ReplyLimits::default());
+let mut part = Part::new(&call);
+let mut out = String::new();
     for piece in bytes.chunks(piece_size) {
         reader.feed(piece, now, |event| part.push(&reply, event, &mut out))?;
     }

@@ -72,7 +72,8 @@ impl Bundled {
     /// Starts each `engine = "local"` backend on a loopback port, and fills in its `url`.
     pub(crate) async fn start(&mut self, config: &mut Config) -> anyhow::Result<()> {
         for name in check(config)? {
-            let (backend, options) = (&config.backends[&name], options(config, &name)?);
+            let backend = &config.backends[&name];
+            let options = options(config, &name)?;
             let weights = backend.weights.clone().unwrap_or_default();
             let model = backend.model.clone().unwrap_or(weights.clone());
             let key = ([name.clone(), model.clone(), weights.clone()], options);
@@ -103,7 +104,8 @@ pub(crate) fn check(config: &Config) -> Result<Vec<String>, SetupError> {
 }
 
 fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
-    let (backend, mut options) = (&config.backends[name], Options::default());
+    let backend = &config.backends[name];
+    let mut options = Options::default();
     let at = |key: &'static str| {
         move |problem: String| config.error(&format!("backends.{name}.{key}"), problem)
     };
@@ -132,10 +134,8 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    let (program, address) = (
-        std::env::current_exe()?,
-        std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?,
-    );
+    let program = std::env::current_exe()?;
+    let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     for name in names {
         let backend = &mut config.backends[&name];
         let flags = [

@@ -53,7 +53,8 @@ pub(crate) fn on_interruption() -> std::io::Result<CancellationToken> {
 pub(crate) fn on_signals(kinds: &[SignalKind]) -> std::io::Result<CancellationToken> {
     let token = CancellationToken::new();
     for &kind in kinds {
-        let (mut arrivals, token) = (signal(kind)?, token.clone());
+        let mut arrivals = signal(kind)?;
+        let token = token.clone();
         tokio::spawn(async move {
             arrivals.recv().await;
             token.cancel();

@@ -39,12 +39,11 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     if args.check {
         return check(&args).await;
     }
-    let (mut hangups, mut bundled) = (signal(SignalKind::hangup())?, Bundled::default());
+    let mut hangups = signal(SignalKind::hangup())?;
+    let mut bundled = Bundled::default();
     let mut catalog = args.catalog(&mut bundled).await?;
-    let (interrupted, terminated) = (
-        on_signals(&[SignalKind::interrupt()])?,
-        on_signals(&[SignalKind::terminate()])?,
-    );
+    let interrupted = on_signals(&[SignalKind::interrupt()])?;
+    let terminated = on_signals(&[SignalKind::terminate()])?;
     let listener = listen(&catalog.config.listen).await?;
     let gateway = Gateway::start(catalog.clone(), listener)?;
     tracing::info!("listening on {}", gateway.url());

@@ -23,10 +23,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let (mut config, out) = (
-        args.backends.load()?,
-        args.out.unwrap_or_else(new_folder_name),
-    );
+    let mut config = args.backends.load()?;
+    let out = args.out.unwrap_or_else(new_folder_name);
     config.expand();
     let catalog = match &args.gateway {
         Some(url) => args.backends.behind_gateway(config, url, &[]).await?,

@@ -67,11 +67,15 @@ impl Verify {
             model,
             ..Profile::default()
         };
-        (profile.fidelity.positions, profile.fidelity.max_kl) = (self.positions, self.max_kl);
-        (profile.workload.file, profile.workload.column) = (self.file.clone(), self.column.clone());
+        profile.fidelity.positions = self.positions;
+        profile.fidelity.max_kl = self.max_kl;
+        profile.workload.file = self.file.clone();
+        profile.workload.column = self.column.clone();
         profile.fetch().await?;
-        let (questions, saved) = (self.questions(&profile)?, self.saved(catalog)?);
-        let (folder, mut supervisor) = (Arc::new(Folder::create(out)?), Supervisor::new(out));
+        let questions = self.questions(&profile)?;
+        let saved = self.saved(catalog)?;
+        let folder = Arc::new(Folder::create(out)?);
+        let mut supervisor = Supervisor::new(out);
         let asking = self.ask_all(
             catalog,
             profile,
@@ -178,7 +182,8 @@ impl Verify {
             is_thorough: !self.quick,
             has_embeddings: true,
         };
-        let (mut answer_check, mut others) = (AnswerCheck::new(scope, folder), contenders.iter());
+        let mut answer_check = AnswerCheck::new(scope, folder);
+        let mut others = contenders.iter();
         if let Some((facts, answers)) = saved {
             answer_check.adopt(&answers, facts.vocabulary)?;
         } else if let Some(baseline) = others.next() {

@@ -22,7 +22,8 @@ impl Catalog {
     /// Reaches no backend. `tokenizer`, if given, serves every model in place of the config's.
     pub async fn load(config: Config, tokenizer: Option<&str>) -> Result<Self, SetupError> {
         config.check()?;
-        let (client, models) = (client(&config)?, load_models(&config, tokenizer).await?);
+        let client = client(&config)?;
+        let models = load_models(&config, tokenizer).await?;
         let mut backends = Vec::new();
         for (name, backend) in &config.backends {
             let key = backend

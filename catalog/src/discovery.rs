@@ -9,7 +9,8 @@ impl Catalog {
     /// Resolves the names of the `discover` backends. If any address has come or gone, returns a
     /// catalog with a [`Backend`] of that name for each. A failed look-up changes nothing.
     pub async fn rediscover(&self) -> Option<Self> {
-        let (mut backends, mut has_changed) = (Vec::new(), false);
+        let mut backends = Vec::new();
+        let mut has_changed = false;
         for configured in &self.configured {
             let current = Vec::from_iter(
                 self.backends

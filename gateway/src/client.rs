@@ -120,11 +120,10 @@ impl Client {
             ));
         }
         reserved.check_room(declared)?;
-        let (patience, waits) = (
-            self.timeouts.body,
-            self.header("expect")
-                .is_some_and(|it| it.eq_ignore_ascii_case("100-continue")),
-        );
+        let patience = self.timeouts.body;
+        let waits = self
+            .header("expect")
+            .is_some_and(|it| it.eq_ignore_ascii_case("100-continue"));
         let broken = |_| {
             ApiError::new(
                 400,

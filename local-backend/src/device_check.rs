@@ -86,7 +86,8 @@ impl DeviceCheck {
 
     fn compare(&self, device: &Device, say: impl Fn(String)) -> Result<bool> {
         let checkpoint = self.checkpoint(COMPARED_LAYERS)?;
-        let (kind, blocks) = (checkpoint.main_kind()?, 3 * BLOCKS_EACH);
+        let kind = checkpoint.main_kind()?;
+        let blocks = 3 * BLOCKS_EACH;
         let expected = mixed_batch(&mut Decoder::load(
             Cpu { caches_f32: true },
             &checkpoint,
@@ -115,12 +116,14 @@ impl DeviceCheck {
     }
 
     fn time(&self, device: &Device, say: impl Fn(String)) -> Result<()> {
-        let (checkpoint, bandwidth) = (self.checkpoint(usize::MAX)?, copy_bandwidth(device)?);
+        let checkpoint = self.checkpoint(usize::MAX)?;
+        let bandwidth = copy_bandwidth(device)?;
         let (mut model, capacity) = placement::load(&checkpoint, device, &Options::default())?;
         if capacity.blocks < STREAMS * BLOCKS_EACH {
             candle_core::bail!("there is too little memory for the KV cache of {STREAMS} streams");
         }
-        let (prompt, started) = (Vec::from_iter(0..PROMPT_TOKENS as u32), Instant::now());
+        let prompt = Vec::from_iter(0..PROMPT_TOKENS as u32);
+        let started = Instant::now();
         (0..STREAMS).try_for_each(|stream| step(&mut *model, &[chunk(stream, 0, &prompt)]))?;
         say(format!(
             "prefill: {:.0} tokens/s",
@@ -136,7 +139,8 @@ impl DeviceCheck {
             }
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
         };
-        let (alone, together) = (decode(1)?, decode(STREAMS)?);
+        let alone = decode(1)?;
+        let together = decode(STREAMS)?;
         // Of the embedding, which comes first, a token reads only its own row.
         let bytes: usize = checkpoint.matrices()?[1..]
             .iter()
@@ -197,10 +201,8 @@ fn mixed_batch(model: &mut dyn Model) -> Result<Vec<f32>> {
 fn copy_bandwidth(device: &Device) -> Result<f64> {
     const NUMBERS: usize = 1 << 27;
     const COPIES: usize = 8;
-    let (from, to) = (
-        Tensor::ones(NUMBERS, DType::F32, device)?,
-        Tensor::ones(NUMBERS, DType::F32, device)?,
-    );
+    let from = Tensor::ones(NUMBERS, DType::F32, device)?;
+    let to = Tensor::ones(NUMBERS, DType::F32, device)?;
     device.synchronize()?;
     let started = Instant::now();
     (0..COPIES).try_for_each(|_| to.slice_set(&from, 0, 0))?;

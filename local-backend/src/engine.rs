@@ -35,10 +35,8 @@ impl Engine {
             placement::open(options.device).map_err(|error| SetupError::new("device", error))?;
         let mut checkpoint = Checkpoint::open(weights).await?;
         checkpoint.kind = options.dtype.0;
-        let (mut shape, tokenizer) = (
-            checkpoint.shape.clone(),
-            Arc::new(LocalTokenizer::load(weights).await?),
-        );
+        let mut shape = checkpoint.shape.clone();
+        let tokenizer = Arc::new(LocalTokenizer::load(weights).await?);
         let loading = tokio::task::spawn_blocking(move || {
             let parameters = checkpoint
                 .matrices()?

@@ -50,25 +50,24 @@ pub(crate) fn load(
     options: &Options,
 ) -> Result<(Box<dyn Model>, Capacity)> {
     let kind = checkpoint.main_kind()?;
-    let (cpu, gpu) = (
-        Cpu {
-            caches_f32: kind == GgmlDType::F32,
-        },
-        Tensors::new(device.clone(), kind),
-    );
+    let cpu = Cpu {
+        caches_f32: kind == GgmlDType::F32,
+    };
+    let gpu = Tensors::new(device.clone(), kind);
     let value_bytes = if device.is_cpu() {
         cpu.value_bytes()
     } else {
         gpu.value_bytes()
     };
     let block_bytes = BLOCK_TOKENS * checkpoint.shape.cached_values() * value_bytes;
-    let (matrices, held_as) = (checkpoint.matrices()?, |kind| {
+    let matrices = checkpoint.matrices()?;
+    let held_as = |kind| {
         if device.is_cpu() {
             Cpu::held_as(kind)
         } else {
             kind
         }
-    });
+    };
     let weight_bytes = matrices
         .iter()
         .map(|&(kind, numbers)| byte_count(held_as(kind), numbers))
@@ -135,10 +134,8 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
         256,
     ]);
     small.layers[1].window = Some(150);
-    let (checkpoint, tokens) = (
-        Checkpoint::seeded(small, false, Some(kind)),
-        Vec::from_iter(0..200),
-    );
+    let checkpoint = Checkpoint::seeded(small, false, Some(kind));
+    let tokens = Vec::from_iter(0..200);
     let logits = |has_kernel| {
         let mut on = gpu.clone();
         on.has_kernel = has_kernel;

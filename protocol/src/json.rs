@@ -25,7 +25,8 @@ impl<'a> Object<'a> {
 
     /// Reads each value once, where serde's `RawValue` reads it twice.
     fn split(json: &'a str) -> Option<Self> {
-        let (mut rest, mut members) = (after(json, '{')?, Vec::with_capacity(8));
+        let mut rest = after(json, '{')?;
+        let mut members = Vec::with_capacity(8);
         while members.len() < MAX_MEMBERS {
             let (Key(key), _) = take_value(&mut rest)?;
             rest = after(rest, ':')?;
@@ -173,7 +174,8 @@ fn after(text: &str, mark: char) -> Option<&str> {
 fn take_value<'a, T: Deserialize<'a>>(rest: &mut &'a str) -> Option<(T, &'a str)> {
     let mut values = serde_json::Deserializer::from_str(rest).into_iter();
     let (value, text);
-    (value, (text, *rest)) = (values.next()?.ok()?, rest.split_at(values.byte_offset()));
+    value = values.next()?.ok()?;
+    (text, *rest) = rest.split_at(values.byte_offset());
     Some((value, text))
 }
 
@@ -234,7 +236,8 @@ pub(crate) fn nests_deeper_than(json: &[u8], limit: usize) -> bool {
     if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
         return false;
     }
-    let (mut depth, mut in_string) = (0usize, false);
+    let mut depth = 0usize;
+    let mut in_string = false;
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {

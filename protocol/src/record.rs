@@ -146,7 +146,8 @@ impl Record {
     pub const FORMAT: u32 = 1;
 
     pub fn new(id: String, backend: &str, model: &str, started_at: Timestamp) -> Self {
-        let (backend, model) = (backend.to_owned(), model.to_owned());
+        let backend = backend.to_owned();
+        let model = model.to_owned();
         Self {
             format: Self::FORMAT,
             id,

@@ -44,7 +44,8 @@ impl Batch {
 
 fn run(costs: Costs, inbox: &mpsc::Receiver<Sequence>) {
     while let Ok(first) = inbox.recv() {
-        let (mut waiting, mut running) = (VecDeque::from([first]), Vec::<Sequence>::new());
+        let mut waiting = VecDeque::from([first]);
+        let mut running = Vec::<Sequence>::new();
         // Deadlines are absolute, so that the timer's lateness does not add up.
         let mut due = Instant::now();
         while !(waiting.is_empty() && running.is_empty()) {

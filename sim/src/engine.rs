@@ -116,7 +116,8 @@ impl Engine {
         if !self.options.prefix_cache {
             return 0;
         }
-        let (mut cache, mut prefix) = (self.cache.lock(), words::hash(salt));
+        let mut cache = self.cache.lock();
+        let mut prefix = words::hash(salt);
         let seen = ids.chunks_exact(CACHE_BLOCK_TOKENS).filter(|block| {
             prefix = words::hash((prefix, block));
             !cache.insert(prefix) && may_reuse

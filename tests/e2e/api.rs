@@ -309,16 +309,15 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
 
 #[tokio::test]
 async fn a_model_is_found_by_name_alias_or_default() {
-    let (x, y) = (sim("--model x"), sim("--model y --dialect ollama"));
+    let x = sim("--model x");
+    let y = sim("--model y --dialect ollama");
     let backends = format!(
         "[models.y]\naliases = ['gpt-4o']\ndefaults = {{ top_k = 7 }}\n[backends.x]\nurl = \
          '{}'\n[backends.y]\nurl = '{}'",
         x.url, y.url
     );
-    let (plain, with_default) = (
-        gateway(&backends),
-        gateway(&format!("default_model = 'y'\n{backends}")),
-    );
+    let plain = gateway(&backends);
+    let with_default = gateway(&format!("default_model = 'y'\n{backends}"));
     for (model, expected) in [("x", "x"), ("y", "y"), ("y:latest", "y"), ("gpt-4o", "y")] {
         let reply = plain
             .post(COMPLETIONS, json!({"model": model, "prompt": "a"}))

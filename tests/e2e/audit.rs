@@ -6,11 +6,9 @@ use crate::harness::*;
 
 /// The kinds of warning, and the verdict on TTFT, when an engine with `options` meets a sound one.
 fn audit(options: &str, arguments: &str) -> (Value, Value) {
-    let (sound, other, place) = (
-        sim("--ttft 5ms"),
-        sim(&format!("--ttft 5ms {options}")),
-        Place::new(),
-    );
+    let sound = sim("--ttft 5ms");
+    let other = sim(&format!("--ttft 5ms {options}"));
+    let place = Place::new();
     let arguments = format!(
         "--rounds 2 --prompt-tokens 40 --output-tokens 30 {arguments} --backend a={} --backend b={}",
         sound.url, other.url
@@ -70,7 +68,9 @@ fn few_samples_and_a_late_client_are_told_of() {
 
 #[test]
 fn an_engine_that_answers_nothing_fails_the_job_and_does_not_look_fast() {
-    let (sound, broken, place) = (sim(""), sim("--fault server-error"), Place::new());
+    let sound = sim("");
+    let broken = sim("--fault server-error");
+    let place = Place::new();
     place.write(
         "c.toml",
         backend("a", &sound.url) + &backend("b", &broken.url),

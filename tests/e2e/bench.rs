@@ -16,11 +16,9 @@ fn of_backend(records: &[Value], name: &str) -> Vec<Value> {
 
 #[tokio::test]
 async fn the_slower_engine_loses_directly_and_through_the_gateway() {
-    let (fast, slow, place) = (
-        sim("--ttft 50ms --itl 10ms"),
-        sim("--ttft 200ms --itl 10ms --dialect llama.cpp-old"),
-        Place::new(),
-    );
+    let fast = sim("--ttft 50ms --itl 10ms");
+    let slow = sim("--ttft 200ms --itl 10ms --dialect llama.cpp-old");
+    let place = Place::new();
     let backends = format!("--backend z={} --backend a={}", fast.url, slow.url);
     let gateway = Server::start(
         Place::new(),
@@ -82,11 +80,9 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
 
 #[tokio::test]
 async fn conversations_are_exact_after_the_template_and_the_same_everywhere() {
-    let (a, b, place) = (
-        sim("--prefix-cache"),
-        sim("--dialect llama.cpp"),
-        Place::new(),
-    );
+    let a = sim("--prefix-cache");
+    let b = sim("--dialect llama.cpp");
+    let place = Place::new();
     let workload = "endpoint = 'Chat'\nturns = 3\nthink_time = '20ms'\nprompt_tokens = { min = 30, max = 60 }\noutput_tokens = { mean = 9, stddev = 3 }\nextra = { user = 'me' }";
     place.write(
         "p.toml",
@@ -114,7 +110,8 @@ async fn conversations_are_exact_after_the_template_and_the_same_everywhere() {
 
 #[test]
 fn a_shared_prefix_is_hit_at_the_chosen_rate_and_raises_no_warning() {
-    let (engine, place) = (sim("--prefix-cache"), Place::new());
+    let engine = sim("--prefix-cache");
+    let place = Place::new();
     place.write("p.toml", "rounds = 2\nseed = 1\n[workload]\nprompt_tokens = 80\noutput_tokens = 1\nprefix_tokens = 64\nprefix_hit_rate = 0.7\n[load]\nrequests = 150");
     assert_eq!(
         place.bench("out", &format!("p.toml --backend a={}", engine.url))["warnings"],
@@ -130,7 +127,8 @@ fn a_shared_prefix_is_hit_at_the_chosen_rate_and_raises_no_warning() {
 
 #[test]
 fn embeddings_sweeps_and_durations_run() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     let summary = place.bench(
         "out",
         &format!(
@@ -150,10 +148,8 @@ fn embeddings_sweeps_and_durations_run() {
 
 #[test]
 fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
-    let (engine, place) = (
-        sim("--ttft 20ms --stall-after 1s --stall-for 2s"),
-        Place::new(),
-    );
+    let engine = sim("--ttft 20ms --stall-after 1s --stall-for 2s");
+    let place = Place::new();
     // Not probed, since that would start the wait for the stall.
     place.write("c.toml", backend("a", &engine.url));
     let summary = place.bench(
@@ -175,7 +171,9 @@ fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
 
 #[test]
 fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
-    let (small, large, place) = (sim("--context 1500 --prefix-cache"), sim(""), Place::new());
+    let small = sim("--context 1500 --prefix-cache");
+    let large = sim("");
+    let place = Place::new();
     let row = |at: u32, length: u32, blocks: &[u32]| {
         json!({"timestamp": at, "input_length": length, "output_length": 2, "hash_ids": blocks})
             .to_string()
@@ -218,15 +216,11 @@ fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
 
 #[tokio::test]
 async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all() {
-    let (vllm, llama, place) = (
-        sim("--dialect vllm --prefix-cache"),
-        sim("--dialect llama.cpp --prefix-cache"),
-        Place::new(),
-    );
-    let (prompt, backends) = (
-        "word ".repeat(40) + "end",
-        format!("--backend v={} --backend l={}", vllm.url, llama.url),
-    );
+    let vllm = sim("--dialect vllm --prefix-cache");
+    let llama = sim("--dialect llama.cpp --prefix-cache");
+    let place = Place::new();
+    let prompt = "word ".repeat(40) + "end";
+    let backends = format!("--backend v={} --backend l={}", vllm.url, llama.url);
     place
         .write(
             "bad.jsonl",
@@ -253,7 +247,8 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
 
 #[test]
 fn a_share_of_requests_is_cancelled_alike_on_each_backend_and_is_no_failure() {
-    let (engine, place) = (sim("--itl 20ms"), Place::new());
+    let engine = sim("--itl 20ms");
+    let place = Place::new();
     place.write("p.toml", "rounds = 2\nseed = 3\n[workload]\noutput_tokens = 10\n[load]\nconcurrency = 20\nrequests = 20\ncancel = 0.3");
     let summary = place.bench(
         "out",
@@ -274,7 +269,8 @@ fn a_share_of_requests_is_cancelled_alike_on_each_backend_and_is_no_failure() {
 #[test]
 fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
     // One at a time, 100 ms each: ten a second. Past that the queue grows, though five requests would meet the SLO.
-    let (engine, place) = (sim("--ttft 100ms --slots 1"), Place::new());
+    let engine = sim("--ttft 100ms --slots 1");
+    let place = Place::new();
     place.write("p.toml", "rounds = 1\n[workload]\noutput_tokens = 1\n[load]\nrequests = 5\nsearch = { min = 8, max = 80 }\n[slo]\nttft = '300ms'");
     let summary = place.bench("out", &format!("p.toml --backend a={}", engine.url));
     let [rate, failed_at] = ["rate", "failed_at"].map(|key| number(&summary["capacity"][0][key]));
@@ -290,7 +286,8 @@ fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
 
 #[test]
 fn a_precision_target_adds_rounds_up_to_the_limit() {
-    let (engine, place) = (sim("--ttft 1ms"), Place::new());
+    let engine = sim("--ttft 1ms");
+    let place = Place::new();
     place.write(
         "p.toml",
         "rounds = 3\nprecision = 0.00001\nmax_rounds = 7\n[load]\nrequests = 1",
@@ -306,7 +303,8 @@ fn a_precision_target_adds_rounds_up_to_the_limit() {
 
 #[test]
 fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
-    let (place, backend) = (Place::new(), format!("--backend a={}", unused_address()));
+    let place = Place::new();
+    let backend = format!("--backend a={}", unused_address());
     let plan = place.run(&format!("bench sweep --dry-run --rounds 2 {backend}"), 0);
     assert!(
         plan.contains("256 prompt tokens")

@@ -64,11 +64,9 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
 
 #[test]
 fn a_conversations_later_turns_are_cached_and_its_first_is_not() {
-    let (vllm, llama, place) = (
-        sim("--dialect vllm --prefix-cache"),
-        sim("--dialect llama.cpp --prefix-cache"),
-        Place::new(),
-    );
+    let vllm = sim("--dialect vllm --prefix-cache");
+    let llama = sim("--dialect llama.cpp --prefix-cache");
+    let place = Place::new();
     place.write(
         "chat.jsonl",
         json!({"turns": ["first ".repeat(64), "second ".repeat(64)]}).to_string(),
@@ -92,10 +90,8 @@ fn a_conversations_later_turns_are_cached_and_its_first_is_not() {
 
 #[test]
 fn a_repeated_seed_misses_the_cache_and_hits_that_no_reply_reports_are_seen_in_the_metrics() {
-    let (engine, place) = (
-        sim("--dialect vllm --prefix-cache --no-cache-report"),
-        Place::new(),
-    );
+    let engine = sim("--dialect vllm --prefix-cache --no-cache-report");
+    let place = Place::new();
     let run = |out: &str, flags: &str| {
         place.bench(
             out,

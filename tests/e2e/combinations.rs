@@ -56,10 +56,8 @@ const DIALECTS: [&str; 7] = [
 
 #[test]
 fn every_combination_runs_or_is_refused_with_a_reason() {
-    let (place, engines) = (
-        Place::new(),
-        DIALECTS.map(|dialect| sim(&format!("--dialect {dialect}"))),
-    );
+    let place = Place::new();
+    let engines = DIALECTS.map(|dialect| sim(&format!("--dialect {dialect}")));
     let rng = &mut rand_chacha::ChaCha8Rng::seed_from_u64(1);
     let mut runs = 0;
     // Every endpoint meets every file, each time with other loads and dialects.
@@ -74,10 +72,8 @@ fn every_combination_runs_or_is_refused_with_a_reason() {
         } else {
             format!("--file {}", place.write(name, text).path(name).display())
         };
-        let (load, url) = (
-            LOADS.choose(rng).unwrap(),
-            &engines.choose(rng).unwrap().url,
-        );
+        let load = LOADS.choose(rng).unwrap();
+        let url = &engines.choose(rng).unwrap().url;
         let requests = if load.contains("duration") {
             ""
         } else {

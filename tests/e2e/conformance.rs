@@ -99,10 +99,8 @@ impl Subject<'_> {
     async fn prompt_forms(&self, ids: &Value) {
         let single = self.ask(json!({"prompt": self.text})).await;
         let expected = single.json();
-        let (text, prompt_tokens) = (
-            &expected["choices"][0]["text"],
-            expected["usage"]["prompt_tokens"].as_u64().unwrap(),
-        );
+        let text = &expected["choices"][0]["text"];
+        let prompt_tokens = expected["usage"]["prompt_tokens"].as_u64().unwrap();
         match self.name {
             "ai-toolkit" => assert_eq!(single.header("x-paceline-template"), Some("added")),
             _ => assert_eq!(prompt_tokens, items(ids).len() as u64),
@@ -160,8 +158,8 @@ impl Subject<'_> {
             let whole = self.ask(request.clone()).await.json();
             for wants_usage in [true, false] {
                 let mut body = request.clone();
-                (body["stream"], body["stream_options"]) =
-                    (true.into(), json!({"include_usage": wants_usage}));
+                body["stream"] = true.into();
+                body["stream_options"] = json!({"include_usage": wants_usage});
                 let mut chunks = self.ask(body).await.chunks();
                 assert!(chunks.iter().all(|chunk| chunk["id"] == chunks[0]["id"]
                     && chunk["object"] == object
@@ -430,11 +428,9 @@ async fn with_the_gateways_template_every_engine_gets_the_same_tokens() {
 
 #[test]
 fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
-    let (good, old, place) = (
-        sim("--dialect vllm --context 64"),
-        sim("--dialect llama.cpp-old --context 64"),
-        Place::new(),
-    );
+    let good = sim("--dialect vllm --context 64");
+    let old = sim("--dialect llama.cpp-old --context 64");
+    let place = Place::new();
     let arguments = format!(
         "doctor --tokenizer words --backend good={} --backend old={}",
         good.url, old.url

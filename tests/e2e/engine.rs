@@ -32,7 +32,9 @@ fn write_model(place: &Place) -> &Place {
             ["input", "post_attention"].map(|name| (format!("{layer}.{name}_layernorm"), vec![64])),
         );
     }
-    let (mut header, mut data, mut state) = (json!({}), Vec::new(), 1u32);
+    let mut header = json!({});
+    let mut data = Vec::new();
+    let mut state = 1u32;
     for (name, shape) in tensors {
         let start = data.len();
         for _ in 0..shape.iter().product() {
@@ -223,7 +225,8 @@ async fn a_full_queue_refuses_and_leaving_frees_it_with_the_blocks() {
 
 #[test]
 fn the_bench_is_exact_on_it_and_reads_its_metrics() {
-    let (engine, place) = (engine(""), Place::new());
+    let engine = engine("");
+    let place = Place::new();
     let summary = place.bench(
         "out",
         &format!("--backend a={} --rounds 1 --requests 2", engine.url),

@@ -10,10 +10,8 @@ fn two(a: &Server, b: &Server) -> String {
 
 #[test]
 fn one_request_per_user_gives_the_figures_of_a_sustained_load() {
-    let (a, b) = (
-        sim("--prefill 5ms --step 1ms --per-stream 500us"),
-        sim("--prefill 12ms --step 7ms --per-stream 30us"),
-    );
+    let a = sim("--prefill 5ms --step 1ms --per-stream 500us");
+    let b = sim("--prefill 12ms --step 7ms --per-stream 30us");
     let place = Place::new();
     let workload = "prompt_tokens = 16\noutput_tokens = { min = 8, max = 120 }";
     place.write("p.toml", format!("rounds = 3\nwarmup = 0\nseed = 1\n[workload]\n{workload}\n[load]\nconcurrency = 32\nrequests = 32"));
@@ -36,7 +34,8 @@ fn one_request_per_user_gives_the_figures_of_a_sustained_load() {
 
 #[test]
 fn each_load_of_a_sweep_is_reached_or_gets_no_verdict() {
-    let (engine, place) = (sim("--ttft 600ms"), Place::new());
+    let engine = sim("--ttft 600ms");
+    let place = Place::new();
     let arguments = format!(
         "--rounds 1 --warmup 0 --prompt-tokens 8 --output-tokens 1 {}",
         two(&engine, &engine)
@@ -61,7 +60,8 @@ fn each_load_of_a_sweep_is_reached_or_gets_no_verdict() {
 
 #[test]
 fn a_short_poisson_round_offers_the_rate_on_its_label() {
-    let (engine, place) = (sim("--ttft 30ms"), Place::new());
+    let engine = sim("--ttft 30ms");
+    let place = Place::new();
     place.write(
         "p.toml",
         "rounds = 3\nwarmup = 0\n[load]\nrate = 18.3\narrivals = 'poisson'\nrequests = 8",
@@ -72,7 +72,8 @@ fn a_short_poisson_round_offers_the_rate_on_its_label() {
 
 #[test]
 fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
-    let (engine, place) = (sim("--ttft 50ms --slots 1"), Place::new());
+    let engine = sim("--ttft 50ms --slots 1");
+    let place = Place::new();
     place.write("p.toml", "rounds = 2\nwarmup = 0\n[workload]\noutput_tokens = 1\n[load]\nrate = [12, 28]\nrequests = 14\n[slo]\nttft = '1m'");
     let summary = place.bench("out", &format!("p.toml {}", two(&engine, &engine)));
     assert_eq!(warnings(&summary), ["overloaded"; 2]);
@@ -93,11 +94,9 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
 
 #[test]
 fn tpot_is_true_with_blank_and_packed_tokens_and_itl_is_not_compared_across_packings() {
-    let (blank, packed, place) = (
-        sim("--itl 10ms --fault blank-tokens"),
-        sim("--itl 10ms --tokens-per-event 4"),
-        Place::new(),
-    );
+    let blank = sim("--itl 10ms --fault blank-tokens");
+    let packed = sim("--itl 10ms --tokens-per-event 4");
+    let place = Place::new();
     let summary = place.bench(
         "out",
         &format!(
@@ -139,11 +138,9 @@ fn a_slow_start_is_warmed_away_or_warned_of() {
 
 #[test]
 fn an_engine_that_stops_when_it_likes_is_compared_on_its_pace_at_one_user() {
-    let (held, free, place) = (
-        sim("--ttft 5ms --itl 1ms"),
-        sim("--ttft 60ms --itl 4ms --dialect ollama"),
-        Place::new(),
-    );
+    let held = sim("--ttft 5ms --itl 1ms");
+    let free = sim("--ttft 60ms --itl 4ms --dialect ollama");
+    let place = Place::new();
     let summary = place.bench(
         "out",
         &format!("--rounds 4 --requests 3 --warmup 1 {}", two(&held, &free)),
@@ -158,11 +155,9 @@ fn an_engine_that_stops_when_it_likes_is_compared_on_its_pace_at_one_user() {
 
 #[tokio::test]
 async fn requests_that_the_bench_did_not_send_withhold_the_verdict() {
-    let (quiet, shared, place) = (
-        sim("--ttft 40ms"),
-        sim("--ttft 40ms --itl 10ms"),
-        Place::new(),
-    );
+    let quiet = sim("--ttft 40ms");
+    let shared = sim("--ttft 40ms --itl 10ms");
+    let place = Place::new();
     let _stranger = shared.open_stream("a", 100_000).await;
     let summary = place.bench(
         "out",

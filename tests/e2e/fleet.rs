@@ -55,10 +55,8 @@ async fn a_clients_mistake_ejects_nobody_and_no_engines_words_reach_the_log() {
 
 #[tokio::test]
 async fn images_and_long_prompts_go_to_a_backend_that_can_take_them() {
-    let (plain, seeing) = (
-        sim("--dialect llama.cpp --context 8"),
-        sim("--dialect llama.cpp --vision"),
-    );
+    let plain = sim("--dialect llama.cpp --context 8");
+    let seeing = sim("--dialect llama.cpp --vision");
     let gateway = up(
         &format!(
             "[models.sim]\npolicy = 'failover'\n{}{}",
@@ -82,7 +80,8 @@ async fn images_and_long_prompts_go_to_a_backend_that_can_take_them() {
 #[tokio::test]
 async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewer_requests() {
     for fault in ["server-error", "hang"] {
-        let (bad, good) = (sim(&format!("--fault {fault}")), sim(""));
+        let bad = sim(&format!("--fault {fault}"));
+        let good = sim("");
         let gateway = up(
             &format!(
                 "[health]\ninterval = '100ms'\n{}{}",
@@ -120,7 +119,8 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
 
 #[tokio::test]
 async fn running_out_of_descriptors_is_not_held_against_a_backend() {
-    let (engine, place) = (sim("--itl 1s"), Place::new());
+    let engine = sim("--itl 1s");
+    let place = Place::new();
     place.write(
         "c.toml",
         backend("a", &engine.url) + "[limits]\nbatch_concurrency = 200",
@@ -191,7 +191,8 @@ async fn a_request_is_never_sent_again_unrecorded() {
 
 #[tokio::test]
 async fn a_gateway_that_lists_itself_refuses_the_loop() {
-    let (place, address) = (Place::new(), unused_address());
+    let place = Place::new();
+    let address = unused_address();
     place.write("c.toml", backend("a", &address));
     let gateway = Server::start(place, &format!("serve -c c.toml --listen {address}"));
     gateway
@@ -226,7 +227,8 @@ async fn ids_in_any_field_are_checked_for_sglang() {
 
 #[tokio::test]
 async fn pings_do_not_defeat_the_idle_timeout_and_a_stream_kept_alive_can_still_be_retried() {
-    let (late, good) = (sim("--fault late-error --ttft 200ms"), sim(""));
+    let late = sim("--fault late-error --ttft 200ms");
+    let good = sim("");
     let settings =
         "[timeouts]\nidle = '300ms'\nkeep_alive = '50ms'\n[models.sim]\npolicy = 'failover'\n";
     let gateway = gateway(&format!(
@@ -251,7 +253,8 @@ async fn pings_do_not_defeat_the_idle_timeout_and_a_stream_kept_alive_can_still_
 
 #[tokio::test]
 async fn a_limit_on_file_size_costs_lines_and_not_the_process() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     place.write(
         "c.toml",
         format!("request_log = 'log'\n{}", backend("a", &engine.url)),
@@ -272,10 +275,8 @@ async fn a_limit_on_file_size_costs_lines_and_not_the_process() {
 
 #[tokio::test]
 async fn a_pulled_model_is_served_and_a_silent_backend_holds_nothing_up() {
-    let (engine, silent) = (
-        sim("--dialect ollama"),
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let engine = sim("--dialect ollama");
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let gateway = up(
         &(probed("a", &engine) + &backend("silent", &silent.local_addr().unwrap().to_string())),
         1,
@@ -307,10 +308,8 @@ async fn a_pulled_model_is_served_and_a_silent_backend_holds_nothing_up() {
 
 #[tokio::test]
 async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
-    let (first, second) = (
-        sim("--dialect llama.cpp --model /a.gguf"),
-        sim("--dialect llama.cpp --model /a.gguf"),
-    );
+    let first = sim("--dialect llama.cpp --model /a.gguf");
+    let second = sim("--dialect llama.cpp --model /a.gguf");
     let backends = [("a", &first), ("b", &second)]
         .map(|(name, engine)| probed(name, engine) + "model = 'm'\n")
         .concat();
@@ -418,7 +417,8 @@ async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
 #[tokio::test]
 async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fields_that_it_refuses()
  {
-    let (engine, place) = (sim("--refuses ignore_eos,top_p,max_tokens"), Place::new());
+    let engine = sim("--refuses ignore_eos,top_p,max_tokens");
+    let place = Place::new();
     let config = format!(
         "[backends.a]\nengine = 'openai'\nprompts = 'chat'\napi_base = '{}/v1?api-version=1'\nheaders = {{ x-team = 'a', api-key = {{ env = 'UPSTREAM_KEY' }} }}",
         engine.url

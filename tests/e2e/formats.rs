@@ -27,13 +27,12 @@ fn holds(now: &Value, then: &Value) -> bool {
 
 #[test]
 fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     std::os::unix::fs::symlink(stored(""), place.path("old")).unwrap();
     place.run("report old/run --out run", 0);
-    let (now, then) = (
-        place.json("run/summary.json"),
-        place.json("old/run/summary.json"),
-    );
+    let now = place.json("run/summary.json");
+    let then = place.json("old/run/summary.json");
     assert!(holds(&now["results"], &then["results"]), "{now}");
     for key in ["ratio", "interval", "verdict"] {
         assert_eq!(
@@ -79,7 +78,8 @@ fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
 
 #[test]
 fn a_gate_against_a_format_1_run_measures_as_that_did() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     let flags = format!(
         "--concurrency 2 --requests 2 --output-tokens 3 --backend fast={0} --backend slow={0}",
         engine.url

@@ -9,7 +9,9 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
-    let (sound, hung, place) = (sim(""), sim("--fault hang"), Place::new());
+    let sound = sim("");
+    let hung = sim("--fault hang");
+    let place = Place::new();
     place.write(
         "c.toml",
         format!(
@@ -38,7 +40,9 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
 
 #[test]
 fn a_command_that_dies_is_named_with_its_log() {
-    let (sound, place, address) = (sim(""), Place::new(), unused_address());
+    let sound = sim("");
+    let place = Place::new();
+    let address = unused_address();
     let dies = format!(
         "{BINARY} sim --listen {address} & until [ -s out/requests.jsonl ]; do sleep 0.05; done; kill -9 $!; exit 3"
     );
@@ -60,7 +64,8 @@ fn a_command_that_dies_is_named_with_its_log() {
 
 #[tokio::test]
 async fn a_killed_bench_leaves_no_engine_running() {
-    let (place, address) = (Place::new(), unused_address());
+    let place = Place::new();
+    let address = unused_address();
     place.write(
         "c.toml",
         format!(
@@ -83,7 +88,8 @@ async fn a_killed_bench_leaves_no_engine_running() {
 
 #[test]
 fn our_own_lack_of_descriptors_is_no_failure_of_the_engine() {
-    let (engine, place) = (sim("--ttft 500ms"), Place::new());
+    let engine = sim("--ttft 500ms");
+    let place = Place::new();
     let bench = format!(
         "ulimit -n 64; exec {BINARY} bench --concurrency 200 --burst --warmup 0 --out out --backend a={}",
         engine.url

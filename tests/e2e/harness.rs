@@ -127,11 +127,9 @@ impl Process {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let (stderr, log, (found, address)) = (
-            child.stderr.take().unwrap(),
-            Arc::<Mutex<String>>::default(),
-            mpsc::channel(),
-        );
+        let stderr = child.stderr.take().unwrap();
+        let log = Arc::<Mutex<String>>::default();
+        let (found, address) = mpsc::channel();
         let kept = log.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(stderr).lines().map_while(Result::ok) {

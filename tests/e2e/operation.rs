@@ -7,7 +7,8 @@ use crate::harness::*;
 
 #[test]
 fn a_bad_config_exits_2_and_names_the_file_and_key() {
-    let (place, fine) = (Place::new(), backend("a", "127.0.0.1:1"));
+    let place = Place::new();
+    let fine = backend("a", "127.0.0.1:1");
     for (config, expected) in [
         (
             format!("lisen = 'x'\n{fine}"),
@@ -125,7 +126,8 @@ fn every_config_and_profile_that_we_ship_loads() {
 
 #[tokio::test]
 async fn flags_override_the_environment_which_overrides_the_file() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     place.write(
         "c.toml",
         format!(
@@ -149,7 +151,8 @@ async fn flags_override_the_environment_which_overrides_the_file() {
 
 #[tokio::test]
 async fn a_reload_drops_no_stream_and_a_bad_file_changes_nothing() {
-    let (old, new) = (sim("--itl 10ms"), sim(""));
+    let old = sim("--itl 10ms");
+    let new = sim("");
     let gateway = gateway(&backend("old", &old.url));
     let stream = gateway.open_stream("a", 100).await;
     gateway.place.write("config.toml", "bakends = 1");
@@ -216,7 +219,8 @@ async fn the_log_rotates_and_keeps_its_newest_files() {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_costs_log_lines_and_no_requests() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     std::os::unix::fs::symlink("/dev/full", place.path("log.jsonl")).unwrap();
     let gateway = gateway_in(place, &backend("a", &engine.url));
     for _ in 0..3 {
@@ -230,7 +234,8 @@ async fn a_full_disk_costs_log_lines_and_no_requests() {
 #[tokio::test]
 async fn a_capture_replays_with_its_text_or_with_only_its_lengths() {
     for lengths_only in [false, true] {
-        let (engine, target) = (sim(""), sim("--prefix-cache"));
+        let engine = sim("");
+        let target = sim("--prefix-cache");
         let gateway = gateway(&format!(
             "[capture]\npath = 'capture.jsonl'\nlengths_only = {lengths_only}\n{}",
             backend("a", &engine.url)

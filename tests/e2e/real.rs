@@ -104,7 +104,8 @@ async fn with_the_gateways_template_hi_is_31_tokens_everywhere() {
 #[test]
 #[ignore = "needs real engines"]
 fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
-    let (place, (names, config)) = (Place::new(), engines(&with_tokenizer()));
+    let place = Place::new();
+    let (names, config) = engines(&with_tokenizer());
     place.write("c.toml", config);
     let summary = place.bench(
         "out",
@@ -179,7 +180,8 @@ async fn a_ggufs_tokenizer_matches_llama_cpps() {
 #[tokio::test]
 #[ignore = "downloads tokenizers"]
 async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokenizers() {
-    let (engine, place) = (sim("--dialect ollama"), Place::new());
+    let engine = sim("--dialect ollama");
+    let place = Place::new();
     for (out, source) in [
         ("bpe", "openai-community/gpt2"),
         ("sentencepiece", "FacebookAI/xlm-roberta-base"),
@@ -201,7 +203,9 @@ async fn synthetic_text_is_token_exact_with_byte_level_and_sentencepiece_tokeniz
 #[test]
 #[ignore = "needs real engines"]
 fn three_ggufs_are_graded_same_close_and_far() {
-    let (place, home, address) = (Place::new(), variable("ENGINES_HOME"), unused_address());
+    let place = Place::new();
+    let home = variable("ENGINES_HOME");
+    let address = unused_address();
     let backend = |kind: &str| {
         let server = format!(
             "{home}/llama/bin/llama-server -m {home}/smol-{kind}.gguf -t 2 --port {}",

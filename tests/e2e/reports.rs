@@ -10,7 +10,8 @@ const HOSTILE: &str = "=<img/src=x>|@me";
 
 #[test]
 fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
-    let (engine, place) = (sim("--ttft 2ms"), Place::new());
+    let engine = sim("--ttft 2ms");
+    let place = Place::new();
     place.write(
         "c.toml",
         backend("a", &engine.url) + &backend(&format!("'{HOSTILE}'"), &engine.url),
@@ -67,7 +68,8 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
 
 #[test]
 fn a_long_log_gives_exact_percentiles_and_a_small_page() {
-    let (place, mut log) = (Place::new(), String::new());
+    let place = Place::new();
+    let mut log = String::new();
     for number in 0..=20_000 {
         let record = json!({
             "format": 1, "id": "x", "backend": "a", "model": "m", "started_at": "2026-01-01T00:00:00Z", "outcome": "ok",

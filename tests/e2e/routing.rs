@@ -34,7 +34,8 @@ async fn sequence(gateway: &Server, bodies: impl IntoIterator<Item = Value>) -> 
 
 #[tokio::test]
 async fn each_policy_spreads_requests_its_own_way() {
-    let (first, second) = (sim(""), sim(""));
+    let first = sim("");
+    let second = sim("");
     let twenty = async |policy: &str| {
         sequence(
             &pair(&first, &second, &format!("policy = '{policy}'")),
@@ -57,11 +58,10 @@ async fn each_policy_spreads_requests_its_own_way() {
 
 #[tokio::test]
 async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
-    let (first, second) = (sim(""), sim(""));
-    let (gateway, replica) = (
-        pair(&first, &second, "policy = 'prefix'"),
-        pair(&second, &first, "policy = 'prefix'"),
-    );
+    let first = sim("");
+    let second = sim("");
+    let gateway = pair(&first, &second, "policy = 'prefix'");
+    let replica = pair(&second, &first, "policy = 'prefix'");
     let forms: [fn(u32, u32) -> Value; 3] = [
         |prefix, tail| json!({"prompt": format!("{} {tail}", format!("{prefix} ").repeat(100))}),
         |prefix, tail| json!({"prompt": ([vec![prefix; 40], vec![tail]].concat())}),
@@ -87,10 +87,8 @@ async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
 
 #[tokio::test]
 async fn a_request_goes_to_the_backend_that_has_its_feature() {
-    let (ollama, vllm) = (
-        sim("--dialect ollama --context 4096"),
-        sim("--dialect vllm"),
-    );
+    let ollama = sim("--dialect ollama --context 4096");
+    let vllm = sim("--dialect vllm");
     let gateway = gateway(&format!(
         "[models.sim]\npolicy = 'failover'\n[backends.o]\nurl = '{}'\n[backends.v]\nurl = '{}'",
         ollama.url, vllm.url
@@ -107,7 +105,9 @@ async fn a_request_goes_to_the_backend_that_has_its_feature() {
 
 #[tokio::test]
 async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
-    let (broken, busy, good) = (sim("--fault server-error"), sim("--fault busy"), sim(""));
+    let broken = sim("--fault server-error");
+    let busy = sim("--fault busy");
+    let good = sim("");
     let backends = [
         backend("dead", &unused_address()),
         backend("broken", &broken.url),
@@ -151,7 +151,8 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
 
 #[tokio::test]
 async fn a_retry_is_timed_from_its_own_start() {
-    let (failing, good) = (sim("--ttft 500ms --fault late-error"), sim("--ttft 20ms"));
+    let failing = sim("--ttft 500ms --fault late-error");
+    let good = sim("--ttft 20ms");
     let gateway = pair(&failing, &good, "policy = 'failover'");
     gateway.until_metric("paceline_backend_up", &[], 2.0).await;
     assert_eq!(
@@ -175,7 +176,8 @@ async fn a_retry_is_timed_from_its_own_start() {
 
 #[tokio::test]
 async fn a_failure_after_the_first_byte_is_never_retried() {
-    let (flaky, good) = (sim("--fault disconnect --itl 5ms"), sim(""));
+    let flaky = sim("--fault disconnect --itl 5ms");
+    let good = sim("");
     let gateway = pair(&flaky, &good, "policy = 'failover'");
     assert!(
         Reply::read(gateway.open_stream("a", 9).await)
@@ -230,7 +232,8 @@ async fn a_backend_may_start_late_die_and_come_back_as_another_engine() {
 
 #[tokio::test]
 async fn health_checks_generate_nothing_and_failed_requests_eject() {
-    let (broken, good) = (sim("--fault server-error"), sim(""));
+    let broken = sim("--fault server-error");
+    let good = sim("");
     let gateway = gateway(&format!(
         "[health]\ninterval = '1h'\n[models.sim]\npolicy = 'failover'\n{}{}",
         backend("x", &broken.url),
@@ -338,7 +341,9 @@ async fn a_slow_reader_holds_up_only_its_own_upstream() {
 
 #[tokio::test]
 async fn a_mirror_gets_copies_and_never_touches_the_reply() {
-    let (live, slow, stuck) = (sim("--ttft 2ms"), sim("--ttft 150ms"), sim("--fault hang"));
+    let live = sim("--ttft 2ms");
+    let slow = sim("--ttft 150ms");
+    let stuck = sim("--fault hang");
     let backends = [
         backend("slow", &slow.url),
         backend("stuck", &stuck.url),

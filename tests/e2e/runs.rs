@@ -11,7 +11,8 @@ const SHORT: &str = "--requests 2 --concurrency 2 --rounds 4 --output-tokens 2 -
 
 #[test]
 fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     place.write(
         "c.toml",
         backend("a", &engine.url) + "api_key_env = 'UPSTREAM_KEY'",
@@ -50,11 +51,9 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
 
 #[test]
 fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
-    let (fast, slow, place) = (
-        sim("--ttft 60ms"),
-        sim("--ttft 300ms --itl 100ms"),
-        Place::new(),
-    );
+    let fast = sim("--ttft 60ms");
+    let slow = sim("--ttft 300ms --itl 100ms");
+    let place = Place::new();
     place.bench(
         "fast",
         &format!("{SHORT} --seed 1 --backend a={}", fast.url),
@@ -105,7 +104,8 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
 
 #[tokio::test]
 async fn after_a_kill_the_report_reads_what_is_there() {
-    let (engine, place) = (sim("--ttft 10ms"), Place::new());
+    let engine = sim("--ttft 10ms");
+    let place = Place::new();
     let (mut bench, _) = Process::start(place.command(&format!(
         "bench --rounds 9999 --requests 3 --out out --backend a={0} --backend b={0}",
         engine.url

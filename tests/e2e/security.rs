@@ -46,7 +46,8 @@ async fn keys_guard_every_route_but_health_and_ready() {
 
 #[tokio::test]
 async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     let backends = format!(
         "{}{}api_key_env = 'UPSTREAM_KEY'\n{}forward_client_key = true",
         backend("bare", &engine.url),
@@ -162,7 +163,8 @@ async fn cors_is_off_until_an_origin_is_listed() {
 async fn tls_works_on_both_sides_and_is_verified() {
     let [identity, stranger] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap());
-    let (engine, place) = (sim(""), Place::new());
+    let engine = sim("");
+    let place = Place::new();
     place
         .write("cert.pem", identity.cert.pem())
         .write("key.pem", identity.signing_key.serialize_pem());

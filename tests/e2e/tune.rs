@@ -21,7 +21,8 @@ fn outcome<'a>(summary: &'a Value, name: &str) -> &'a Value {
 
 #[tokio::test]
 async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same_answers() {
-    let (place, address) = (Place::new(), unused_address());
+    let place = Place::new();
+    let address = unused_address();
     varied(
         &place,
         &address,
@@ -45,10 +46,8 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
     eventually("the engine is gone", async || (!is_up()).then_some(())).await;
 
     let printed = unwrapped(&place.run("tune --resume out", 0));
-    let (summary, attempts) = (
-        place.json("out/summary.json"),
-        place.lines("out/candidates.jsonl"),
-    );
+    let summary = place.json("out/summary.json");
+    let attempts = place.lines("out/candidates.jsonl");
     assert_eq!(
         attempts
             .iter()
@@ -92,7 +91,8 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
 #[test]
 fn the_users_that_an_engine_carries_are_found_and_priced() {
     // A step takes 2 ms and 1 ms for each user, so 12 users get a token every 14 ms.
-    let (place, engine) = (Place::new(), sim("--step 2ms --per-stream 1ms"));
+    let place = Place::new();
+    let engine = sim("--step 2ms --per-stream 1ms");
     place.write(
         "c.toml",
         format!(
@@ -116,7 +116,8 @@ fn the_users_that_an_engine_carries_are_found_and_priced() {
 
 #[test]
 fn users_think_between_their_requests() {
-    let (place, engine) = (Place::new(), sim("--ttft 50ms"));
+    let place = Place::new();
+    let engine = sim("--ttft 50ms");
     let arguments = "--concurrency 8 --think-time 150ms --requests 48 --rounds 1 --warmup 0";
     let summary = place.bench("out", &format!("--backend a={} {arguments}", engine.url));
     assert_near(&summary["results"][0]["requests_per_s"], 8.0 / 0.2, 0.15);
@@ -125,7 +126,8 @@ fn users_think_between_their_requests() {
 
 #[tokio::test]
 async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
-    let (place, engine) = (Place::new(), sim("--dialect llama.cpp --slots 1 --itl 5ms"));
+    let place = Place::new();
+    let engine = sim("--dialect llama.cpp --slots 1 --itl 5ms");
     let arguments = format!(
         "--backend a={} --shapes 16:4,64:8 --concurrency 2 --burst --requests 6 --rounds 3 --warmup 0",
         engine.url
@@ -168,15 +170,13 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
 
 #[test]
 fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeats_the_run() {
-    let (place, engines) = (
-        Place::new(),
-        [
-            "--fault server-error",
-            "--ttft 40ms",
-            "--ttft 10ms --model other",
-        ]
-        .map(sim),
-    );
+    let place = Place::new();
+    let engines = [
+        "--fault server-error",
+        "--ttft 40ms",
+        "--ttft 10ms --model other",
+    ]
+    .map(sim);
     let backends = String::from_iter(
         ["a", "b", "c"]
             .iter()

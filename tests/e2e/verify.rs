@@ -38,14 +38,12 @@ fn true_kl(distortion: f64) -> f64 {
 #[test]
 fn each_distortion_gets_its_true_divergence_and_its_grade() {
     let engines = [0.0, 0.1, 0.3, 1.0].map(|nats| sim(&format!("--distort {nats}")));
-    let (place, all) = (
-        Place::new(),
-        backends(
-            &["a", "b", "c", "d"]
-                .into_iter()
-                .zip(&engines)
-                .collect::<Vec<_>>(),
-        ),
+    let place = Place::new();
+    let all = backends(
+        &["a", "b", "c", "d"]
+            .into_iter()
+            .zip(&engines)
+            .collect::<Vec<_>>(),
     );
     let (fidelity, printed) = verify(&place, &format!("{all} --long-context 0 --max-kl 0.1"), 1);
     assert_eq!(
@@ -223,7 +221,8 @@ fn what_an_engine_refuses_is_named_and_one_that_dies_midway_is_not_passed() {
 
 #[test]
 fn a_saved_baseline_stands_in_for_an_engine_and_holds_only_the_prompts_that_were_given() {
-    let (place, address) = (Place::new(), unused_address());
+    let place = Place::new();
+    let address = unused_address();
     place.write("mine.txt", "a secret plan\nanother secret plan");
     let engine = |options| {
         format!(
@@ -257,11 +256,9 @@ fn a_saved_baseline_stands_in_for_an_engine_and_holds_only_the_prompts_that_were
 
 #[test]
 fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_no_star() {
-    let (slow, fast, place) = (
-        sim("--ttft 40ms"),
-        sim("--ttft 5ms --distort 1"),
-        Place::new(),
-    );
+    let slow = sim("--ttft 40ms");
+    let fast = sim("--ttft 5ms --distort 1");
+    let place = Place::new();
     place.write("mine.txt", "a secret plan");
     let flags = "--file mine.txt --rounds 4 --requests 2 --warmup 0 --output-tokens 2 --positions 48 --out out";
     let printed = unwrapped(&place.run(

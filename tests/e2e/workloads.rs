@@ -8,7 +8,8 @@ const ONCE: &str = "--rounds 1 --warmup 0";
 
 /// The output's length and the body, for each row of a file in `tests/fixtures/datasets`.
 async fn sent(name: &str) -> Vec<(Value, Value)> {
-    let (place, engine) = (Place::new(), sim(""));
+    let place = Place::new();
+    let engine = sim("");
     let gateway = gateway(&format!(
         "capture = {{ path = 'seen.jsonl' }}\n[backends.a]\nurl = '{}'",
         engine.url
@@ -77,7 +78,8 @@ async fn public_layouts_are_read_as_their_makers_meant() {
 
 #[test]
 fn a_trace_in_seconds_and_small_blocks_keeps_its_span_and_its_sharing() {
-    let (place, engine) = (Place::new(), sim("--prefix-cache"));
+    let place = Place::new();
+    let engine = sim("--prefix-cache");
     let trace = repository().join("tests/fixtures/datasets/seconds-and-16-token-blocks.jsonl");
     place.write("trace.jsonl", std::fs::read(trace).unwrap());
     let arguments = format!(
@@ -111,7 +113,8 @@ fn a_trace_in_seconds_and_small_blocks_keeps_its_span_and_its_sharing() {
 
 #[tokio::test]
 async fn an_agents_transcript_is_replayed_step_by_step() {
-    let (place, engine) = (Place::new(), sim(""));
+    let place = Place::new();
+    let engine = sim("");
     let call =
         json!({"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}});
     let messages = json!([
@@ -127,7 +130,8 @@ async fn an_agents_transcript_is_replayed_step_by_step() {
         "out",
         &format!("--file agent.jsonl --backend a={} {ONCE}", engine.url),
     );
-    let (records, last) = (place.lines("out/requests.jsonl"), engine.last_body().await);
+    let records = place.lines("out/requests.jsonl");
+    let last = engine.last_body().await;
     assert_eq!(
         (column(&records, "turn"), column(&records, "output_tokens")),
         (json!([0, 1]), json!([1, 3]))
@@ -140,12 +144,14 @@ async fn an_agents_transcript_is_replayed_step_by_step() {
 
 #[tokio::test]
 async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() {
-    let (small, large) = (sim("--model small"), sim("--model large"));
+    let small = sim("--model small");
+    let large = sim("--model large");
     let config = format!(
         "capture = {{ path = 'seen.jsonl' }}\n[backends.a]\nurl = '{}'\n[backends.b]\nurl = '{}'",
         small.url, large.url
     );
-    let (gateway, place) = (gateway(&config), Place::new());
+    let gateway = gateway(&config);
+    let place = Place::new();
     gateway
         .post(
             "/v1/messages",
@@ -178,11 +184,9 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
 
 #[tokio::test]
 async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warned_of() {
-    let (place, plain, looping) = (
-        Place::new(),
-        sim("--dialect llama.cpp-old"),
-        sim("--fault loop"),
-    );
+    let place = Place::new();
+    let plain = sim("--dialect llama.cpp-old");
+    let looping = sim("--fault loop");
     let backends = format!(
         "--backend a={} --backend b={} --positions 0",
         plain.url, looping.url
@@ -210,7 +214,8 @@ async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warn
 
 #[tokio::test]
 async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
-    let (place, engine) = (Place::new(), sim(""));
+    let place = Place::new();
+    let engine = sim("");
     let mut seen = Vec::new();
     for requests in [1, 2] {
         place.write(
@@ -251,7 +256,8 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
 
 #[test]
 fn encoders_report_inputs_and_input_tokens_a_second() {
-    let (place, engine) = (Place::new(), sim(""));
+    let place = Place::new();
+    let engine = sim("");
     for (endpoint, tokens_each) in [("embeddings", 10.0), ("rerank", 26.0)] {
         let arguments = format!(
             "--endpoint {endpoint} --batch-size 8 --prompt-tokens 10 --backend a={} {ONCE}",
@@ -280,10 +286,8 @@ fn encoders_report_inputs_and_input_tokens_a_second() {
 #[test]
 fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
     use std::io::{BufRead, BufReader, Write};
-    let (place, hub) = (
-        Place::new(),
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let place = Place::new();
+    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", hub.local_addr().unwrap());
     let asked = std::thread::spawn(move || {
         let mut stream = hub.accept().unwrap().0;

@@ -109,8 +109,9 @@ impl Workload {
         match file {
             Some(file) => {
                 let usable = usable::usable_rows(file, profile, limits).await?;
-                (workload.rows, workload.skipped_rows, workload.cache_use) =
-                    (usable.rows, usable.skipped, usable.cache_use);
+                workload.rows = usable.rows;
+                workload.skipped_rows = usable.skipped;
+                workload.cache_use = usable.cache_use;
                 let mut greeting = fields([(
                     "messages",
                     serde_json::json!([{"role": "user", "content": "Hi"}]),
@@ -142,7 +143,8 @@ impl Workload {
         profile: &Profile,
         limits: &Constraints,
     ) -> Result<(), BenchError> {
-        let (overhead, longest) = (self.composer.overhead(), self.composer.longest(spec));
+        let overhead = self.composer.overhead();
+        let longest = self.composer.longest(spec);
         let problem = match limits.context {
             _ if spec.prompt_lengths().longest() <= overhead => {
                 format!(
@@ -214,7 +216,8 @@ impl Workload {
         form: PromptForm,
         shape: Option<Shape>,
     ) -> Result<Conversation, BenchError> {
-        let (count, spec) = (self.rows.len() as u64, &*self.spec.shaped(shape));
+        let count = self.rows.len() as u64;
+        let spec = &*self.spec.shaped(shape);
         let seq = match place {
             Place::Counted(seq) => seq,
             Place::Uncounted(number) => FIRST_UNCOUNTED + number,
@@ -235,10 +238,8 @@ impl Workload {
                 )
             }
         };
-        let (row, shared) = (
-            row.map(|row| &self.rows[row as usize]),
-            round.fresh.with("pass", pass),
-        );
+        let row = row.map(|row| &self.rows[row as usize]);
+        let shared = round.fresh.with("pass", pass);
         let (mut turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
             None => self.composer.invent(spec, round.prompts, seq, form)?,
             Some((Content::Literal(literal), _)) => (

@@ -59,10 +59,8 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
             .filter(|&offered| is_late && offered < REACHED * rate)?;
         return Some(format!("only {offered:.1} requests a second went out"));
     }
-    let (users, flow) = (
-        users(&cell.load).filter(|&users| users > 1)? as f64,
-        cell.flow(),
-    );
+    let users = users(&cell.load).filter(|&users| users > 1)? as f64;
+    let flow = cell.flow();
     if !cell.is_steady {
         let most = cell
             .rounds
@@ -133,12 +131,10 @@ fn other_traffic(cell: &Cell) -> Option<String> {
             "its own metrics showed {others:.0} more requests than the bench had sent"
         ));
     }
-    let (all, ours) = (
-        engine.output_tokens?,
-        sent(cell)
-            .map(|sent| sent.output_tokens)
-            .sum::<Option<u64>>()?,
-    );
+    let all = engine.output_tokens?;
+    let ours = sent(cell)
+        .map(|sent| sent.output_tokens)
+        .sum::<Option<u64>>()?;
     (all > 1.1 * ours as f64).then(|| {
         format!("its own metrics counted {all:.0} output tokens, of which the bench got {ours}")
     })
@@ -168,11 +164,9 @@ fn scraped_cache_hits(cell: &Cell) -> Option<String> {
 fn client_lag(cell: &Cell) -> Option<Warning> {
     let lags = Sample::Sorted(&cell.lags_ms);
     let typical = cell.typical_wait_ms();
-    let (median, tail, limit) = (
-        lags.quantile(0.5)?,
-        lags.quantile(0.99)?,
-        LAG_FLOOR_MS.max(typical / 10.0),
-    );
+    let median = lags.quantile(0.5)?;
+    let tail = lags.quantile(0.99)?;
+    let limit = LAG_FLOOR_MS.max(typical / 10.0);
     let is_capped = cell.load.concurrency.is_some();
     let cause = if is_capped {
         "waiting for room under the concurrency cap, or for the bench"

@@ -68,7 +68,9 @@ pub(crate) fn whole_run(run: &Run) -> Vec<Warning> {
 
 pub(crate) fn alone(entry: Entry) -> Vec<Warning> {
     let Entry { run, cell } = entry;
-    let (name, load, ok) = (&cell.backend, cell.load, cell.ok());
+    let name = &cell.backend;
+    let load = cell.load;
+    let ok = cell.ok();
     let facts = run.facts(name);
     let mut warnings = Vec::new();
     let mut warn = |kind, count: u64, of: u64, what: String| {

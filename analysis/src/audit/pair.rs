@@ -60,13 +60,15 @@ fn method_difference(baseline: Entry, other: Entry) -> Option<&'static str> {
 }
 
 pub(crate) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
-    let (first, second) = (&baseline.cell.backend, &other.cell.backend);
+    let first = &baseline.cell.backend;
+    let second = &other.cell.backend;
     let mut warnings = Vec::new();
     let mut warn = |kind, message, withholds| {
         warnings.push(Warning::new(kind, other.cell, message, withholds).at_any_load())
     };
     if !std::ptr::eq(baseline.run, other.run) {
-        let (a, b) = (&baseline.run.label, &other.run.label);
+        let a = &baseline.run.label;
+        let b = &other.run.label;
         match baseline
             .run
             .manifest

@@ -155,7 +155,8 @@ impl Run {
     }
 
     fn merge(path: &Path, parts: &[StoredRun]) -> Result<Self, SetupError> {
-        let (manifest, faults) = (parts[0].manifest.clone(), shards::audit(parts));
+        let manifest = parts[0].manifest.clone();
+        let faults = shards::audit(parts);
         let mut run = Self {
             label: path.display().to_string(),
             manifest,
@@ -245,7 +246,8 @@ impl Run {
     }
 
     pub(crate) fn add(&mut self, record: &Record, window: Option<(u32, Window)>) {
-        let (load, slo) = (Step::of(record), self.slo());
+        let load = Step::of(record);
+        let slo = self.slo();
         self.has_rounds |= record.round.is_some();
         let position = self
             .cells

@@ -54,7 +54,8 @@ pub(crate) fn shard_folders(path: &Path) -> Vec<PathBuf> {
 }
 
 pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
-    let (count, mut warnings) = (parts[0].shard().count.get(), Vec::new());
+    let count = parts[0].shard().count.get();
+    let mut warnings = Vec::new();
     let missing = (0..count).filter(|&index| parts.iter().all(|part| part.shard().index != index));
     let missing = Vec::from_iter(missing.map(|index| index.to_string()));
     if !missing.is_empty() {

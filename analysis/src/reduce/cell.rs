@@ -215,10 +215,8 @@ impl Cell {
 
     fn add_point(&mut self, record: &Record, failed: bool) {
         if self.requests.is_multiple_of(self.point_stride) {
-            let (started_micros, prompt_tokens) = (
-                record.started_at.as_microsecond(),
-                record.prompt_tokens.or(record.prompt_tokens_sent),
-            );
+            let started_micros = record.started_at.as_microsecond();
+            let prompt_tokens = record.prompt_tokens.or(record.prompt_tokens_sent);
             self.points.push(Point {
                 started_micros,
                 prompt_tokens,

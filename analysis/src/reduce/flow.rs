@@ -48,17 +48,13 @@ impl Default for Flow {
 
 impl Flow {
     pub fn set_window(&mut self, window: Window) {
-        (self.span, self.is_windowed) = (
-            (window.start.as_microsecond(), window.end.as_microsecond()),
-            true,
-        );
+        self.span = (window.start.as_microsecond(), window.end.as_microsecond());
+        self.is_windowed = true;
     }
 
     pub fn add(&mut self, record: &Record, window: Option<Window>) {
-        let (start, e2e_ms) = (
-            record.started_at.as_microsecond(),
-            record.e2e_ms.unwrap_or(0.0),
-        );
+        let start = record.started_at.as_microsecond();
+        let e2e_ms = record.e2e_ms.unwrap_or(0.0);
         match window {
             Some(window) => self.set_window(window),
             None => {
@@ -77,7 +73,8 @@ impl Flow {
             (f64::MIN, f64::MAX)
         };
         self.busy_seconds += (e2e_ms.min(to) - from.max(0.0)).max(0.0) / 1e3;
-        let (lag_ms, is_later_turn) = (record.lag_ms.unwrap_or(0.0), record.turn > Some(0));
+        let lag_ms = record.lag_ms.unwrap_or(0.0);
+        let is_later_turn = record.turn > Some(0);
         let is_first_call = record
             .id
             .rsplit_once('.')
@@ -202,7 +199,8 @@ fn shares_within(record: &Record, from: f64, to: f64) -> (f64, f64) {
         return (prefill, prefill);
     }
     // The gaps of several choices overlap.
-    let (scale, mut at) = (((end - first) / gaps.clone().sum::<f64>()).min(1.0), first);
+    let scale = ((end - first) / gaps.clone().sum::<f64>()).min(1.0);
+    let mut at = first;
     let decode = gaps.map(|gap| {
         let next = at + gap * scale;
         share(std::mem::replace(&mut at, next), next)
@@ -222,8 +220,11 @@ mod tests {
     fn a_request_across_the_windows_edge_counts_for_its_tokens_inside() {
         let at = |millis| Timestamp::from_millisecond(millis).unwrap();
         let mut record = Record::new("t0-u1".to_owned(), "a", "m", at(0));
-        (record.ttft_ms, record.gaps_ms, record.e2e_ms) = (Some(100.0), vec![10.0; 9], Some(190.0));
-        (record.prompt_tokens, record.output_tokens) = (Some(1000), Some(10));
+        record.ttft_ms = Some(100.0);
+        record.gaps_ms = vec![10.0; 9];
+        record.e2e_ms = Some(190.0);
+        record.prompt_tokens = Some(1000);
+        record.output_tokens = Some(10);
         for (start, end, prompt, output) in [
             (0, 1000, 1000.0, 10.0),
             (145, 1145, 0.0, 4.5),

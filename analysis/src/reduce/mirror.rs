@@ -75,12 +75,10 @@ impl Pairing {
 
 fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
     pairs.sort_by_key(|[live, _]| live.started_at);
-    let (count, mut cells) = (
-        pairs.len(),
-        pairs[0]
-            .each_ref()
-            .map(|record| Cell::new(&record.backend, Step::default())),
-    );
+    let count = pairs.len();
+    let mut cells = pairs[0]
+        .each_ref()
+        .map(|record| Cell::new(&record.backend, Step::default()));
     for (position, mut pair) in pairs.into_iter().enumerate() {
         let live_prompt = pair[0].prompt_tokens;
         for (cell, record) in cells.iter_mut().zip(&mut pair) {

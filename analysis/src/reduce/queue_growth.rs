@@ -51,8 +51,9 @@ mod tests {
     /// Of 200 rounds of 100 Poisson arrivals at one server that takes 100 ms.
     fn rising_rounds(gap_ms: f64) -> usize {
         let is_overloaded = |&seed: &u64| {
-            let (mut rng, mut now, mut free_at) =
-                (rand_chacha::ChaCha8Rng::seed_from_u64(seed), 0.0, 0.0f64);
+            let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
+            let mut now = 0.0;
+            let mut free_at = 0.0f64;
             let points = Vec::from_iter((0..100).map(|_| {
                 now += gap_ms * rng.sample::<f64, _>(rand_distr::Exp1);
                 free_at = free_at.max(now) + 100.0;

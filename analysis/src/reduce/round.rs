@@ -170,10 +170,8 @@ impl Round {
             )
         };
         // A whole reply's first token arrives with its last.
-        let (tpot_ms, first_ms) = (
-            record.tpot_ms.or_else(from_gaps),
-            record.ttft_ms.or(record.e2e_ms),
-        );
+        let tpot_ms = record.tpot_ms.or_else(from_gaps);
+        let first_ms = record.ttft_ms.or(record.e2e_ms);
         self.ok += 1;
         for (times, time) in [
             (&mut self.ttft_ms, record.ttft_ms),

@@ -68,10 +68,8 @@ impl Address {
                     .to_owned(),
             );
         }
-        let (path, query) = (
-            base.path().trim_end_matches('/').to_owned(),
-            base.query().map(str::to_owned),
-        );
+        let path = base.path().trim_end_matches('/').to_owned();
+        let query = base.query().map(str::to_owned);
         // A prefix may well end in one of the shorter words.
         let is_endpoint = |(ending, rest): &(&str, &str)| {
             is_api_base || rest.ends_with("/v1") || ending.ends_with("completions")

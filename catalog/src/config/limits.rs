@@ -113,7 +113,8 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let (request, reply) = (RequestLimits::default(), ReplyLimits::default());
+        let request = RequestLimits::default();
+        let reply = ReplyLimits::default();
         Self {
             body_bytes: 32 << 20,
             json_depth: request.json_depth,

@@ -130,7 +130,8 @@ impl Config {
 
     /// Drops what only a gateway uses, so that a bench can run on some of the backends.
     pub fn forget_routing(&mut self) {
-        (self.default_model, self.api_keys) = (None, Vec::new());
+        self.default_model = None;
+        self.api_keys = Vec::new();
         self.models.retain(|name, _| {
             self.backends
                 .values()
@@ -164,7 +165,8 @@ impl Config {
                     .map_or(source.clone(), |path| path.display().to_string()),
             )
         };
-        let (mut file, mut table) = (self.shared_tables.clone(), backend.written.table.clone());
+        let mut file = self.shared_tables.clone();
+        let mut table = backend.written.table.clone();
         table.extend(
             backend
                 .weights
@@ -232,7 +234,8 @@ impl Config {
         };
         // figment sorts tables, but the first backend is the baseline and the first to fail over from.
         let order = toml::from_str::<Order>(text).unwrap_or_default().backends;
-        let (mut file, mut all) = (text.parse::<toml::Table>().unwrap_or_default(), Vec::new());
+        let mut file = text.parse::<toml::Table>().unwrap_or_default();
+        let mut all = Vec::new();
         for (name, table) in file
             .get_mut("backends")
             .and_then(toml::Value::as_table_mut)
@@ -256,7 +259,8 @@ impl Config {
             read(&file.to_string())
         }?;
         for combinations in all {
-            let (name, first) = (combinations[0].1.name.clone(), combinations[0].1.clone());
+            let name = combinations[0].1.name.clone();
+            let first = combinations[0].1.clone();
             for (own, written) in combinations
                 .into_iter()
                 .filter(|_| !first.settings.is_empty())

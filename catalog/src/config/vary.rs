@@ -147,7 +147,9 @@ fn fill(table: &Table, settings: &Settings) -> Table {
 
 /// In a line for the shell, a value is quoted to suit whatever quotes stand around it.
 fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
-    let (mut filled, mut quote, mut is_escaped) = (String::new(), None, false);
+    let mut filled = String::new();
+    let mut quote = None;
+    let mut is_escaped = false;
     while let Some(character) = rest.chars().next() {
         rest = &rest[character.len_utf8()..];
         let name = rest

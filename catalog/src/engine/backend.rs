@@ -133,7 +133,8 @@ impl Backend {
         } else {
             self.link.clone()
         };
-        let (backend, model) = (self.name.clone(), self.models.get(&name));
+        let backend = self.name.clone();
+        let model = self.models.get(&name);
         Arc::new(Served {
             backend,
             name,

@@ -37,28 +37,22 @@ impl Served {
         body: &Value,
         timeouts: &Timeouts,
     ) -> Result<Value, ApiError> {
-        let (text, limits, no_defaults) = (
-            body.to_string(),
-            RequestLimits::default(),
-            Object::default(),
-        );
+        let text = body.to_string();
+        let limits = RequestLimits::default();
+        let no_defaults = Object::default();
         let request = Request::new(
             endpoint,
             Request::open(text.as_bytes(), &limits)?.0,
             &no_defaults,
             &limits,
         )?;
-        let (plan, reply) = (
-            self.fit(&request, false).await?.plan,
-            Reply::new(&request, "", &self.name, 0).keeping_logprobs(),
-        );
+        let plan = self.fit(&request, false).await?.plan;
+        let reply = Reply::new(&request, "", &self.name, 0).keeping_logprobs();
         let mut parts = Vec::new();
         for call in (0..plan.call_count()).map(|number| plan.call(number)) {
             let (reader, mut part) = loop {
-                let (mut reader, mut part) = (
-                    Reader::new(&call, Instant::now(), ReplyLimits::default()),
-                    Part::new(&call),
-                );
+                let mut reader = Reader::new(&call, Instant::now(), ReplyLimits::default());
+                let mut part = Part::new(&call);
                 let omitted = self.omitted_fields().len();
                 match self
                     .send(&call, &mut reader, timeouts, false, |event| {

@@ -45,7 +45,8 @@ impl Backend {
     /// Takes in the models that have come or gone, and keeps what is known of the others.
     #[doc(hidden)]
     pub async fn list_again(&self) {
-        let (asked, mut listed_at) = (Instant::now(), self.listed_at.lock().await);
+        let asked = Instant::now();
+        let mut listed_at = self.listed_at.lock().await;
         let is_fresh = listed_at.is_some_and(|at| at + RELIST_PAUSE > asked);
         let Some(known) = self
             .known()
@@ -72,10 +73,8 @@ impl Backend {
                 as_listed(&self.config, listed, &upstream),
             ),
         };
-        let (served, version) = (
-            names.into_iter().map(keep_or_add).collect(),
-            known.version.clone(),
-        );
+        let served = names.into_iter().map(keep_or_add).collect();
+        let version = known.version.clone();
         self.identity.compare_and_swap(
             &Some(known.clone()),
             Some(Arc::new(Identity {
@@ -132,7 +131,8 @@ impl Served {
 }
 
 async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
-    let (config, link) = (&backend.config, &backend.link);
+    let config = &backend.config;
+    let link = &backend.link;
     let listing = match link.get("/v1/models").await {
         // With the client's own key forwarded, the gateway may have none to list with.
         Err(error) if matches!(error.status, 401 | 403) && !config.forward_client_key => {
@@ -358,7 +358,8 @@ async fn details(served: &Served) -> Result<Details, ApiError> {
 
 /// Ollama has no `/tokenize`, but shows a model's GGUF metadata. It picks a context on loading.
 async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiError> {
-    let (link, model) = (&served.link, &served.upstream);
+    let link = &served.link;
+    let model = &served.upstream;
     // Only a verbose answer holds the vocabulary.
     let question = json!({"model": model, "verbose": details.tokenizer.is_none()});
     if let Some(mut shown) = optional(link.post("/api/show", &question).await)? {
@@ -369,7 +370,8 @@ async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiErr
                     .contains(&capability.into()),
             )
         };
-        (details.takes_images, details.takes_tools) = (has("vision"), has("tools"));
+        details.takes_images = has("vision");
+        details.takes_tools = has("tools");
         let metadata = shown
             .get_mut("model_info")
             .map(Value::take)

@@ -54,7 +54,8 @@ impl<'a> Reading<'a> {
         read: impl Future<Output = Option<impl AsRef<[u8]>>>,
         mut sink: impl FnMut(Event) -> Result<(), ApiError>,
     ) -> Result<bool, ApiError> {
-        let (has_token, events) = (self.reader.has_token(), self.reader.event_count());
+        let has_token = self.reader.has_token();
+        let events = self.reader.event_count();
         // Comments and pings keep a connection open, and are no sign of an engine at work.
         if has_token && std::mem::replace(&mut self.events, events) != events {
             self.deadline

@@ -55,7 +55,8 @@ impl GgufFile {
         }
         let tensor_count = length(file)?;
         let entries = (0..length(file)?).map(|_| {
-            let (key, kind) = (string(file)?, u32::from_le_bytes(bytes(file)?));
+            let key = string(file)?;
+            let kind = u32::from_le_bytes(bytes(file)?);
             Ok((key, value(file, kind)?))
         });
         let metadata = Value::Object(entries.collect::<io::Result<Map<_, _>>>()?);
@@ -120,7 +121,8 @@ fn value(file: &mut impl Read, kind: u32) -> io::Result<Value> {
 }
 
 fn string(file: &mut impl Read) -> io::Result<String> {
-    let (size, mut text) = (length(file)?, Vec::new());
+    let size = length(file)?;
+    let mut text = Vec::new();
     if file.take(size).read_to_end(&mut text)? as u64 != size {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

@@ -99,7 +99,8 @@ impl HubFile {
     }
 
     async fn download(&self, path: &Path) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let (name, source) = (&self.name, &self.source);
+        let name = &self.name;
+        let source = &self.source;
         let from_file = || {
             Some(
                 std::fs::read_to_string(env::var_os("HF_TOKEN_PATH")?)

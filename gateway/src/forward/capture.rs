@@ -54,12 +54,15 @@ impl Captured {
 
 impl Drop for Captured {
     fn drop(&mut self) {
-        let (job, counts) = (self.job.clone(), self.counts);
+        let job = self.job.clone();
+        let counts = self.counts;
         match (self.served.take(), self.body.take()) {
             (Some(_), Some(body)) => job.shared.capture.write(|| {
                 // Valid JSON has raw line breaks only between its tokens.
                 let body = String::from_utf8_lossy(&body).replace(['\n', '\r'], " ");
-                let (at, url, output) = (job.received_at, job.request.endpoint.path(), json!(counts.1));
+                let at = job.received_at;
+let url = job.request.endpoint.path();
+let output = json!(counts.1);
                 format!(r#"{{"format":{FORMAT},"at":"{at:.6}","url":"{url}","output_length":{output},"body":{body}}}"#)
             }),
             // Not under `stopping`: this is quick, and the line should survive a shutdown.

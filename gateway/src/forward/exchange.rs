@@ -103,7 +103,8 @@ pub(crate) async fn run(
 fn blame(attempt: &Attempt, mut error: ApiError) -> ApiError {
     // The client's key was fine; ours was not.
     if matches!(error.status, 401 | 403) && !attempt.node.backend.config.forward_client_key {
-        (error.status, error.kind) = (502, ErrorKind::Engine);
+        error.status = 502;
+        error.kind = ErrorKind::Engine;
     }
     // Clients retry a 500, and this one would fail again.
     if error.status == 500 && matches!(error.kind, ErrorKind::Client | ErrorKind::Unsupported) {
@@ -126,7 +127,8 @@ struct Exchange<'a> {
 
 impl Exchange<'_> {
     async fn converse(&mut self, served: &Served, reader: &mut Reader) -> Result<(), ApiError> {
-        let (job, timeouts) = (self.attempt.job, &self.attempt.job.config().timeouts);
+        let job = self.attempt.job;
+        let timeouts = &self.attempt.job.config().timeouts;
         let deadline = pin!(sleep(timeouts.first_token));
         let mut reading = Reading::new(reader, timeouts, deadline);
         let health = &self.attempt.node.health;
@@ -144,7 +146,8 @@ impl Exchange<'_> {
         };
         self.noted_header =
             noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
-        let (mut goes_on, mut is_broken) = (true, false);
+        let mut goes_on = true;
+        let mut is_broken = false;
         while goes_on {
             if self
                 .events
@@ -240,7 +243,8 @@ impl Exchange<'_> {
 
     /// Every value in it has been parsed as a URL or a header's value, so none can hold a line break.
     fn head(&self, length: usize) -> Vec<u8> {
-        let (job, backend) = (self.attempt.job, &self.attempt.node.backend);
+        let job = self.attempt.job;
+        let backend = &self.attempt.node.backend;
         let (method, path, content_type) = match &job.verbatim {
             Some(it) => (it.method.as_str(), &*it.path, &*it.content_type),
             None => ("POST", self.call.wire.path(), JSON),
@@ -253,10 +257,8 @@ impl Exchange<'_> {
             backend.link.base().authority(),
             job.request_id,
         );
-        let (hops, own) = (
-            job.headers.iter().filter(|(name, _)| *name == "via"),
-            backend.link.headers(),
-        );
+        let hops = job.headers.iter().filter(|(name, _)| *name == "via");
+        let own = backend.link.headers();
         hops.for_each(|(_, earlier)| head.extend([earlier.as_bytes(), b", "].concat()));
         let _ = write!(head, "1.1 {}\r\n", job.shared.name);
         let may_pass = |name: &str| match KEY_HEADERS.contains(&name) {
@@ -280,7 +282,8 @@ impl Exchange<'_> {
     }
 
     async fn release(&self, mut session: HttpSession) {
-        let (pool, is_read) = (self.attempt.node.pool.clone(), session.is_body_done());
+        let pool = self.attempt.node.pool.clone();
+        let is_read = session.is_body_done();
         let releasing = Box::pin(async move { pool.give_back(session).await });
         if is_read {
             releasing.await;

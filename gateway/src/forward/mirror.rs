@@ -17,7 +17,8 @@ pub(crate) fn copy(job: &Arc<Job>) {
     if !rand::random_bool(model.mirror_share.unwrap_or(1.0)) {
         return;
     }
-    let (shared, limits) = (&job.shared, &job.config().limits);
+    let shared = &job.shared;
+    let limits = &job.config().limits;
     let best = |name: &String| {
         job.fleet
             .named(name)
@@ -38,7 +39,9 @@ pub(crate) fn copy(job: &Arc<Job>) {
                 .mirror_dropped(node.name(), &job.model, "behind");
             continue;
         };
-        let (job, node, assigned) = (job.clone(), node.clone(), node.assigned.one());
+        let job = job.clone();
+        let node = node.clone();
+        let assigned = node.assigned.one();
         shared.spawn(async move {
             let _reserved = (place, assigned);
             let attempt = Attempt {

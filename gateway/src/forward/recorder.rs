@@ -41,7 +41,8 @@ impl<'a> Recorder<'a> {
             .unwrap_or(job.received_at);
         let mut record = Record::new(id, node.name(), &job.model, started_at);
         record.request_id = Some(job.request_id.clone());
-        (record.key, record.endpoint) = (job.key.clone(), Some(job.request.endpoint.path().into()));
+        record.key = job.key.clone();
+        record.endpoint = Some(job.request.endpoint.path().into());
         record.retry = (retry > 0).then_some(retry);
         record.mirror = is_mirror;
         let series = job

@@ -30,7 +30,8 @@ pub(crate) async fn answer(
     client: &mut Client,
 ) -> Result<(), ApiError> {
     let captured = &mut capture::begin(job, body);
-    let (mut retry, mut is_mirrored) = (0, job.is_pinned || job.verbatim.is_some());
+    let mut retry = 0;
+    let mut is_mirrored = job.is_pinned || job.verbatim.is_some();
     let mut node = job.fleet.pick(&mut route, &job.request)?;
     let mut failure: Option<ApiError> = None;
     loop {
@@ -105,7 +106,8 @@ pub(crate) async fn answer(
                 .retries
                 .inc();
         }
-        (node, failure) = (next, Some(error));
+        node = next;
+        failure = Some(error);
     }
 }
 
@@ -129,7 +131,8 @@ async fn relay(
     plan: &Plan,
     client: &mut Client,
 ) -> Result<Vec<FinishedCall>, ApiError> {
-    let (outbox, mut sending) = (Outbox::default(), String::new());
+    let outbox = Outbox::default();
+    let mut sending = String::new();
     let keep_alive = attempt
         .job
         .config()

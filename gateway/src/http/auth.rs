@@ -110,7 +110,8 @@ mod tests {
 
     #[test]
     fn a_minutes_requests_may_come_at_once_and_then_at_the_rate() {
-        let (start, limit) = (Instant::now(), NonZero::new(3).unwrap());
+        let start = Instant::now();
+        let limit = NonZero::new(3).unwrap();
         let mut replenished = start;
         let mut at = |seconds| {
             spend(

@@ -116,11 +116,9 @@ async fn forward(
     (body, body_bytes): (Bytes, Reservation),
     model: Option<String>,
 ) -> Result<(), ApiError> {
-    let (received, received_at, limits) = (
-        Instant::now(),
-        Timestamp::now(),
-        fleet.catalog.config.limits.request(),
-    );
+    let received = Instant::now();
+    let received_at = Timestamp::now();
+    let limits = fleet.catalog.config.limits.request();
     let verbatim = endpoint.is_opaque().then(|| Verbatim {
         method: client.head().method.clone(),
         path: client
@@ -141,10 +139,8 @@ async fn forward(
         (endpoint == Endpoint::Responses).then(|| fields.get("previous_response_id"))?
     });
     route.holder = stored.and_then(|id| Some(shared.stored_responses.find(id)?.1));
-    let (seeks_stored, settings) = (
-        stored.is_some() && route.holder.is_none(),
-        fleet.catalog.model(&route.model),
-    );
+    let seeks_stored = stored.is_some() && route.holder.is_none();
+    let settings = fleet.catalog.model(&route.model);
     let request = block_in_place_if_large(body.len(), || {
         Request::new(endpoint, fields, &settings.defaults, &limits)
     })?;

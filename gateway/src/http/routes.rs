@@ -54,11 +54,10 @@ pub(super) async fn handle(
     active: &ActiveConfig,
     client: &mut Client,
 ) -> Result<(), ApiError> {
-    let (shared, fleet) = (&state.shared, &active.fleet);
-    let (method, page) = (
-        client.head().method.clone(),
-        Page::at(client.head().uri.path()),
-    );
+    let shared = &state.shared;
+    let fleet = &active.fleet;
+    let method = client.head().method.clone();
+    let page = Page::at(client.head().uri.path());
     if method == Method::OPTIONS
         && client
             .reply_headers

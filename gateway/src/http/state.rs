@@ -63,7 +63,8 @@ impl State {
     }
 
     fn activate(&self, [request_log, capture]: [Option<Destination>; 2]) {
-        let (shared, active) = (&self.shared, self.active());
+        let shared = &self.shared;
+        let active = self.active();
         shared.request_log.switch_to(request_log);
         shared.capture.switch_to(capture);
         for node in &active.fleet.nodes {
@@ -82,7 +83,8 @@ impl ActiveConfig {
         old: Option<&Self>,
         stopping: &CancellationToken,
     ) -> Result<Self, SetupError> {
-        let (config, connector) = (&catalog.config, tls::connector(&catalog.config)?);
+        let config = &catalog.config;
+        let connector = tls::connector(&catalog.config)?;
         Ok(Self {
             keys: Keys::new(&config.api_keys, old.map(|old| &old.keys)),
             tls: tls::acceptor(config)?,

@@ -53,10 +53,8 @@ impl Journal {
         if !self.is_on.load(Relaxed) {
             return;
         }
-        let (line, mut reserved) = (
-            line() + "\n",
-            self.queued_bytes.reserve_up_to(MAX_QUEUED_BYTES),
-        );
+        let line = line() + "\n";
+        let mut reserved = self.queued_bytes.reserve_up_to(MAX_QUEUED_BYTES);
         if reserved.resize(line.len()).is_err()
             || self.messages.send(Message::Line(line, reserved)).is_err()
         {
@@ -72,7 +70,8 @@ impl Journal {
 }
 
 fn write_all(inbox: &mpsc::Receiver<Message>, dropped: &IntCounter) {
-    let (mut destination, mut was_failing) = (None::<Destination>, false);
+    let mut destination = None::<Destination>;
+    let mut was_failing = false;
     for message in inbox {
         match (message, &mut destination) {
             (Message::Line(line, _reserved), Some(destination)) => {

@@ -104,7 +104,8 @@ impl Stats {
     /// Since the start, with the last minute under `recent` and the last five under `history`.
     pub(crate) fn describe(&mut self, now: Instant) -> Value {
         self.advance(now);
-        let (mut all, mut recent) = (self.earlier.clone(), self.current.clone());
+        let mut all = self.earlier.clone();
+        let mut recent = self.current.clone();
         all.add(&self.current.times);
         for period in self.recent.iter().flatten() {
             recent.times.add(&period.times);

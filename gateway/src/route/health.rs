@@ -67,7 +67,8 @@ impl Health {
         if self.is_awaited.load(Relaxed) {
             let mut tally = self.tally.lock();
             self.is_awaited.store(false, Relaxed);
-            (tally.silent_since, tally.answered_at) = (None, Some(Instant::now()));
+            tally.silent_since = None;
+            tally.answered_at = Some(Instant::now());
         }
     }
 
@@ -89,7 +90,9 @@ impl Health {
 
     pub(crate) fn request_succeeded(&self) {
         let mut tally = self.tally.lock();
-        (tally.failed_requests, tally.ejections, tally.ejected_until) = (0, 0, None);
+        tally.failed_requests = 0;
+        tally.ejections = 0;
+        tally.ejected_until = None;
     }
 
     /// `reason` holds none of the engine's own words.
@@ -101,8 +104,10 @@ impl Health {
                 .interval
                 .saturating_mul(1 << tally.ejections.min(16))
                 .min(LONGEST_EJECTION.max(config.interval));
-            (tally.status, tally.ejected_until) = (Status::Down, Some(Instant::now() + pause));
-            (tally.ejections, tally.reason) = (tally.ejections + 1, Some(reason.to_owned()));
+            tally.status = Status::Down;
+            tally.ejected_until = Some(Instant::now() + pause);
+            tally.ejections += 1;
+            tally.reason = Some(reason.to_owned());
             tracing::warn!(
                 backend = name,
                 "ejected after {} failed requests in a row, for {pause:?}: {reason}",
@@ -132,8 +137,8 @@ impl Health {
 
     pub(super) fn check_failed(&self, config: &HealthConfig, error: &ApiError) {
         let mut tally = self.tally.lock();
-        (tally.failed_checks, tally.reason) =
-            (tally.failed_checks + 1, Some(error.message.clone()));
+        tally.failed_checks += 1;
+        tally.reason = Some(error.message.clone());
         if tally.status == Status::Unchecked
             || (tally.status == Status::Up && tally.failed_checks >= config.failures.get())
         {

@@ -42,7 +42,8 @@ impl Fleet {
             .fields
             .raw(request.endpoint.input_key())
             .is_some_and(|input| IMAGE_PARTS.iter().any(|part| input.contains(part)));
-        let (has_tools, latest) = (request.fields.is_set("tools"), latest_answer(&route.nodes));
+        let has_tools = request.fields.is_set("tools");
+        let latest = latest_answer(&route.nodes);
         // Ejected backends are the last resort: a try costs little, and one may be back.
         let rank = |node: &Node| {
             let lacks = (has_images || has_tools)
@@ -167,7 +168,8 @@ fn prefix_key(request: &Request, tokens: usize) -> u64 {
         Some(Prompt::Text(text)) => hash(&mut text.bytes()),
         Some(Prompt::Tokens(ids)) => hash(&mut ids.iter().flat_map(|id| id.to_le_bytes())),
         None => {
-            let (fields, key) = (&request.fields, request.endpoint.input_key());
+            let fields = &request.fields;
+            let key = request.endpoint.input_key();
             let messages: Vec<Object> = fields.get(key).unwrap_or_default();
             // Only up to the first reply, so that a short conversation stays put as it grows.
             let opening = messages

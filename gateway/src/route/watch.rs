@@ -40,9 +40,11 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
 fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
     let dialect = identity.dialect;
     for served in &identity.served {
-        let (model, details) = (served.name.as_str(), served.known_details());
+        let model = served.name.as_str();
+        let details = served.known_details();
         tracing::info!(backend, engine = %dialect.engine, model, takes = %dialect.prompts, "up");
-        let (model_key, backend_key) = (toml_key(model), toml_key(backend));
+        let model_key = toml_key(model);
+        let backend_key = toml_key(backend);
         // Series exist from the start, so that the first request shows as an increase.
         metrics.series(
             backend,

@@ -148,8 +148,9 @@ impl Contender {
                 .chain(&spec.extra)
                 .map(|(key, value)| (key.clone(), raw(value))),
         );
-        let (body, limits, no_defaults) =
-            (raw(&fields), RequestLimits::default(), Object::default());
+        let body = raw(&fields);
+        let limits = RequestLimits::default();
+        let no_defaults = Object::default();
         let fitting = async {
             let request = Request::new(
                 endpoint,
@@ -223,7 +224,8 @@ impl Contender {
     }
 
     pub fn facts(&self) -> BackendFacts {
-        let (dialect, config) = (self.served.dialect, &self.backend.config);
+        let dialect = self.served.dialect;
+        let config = &self.backend.config;
         BackendFacts {
             name: self.name().to_owned(),
             url: self.backend.link.base().to_string(),

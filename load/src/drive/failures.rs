@@ -35,7 +35,10 @@ impl FailureStreak {
         let is_oldest = self.in_flight.first() == Some(&ticket);
         self.in_flight.remove(&ticket);
         match record.error_kind {
-            None => (self.weight, self.failures) = (0, 0),
+            None => {
+                self.weight = 0;
+                self.failures = 0;
+            }
             Some(ErrorKind::Cancelled | ErrorKind::Local) => {}
             Some(_) if !is_oldest => {}
             Some(kind) => {
@@ -101,10 +104,8 @@ mod tests {
 
     #[test]
     fn refusals_do_not_count_while_an_older_request_may_yet_succeed() {
-        let (mut streak, busy) = (
-            FailureStreak::default(),
-            failure(&ApiError::from_engine(429, b"")),
-        );
+        let mut streak = FailureStreak::default();
+        let busy = failure(&ApiError::from_engine(429, b""));
         streak.begin_request();
         for _ in 0..100 {
             let ticket = streak.begin_request();

@@ -60,7 +60,8 @@ impl Flight {
 
     /// `due` is when its first turn should have been sent, under a schedule.
     pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
-        let (trial, is_counted) = (&self.trial, matches!(ready.place, Place::Counted(_)));
+        let trial = &self.trial;
+        let is_counted = matches!(ready.place, Place::Counted(_));
         let leaves = if is_counted || trial.purpose != Purpose::Measure {
             &trial.stop
         } else {
@@ -120,13 +121,11 @@ impl Flight {
                 return vec![record];
             }
         };
-        let (trial, choices) = (
-            &self.trial,
-            prepared
-                .request
-                .as_ref()
-                .map_or(1, |request| request.choices()),
-        );
+        let trial = &self.trial;
+        let choices = prepared
+            .request
+            .as_ref()
+            .map_or(1, |request| request.choices());
         self.peak_sequences.fetch_max(
             self.sequences.fetch_add(choices, Relaxed) + choices,
             Relaxed,
@@ -178,7 +177,8 @@ impl Flight {
         start: Duration,
         sent: Duration,
     ) -> Record {
-        let (trial, has_turns) = (&self.trial, ready.turns.len() > 1);
+        let trial = &self.trial;
+        let has_turns = ready.turns.len() > 1;
         let (kind, seq) = match ready.place {
             Place::Counted(seq) => ("", seq),
             Place::Uncounted(number) => ("u", number),
@@ -188,13 +188,12 @@ impl Flight {
         } else {
             String::new()
         };
-        let (id, served) = (
-            format!("{}-{kind}{seq}{suffix}", trial.label),
-            &ready.turns[position].served,
-        );
+        let id = format!("{}-{kind}{seq}{suffix}", trial.label);
+        let served = &ready.turns[position].served;
         let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
         trial.load.stamp(&mut record);
-        (record.round, record.seq) = (Some(trial.round), Some(seq));
+        record.round = Some(trial.round);
+        record.seq = Some(seq);
         record.inputs = ready.turns[position].inputs;
         record.turn = has_turns.then_some(position as u32);
         record.lag_ms = Some(Record::millis(sent.saturating_sub(start)));

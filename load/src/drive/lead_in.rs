@@ -53,7 +53,8 @@ mod tests {
     fn end(unloaded: f64, served: impl Fn(f64) -> f64) -> u32 {
         let mut lead_in = LeadIn::default();
         let is_over = |&sent: &u32| {
-            let (now, seconds) = (f64::from(sent) / 100.0, Duration::from_secs_f64);
+            let now = f64::from(sent) / 100.0;
+            let seconds = Duration::from_secs_f64;
             let in_flight = sent - (served(now).max(0.0) as u32).min(sent);
             lead_in.is_over(
                 seconds(now),

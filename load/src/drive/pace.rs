@@ -51,11 +51,9 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
         .run_until_cancelled(tokio::time::sleep(trial.starts_in()))
         .await;
 
-    let (flight, tasks, over) = (
-        Arc::new(Flight::begin(trial.clone())),
-        TaskTracker::new(),
-        CancellationToken::new(),
-    );
+    let flight = Arc::new(Flight::begin(trial.clone()));
+    let tasks = TaskTracker::new();
+    let over = CancellationToken::new();
     let slots = trial
         .load
         .concurrency
@@ -210,7 +208,8 @@ impl Pacer {
         let count = schedule::count(&trial.spec, rate, trial.conversations);
         let arrivals =
             |seed| schedule::arrivals(&trial.spec, rate, seed, count.unwrap_or(1)).enumerate();
-        let (mut start, mut lead_in) = (Duration::ZERO, LeadIn::default());
+        let mut start = Duration::ZERO;
+        let mut lead_in = LeadIn::default();
         // Shards decide at the same arrivals, so that theirs go on interleaving.
         let shards = trial.shard.count.get() as usize;
         for (seq, due) in arrivals(trial.seeds.prompts.with("lead-in", 0)) {
@@ -320,12 +319,15 @@ impl Pacer {
     }
 
     fn send(&self, ready: Ready, wave: Wave, due: Option<Duration>, slot: OwnedSemaphorePermit) {
-        let (flight, waves, sent) = (self.flight.clone(), self.waves.clone(), self.now());
+        let flight = self.flight.clone();
+        let waves = self.waves.clone();
+        let sent = self.now();
         waves.lock()[wave as usize].out += 1;
         self.tasks.spawn(async move {
             flight.converse(&ready, due).await;
             let end = || {
-                let (now, tally) = (flight.origin.elapsed(), &mut waves.lock()[wave as usize]);
+                let now = flight.origin.elapsed();
+                let tally = &mut waves.lock()[wave as usize];
                 *tally = Tally {
                     out: tally.out - 1,
                     longest: tally.longest.max(now - sent),
@@ -347,7 +349,8 @@ impl Pacer {
     }
 
     fn slot(&self) -> Result<OwnedSemaphorePermit, BenchError> {
-        let (stop, acquiring) = (&self.flight.trial.stop, self.slots.clone().acquire_owned());
+        let stop = &self.flight.trial.stop;
+        let acquiring = self.slots.clone().acquire_owned();
         let slot = Handle::current().block_on(stop.run_until_cancelled(acquiring));
         slot.and_then(Result::ok).ok_or(BenchError::Interrupted)
     }

@@ -31,10 +31,8 @@ impl<'a> Scraper<'a> {
         over: &CancellationToken,
         our_peak: impl Fn() -> Option<usize>,
     ) -> EngineLoad {
-        let (mut seen, mut others) = (
-            EngineLoad::default(),
-            Vec::from_iter(requests(&self.before)),
-        );
+        let mut seen = EngineLoad::default();
+        let mut others = Vec::from_iter(requests(&self.before));
         // The first look comes soon, so that even a short turn is seen under load.
         let mut pause = INTERVAL / 10;
         let after = loop {

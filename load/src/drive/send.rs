@@ -41,9 +41,8 @@ impl Sending<'_> {
         record: &mut Record,
         interrupted: impl Future<Output = ()>,
     ) {
-        let (served, fresh) = (&self.prepared.served, |start| {
-            Reader::new(self.call, start, self.config.limits.reply())
-        });
+        let served = &self.prepared.served;
+        let fresh = |start| Reader::new(self.call, start, self.config.limits.reply());
         let mut reader = fresh(start);
         let deadline = async {
             match self.cancel {
@@ -103,8 +102,8 @@ impl Sending<'_> {
                 }
             }
         }
-        (record.prompt_tokens_sent, record.output_tokens_asked) =
-            (self.call.prompt_tokens_sent, self.call.output_tokens_asked);
+        record.prompt_tokens_sent = self.call.prompt_tokens_sent;
+        record.output_tokens_asked = self.call.output_tokens_asked;
         reader.write_to(record, ended);
     }
 }
@@ -119,10 +118,8 @@ fn digest(text: &str) -> String {
 
 /// Whether a third of the output's end repeats what it has said before.
 fn loops(text: &str) -> bool {
-    let (phrases, mut seen) = (
-        text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES),
-        HashSet::new(),
-    );
+    let phrases = text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES);
+    let mut seen = HashSet::new();
     3 * phrases
         .clone()
         .filter(|phrase| !seen.insert(*phrase))

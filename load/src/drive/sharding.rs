@@ -149,7 +149,8 @@ pub async fn clock_offset_ms(link: &Link) -> Option<f64> {
             .parse_timestamp(response.headers().get("date")?.as_bytes())
             .ok()
     };
-    let (began, first) = (Instant::now(), ask().await?);
+    let began = Instant::now();
+    let first = ask().await?;
     while began.elapsed() < PATIENCE {
         tokio::time::sleep(Duration::from_millis(20)).await;
         let date = ask().await?;

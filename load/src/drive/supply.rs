@@ -30,7 +30,9 @@ pub(super) struct Supply(
 impl Supply {
     /// The conversations that this shard counts.
     pub(super) async fn counted(trial: &Arc<Trial>) -> Self {
-        let (shard, load, purpose) = (trial.shard, trial.load, trial.purpose);
+        let shard = trial.shard;
+        let load = trial.load;
+        let purpose = trial.purpose;
         let place = if purpose == Purpose::Measure {
             Place::Counted
         } else {
@@ -59,10 +61,11 @@ impl Supply {
         places: impl Iterator<Item = Place> + Send + 'static,
         most_ahead: usize,
     ) -> Self {
-        let ((built, supply), (filling, is_filled)) =
-            (mpsc::unbounded_channel(), oneshot::channel::<()>());
+        let (built, supply) = mpsc::unbounded_channel();
+        let (filling, is_filled) = oneshot::channel::<()>();
         let building = async move {
-            let (room, mut filling) = (Arc::new(Semaphore::new(LOOKAHEAD_BYTES)), Some(filling));
+            let room = Arc::new(Semaphore::new(LOOKAHEAD_BYTES));
+            let mut filling = Some(filling);
             for place in places {
                 let ready = prepare(&trial, place).await;
                 let calls = ready

@@ -27,8 +27,10 @@ pub(super) async fn run(
 ) -> Result<Option<String>, BenchError> {
     let mut means: Vec<f64> = Vec::new();
     for number in 0..if requests.is_some() { 1 } else { MAX_BATCHES } {
-        let (mut batch, times) = (trial(number), Arc::new(Mutex::new(Vec::new())));
-        let (kept, streak) = (times.clone(), batch.streak.clone());
+        let mut batch = trial(number);
+        let times = Arc::new(Mutex::new(Vec::new()));
+        let kept = times.clone();
+        let streak = batch.streak.clone();
         batch.conversations = requests.or(Some(
             batch.own_users().unwrap_or(0).max(WARM_UP_BATCH) as u64
         ));

@@ -37,7 +37,8 @@ impl Generation {
         endpoint: Endpoint,
         body: &[u8],
     ) -> Result<Self, ApiError> {
-        let (limits, no_defaults) = (RequestLimits::default(), Object::default());
+        let limits = RequestLimits::default();
+        let no_defaults = Object::default();
         let request = Request::new(
             endpoint,
             Request::open(body, &limits)?.0,
@@ -86,10 +87,8 @@ impl Generation {
             .send((0..request.choices()).map(job).collect())
             .map_err(|_| stopped())?;
 
-        let (id, created) = (
-            format!("{:016x}", rand::random::<u64>()),
-            jiff::Timestamp::now().as_second(),
-        );
+        let id = format!("{:016x}", rand::random::<u64>());
+        let created = jiff::Timestamp::now().as_second();
         Ok(Self {
             prompts,
             updates,

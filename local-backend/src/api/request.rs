@@ -148,10 +148,8 @@ pub(crate) async fn tokenize(
     engine: &Engine,
     request: &Request,
 ) -> Result<Vec<Arc<[u32]>>, ApiError> {
-    let (tokenizer, key) = (
-        Tokenizer::Local(engine.tokenizer.clone()),
-        request.endpoint.input_key(),
-    );
+    let tokenizer = Tokenizer::Local(engine.tokenizer.clone());
+    let key = request.endpoint.input_key();
     let mut prompts = Vec::new();
     for prompt in &request.prompts {
         prompts.push(match prompt {

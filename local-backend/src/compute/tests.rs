@@ -15,14 +15,13 @@ const SEQUENCES: [(usize, usize); 4] = [(8191, 1), (120, 11), (0, 1), (30, 3)];
 
 #[test]
 fn the_cuda_kernel_attends_as_the_cpu_does() {
-    let (folder, source) = (
-        tempfile::tempdir().unwrap(),
-        concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/src/compute/device/host_threads.c"
-        ),
+    let folder = tempfile::tempdir().unwrap();
+    let source = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/src/compute/device/host_threads.c"
     );
-    let (program, input) = (folder.path().join("kernel"), folder.path().join("input"));
+    let program = folder.path().join("kernel");
+    let input = folder.path().join("input");
     assert!(
         Command::new("cc")
             .args(["-O1", source, "-lm", "-o"])
@@ -37,33 +36,28 @@ fn the_cuda_kernel_attends_as_the_cpu_does() {
         (6, 2, 64, Some(100)),
         (1, 1, 256, Some(300)),
     ] {
-        let (mut shape, mut rng) = (
-            Shape::llama([1, 32, 32, heads, kv_heads, head_dim, 1]),
-            SmallRng::seed_from_u64(1),
-        );
-        (shape.layers[0].window, shape.scales.attention) = (window, 1.0);
-        let (width, mut free) = (
-            kv_heads * head_dim,
-            (0..BLOCKS as u32).map(|block| block * 7 % BLOCKS as u32),
-        );
-        let (mut pages, mut cache) = (
-            Pages::<f32>::new(&shape, BLOCKS),
-            [(); 2].map(|()| vec![f32::NAN; BLOCKS * BLOCK_TOKENS * width]),
-        );
-        let (mut chunks, mut queries, mut expected) = (Vec::new(), Vec::new(), Vec::new());
+        let mut shape = Shape::llama([1, 32, 32, heads, kv_heads, head_dim, 1]);
+        let mut rng = SmallRng::seed_from_u64(1);
+        shape.layers[0].window = window;
+        shape.scales.attention = 1.0;
+        let width = kv_heads * head_dim;
+        let mut free = (0..BLOCKS as u32).map(|block| block * 7 % BLOCKS as u32);
+        let mut pages = Pages::<f32>::new(&shape, BLOCKS);
+        let mut cache = [(); 2].map(|()| vec![f32::NAN; BLOCKS * BLOCK_TOKENS * width]);
+        let mut chunks = Vec::new();
+        let mut queries = Vec::new();
+        let mut expected = Vec::new();
         for (start, new) in SEQUENCES {
             let blocks = Vec::from_iter(free.by_ref().take((start + new).div_ceil(BLOCK_TOKENS)));
             for position in 0..start + new {
                 let row = Vec::from_iter(
                     (0..heads * head_dim + 2 * width).map(|_| rng.random_range(-1.0..1.0)),
                 );
-                let (place, (query, stored)) = (
-                    Place {
-                        position,
-                        blocks: &blocks,
-                    },
-                    row.split_at(heads * head_dim),
-                );
+                let place = Place {
+                    position,
+                    blocks: &blocks,
+                };
+                let (query, stored) = row.split_at(heads * head_dim);
                 let slot = blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS
                     + position % BLOCK_TOKENS;
                 cache

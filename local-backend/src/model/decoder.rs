@@ -142,7 +142,8 @@ impl<C: Compute> Decoder<C> {
 
 impl<C: Compute> Model for Decoder<C> {
     fn forward(&mut self, chunks: &[Chunk]) -> Result<()> {
-        let (on, shape) = (&self.on, &self.shape);
+        let on = &self.on;
+        let shape = &self.shape;
         let tokens: Vec<u32> = chunks
             .iter()
             .flat_map(|chunk| chunk.tokens)
@@ -169,7 +170,8 @@ impl<C: Compute> Model for Decoder<C> {
             .last_pass
             .as_ref()
             .ok_or_else(|| Error::msg("no pass has been run"))?;
-        let (on, shape) = (&self.on, &self.shape);
+        let on = &self.on;
+        let shape = &self.shape;
         let hidden =
             self.layers[self.layers.len() - 1].feed_forward(on, shape, on.select(hidden, rows)?)?;
         let normed = scaled(

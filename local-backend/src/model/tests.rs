@@ -39,7 +39,8 @@ fn as_tensors(checkpoint: &Checkpoint) -> impl Model + use<> {
 
 /// Every position's logits for the first of `sequences`, which all advance by each of `steps` in turn.
 fn logits(model: &mut dyn Model, sequences: &[(&[u32], &[usize])]) -> Vec<f32> {
-    let (mut starts, mut all) = (vec![0; sequences.len()], Vec::new());
+    let mut starts = vec![0; sequences.len()];
+    let mut all = Vec::new();
     for pass in 0.. {
         let chunks = sequences.iter().zip(&mut starts).enumerate().filter_map(
             |(number, ((tokens, steps), start))| {
@@ -172,10 +173,8 @@ async fn assert_matches(weights: &Path, file: &Path) {
         .unwrap()
         .to_vec1()
         .unwrap();
-    let (weights, mut checkpoint) = (
-        weights.display(),
-        Checkpoint::open(weights.to_str().unwrap()).await.unwrap(),
-    );
+    let mut checkpoint = Checkpoint::open(weights.to_str().unwrap()).await.unwrap();
+    let weights = weights.display();
     checkpoint.kind = Some(GgmlDType::F32);
     let ours = distance(&in_company(&mut on_cpu(&checkpoint), &tokens), &expected);
     let tensors = distance(
@@ -214,10 +213,8 @@ async fn each_architecture_matches_transformers_from_safetensors_and_from_gguf()
 #[tokio::test]
 async fn settings_or_weights_that_would_give_junk_are_refused() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("references/llama2");
-    let (config, weights) = (
-        std::fs::read_to_string(source.join("config.json")).unwrap(),
-        std::fs::read(source.join("model.safetensors")).unwrap(),
-    );
+    let config = std::fs::read_to_string(source.join("config.json")).unwrap();
+    let weights = std::fs::read(source.join("model.safetensors")).unwrap();
     let mut spoilt = weights.clone();
     spoilt[weights.len() / 4 * 2..][..2].copy_from_slice(&half::f16::NAN.to_le_bytes());
     for (from, to, weights, expected) in [

@@ -145,7 +145,8 @@ mod tests {
 
     #[test]
     fn a_stop_string_is_found_across_tokens_and_never_sent() {
-        let (stops, mut unsent) = (["é\nB".to_owned()], String::new());
+        let stops = ["é\nB".to_owned()];
+        let mut unsent = String::new();
         let sent = ["caf", "é", "\n", "A é", "\nB and on"].map(|token| {
             unsent.push_str(token);
             release(&mut unsent, &stops, false)

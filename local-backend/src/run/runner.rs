@@ -64,7 +64,8 @@ pub(crate) fn start(
             let Ok(awaited) = awaited else { return };
             for jobs in [awaited].into_iter().chain(arrivals.try_iter()) {
                 scheduler.add(jobs.into_iter().map(|job| {
-                    let (prompt, salt) = (job.prompt.to_vec(), job.cache_salt);
+                    let prompt = job.prompt.to_vec();
+                    let salt = job.cache_salt;
                     Sequence::new(
                         Running {
                             job,
@@ -99,7 +100,9 @@ fn pass(
     model.forward(&Vec::from_iter(
         sequences.iter().map(|sequence| sequence.chunk()),
     ))?;
-    let (mut due, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
+    let mut due = Vec::new();
+    let mut rows = Vec::new();
+    let mut row = 0;
     for sequence in sequences {
         score_prompt(model, sequence, row)?;
         row += sequence.positions().len();
@@ -119,7 +122,8 @@ fn pass(
             job.output.banned(),
         )
     });
-    let (params, logits) = (Vec::from_iter(params), model.logits(&rows)?);
+    let params = Vec::from_iter(params);
+    let logits = model.logits(&rows)?;
     let is_finite = logits.finite_rows()?;
     for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
         let Sequence {
@@ -131,10 +135,8 @@ fn pass(
         if !is_finite[row] {
             running.send(Err(ApiError::new(500, "inference_failed", NOT_NUMBERS)));
         } else if tokens.len() == running.job.prompt.len() {
-            let (cached, scores) = (
-                cached.unwrap_or(0),
-                running.job.prompt_scores.take().unwrap_or_default(),
-            );
+            let cached = cached.unwrap_or(0);
+            let scores = running.job.prompt_scores.take().unwrap_or_default();
             metrics.prefilled(tokens.len(), cached);
             running.send(Ok(Update::Prefilled { cached, scores }));
         }

@@ -48,8 +48,11 @@ pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32
 }
 
 fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
-    let (device, vocabulary) = (logits.device(), logits.dim(1)? as u32);
-    let (mut places, mut penalties, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    let device = logits.device();
+    let vocabulary = logits.dim(1)? as u32;
+    let mut places = Vec::new();
+    let mut penalties = Vec::new();
+    let mut changes = Vec::new();
     for (row, next) in (0..).zip(params) {
         for (token, adjustment) in &next.adjustments {
             places.push(row * vocabulary + token);
@@ -60,11 +63,9 @@ fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
     if places.is_empty() {
         return Ok(logits.clone());
     }
-    let (flat, places, penalties) = (
-        logits.flatten_all()?,
-        Tensor::new(places, device)?,
-        Tensor::new(penalties, device)?,
-    );
+    let flat = logits.flatten_all()?;
+    let places = Tensor::new(places, device)?;
+    let penalties = Tensor::new(penalties, device)?;
     let old = flat.index_select(&places, 0)?;
     let penalized = old
         .gt(0.0)?

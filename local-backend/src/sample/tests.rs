@@ -42,7 +42,8 @@ fn each_setting_shapes_the_distribution_as_defined() {
             [0.463, 0.167, 0.278, 0.093],
         ),
     ] {
-        let (mut sampler, mut shares) = (sampler(&settings), [0.0f32; 4]);
+        let mut sampler = sampler(&settings);
+        let mut shares = [0.0f32; 4];
         for _ in 0..4000 {
             shares[sampler.params(&[0], &[1, 1], &[]).pick(&logits) as usize] += 1.0 / 4000.0;
         }
@@ -63,8 +64,10 @@ fn the_device_picks_what_the_host_picks() {
         json!({"top_p": 0.6, "frequency_penalty": 1}),
         json!({"top_k": 50, "top_p": 0.9, "min_p": 0.3, "logit_bias": {"699": 4}}),
     ];
-    let (mut samplers, vocabulary) = (settings.each_ref().map(sampler), 700);
-    let (mut rng, seen) = (StdRng::seed_from_u64(3), Vec::from_iter(100..400));
+    let mut samplers = settings.each_ref().map(sampler);
+    let vocabulary = 700;
+    let mut rng = StdRng::seed_from_u64(3);
+    let seen = Vec::from_iter(100..400);
     for _ in 0..40 {
         let values: Vec<f32> = (0..settings.len() * vocabulary)
             .map(|_| rng.random_range(-6.0..6.0))

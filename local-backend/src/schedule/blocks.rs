@@ -98,7 +98,8 @@ impl Table {
 
     /// Offers a block that has been filled to later sequences.
     pub(super) fn publish(&self, index: usize, prefix: Prefix) {
-        let (state, id) = (&mut *self.pool.0.borrow_mut(), self.blocks[index]);
+        let state = &mut *self.pool.0.borrow_mut();
+        let id = self.blocks[index];
         if *state.by_prefix.entry(prefix).or_insert(id) == id {
             state.blocks[id as usize].prefix = Some(prefix);
         }

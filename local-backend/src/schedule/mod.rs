@@ -99,7 +99,8 @@ impl<J> Scheduler<J> {
 
     /// Returns whether anything had to be preempted.
     fn make_room(&mut self) -> bool {
-        let (before, mut served) = (self.preemptions, 0);
+        let before = self.preemptions;
+        let mut served = 0;
         while let Some(sequence) = self.running.get_mut(served) {
             let needed = sequence.blocks_needed();
             if sequence
@@ -143,7 +144,8 @@ impl<J> Scheduler<J> {
             .filter(|&(_, most)| self.running.len() >= self.capacity.sequences && most > fewest + 1)
         {
             let mut newest = self.running.remove(position);
-            (newest.table, newest.scheduled) = (None, 0);
+            newest.table = None;
+            newest.scheduled = 0;
             self.waiting.push_front(newest);
             self.preemptions += 1;
         }

@@ -16,7 +16,8 @@ struct Job {
 /// Stands in for a model: each slot remembers a digest of the tokens up to its position.
 fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
     for sequence in sequences {
-        let (chunk, mut digest) = (sequence.chunk(), 0u64);
+        let chunk = sequence.chunk();
+        let mut digest = 0u64;
         for (position, &token) in sequence.tokens[..chunk.positions().end].iter().enumerate() {
             digest = digest
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)

@@ -74,11 +74,10 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
         }
     }
     let sizes = Sizes::deserialize(config).map_err(|error| error.to_string())?;
-    let (hidden, heads) = (sizes.hidden_size, sizes.num_attention_heads);
-    let (kv_heads, head_dim) = (
-        sizes.num_key_value_heads.unwrap_or(heads),
-        sizes.head_dim.unwrap_or(hidden / heads.max(1)),
-    );
+    let hidden = sizes.hidden_size;
+    let heads = sizes.num_attention_heads;
+    let kv_heads = sizes.num_key_value_heads.unwrap_or(heads);
+    let head_dim = sizes.head_dim.unwrap_or(hidden / heads.max(1));
     let plain = Shape::llama([
         sizes.num_hidden_layers,
         hidden,
@@ -94,10 +93,8 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
         stop_tokens,
         ..plain
     };
-    let (whole, is_gemma) = (
-        |key: &str| config[key].as_u64().map(|number| number as usize),
-        architecture == "gemma3_text",
-    );
+    let whole = |key: &str| config[key].as_u64().map(|number| number as usize);
+    let is_gemma = architecture == "gemma3_text";
 
     let settings = if config["rope_scaling"].is_null() {
         &config["rope_parameters"]
@@ -115,7 +112,8 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
             number(config, "rope_local_base_freq"),
             &settings["sliding_attention"],
         )?);
-        (shape.activation, shape.scales.embedding) = (Activation::Gelu, (hidden as f32).sqrt());
+        shape.activation = Activation::Gelu;
+        shape.scales.embedding = (hidden as f32).sqrt();
     }
     let scales = &mut shape.scales;
     scales.attention = number(config, "query_pre_attn_scalar")
@@ -146,7 +144,8 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
             .is_some_and(|dense| dense.contains(&place.into()));
         layer.window = whole("sliding_window")
             .filter(|_| is_local || matches!(architecture, "mistral" | "mixtral"));
-        (layer.rope, layer.has_post_norms) = (is_local.into(), is_gemma);
+        layer.rope = is_local.into();
+        layer.has_post_norms = is_gemma;
         layer.experts = experts.filter(|_| {
             !is_listed_dense
                 && (place + 1).is_multiple_of(whole("decoder_sparse_step").unwrap_or(1))
@@ -176,21 +175,18 @@ fn rope(shape: &Shape, theta: Option<f32>, settings: &Value) -> Result<Rope, Str
         "default" | "dynamic" | "none" => return Ok(rope),
         "linear" => vec![0.0; rope.frequencies.len()],
         "llama3" => {
-            let (original, low, high) = (
-                setting("original_max_position_embeddings")?,
-                setting("low_freq_factor")?,
-                setting("high_freq_factor")?,
-            );
+            let original = setting("original_max_position_embeddings")?;
+            let low = setting("low_freq_factor")?;
+            let high = setting("high_freq_factor")?;
             rope.frequencies
                 .iter()
                 .map(|frequency| (original * frequency / TAU - low) / (high - low))
                 .collect()
         }
         "yarn" => {
-            let (original, factor) = (
-                setting("original_max_position_embeddings").unwrap_or(shape.context as f32),
-                setting("factor")?,
-            );
+            let original =
+                setting("original_max_position_embeddings").unwrap_or(shape.context as f32);
+            let factor = setting("factor")?;
             let lengthening = |strength: f32| 0.1 * strength * factor.max(1.0).ln() + 1.0;
             let strengths = number(settings, "mscale")
                 .zip(number(settings, "mscale_all_dim"))
@@ -203,16 +199,15 @@ fn rope(shape: &Shape, theta: Option<f32>, settings: &Value) -> Result<Rope, Str
             let pair = |turns: f32| {
                 shape.head_dim as f32 * (original / (turns * TAU)).ln() / (2.0 * theta.ln())
             };
-            let (first, last) = (
-                pair(setting("beta_fast").unwrap_or(32.0)),
-                pair(setting("beta_slow").unwrap_or(1.0)),
-            );
+            let first = pair(setting("beta_fast").unwrap_or(32.0));
+            let last = pair(setting("beta_slow").unwrap_or(1.0));
             let (first, last) = if settings["truncate"] == false {
                 (first, last)
             } else {
                 (first.floor(), last.ceil())
             };
-            let (first, last) = (first.max(0.0), last.min(shape.head_dim as f32 - 1.0));
+            let first = first.max(0.0);
+            let last = last.min(shape.head_dim as f32 - 1.0);
             (0..rope.frequencies.len())
                 .map(|pair| 1.0 - (pair as f32 - first) / (last - first).max(1e-3))
                 .collect()

@@ -86,14 +86,12 @@ struct Gguf {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
-    let (GgufFile { metadata, tensors }, mut gguf) = (
-        GgufFile::open(path)?,
-        Gguf {
-            files: Vec::new(),
-            tensors: HashMap::new(),
-            head_dim: None,
-        },
-    );
+    let GgufFile { metadata, tensors } = GgufFile::open(path)?;
+    let mut gguf = Gguf {
+        files: Vec::new(),
+        tensors: HashMap::new(),
+        head_dim: None,
+    };
     gguf.add(path, tensors)?;
     for part in later_parts(path, &metadata)? {
         GgufFile::open(&part)
@@ -121,7 +119,8 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
     let embedding = gguf
         .find(Role::Embedding.of(0))
         .and_then(|stored| stored.dimensions.first().copied());
-    (config["model_type"], config["norm_topk_prob"]) = (model_type.into(), true.into());
+    config["model_type"] = model_type.into();
+    config["norm_topk_prob"] = true.into();
     config["vocab_size"] = embedding.ok_or("has no embedding in it")?.into();
     let factor = ["rope.scaling.factor", "rope.scale_linear"]
         .into_iter()

@@ -65,7 +65,8 @@ impl Checkpoint {
     }
 
     pub(crate) fn matrix(&self, name: Name) -> Result<Weights> {
-        let (stored, kind) = (self.read(name)?, self.kind_of(name)?);
+        let stored = self.read(name)?;
+        let kind = self.kind_of(name)?;
         if kind == stored.kind {
             Ok(stored)
         } else {
@@ -145,7 +146,8 @@ impl Checkpoint {
             .source
             .find(name)
             .ok_or_else(|| refused("is missing".to_owned()))?;
-        let (found, expected) = (&stored.dimensions, name.dimensions(&self.shape));
+        let found = &stored.dimensions;
+        let expected = name.dimensions(&self.shape);
         if *found != expected {
             return Err(refused(format!(
                 "is {found:?}, and the model's settings make it {expected:?}"

@@ -139,8 +139,10 @@ impl Source for Shards {
 
     /// Maps the file anew, so that no more of it is resident than one tensor.
     fn read(&self, name: Name) -> Result<Vec<u8>> {
-        let (spelt, (half, halves)) = (self.spell(name), self.half(name).unwrap_or((0, 0)));
-        let (file, experts) = (map(&self.tensors[&spelt].0)?, self.tensors[&spelt].2[0]);
+        let spelt = self.spell(name);
+        let (half, halves) = self.half(name).unwrap_or((0, 0));
+        let file = map(&self.tensors[&spelt].0)?;
+        let experts = self.tensors[&spelt].2[0];
         let bytes = file.get(&spelt)?.data();
         let length = bytes.len() / (experts * halves).max(1);
         Ok(bytes[(name.expert.unwrap_or(0) * halves + half) * length..][..length].to_vec())

@@ -41,7 +41,8 @@ impl Reply {
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
             _ => ("cmpl", "text_completion"),
         };
-        let (id, model) = (to_raw(format!("{prefix}-{id}")), to_raw(model));
+        let id = to_raw(format!("{prefix}-{id}"));
+        let model = to_raw(model);
         Self {
             endpoint: request.endpoint,
             stream: request.stream,

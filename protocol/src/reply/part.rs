@@ -33,7 +33,8 @@ pub struct Part {
 
 impl Part {
     pub fn new(call: &Call) -> Self {
-        let (first_choice, counts_prompt) = (call.first_choice, call.counts_prompt);
+        let first_choice = call.first_choice;
+        let counts_prompt = call.counts_prompt;
         Self {
             first_choice,
             counts_prompt,

@@ -179,7 +179,8 @@ impl Request {
             self.top_logprobs = Some(read(fields, "top_logprobs", COUNT)?.unwrap_or(0));
         }
         if self.choices() > limits.choices {
-            let (asked, limit) = (self.choices(), limits.choices);
+            let asked = self.choices();
+            let limit = limits.choices;
             let message = format!("prompts × `n` is {asked} choices; the limit is {limit}");
             return Err(ApiError::invalid("n", message));
         }

@@ -132,7 +132,8 @@ impl Plan {
     }
 
     pub fn call(&self, number: usize) -> Call {
-        let (position, sample) = (number / self.calls_per_input, number % self.calls_per_input);
+        let position = number / self.calls_per_input;
+        let sample = number % self.calls_per_input;
         let input = &self.inputs[position];
         let mut body = Object::default();
         body.extend_from(&self.shared);

@@ -66,9 +66,12 @@ fn ids(array: &str) -> Option<Vec<u32>> {
     let inside = array[1..array.len() - 1].trim_ascii().as_bytes();
     let mut ids =
         vec![0; memchr::memchr_iter(b',', inside).count() + usize::from(!inside.is_empty())];
-    let (mut position, mut id, mut is_bad) = (0, 0u64, false);
+    let mut position = 0;
+    let mut id = 0u64;
+    let mut is_bad = false;
     for &byte in inside {
-        let (is_digit, is_comma) = (byte.is_ascii_digit(), byte == b',');
+        let is_digit = byte.is_ascii_digit();
+        let is_comma = byte == b',';
         id = select_unpredictable(
             is_digit,
             id.wrapping_mul(10).wrapping_add(u64::from(byte & 15)),

@@ -28,7 +28,8 @@ pub enum Wire {
 impl Wire {
     /// Refuses whatever the engine would get wrong in silence and we cannot mend.
     pub fn choose(request: &Request, target: &Target) -> Result<Self, ApiError> {
-        let (dialect, fields) = (target.dialect, &request.fields);
+        let dialect = target.dialect;
+        let fields = &request.fields;
         let quirks = &dialect.quirks;
         let refuse =
             |param, feature: &str| Err(ApiError::unsupported(target.backend, param, feature));

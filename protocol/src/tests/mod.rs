@@ -12,7 +12,8 @@ use serde_json::Value;
 use crate::*;
 
 fn parse(endpoint: Endpoint, body: &str) -> Result<Request, ApiError> {
-    let (limits, no_defaults) = (RequestLimits::default(), Object::default());
+    let limits = RequestLimits::default();
+    let no_defaults = Object::default();
     Request::new(
         endpoint,
         Request::open(body.as_bytes(), &limits)?.0,
@@ -55,18 +56,15 @@ fn answer(
     engine: Engine,
     upstream: impl Fn(&Call) -> (u16, Vec<Vec<u8>>),
 ) -> Result<String, ApiError> {
-    let (plan, reply, now) = (
-        plan(request, engine)?,
-        Reply::new(request, "1", "mine", 7),
-        Instant::now(),
-    );
-    let (mut out, mut parts) = (String::new(), Vec::new());
+    let plan = plan(request, engine)?;
+    let reply = Reply::new(request, "1", "mine", 7);
+    let now = Instant::now();
+    let mut out = String::new();
+    let mut parts = Vec::new();
     // Backwards, since calls finish in any order.
     for call in (0..plan.call_count()).rev().map(|number| plan.call(number)) {
-        let (mut reader, mut part) = (
-            Reader::new(&call, now, ReplyLimits::default()),
-            Part::new(&call),
-        );
+        let mut reader = Reader::new(&call, now, ReplyLimits::default());
+        let mut part = Part::new(&call);
         let (status, pieces) = upstream(&call);
         reader.status(status);
         for piece in pieces {

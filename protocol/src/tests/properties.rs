@@ -149,7 +149,8 @@ proptest! {
         let text = |prompt: &Value, sample: usize| format!("{prompt}#{sample}");
         let out = answer(&parse(Endpoint::Completions, &body.to_string()).unwrap(), engine, |call| {
             let sent = json_of(&call.body);
-            let (samples, seed) = (sent["n"].as_u64().unwrap_or(1) as usize, sent["seed"].as_u64().unwrap() as usize);
+            let samples = sent["n"].as_u64().unwrap_or(1) as usize;
+            let seed = sent["seed"].as_u64().unwrap() as usize;
             let choices = (0..samples).rev().map(|index| json!({"index": index, "text": text(&sent["prompt"], seed + index), "finish_reason": "length"}));
             let usage = json!({"prompt_tokens": sent["prompt"].as_array().unwrap().len(), "completion_tokens": 2 * samples, "prompt_tokens_details": {"cached_tokens": 1}});
             (200, vec![json!({"choices": choices.collect::<Value>(), "usage": usage}).to_string().into()])
@@ -162,7 +163,8 @@ proptest! {
         for (index, choice) in choices.into_iter().enumerate() {
             prop_assert_eq!((&choice["index"], &choice["text"]), (&json!(index), &json!(text(&json!(prompts[index / n]), index % n))));
         }
-        let (prompt, output) = (prompts.concat().len(), 2 * n * prompts.len());
+        let prompt = prompts.concat().len();
+        let output = 2 * n * prompts.len();
         let usage = json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output, "prompt_tokens_details": {"cached_tokens": prompts.len()}});
         prop_assert_eq!(&bodies.last().unwrap()["usage"], &usage);
     }

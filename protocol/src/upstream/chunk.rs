@@ -107,10 +107,8 @@ impl<'a> Chunk<'a> {
 impl<'a> Choice<'a> {
     fn from_openai(mut choice: Object<'a>, position: usize, whole: bool) -> Result<Self, ApiError> {
         // AI Toolkit sends both of these, everywhere.
-        let (delta, message) = (
-            choice.take_borrowed("delta"),
-            choice.take_borrowed("message"),
-        );
+        let delta = choice.take_borrowed("delta");
+        let message = choice.take_borrowed("message");
         let delta = if whole {
             message.or(delta)
         } else {

@@ -116,7 +116,8 @@ impl Reader {
         now: Instant,
         mut sink: impl FnMut(Event) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
-        let (tracker, limits) = (&mut self.tracker, self.limits);
+        let tracker = &mut self.tracker;
+        let limits = self.limits;
         if let Framing::Unknown = self.framing {
             bytes = bytes.trim_ascii_start();
             self.framing = match bytes.first() {

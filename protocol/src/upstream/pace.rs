@@ -68,7 +68,8 @@ pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Op
         (!timing.gaps_ms.is_empty()).then(|| millis / f64::from(later_tokens))
     };
     if is_packed {
-        let (all, first) = (output.words(), words(output.opening));
+        let all = output.words();
+        let first = words(output.opening);
         let in_first = if first > 1 {
             (u64::from(first) * u64::from(output.tokens) / u64::from(all.max(first))) as u32
         } else {

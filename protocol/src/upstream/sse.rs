@@ -70,7 +70,8 @@ impl Events {
         let Some(colon) = memchr::memchr(b':', line) else {
             return Ok(());
         };
-        let (field, value) = (&line[..colon], line[colon + 1..].trim_ascii_start());
+        let field = &line[..colon];
+        let value = line[colon + 1..].trim_ascii_start();
         match field {
             b"event" => value.clone_into(&mut self.name),
             // Older llama.cpp reports a failure in a field of its own.

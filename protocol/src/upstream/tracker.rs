@@ -281,7 +281,8 @@ impl Tracker {
                         now,
                     );
                 }
-                (self.choices[0].finished, self.done) = (stops, stops);
+                self.choices[0].finished = stops;
+                self.done = stops;
             }
             _ => {}
         }

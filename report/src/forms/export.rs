@@ -83,7 +83,8 @@ fn as_text(name: &str) -> String {
 
 /// A histogram per round, in microseconds, tagged `BACKEND/LOAD/LATENCY`.
 pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>> {
-    let (mut log, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
+    let mut log = Vec::new();
+    let mut serializer = V2DeflateSerializer::new();
     let mut writer = IntervalLogWriterBuilder::new()
         .add_comment("Values are in microseconds")
         .with_max_value_divisor(1e3)
@@ -113,10 +114,8 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
                 latency.name()
             )
             .replace(|it: char| it == ',' || it.is_whitespace(), "_");
-            let (start, length) = (
-                Duration::from_micros(round.flow.started_micros().max(0) as u64),
-                Duration::from_secs_f64(round.flow.seconds()),
-            );
+            let start = Duration::from_micros(round.flow.started_micros().max(0) as u64);
+            let length = Duration::from_secs_f64(round.flow.seconds());
             writer
                 .write_histogram(&histogram, start, length, Tag::new(&tag))
                 .map_err(|error| error.to_string())?;

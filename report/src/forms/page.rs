@@ -36,14 +36,12 @@ pub(crate) fn files(
         .collect::<IndexSet<_>>()
         .into_iter()
         .collect();
-    let (charts, loads) = (
-        Charts {
-            backends: &backends,
-            entries: &entries,
-            results: &summary.results,
-        },
-        summary.loads(),
-    );
+    let charts = Charts {
+        backends: &backends,
+        entries: &entries,
+        results: &summary.results,
+    };
+    let loads = summary.loads();
     let mut files = Vec::new();
     let mut draw = |charts| draw(charts, &mut files);
     let tails: Vec<Value> = charts
@@ -52,7 +50,8 @@ pub(crate) fn files(
         .map(|(load, charts)| context!(load => load.to_string(), figures => draw(charts)))
         .collect();
     let failures = entries.iter().flat_map(|entry| {
-        let (backend, load) = (&entry.cell.backend, entry.cell.load.to_string());
+        let backend = &entry.cell.backend;
+        let load = entry.cell.load.to_string();
         entry
             .cell
             .failures

@@ -76,7 +76,8 @@ pub(crate) fn colour(position: usize) -> String {
 impl Chart {
     /// `None` if there is nothing to draw.
     pub(crate) fn to_svg(&self) -> Option<String> {
-        let (mut drawing, mut tooltips) = (String::new(), String::new());
+        let mut drawing = String::new();
+        let mut tooltips = String::new();
         self.draw(
             &mut drawing,
             &mut tooltips,
@@ -106,7 +107,8 @@ impl Chart {
 
     /// Where each series' name goes, whole, in lines that fit.
     fn legend(&self) -> Vec<(&Series, (i32, i32), Vec<String>)> {
-        let (mut used, mut top) = (0, 6);
+        let mut used = 0;
+        let mut top = 6;
         let place = |series: &'_ Series| {
             let lines = Vec::from_iter(
                 textwrap::wrap(&series.backend, LEGEND_CHARACTERS)
@@ -115,10 +117,12 @@ impl Chart {
             );
             let width = series.backend.chars().count() + 3;
             if used > 0 && used + width > LEGEND_CHARACTERS {
-                (used, top) = (0, top + LINE_HEIGHT);
+                used = 0;
+                top += LINE_HEIGHT;
             }
             let corner = (8 + 8 * used as i32, top);
-            (used, top) = (used + width, top + LINE_HEIGHT * (lines.len() as i32 - 1));
+            used += width;
+            top += LINE_HEIGHT * (lines.len() as i32 - 1);
             (corner, lines)
         };
         self.series
@@ -143,7 +147,8 @@ impl Chart {
             + 4;
         let root =
             SVGBackend::with_string(drawing, (SIZE.0, SIZE.1 + legend_height)).into_drawing_area();
-        let (font, reach) = (("sans-serif", 17).into_font().color(&INK), x.end);
+        let font = ("sans-serif", 17).into_font().color(&INK);
+        let reach = x.end;
         let mut chart = ChartBuilder::on(&root)
             .margin_top(legend_height)
             .margin_right(24)
@@ -219,10 +224,8 @@ impl Chart {
                     .map(|mark| Cross::new(mark.at, 4, paint.stroke_width(2))),
             )?;
             for mark in &series.marks {
-                let ((x, y), text) = (
-                    chart.backend_coord(&mark.at),
-                    format!("{}: {}", series.backend, mark.tooltip),
-                );
+                let (x, y) = chart.backend_coord(&mark.at);
+                let text = format!("{}: {}", series.backend, mark.tooltip);
                 if let Some(label) = &mark.label {
                     root.draw(&Text::new(label.as_str(), (x + 5, y - 15), font.clone()))?;
                 }

@@ -243,10 +243,8 @@ impl Charts<'_> {
             })
         };
         let by_length = scatter(&|cell, point, _| {
-            let (tokens, ttft) = (
-                point.prompt_tokens?,
-                point.ttft_ms.filter(|_| !point.failed)?,
-            );
+            let tokens = point.prompt_tokens?;
+            let ttft = point.ttft_ms.filter(|_| !point.failed)?;
             Some(Mark::new(
                 (tokens.into(), ttft),
                 format!("{tokens} tokens, {} ms ({})", number(ttft), cell.load),
@@ -318,7 +316,8 @@ fn sweep_mark(
     (y_label, y): Reading,
     is_by_load: bool,
 ) -> Option<Mark> {
-    let (failed, load) = (figures.failed > 0, figures.load);
+    let failed = figures.failed > 0;
+    let load = figures.load;
     let at = (
         x(figures).or(failed.then_some(0.0))?,
         y(figures).or(failed.then_some(0.0))?,

@@ -28,7 +28,8 @@ const RESERVED_FIELDS: [&str; 9] = [
 
 impl Profile {
     pub fn check(&self) -> Result<(), SetupError> {
-        let (workload, load) = (&self.workload, &self.load);
+        let workload = &self.workload;
+        let load = &self.load;
         for (key, lengths) in [
             ("workload.prompt_tokens", workload.prompt_lengths()),
             ("workload.output_tokens", workload.output_lengths()),

@@ -122,10 +122,8 @@ mod tests {
                 43.3,
             ),
         ] {
-            let (lengths, mut rng) = (
-                serde_json::from_str::<Lengths>(spec).unwrap(),
-                rand_chacha::ChaCha8Rng::seed_from_u64(1),
-            );
+            let lengths = serde_json::from_str::<Lengths>(spec).unwrap();
+            let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
             let drawn: Vec<f64> = (0..10_000).map(|_| lengths.draw(&mut rng).into()).collect();
             assert!(
                 (drawn.iter().mean() - mean).abs() < 1.5

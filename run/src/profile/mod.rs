@@ -232,8 +232,8 @@ impl Profile {
     pub fn measure_like(&mut self, saved: &Self) {
         let load = &mut self.load;
         if saved.predates_steady_state() {
-            (load.steady, load.exact_rate) =
-                (load.steady.or(Some(false)), load.exact_rate.or(Some(false)));
+            load.steady = load.steady.or(Some(false));
+            load.exact_rate = load.exact_rate.or(Some(false));
             self.load.requests = self.base_requests().and_then(NonZero::new);
         }
         self.load.steady = self.load.steady.or(saved.load.steady);

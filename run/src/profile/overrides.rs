@@ -165,14 +165,13 @@ impl GateFlags {
 impl Profile {
     /// `model` is the one to ask for, where a backend serves several.
     pub fn with(mut self, flags: Overrides, model: Option<String>) -> Self {
-        let (workload, load) = (&mut self.workload, &mut self.load);
+        let workload = &mut self.workload;
+        let load = &mut self.load;
         workload.endpoint = flags.endpoint.or(workload.endpoint);
         if flags.file.is_some() {
-            (
-                workload.file,
-                workload.prompt_tokens,
-                workload.output_tokens,
-            ) = (flags.file, None, None);
+            workload.file = flags.file;
+            workload.prompt_tokens = None;
+            workload.output_tokens = None;
         }
         workload.column = flags.column.or(workload.column.take());
         workload.time_unit = flags.time_unit.or(workload.time_unit);
@@ -200,16 +199,19 @@ impl Profile {
             if flags.rate.is_empty() {
                 (load.arrivals, load.burstiness) = Default::default();
             }
-            (load.concurrency, load.rate, load.replay, load.search) =
-                (flags.concurrency, flags.rate, flags.replay, None);
+            load.concurrency = flags.concurrency;
+            load.rate = flags.rate;
+            load.replay = flags.replay;
+            load.search = None;
         }
         let sought = flags
             .search_users
             .map(|range| (range, Over::Users))
             .or(flags.search_rate.map(|range| (range, Over::Rate)));
         if let Some(((min, max), over)) = sought {
-            (load.rate, load.replay, load.search) =
-                (Vec::new(), Vec::new(), Some(SearchRange { min, max, over }));
+            load.rate = Vec::new();
+            load.replay = Vec::new();
+            load.search = Some(SearchRange { min, max, over });
             load.concurrency.retain(|_| has_cap);
         }
         if !flags.shapes.is_empty() {
@@ -232,7 +234,8 @@ impl Profile {
             });
         }
         if flags.requests.is_some() || flags.duration.is_some() {
-            (load.requests, load.duration) = (flags.requests, flags.duration);
+            load.requests = flags.requests;
+            load.duration = flags.duration;
         }
         workload.cache = flags.cache.then_some(true).or(workload.cache);
         self.fidelity.positions = flags.positions.unwrap_or(self.fidelity.positions);

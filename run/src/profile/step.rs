@@ -38,10 +38,8 @@ impl Step {
     }
 
     pub fn stamp(self, record: &mut Record) {
-        (record.load, record.shape) = (
-            Some(self.load()),
-            self.shape.map(|shape| [shape.prompt, shape.output]),
-        );
+        record.load = Some(self.load());
+        record.shape = self.shape.map(|shape| [shape.prompt, shape.output]);
     }
 
     pub fn load(self) -> Load {

@@ -103,7 +103,8 @@ impl Folder {
     /// Adds a line to one of the files of lines.
     pub fn append(&self, name: &'static str, value: &impl Serialize) -> Result<(), BenchError> {
         let append = || {
-            let (line, mut logs) = (line(value)?, self.logs.lock());
+            let line = line(value)?;
+            let mut logs = self.logs.lock();
             match logs.entry(name) {
                 Entry::Occupied(open) => open.into_mut(),
                 Entry::Vacant(new) => new.insert(

@@ -55,7 +55,8 @@ pub(crate) struct Job {
 
 impl Job {
     pub(crate) fn read(engine: &Engine, api: Api, body: &Value) -> Result<Self, Refusal> {
-        let (options, dialect) = (&engine.options, engine.options.dialect);
+        let options = &engine.options;
+        let dialect = engine.options.dialect;
         let number = engine.requests.fetch_add(1, Relaxed) + 1;
         let model = body["model"].as_str().unwrap_or(&options.model);
         if matches!(dialect, Dialect::Vllm | Dialect::Ollama)

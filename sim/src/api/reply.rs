@@ -161,7 +161,8 @@ impl Job {
     }
 
     fn token_event(&self, index: usize, positions: std::ops::Range<usize>) -> String {
-        let (position, is_last) = (positions.start, positions.end == self.length);
+        let position = positions.start;
+        let is_last = positions.end == self.length;
         let token: String = positions
             .map(|position| self.token(index, position))
             .collect();

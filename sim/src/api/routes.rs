@@ -33,7 +33,8 @@ async fn handle(
     bytes: Bytes,
 ) -> Response {
     use Dialect::{AiToolkit, OldLlama, Ollama};
-    let (arrived, dialect) = (Instant::now(), engine.options.dialect);
+    let arrived = Instant::now();
+    let dialect = engine.options.dialect;
     let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     let api = match (uri.path(), dialect) {
         _ if engine.crashed.load(Relaxed) => {
@@ -76,7 +77,8 @@ async fn handle(
 
 fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Refusal> {
     use Dialect::{AiToolkit, Llama, OldLlama, Ollama, Sglang};
-    let (options, dialect) = (&engine.options, engine.options.dialect);
+    let options = &engine.options;
+    let dialect = engine.options.dialect;
     let tagged = format!("{}:latest", options.model);
     let render = || words::render(&body["messages"], !dialect.is_text_only());
     Ok(match (path, dialect) {
@@ -134,10 +136,8 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
         }
         ("/v1/rerank", _) if !dialect.is_text_only() => {
-            let (query, documents) = (
-                job::split(engine, &body["query"])?,
-                job::split(engine, &body["documents"])?,
-            );
+            let query = job::split(engine, &body["query"])?;
+            let documents = job::split(engine, &body["documents"])?;
             let tokens: usize = documents
                 .iter()
                 .map(|document| query[0].ids.len() + document.ids.len())

@@ -29,7 +29,9 @@ pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32
 
 /// From pairs of a length and a number of hashes. A last, partial block may have a hash or not.
 fn infer(rows: impl Iterator<Item = (u32, u32)>) -> Result<u32, String> {
-    let (mut least_if_whole, mut least, mut most) = (1, 1, u32::MAX);
+    let mut least_if_whole = 1;
+    let mut least = 1;
+    let mut most = u32::MAX;
     for (tokens, hashes) in rows {
         least_if_whole = least_if_whole.max(tokens / (hashes + 1) + 1);
         least = least.max(tokens.div_ceil(hashes));

@@ -17,7 +17,8 @@ pub(super) fn messages(
     rows: &mut Rows,
 ) -> Result<Script, String> {
     let written: Vec<Value> = main.parse("a list of messages")?;
-    let (mut messages, mut fields) = (written.clone(), request_fields(row));
+    let mut messages = written.clone();
+    let mut fields = request_fields(row);
     // A table gives every message every key.
     messages
         .iter_mut()
@@ -97,7 +98,8 @@ struct Said {
 /// Real ShareGPT has conversations that open with a reply, or have two questions in a row.
 pub(super) fn share_gpt(main: Cell, images: Vec<String>) -> Result<Option<Script>, String> {
     let messages: Vec<Said> = main.parse("a list of messages with `from` and `value`")?;
-    let (mut system, mut exchanges) = (None, Vec::<Exchange>::new());
+    let mut system = None;
+    let mut exchanges = Vec::<Exchange>::new();
     for Said { from, value } in messages
         .into_iter()
         .filter(|said| !said.value.trim().is_empty())

@@ -249,7 +249,8 @@ impl<'a> Cell<'a> {
 
     /// pandas writes whole numbers as `12.0`, and some tools quote them.
     pub(super) fn count(self) -> Result<u32, String> {
-        let (name, raw) = (self.name, self.value.get());
+        let name = self.name;
+        let raw = self.value.get();
         let number = raw.trim_matches('"').parse::<f64>().ok();
         let whole = number
             .filter(|number| number.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(number));

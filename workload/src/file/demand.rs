@@ -25,10 +25,8 @@ pub(crate) fn wanted_rows(profile: &Profile) -> u64 {
 
 /// The rows that a run would like for its warm-up and its uncounted requests.
 pub(crate) fn spare_rows(profile: &Profile) -> u64 {
-    let (load, users) = (
-        &profile.load,
-        profile.load.most_users().max(WARM_UP_BATCH) as u64,
-    );
+    let load = &profile.load;
+    let users = profile.load.most_users().max(WARM_UP_BATCH) as u64;
     let is_steady =
         load.search.is_some() || load.steps().into_iter().any(|step| load.is_steady(step));
     let per_round = if is_steady {
@@ -44,7 +42,8 @@ pub(crate) fn spare_rows(profile: &Profile) -> u64 {
 
 /// Whether counted requests will send a row that has been sent before, from a file of this many.
 pub(crate) fn goes_through_again(profile: &Profile, rows: u64) -> bool {
-    let (load, rounds) = (&profile.load, profile.most_rounds());
+    let load = &profile.load;
+    let rounds = profile.most_rounds();
     // Without a count, a round takes the whole file, or as much as it has time for.
     let per_round = profile
         .base_requests()

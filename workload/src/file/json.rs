@@ -29,7 +29,8 @@ pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> 
         array = &text;
     }
     let elements: Vec<&RawValue> = serde_json::from_str(array).map_err(invalid)?;
-    let (mut line, mut counted) = (1, 0);
+    let mut line = 1;
+    let mut counted = 0;
     for (index, element) in elements.into_iter().map(RawValue::get).enumerate() {
         let offset = element.as_ptr() as usize - text.as_ptr() as usize;
         line += text[counted..offset].matches('\n').count() as u32;

@@ -154,7 +154,8 @@ impl Rows<'_> {
 
 impl DataFile {
     pub fn read(given: &Path, profile: &Profile) -> Result<Self, SetupError> {
-        let (name, spec) = (given.display().to_string(), &profile.workload);
+        let name = given.display().to_string();
+        let spec = &profile.workload;
         let path = HubFile::of_dataset(given)?.map_or(given.to_owned(), |file| file.path());
         let mut rows = Rows {
             spec,
@@ -292,7 +293,8 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
         }
         _ => None,
     };
-    let (mut kept, mut rows) = (Vec::new(), rows.into_iter().peekable());
+    let mut kept = Vec::new();
+    let mut rows = rows.into_iter().peekable();
     while let Some(mut row) = rows.next() {
         if let Some(mut body) = body_of(&row) {
             let others =
@@ -350,10 +352,8 @@ fn read_rows(
         .collect();
     let is_json = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
 
-    let (chosen, is_table) = (
-        rows.spec.column.as_deref(),
-        matches!(extension, "csv" | "tsv"),
-    );
+    let chosen = rows.spec.column.as_deref();
+    let is_table = matches!(extension, "csv" | "tsv");
     let is_json_lines = opening.starts_with("{\"")
         || extension.starts_with("json")
         || lines().any(|line| line.starts_with('{') && is_json(line));
@@ -402,7 +402,8 @@ fn each_line(
     mut reader: impl BufRead,
     mut visit: impl FnMut(u32, &str) -> Result<(), String>,
 ) -> Result<(), Fault> {
-    let (mut text, mut number) = (String::new(), 0);
+    let mut text = String::new();
+    let mut number = 0;
     loop {
         text.clear();
         match reader

@@ -34,11 +34,9 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
             ));
         }
     }
-    let (all, mut bytes, mut digest) = (
-        table.metadata().file_metadata().num_rows() as u64,
-        0,
-        Xxh3::new(),
-    );
+    let all = table.metadata().file_metadata().num_rows() as u64;
+    let mut bytes = 0;
+    let mut digest = Xxh3::new();
     for (number, row) in (1..).zip(
         table
             .get_row_iter(None)

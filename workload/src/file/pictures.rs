@@ -60,7 +60,8 @@ impl Pictures {
         if !is_local(url) || !self.checked.insert(url.to_owned()) {
             return Ok(());
         }
-        let (path, mut head) = (self.folder.join(url), Vec::new());
+        let path = self.folder.join(url);
+        let mut head = Vec::new();
         let named = |problem: &dyn std::fmt::Display| {
             format!("the image {:.200}: {problem}", path.display().to_string())
         };

@@ -93,8 +93,10 @@ impl DataFile {
 
     fn lengths(&self, spec: &WorkloadSpec) -> String {
         let estimate = |bytes: usize| bytes.div_ceil(BYTES_PER_TOKEN) as u32;
-        let (mut prompts, mut outputs, mut turns, mut has_text) =
-            (Vec::new(), Vec::new(), Vec::new(), false);
+        let mut prompts = Vec::new();
+        let mut outputs = Vec::new();
+        let mut turns = Vec::new();
+        let mut has_text = false;
         for row in &self.rows {
             let own = Some(row.output).filter(|&length| length > 0);
             match &row.content {
@@ -138,7 +140,9 @@ impl DataFile {
 
     /// What a cache without limit would spare, over each row's first request.
     fn shared_prefix(&self) -> String {
-        let (mut seen, mut shared, mut all) = (HashSet::new(), 0, 0);
+        let mut seen = HashSet::new();
+        let mut shared = 0;
+        let mut all = 0;
         for row in self.rows.iter().take(SAMPLE_ROWS) {
             let mut hits = |blocks: &mut dyn Iterator<Item = &[u8]>| {
                 let prefixes = blocks.scan(0, |hash, block| {
@@ -164,7 +168,8 @@ impl DataFile {
                     )
                 }
             };
-            (shared, all) = (shared + found.min(length), all + length);
+            shared += found.min(length);
+            all += length;
         }
         let blocks = self.block_tokens.map_or(String::new(), |tokens| {
             format!(", in blocks of {tokens} tokens")
@@ -178,7 +183,8 @@ impl DataFile {
 
 fn spread(mut values: Vec<u32>) -> Option<String> {
     values.sort_unstable();
-    let (least, most) = (values.first()?, values.last()?);
+    let least = values.first()?;
+    let most = values.last()?;
     Some(if least == most {
         least.to_string()
     } else {

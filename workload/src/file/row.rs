@@ -122,7 +122,8 @@ impl Rows<'_> {
         let Some(main) = main_column(row, self.spec.column.as_deref())? else {
             return self.of_trace(row, output);
         };
-        let (images, text) = (self.images.of_row(row)?, main.value.get());
+        let images = self.images.of_row(row)?;
+        let text = main.value.get();
         let is_list = text
             .strip_prefix('[')
             .is_some_and(|rest| rest.trim_start().starts_with('{'));
@@ -153,7 +154,8 @@ impl Rows<'_> {
         main: Cell,
         images: Vec<String>,
     ) -> Result<Option<Script>, String> {
-        let (mut body, answer) = (request_fields(row), row.text(Role::Answer));
+        let mut body = request_fields(row);
+        let answer = row.text(Role::Answer);
         if let Some(documents) = row.get(Role::Documents) {
             self.note_layout(|| format!("`{}` to rank against `{}`", documents.name, main.name));
             body.extend(
@@ -271,11 +273,10 @@ impl Rows<'_> {
         content: &Content,
         output: Option<u32>,
     ) -> Result<bool, String> {
-        let (delay, session) = (
-            delay(row)?,
-            row.get(Role::Session)
-                .map(|cell| cell.value.get().to_owned()),
-        );
+        let delay = delay(row)?;
+        let session = row
+            .get(Role::Session)
+            .map(|cell| cell.value.get().to_owned());
         let exchange = session
             .as_ref()
             .and_then(|_| Exchange::of(content, output, delay));
@@ -299,14 +300,12 @@ impl Rows<'_> {
             None,
         );
         if let Some(opening) = opening {
-            (first.content, first.output) = (
-                Script::Dialogue {
-                    system: None,
-                    exchanges: vec![opening],
-                }
-                .into(),
-                0,
-            );
+            first.content = Script::Dialogue {
+                system: None,
+                exchanges: vec![opening],
+            }
+            .into();
+            first.output = 0;
         }
         if let Content::Literal(literal) = &mut first.content
             && let Script::Dialogue { exchanges, .. } = &mut literal.script

@@ -102,9 +102,8 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
             csv::ErrorKind::Utf8 { .. } => (line(error.position()), super::NOT_UTF8.to_owned()),
             _ => (line(error.position()), error.to_string()),
         })?;
-        let (line, filled) = (line(record.position()), |cell: &&str| {
-            !cell.trim().is_empty()
-        });
+        let line = line(record.position());
+        let filled = |cell: &&str| !cell.trim().is_empty();
         // Files joined end to end repeat their header.
         if record
             .iter()

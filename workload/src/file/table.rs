@@ -48,7 +48,8 @@ impl Layout {
         };
         let names: Vec<String> = cells.map(letters).collect();
         let find = |known: &[&str]| names.iter().position(|name| known.contains(&name.as_str()));
-        let (prompt, output) = (find(&PROMPT_COLUMNS)?, find(&OUTPUT_COLUMNS)?);
+        let prompt = find(&PROMPT_COLUMNS)?;
+        let output = find(&OUTPUT_COLUMNS)?;
         let after_time = |name: &'_ str| {
             name.strip_prefix("timestamp")
                 .or(name.strip_prefix("time"))
@@ -77,7 +78,8 @@ pub(super) fn read(reader: impl BufRead, layout: &Layout, rows: &mut Rows) -> Re
         .flexible(true)
         .from_reader(Cursor::new(Vec::new()));
     rows.note_layout(|| "lengths, for made-up prompts".to_owned());
-    let (mut record, mut is_past_header) = (ByteRecord::new(), false);
+    let mut record = ByteRecord::new();
+    let mut is_past_header = false;
     each_line(reader, |number, line| {
         line.as_bytes().clone_into(cells.get_mut().get_mut());
         cells
@@ -115,10 +117,8 @@ fn read_row(
     let cell = |column: usize| {
         String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii())
     };
-    let (prompt, output) = (
-        count(&cell(layout.prompt), "prompt")?,
-        count(&cell(layout.output), "output")?,
-    );
+    let prompt = count(&cell(layout.prompt), "prompt")?;
+    let output = count(&cell(layout.output), "output")?;
     let unit = rows.spec.time_unit.or(layout.unit);
     let at = layout
         .time

@@ -128,7 +128,8 @@ fn respelled(text: &str) -> Result<DateTime, String> {
         .find(':')
         .and_then(|colon| text[..colon].rfind(' '))
         .ok_or_else(|| unknown(text))?;
-    let (date, time) = (text[..gap].trim(), &text[gap..]);
+    let date = text[..gap].trim();
+    let time = &text[gap..];
     let time = time.trim().replace(',', ".");
     let time = ["%H:%M:%S%.f", "%I:%M:%S%.f %p"]
         .iter()

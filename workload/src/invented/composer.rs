@@ -109,7 +109,8 @@ impl Composer {
         let mut first: Vec<Word> = self.words.draw(shared, &mut group.rng());
         first.extend(self.words.draw(own_words - shared, rng));
 
-        let (mut history, mut turns) = (vec![first], Vec::<Turn>::new());
+        let mut history = vec![first];
+        let mut turns = Vec::<Turn>::new();
         let mut cached = Some(self.overhead() + shared)
             .filter(|_| self.endpoint != Endpoint::Chat || !self.template_tokens.is_empty());
         let pictures = spec
@@ -133,7 +134,8 @@ impl Composer {
                     .for_each(|parts| parts.rotate_right(usize::from(shared > 0)));
                 messages[0]["content"] = content;
                 // Only an engine knows how many tokens it makes of a picture.
-                (turn.fields, turn.prompt_tokens) = (fields([("messages", messages)]), None);
+                turn.fields = fields([("messages", messages)]);
+                turn.prompt_tokens = None;
             }
             turns.push(turn);
             if turns.len() == spec.turn_count() as usize {
@@ -155,7 +157,8 @@ impl Composer {
     ) -> Result<Turn, BenchError> {
         let ranks = self.endpoint == Endpoint::Rerank;
         let form = if ranks { PromptForm::Text } else { form };
-        let (mut inputs, mut tokens) = (Vec::new(), 0);
+        let mut inputs = Vec::new();
+        let mut tokens = 0;
         for _ in 0..spec.batch_size() {
             let length = spec
                 .prompt_lengths()
@@ -189,7 +192,8 @@ impl Composer {
         form: PromptForm,
     ) -> Result<Turn, BenchError> {
         let length = row.prompt.saturating_sub(self.overhead()).max(1);
-        let (mut words, mut left) = (Vec::with_capacity(length as usize), length);
+        let mut words = Vec::with_capacity(length as usize);
+        let mut left = length;
         for &block in &row.blocks {
             let wanted = row.block_tokens.min(left);
             words.extend(

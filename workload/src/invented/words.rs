@@ -132,7 +132,8 @@ impl Words {
         } else {
             ENGINE_CORPUS_WORDS
         };
-        let (spaced, mut known) = (format!(" {}", corpus.trim()), IndexSet::new());
+        let spaced = format!(" {}", corpus.trim());
+        let mut known = IndexSet::new();
         let numbered = split_before_words(&spaced)
             .take(most)
             .map(|word| known.insert_full(word).0 + self.ids.len());
@@ -158,7 +159,8 @@ impl Words {
 
     /// Words of just `tokens` tokens.
     pub(crate) fn draw(&self, tokens: u32, rng: &mut impl Rng) -> Vec<Word> {
-        let (mut left, mut stretch) = (tokens.saturating_sub(OPENING_WORDS), Vec::new());
+        let mut left = tokens.saturating_sub(OPENING_WORDS);
+        let mut stretch = Vec::new();
         if !self.prose.is_empty() {
             let (earlier, later) = self.prose.split_at(rng.random_range(0..self.prose.len()));
             let fitting = later.iter().chain(earlier).cycle().map_while(|word| {

@@ -22,7 +22,8 @@ const SIGNATURES: [(&[u8], &str); 4] = [
 
 /// A PNG of random colours, as a data URL.
 pub(crate) fn invent(spec: ImageSpec, rng: &mut impl Rng) -> String {
-    let (width, height) = (spec.width as usize, spec.height as usize);
+    let width = spec.width as usize;
+    let height = spec.height as usize;
     let mut pixels = Vec::with_capacity(3 * width * height);
     for top in (0..height).step_by(SQUARE_PIXELS) {
         let squares = (0..width.div_ceil(SQUARE_PIXELS))

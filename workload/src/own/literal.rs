@@ -143,10 +143,8 @@ impl Script {
                 of_chat(&body)
             }
             Self::Request { endpoint, body, .. } => {
-                let (body, key) = (
-                    Object::parse(body.get()).unwrap_or_default(),
-                    endpoint.input_key(),
-                );
+                let body = Object::parse(body.get()).unwrap_or_default();
+                let key = endpoint.input_key();
                 if key == "messages" {
                     return of_chat(&body);
                 }
@@ -445,7 +443,8 @@ pub(crate) async fn count(
         .await;
         return counted.map_or_else(at_least, |tokens| (tokens, is_plain));
     }
-    let (mut longest, mut is_exact) = (0, prompts.len() == 1);
+    let mut longest = 0;
+    let mut is_exact = prompts.len() == 1;
     for prompt in prompts {
         let tokens = match (prompt, tokenizer) {
             (Prompt::Tokens(ids), _) => Some(ids.len()),
@@ -465,7 +464,8 @@ pub(crate) async fn count(
 
 /// Reads a row as the gateway would read a request.
 pub(crate) fn parse(endpoint: Endpoint, body: &str) -> Result<Request, String> {
-    let (limits, no_defaults) = (RequestLimits::default(), Object::default());
+    let limits = RequestLimits::default();
+    let no_defaults = Object::default();
     let request = Request::open(body.as_bytes(), &limits)
         .and_then(|(fields, _)| Request::new(endpoint, fields, &no_defaults, &limits));
     request.map_err(|error| error.message)

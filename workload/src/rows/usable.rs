@@ -31,12 +31,12 @@ pub(crate) async fn usable_rows(
     profile: &Profile,
     limits: &Constraints,
 ) -> Result<UsableRows, SetupError> {
-    let (spec, context) = (
-        &profile.workload,
-        limits.context.map_or(u64::MAX, u64::from),
-    );
+    let spec = &profile.workload;
+    let context = limits.context.map_or(u64::MAX, u64::from);
     let needed = counted_rows(profile).saturating_add(spare_rows(profile));
-    let (mut rows, mut kept, mut skipped) = (file.rows, 0, 0);
+    let mut rows = file.rows;
+    let mut kept = 0;
+    let mut skipped = 0;
     let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
     // Twice as many, in case some are too long.
     let likely = (needed.saturating_mul(2).min(rows.len() as u64)) as usize;

@@ -67,12 +67,13 @@ impl Exam<'_> {
         self.check("default of 16 tokens", counting, at_most(16))
             .await;
         let mut newer_limit = user_says("Count from one to twenty.");
-        (newer_limit["max_completion_tokens"], newer_limit["stop"]) =
-            (2.into(), json!(["twenty", "20", "\n\n", "?"]));
+        newer_limit["max_completion_tokens"] = 2.into();
+        newer_limit["stop"] = json!(["twenty", "20", "\n\n", "?"]);
         self.check("max_completion_tokens", newer_limit, at_most(2))
             .await;
         let mut endless = user_says("Say hi");
-        (endless["ignore_eos"], endless["max_tokens"]) = (true.into(), 64.into());
+        endless["ignore_eos"] = true.into();
+        endless["max_tokens"] = 64.into();
         if self.served.dialect.quirks.ignores.contains(&"ignore_eos") {
             // A model that is talkative anyway would hide this.
             self.note(
@@ -115,7 +116,8 @@ impl Exam<'_> {
                 .for_each(|(key, value)| body[key] = value.clone());
             body
         };
-        let (echo, logprobs) = (("echo", json!(true)), ("logprobs", json!(1)));
+        let echo = ("echo", json!(true));
+        let logprobs = ("logprobs", json!(1));
         let scores = |reply: &Value| reply["choices"][0]["logprobs"].clone();
         self.check("echo", ask(std::slice::from_ref(&echo)), |reply| {
             text_of(reply)
@@ -187,8 +189,9 @@ impl Exam<'_> {
 
     pub(super) async fn stream(&mut self) {
         let mut body = user_says("Hi");
-        (body["model"], body["max_tokens"], body["stream"]) =
-            (self.served.upstream.as_str().into(), 4.into(), true.into());
+        body["model"] = self.served.upstream.as_str().into();
+        body["max_tokens"] = 4.into();
+        body["stream"] = true.into();
         body["stream_options"] = json!({"include_usage": true});
         let request = self
             .served
@@ -309,7 +312,8 @@ impl Exam<'_> {
     }
 
     async fn fit(&self, body: &Value) -> Result<crate::Fitted, ApiError> {
-        let (text, limits) = (body.to_string(), RequestLimits::default());
+        let text = body.to_string();
+        let limits = RequestLimits::default();
         let (fields, _) = Request::open(text.as_bytes(), &limits)?;
         self.served
             .fit(

@@ -117,6 +117,7 @@ impl Exam<'_> {
 
 fn chat(content: Value, max_tokens: u32) -> Value {
     let mut body = user_says("");
-    (body["messages"][0]["content"], body["max_tokens"]) = (content, max_tokens.into());
+    body["messages"][0]["content"] = content;
+    body["max_tokens"] = max_tokens.into();
     body
 }

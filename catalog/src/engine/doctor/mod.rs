@@ -52,12 +52,11 @@ async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), Api
         return Err(ApiError::invalid("model", message));
     };
     let details = served.details().await?;
-    (diagnosis.engine, diagnosis.version) = (Some(served.dialect.engine), identity.version.clone());
-    (diagnosis.model, diagnosis.context, diagnosis.vocabulary) = (
-        Some(served.name.clone()),
-        details.context,
-        details.vocabulary,
-    );
+    diagnosis.engine = Some(served.dialect.engine);
+    diagnosis.version = identity.version.clone();
+    diagnosis.model = Some(served.name.clone());
+    diagnosis.context = details.context;
+    diagnosis.vocabulary = details.vocabulary;
 
     let mut exam = Exam {
         served,

@@ -93,7 +93,8 @@ impl EngineTokenizer {
 
     /// Bisects for the first id that has no text. Detokenizing never reaches the model, so it is safe.
     pub(crate) async fn find_vocabulary(&self) -> Result<Option<u32>, ApiError> {
-        let (mut inside, mut outside) = (0, VOCABULARY_CEILING);
+        let mut inside = 0;
+        let mut outside = VOCABULARY_CEILING;
         while outside - inside > 1 {
             let middle = inside.midpoint(outside);
             match optional(self.decode(&[middle]).await)? {

@@ -24,11 +24,9 @@ fn split_patterns(name: &str) -> Option<Vec<String>> {
     let owned = |patterns: &[&str]| patterns.iter().map(|&pattern| pattern.to_owned()).collect();
     // Words are cut where lower case turns to upper.
     let by_case = |ending: &str, digits: &str| {
-        let (lead, upper, lower) = (
-            r"[^\r\n\p{L}\p{N}]?",
-            r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-            r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-        );
+        let lead = r"[^\r\n\p{L}\p{N}]?";
+        let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+        let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
         format!(
             r"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
         )

@@ -49,7 +49,8 @@ impl LocalTokenizer {
             let main_file = files.get("tokenizer.json").await?;
             (files, main_file)
         };
-        let (mut config, was_here) = (Value::Null, files.is_here(CONFIG));
+        let mut config = Value::Null;
+        let was_here = files.is_here(CONFIG);
         if files.get(CONFIG).await.is_ok() {
             config = Value::Object(files.json(CONFIG).await?);
         }
@@ -133,7 +134,8 @@ impl LocalTokenizer {
         };
         ids.extend(encode(next_piece(&mut text))?.get_ids());
         while !text.is_empty() && ids.len() <= enough {
-            let (anchor, piece) = (encode(ANCHOR)?, next_piece(&mut text));
+            let anchor = encode(ANCHOR)?;
+            let piece = next_piece(&mut text);
             let anchored = encode(&[ANCHOR, piece].concat())?;
             match anchored.get_ids().strip_prefix(anchor.get_ids()) {
                 Some(rest) => ids.extend(rest),

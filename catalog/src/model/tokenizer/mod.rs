@@ -109,10 +109,8 @@ impl Tokenizer {
     ) -> Result<Vec<u32>, ApiError> {
         match self {
             Self::Local(local) => {
-                let (size, fields) = (
-                    fields.raw("messages").map_or(0, str::len),
-                    fields.clone().into_owned(),
-                );
+                let size = fields.raw("messages").map_or(0, str::len);
+                let fields = fields.clone().into_owned();
                 run(local, size, move |local| {
                     local.encode_past(&local.render(&fields)?, false, enough)
                 })

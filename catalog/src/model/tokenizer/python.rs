@@ -82,10 +82,8 @@ impl Style<'_> {
                 *out += &float(f64::try_from(value.clone()).unwrap_or_default())
             }
             kind @ (ValueKind::Map | ValueKind::Seq | ValueKind::Iterable) => {
-                let (is_map, mut items) = (
-                    kind == ValueKind::Map,
-                    Vec::from_iter(value.try_iter().into_iter().flatten()),
-                );
+                let is_map = kind == ValueKind::Map;
+                let mut items = Vec::from_iter(value.try_iter().into_iter().flatten());
                 if is_map && self.sorts_keys {
                     items.sort();
                 }

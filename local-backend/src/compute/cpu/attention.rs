@@ -56,7 +56,8 @@ impl<E: Element> Pages<E> {
             self.store(shape, &row[shape.heads * shape.head_dim..], place);
         }
         let mut values = vec![0.0; places.len() * shape.heads * shape.head_dim];
-        let (pages, output) = (&*self, &Disjoint::new(&mut values));
+        let pages = &*self;
+        let output = &Disjoint::new(&mut values);
         let cost = places.iter().map(|place| place.position + 1).sum::<usize>()
             * shape.heads
             * shape.head_dim;
@@ -78,10 +79,8 @@ impl<E: Element> Pages<E> {
         let mut narrowed = vec![E::zeroed(); keys_and_values.len()];
         E::narrow(&mut narrowed, keys_and_values);
         let (keys, values) = narrowed.split_at(shape.kv_heads * shape.head_dim);
-        let (block, slot) = (
-            place.blocks[place.position / BLOCK_TOKENS],
-            place.position % BLOCK_TOKENS,
-        );
+        let block = place.blocks[place.position / BLOCK_TOKENS];
+        let slot = place.position % BLOCK_TOKENS;
         let heads = keys
             .chunks_exact(shape.head_dim)
             .zip(values.chunks_exact(shape.head_dim));
@@ -117,10 +116,12 @@ struct Attend<'a, E> {
 impl<E: Element> Kernel for Attend<'_, E> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let (sharing, scores) = (self.shape.heads / self.shape.kv_heads, &mut Vec::new());
+        let sharing = self.shape.heads / self.shape.kv_heads;
+        let scores = &mut Vec::new();
         for unit in self.units.clone() {
             // Head-major, so that neighbouring units find the same keys in the cache.
-            let (kv_head, token) = (unit / self.places.len(), unit % self.places.len());
+            let kv_head = unit / self.places.len();
+            let token = unit % self.places.len();
             for piece in even_pieces(sharing, HEADS_AT_ONCE) {
                 let first = kv_head * sharing + piece.start;
                 match piece.len() {
@@ -145,7 +146,9 @@ impl<E: Element> Attend<'_, E> {
         first_head: usize,
         scratch: &mut Vec<[f32; LANES]>,
     ) {
-        let (shape, dim, place) = (self.shape, self.shape.head_dim, &self.places[token]);
+        let shape = self.shape;
+        let dim = self.shape.head_dim;
+        let place = &self.places[token];
         let visible = self.layer.visible_from(place.position);
         let blocks =
             &place.blocks[visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS)];
@@ -212,7 +215,8 @@ fn exponentiate<const HEADS: usize>(
         let last = scores.len() - 1;
         scores[0][head][..visible.start].fill(f32::NEG_INFINITY);
         scores[last][head][visible.end - last * LANES..].fill(f32::NEG_INFINITY);
-        let (mut peaks, mut sums) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
+        let mut peaks = [f32::NEG_INFINITY; LANES];
+        let mut sums = [0.0; LANES];
         for block in &*scores {
             for (peak, &score) in peaks.iter_mut().zip(&block[head]) {
                 *peak = if score > *peak { score } else { *peak };

@@ -54,12 +54,10 @@ impl<const HIGH: usize> Block for Plain<HIGH> {
 
     fn set_row(&mut self, lane: usize, source: &[u8]) {
         let (fifths, low) = source[2..].split_at(4 * HIGH);
-        let (fifths, low): (u32, [u8; 16]) = (
-            fifths
-                .first_chunk()
-                .map_or(0, |&bits| u32::from_le_bytes(bits)),
-            pod_read_unaligned(low),
-        );
+        let fifths: u32 = fifths
+            .first_chunk()
+            .map_or(0, |&bits| u32::from_le_bytes(bits));
+        let low: [u8; 16] = pod_read_unaligned(low);
         self.scales[lane] = pod_read_unaligned(&source[..2]);
         self.weights.set_row(
             lane,
@@ -84,10 +82,8 @@ impl<const HIGH: usize> Block for Plain<HIGH> {
         sums: &mut [V; TOKENS],
     ) {
         let inputs = from_fn(|token| &inputs[token][0]);
-        let (products, scales) = (
-            self.weights.dot::<V, TOKENS, 0, 8>(inputs),
-            V::from_f16(&self.scales),
-        );
+        let products = self.weights.dot::<V, TOKENS, 0, 8>(inputs);
+        let scales = V::from_f16(&self.scales);
         for token in 0..TOKENS {
             sums[token] = V::from_products(products[token])
                 .mul_add(scales.mul(V::splat(inputs[token].scale)), sums[token]);
@@ -101,7 +97,8 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
     const TOKENS_AT_ONCE: [usize; 2] = [3, 8];
 
     fn set_row(&mut self, lane: usize, source: &[u8]) {
-        let (head, (fifths, low)) = (&source[..16], source[16..].split_at(32 * HIGH));
+        let head = &source[..16];
+        let (fifths, low) = source[16..].split_at(32 * HIGH);
         let fifths: [u8; 32] = fifths.first_chunk().copied().unwrap_or_default();
         [self.units[0][lane], self.units[1][lane]] = pod_read_unaligned::<[f16; 2]>(&head[..4]);
         self.packed
@@ -143,18 +140,15 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
         inputs: [&Self::Input; TOKENS],
         sums: &mut [V; TOKENS],
     ) {
-        let (unit, unit_of_minimums) = (
-            V::from_f16(&self.units[0]),
-            V::from_f16(&self.units[1]).mul(V::splat(-1.0)),
-        );
-        let (mut scales, mut minimums) = (V::load(&self.packed[0]), V::load(&self.packed[1]));
+        let unit = V::from_f16(&self.units[0]);
+        let unit_of_minimums = V::from_f16(&self.units[1]).mul(V::splat(-1.0));
+        let mut scales = V::load(&self.packed[0]);
+        let mut minimums = V::load(&self.packed[1]);
         for (part, weights) in self.parts.iter().enumerate() {
             if part == 4 {
                 // The later four have their low bits in the third word, and their high ones above the earlier four.
-                let (low, [first, second]) = (
-                    V::load(&self.packed[2]),
-                    [V::load(&self.packed[0]), V::load(&self.packed[1])],
-                );
+                let low = V::load(&self.packed[2]);
+                let [first, second] = [V::load(&self.packed[0]), V::load(&self.packed[1])];
                 scales = V::or(
                     V::field(low, 0, 0x0F0F_0F0F),
                     V::field(first, -2, 0x3030_3030),
@@ -169,7 +163,8 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
             let products = weights.dot::<V, TOKENS, 0, 8>(inputs);
             let scale = V::from_products(V::field(scales, 0, 63)).mul(unit);
             let minimum = V::from_products(V::field(minimums, 0, 63)).mul(unit_of_minimums);
-            (scales, minimums) = (V::field(scales, -8, !0), V::field(minimums, -8, !0));
+            scales = V::field(scales, -8, !0);
+            minimums = V::field(minimums, -8, !0);
             for token in 0..TOKENS {
                 let sum = minimum.mul_add(V::splat(inputs[token].sum), sums[token]);
                 sums[token] = V::from_products(products[token])
@@ -187,8 +182,10 @@ impl Block for Q6K {
     fn set_row(&mut self, lane: usize, source: &[u8]) {
         let (runs, _) = source.as_chunks::<32>();
         for (part, weights) in self.parts.iter_mut().enumerate() {
-            let (half, quarter) = (part / 4, part % 4);
-            let (low, high) = (&runs[2 * half + quarter % 2], &runs[4 + half]);
+            let half = part / 4;
+            let quarter = part % 4;
+            let low = &runs[2 * half + quarter % 2];
+            let high = &runs[4 + half];
             weights.set_row(
                 lane,
                 from_fn(|column| {
@@ -225,10 +222,8 @@ impl Block for Q6K {
         for (part, (weights, scales)) in self.parts.iter().zip(&self.scales).enumerate() {
             self.prefetch_part::<V>(part, PARTS);
             let inputs = from_fn(|token| &inputs[token][part]);
-            let (first, second) = (
-                weights.dot::<V, TOKENS, 0, 4>(inputs),
-                weights.dot::<V, TOKENS, 4, 8>(inputs),
-            );
+            let first = weights.dot::<V, TOKENS, 0, 4>(inputs);
+            let second = weights.dot::<V, TOKENS, 4, 8>(inputs);
             let scales = [
                 V::from_i8(&scales[0]).mul(unit),
                 V::from_i8(&scales[1]).mul(unit),

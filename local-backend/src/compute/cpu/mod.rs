@@ -274,7 +274,8 @@ impl Compute for Cpu {
     }
 
     fn gate(&self, rows: &Rows, activation: Activation) -> Result<Rows> {
-        let (mut values, width) = (vec![0.0; rows.values.len() / 2], rows.width / 2);
+        let mut values = vec![0.0; rows.values.len() / 2];
+        let width = rows.width / 2;
         each_row(&mut values, width, |row, output| {
             simd::dispatch(math::Gate {
                 input: rows.row(row),

@@ -45,7 +45,8 @@ impl<const HIGH: usize> Nibbles<HIGH> {
     }
 
     pub(super) fn get(&self, lane: usize, column: usize) -> f32 {
-        let (quad, byte) = (column / 4, 8 * (column % 4));
+        let quad = column / 4;
+        let byte = 8 * (column % 4);
         let high = (0..HIGH).map(|bit| (self.high[bit][lane] >> (byte + quad) & 1) << (4 + bit));
         ((self.low[quad % 4][lane] >> (byte + quad / 4 * 4) & 15) + high.sum::<u32>()) as f32
     }
@@ -103,10 +104,8 @@ pub(super) fn quantize<const N: usize>(
     groups_per_token: usize,
     zero: ZeroPoint,
 ) -> Cow<'static, [[Bytes; N]]> {
-    let (mut output, width) = (
-        vec![[Bytes::default(); N]; input.len() / N],
-        groups_per_token * N,
-    );
+    let mut output = vec![[Bytes::default(); N]; input.len() / N];
+    let width = groups_per_token * N;
     each_row(output.as_flattened_mut(), width, |token, output| {
         dispatch(Quantize {
             input: &input[token * width..],
@@ -128,7 +127,8 @@ impl Kernel for Quantize<'_> {
     fn run<V: Lanes>(self) {
         for (values, output) in self.input.iter().zip(self.output) {
             output.scale = super::math::largest(values) / f32::from(i8::MAX);
-            let (inverse, mut halves) = (output.scale.recip(), [0; 2]);
+            let inverse = output.scale.recip();
+            let mut halves = [0; 2];
             for ((bytes, values), sum) in output
                 .quads
                 .as_flattened_mut()

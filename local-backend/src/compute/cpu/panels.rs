@@ -94,7 +94,8 @@ pub(super) struct Panels<B> {
 
 impl<B: Block> Panels<B> {
     pub(super) fn pack(weights: &Weights) -> Self {
-        let (rows, blocks_per_panel) = (weights.rows(), weights.columns / B::COLUMNS);
+        let rows = weights.rows();
+        let blocks_per_panel = weights.columns / B::COLUMNS;
         let mut blocks = vec![B::zeroed(); rows.div_ceil(LANES) * blocks_per_panel];
         for (row, bytes) in weights.bytes.chunks_exact(weights.row_bytes()).enumerate() {
             let panel = &mut blocks[row / LANES * blocks_per_panel..];
@@ -124,10 +125,8 @@ impl<B: Block> super::Matrix for Panels<B> {
     }
 
     fn multiply(&self, input: &[f32]) -> Vec<f32> {
-        let (cost, input) = (
-            input.len() * self.rows,
-            &*B::prepare(input.as_chunks().0, self.blocks_per_panel),
-        );
+        let cost = input.len() * self.rows;
+        let input = &*B::prepare(input.as_chunks().0, self.blocks_per_panel);
         let length = input.len() / self.blocks_per_panel * self.rows;
         // Not zeroed, which one thread would do while the others wait.
         let mut values = Vec::with_capacity(length);
@@ -202,7 +201,8 @@ impl<B: Block> Multiply<'_, B> {
             block.accumulate(std::array::from_fn(|token| &inputs[token][at]), &mut sums);
         }
         for (token, sum) in (first_token..).zip(sums) {
-            let (start, values) = (token * rows + panel * LANES, sum.to_array());
+            let start = token * rows + panel * LANES;
+            let values = sum.to_array();
             // SAFETY: these are rows of this panel, which no other thread has.
             let output = unsafe {
                 self.output

@@ -109,11 +109,9 @@ pub(super) fn each_row<T: Send>(
     width: usize,
     job: impl Fn(usize, &mut [T]) + Sync,
 ) {
-    let (rows, cost, output) = (
-        values.len() / width,
-        size_of_val(values) / size_of::<f32>(),
-        Disjoint::new(values),
-    );
+    let rows = values.len() / width;
+    let cost = size_of_val(values) / size_of::<f32>();
+    let output = Disjoint::new(values);
     share(rows, cost, |rows| {
         // SAFETY: each row is in one range only.
         rows.for_each(|row| job(row, unsafe { output.part(row * width..(row + 1) * width) }))

@@ -118,7 +118,8 @@ fn longest(pieces: &[Piece]) -> usize {
 
 impl Batch {
     fn new(on: &Tensors, shape: &Shape, pieces: &[Piece]) -> Result<Self> {
-        let (length, mut sources) = (longest(pieces), Vec::new());
+        let length = longest(pieces);
+        let mut sources = Vec::new();
         for (chunk, positions) in pieces {
             // Padding repeats the last position, because an unwritten slot could hold anything.
             for head in 0..shape.kv_heads {
@@ -204,15 +205,13 @@ impl Cache {
         head_norms: Option<&[Tensor; 2]>,
         layout: &Layout,
     ) -> Result<Tensor> {
-        let (
-            Shape {
-                heads,
-                kv_heads,
-                head_dim,
-                ..
-            },
-            [cosines, sines],
-        ) = (shape, &layout.turns[layer.rope]);
+        let Shape {
+            heads,
+            kv_heads,
+            head_dim,
+            ..
+        } = shape;
+        let [cosines, sines] = &layout.turns[layer.rope];
         let projected = projected.reshape((1, (), heads + 2 * kv_heads, *head_dim))?;
         let rotated = |first, count, norm: usize| {
             let mut part = projected.narrow(2, first, count)?.contiguous()?;
@@ -228,10 +227,8 @@ impl Cache {
         for (cache, new) in self.0.iter().zip(new) {
             cache.scatter_set(&layout.targets, &new.reshape(((), *head_dim))?, 0)?;
         }
-        let (queries, mut start) = (
-            (rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?,
-            0,
-        );
+        let queries = (rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?;
+        let mut start = 0;
         match &layout.way {
             #[cfg(feature = "cuda")]
             Way::Kernel { paging } => {

@@ -40,7 +40,8 @@ fn launch<T: CudaDType + DeviceRepr>(
     layer: &LayerShape,
     inputs: [&Tensor; 4],
 ) -> Result<Tensor> {
-    let (device, length) = (inputs[0].device().as_cuda_device()?, inputs[0].elem_count());
+    let device = inputs[0].device().as_cuda_device()?;
+    let length = inputs[0].elem_count();
     let stored = inputs.map(Tensor::storage_and_layout);
     let whole = |number: usize| match (&*stored[number].0, stored[number].1.contiguous_offsets()) {
         (Storage::Cuda(storage), Some((0, _))) => Ok(storage),
@@ -48,10 +49,8 @@ fn launch<T: CudaDType + DeviceRepr>(
             "the kernel takes whole tensors on the GPU",
         )),
     };
-    let (width, function) = (
-        shape.heads * shape.head_dim,
-        device.get_or_load_custom_func("paged_attention", module, ptx)?,
-    );
+    let width = shape.heads * shape.head_dim;
+    let function = device.get_or_load_custom_func("paged_attention", module, ptx)?;
     // SAFETY: the kernel writes every number of it.
     let mut output = unsafe { device.alloc::<T>(length) }?;
     let [kv_heads, head_dim, window] =

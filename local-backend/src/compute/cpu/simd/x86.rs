@@ -84,7 +84,8 @@ impl Lanes for Avx2 {
         }
         fn broadcast(word: i32) -> [__m256i; 2] { [_mm256_set1_epi32(word); 2] }
         fn field(words: [__m256i; 2], shift: i32, mask: u32) -> [__m256i; 2] {
-            let (left, right) = (_mm_cvtsi32_si128(shift.max(0)), _mm_cvtsi32_si128((-shift).max(0)));
+            let left = _mm_cvtsi32_si128(shift.max(0));
+            let right = _mm_cvtsi32_si128((-shift).max(0));
             let mask = _mm256_set1_epi32(mask as i32);
             halves!(half => _mm256_and_si256(_mm256_srl_epi32(_mm256_sll_epi32(words[half], left), right), mask))
         }
@@ -92,7 +93,8 @@ impl Lanes for Avx2 {
             halves!(half => _mm256_or_si256(words[half], other[half]))
         }
         fn add_byte_products(sums: [__m256i; 2], weights: [__m256i; 2], inputs: [i8; 4]) -> [__m256i; 2] {
-            let (inputs, ones) = (_mm256_set1_epi32(bytemuck::cast(inputs)), _mm256_set1_epi16(1));
+            let inputs = _mm256_set1_epi32(bytemuck::cast(inputs));
+            let ones = _mm256_set1_epi16(1);
             halves!(half => {
                 _mm256_add_epi32(sums[half], _mm256_madd_epi16(_mm256_maddubs_epi16(weights[half], inputs), ones))
             })
@@ -143,12 +145,14 @@ impl<const VNNI: bool> Lanes for Avx512<VNNI> {
         fn load(words: &[u32; LANES]) -> __m512i { _mm512_loadu_si512(words.as_ptr().cast()) }
         fn broadcast(word: i32) -> __m512i { _mm512_set1_epi32(word) }
         fn field(words: __m512i, shift: i32, mask: u32) -> __m512i {
-            let (left, right) = (_mm_cvtsi32_si128(shift.max(0)), _mm_cvtsi32_si128((-shift).max(0)));
+            let left = _mm_cvtsi32_si128(shift.max(0));
+            let right = _mm_cvtsi32_si128((-shift).max(0));
             _mm512_and_si512(_mm512_srl_epi32(_mm512_sll_epi32(words, left), right), _mm512_set1_epi32(mask as i32))
         }
         fn or(words: __m512i, other: __m512i) -> __m512i { _mm512_or_si512(words, other) }
         fn add_byte_products(sums: __m512i, weights: __m512i, inputs: [i8; 4]) -> __m512i {
-            let (inputs, ones) = (_mm512_set1_epi32(bytemuck::cast(inputs)), _mm512_set1_epi16(1));
+            let inputs = _mm512_set1_epi32(bytemuck::cast(inputs));
+            let ones = _mm512_set1_epi16(1);
             match VNNI {
                 true => _mm512_dpbusd_epi32(sums, weights, inputs),
                 false => _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, inputs), ones)),

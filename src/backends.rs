@@ -116,7 +116,7 @@ impl Backends {
         url: &str,
         named: &[String],
     ) -> anyhow::Result<Catalog> {
-        let names = Vec::from_iter(config.backends.keys().cloned());
+        let names: Vec<_> = config.backends.keys().cloned().collect();
         config
             .arguments
             .extend(["--gateway".to_owned(), url.to_owned()]);

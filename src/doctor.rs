@@ -85,33 +85,38 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
         });
         table.add_row([label.to_owned()].into_iter().chain(cells));
     };
-    row("engine", &|it| {
+    row("engine", &|diagnosis| {
         Some(format!(
             "{} {}",
-            it.engine?,
-            it.version.as_deref().unwrap_or_default()
+            diagnosis.engine?,
+            diagnosis.version.as_deref().unwrap_or_default()
         ))
     });
-    row("model", &|it| it.model.clone());
-    row("context length", &|it| Some(it.context?.to_string()));
-    row("vocabulary", &|it| Some(it.vocabulary?.to_string()));
+    row("model", &|diagnosis| diagnosis.model.clone());
+    row("context length", &|diagnosis| {
+        Some(diagnosis.context?.to_string())
+    });
+    row("vocabulary", &|diagnosis| {
+        Some(diagnosis.vocabulary?.to_string())
+    });
     let features = diagnoses
         .iter()
         .map(|diagnosis| &diagnosis.findings)
         .max_by_key(|findings| findings.len());
     for Finding { feature, .. } in features.into_iter().flatten() {
-        row(feature, &|it| {
-            it.findings
+        row(feature, &|diagnosis| {
+            diagnosis
+                .findings
                 .iter()
                 .find(|finding| finding.feature == *feature)
                 .map(in_words)
         });
     }
-    row("tokens in a fixed sample", &|it| {
-        Some(it.sample_tokens?.to_string())
+    row("tokens in a fixed sample", &|diagnosis| {
+        Some(diagnosis.sample_tokens?.to_string())
     });
-    row("greedy output", &|it| {
-        Some(format!("{:?}", it.greedy_output.as_ref()?))
+    row("greedy output", &|diagnosis| {
+        Some(format!("{:?}", diagnosis.greedy_output.as_ref()?))
     });
 
     let agreements = [

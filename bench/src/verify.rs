@@ -156,8 +156,9 @@ impl Verify {
     ) -> Result<(), BenchError> {
         let contenders = drive::probe_all(&catalog.backends, &profile, &[], supervisor).await?;
         let earlier = saved.iter().map(|(facts, _)| facts.clone());
-        let facts =
-            Vec::from_iter(earlier.chain(contenders.iter().map(|contender| contender.facts())));
+        let facts: Vec<_> = earlier
+            .chain(contenders.iter().map(|contender| contender.facts()))
+            .collect();
         let context = facts
             .iter()
             .map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT))

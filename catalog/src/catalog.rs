@@ -78,7 +78,11 @@ impl Catalog {
     /// The gateway itself as one backend, if it has all these models and some backend behind it lacks one.
     #[doc(hidden)]
     pub fn gateway_for(&self, models: &[String]) -> Option<Arc<Backend>> {
-        let identities = Vec::from_iter(self.backends.iter().filter_map(|backend| backend.known()));
+        let identities: Vec<_> = self
+            .backends
+            .iter()
+            .filter_map(|backend| backend.known())
+            .collect();
         let first = self
             .backends
             .first()

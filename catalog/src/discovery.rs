@@ -12,17 +12,17 @@ impl Catalog {
         let mut backends = Vec::new();
         let mut has_changed = false;
         for configured in &self.configured {
-            let current = Vec::from_iter(
-                self.backends
-                    .iter()
-                    .filter(|it| it.name == configured.name)
-                    .cloned(),
-            );
+            let current: Vec<_> = self
+                .backends
+                .iter()
+                .filter(|backend| backend.name == configured.name)
+                .cloned()
+                .collect();
             let found = self.resolve(configured).await;
             let is_same = found
                 .iter()
-                .map(|it| it.link.base())
-                .eq(current.iter().map(|it| it.link.base()));
+                .map(|backend| backend.link.base())
+                .eq(current.iter().map(|backend| backend.link.base()));
             has_changed |= !found.is_empty() && !is_same;
             backends.extend(if found.is_empty() || is_same {
                 current

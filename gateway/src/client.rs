@@ -123,7 +123,7 @@ impl Client {
         let patience = self.timeouts.body;
         let waits = self
             .header("expect")
-            .is_some_and(|it| it.eq_ignore_ascii_case("100-continue"));
+            .is_some_and(|expectation| expectation.eq_ignore_ascii_case("100-continue"));
         let broken = |_| {
             ApiError::new(
                 400,

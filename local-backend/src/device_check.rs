@@ -99,7 +99,7 @@ impl DeviceCheck {
             blocks,
         )?)?;
         let squares = |numbers: &mut dyn Iterator<Item = f32>| {
-            numbers.map(|it| f64::from(it).powi(2)).sum::<f64>()
+            numbers.map(|number| f64::from(number).powi(2)).sum::<f64>()
         };
         let differences = squares(
             &mut found
@@ -122,7 +122,7 @@ impl DeviceCheck {
         if capacity.blocks < STREAMS * BLOCKS_EACH {
             candle_core::bail!("there is too little memory for the KV cache of {STREAMS} streams");
         }
-        let prompt = Vec::from_iter(0..PROMPT_TOKENS as u32);
+        let prompt: Vec<_> = (0..PROMPT_TOKENS as u32).collect();
         let started = Instant::now();
         (0..STREAMS).try_for_each(|stream| step(&mut *model, &[chunk(stream, 0, &prompt)]))?;
         say(format!(
@@ -134,7 +134,9 @@ impl DeviceCheck {
             for position in PROMPT_TOKENS..PROMPT_TOKENS + OUTPUT_TOKENS {
                 step(
                     &mut *model,
-                    &Vec::from_iter((0..streams).map(|stream| chunk(stream, position, &[7]))),
+                    &(0..streams)
+                        .map(|stream| chunk(stream, position, &[7]))
+                        .collect::<Vec<_>>(),
                 )?;
             }
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
@@ -174,16 +176,16 @@ fn chunk(stream: usize, start: usize, tokens: &[u32]) -> Chunk<'_> {
 /// Ends with sampling, which waits for the device.
 fn step(model: &mut dyn Model, chunks: &[Chunk]) -> Result<()> {
     model.forward(chunks)?;
-    let greedy = Vec::from_iter(chunks.iter().map(|_| SamplingParams::default()));
+    let greedy: Vec<_> = chunks.iter().map(|_| SamplingParams::default()).collect();
     model
-        .logits(&Vec::from_iter(0..chunks.len() as u32))?
+        .logits(&(0..chunks.len() as u32).collect::<Vec<_>>())?
         .pick(&greedy)
         .map(drop)
 }
 
 /// The logits of a pass that decodes two sequences of different lengths and prefills a third.
 fn mixed_batch(model: &mut dyn Model) -> Result<Vec<f32>> {
-    let tokens = Vec::from_iter(100..150);
+    let tokens: Vec<_> = (100..150).collect();
     model.forward(&[chunk(0, 0, &tokens), chunk(1, 0, &tokens[30..])])?;
     model.forward(&[
         chunk(0, 50, &[1]),

@@ -72,16 +72,15 @@ pub(crate) fn load(
         .iter()
         .map(|&(kind, numbers)| byte_count(held_as(kind), numbers))
         .sum();
-    let widened = BTreeSet::from_iter(
-        matrices
-            .iter()
-            .filter(|(kind, _)| held_as(*kind) != *kind)
-            .map(|(kind, _)| format!("{kind:?}")),
-    );
+    let widened: BTreeSet<_> = matrices
+        .iter()
+        .filter(|(kind, _)| held_as(*kind) != *kind)
+        .map(|(kind, _)| format!("{kind:?}"))
+        .collect();
     if !widened.is_empty() {
         tracing::warn!(
             "the CPU has no kernel for {}, so those weights are widened to Q8_0",
-            Vec::from_iter(widened).join(" or ")
+            widened.into_iter().collect::<Vec<_>>().join(" or ")
         );
     }
     let asked = options
@@ -135,7 +134,7 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
     ]);
     small.layers[1].window = Some(150);
     let checkpoint = Checkpoint::seeded(small, false, Some(kind));
-    let tokens = Vec::from_iter(0..200);
+    let tokens: Vec<_> = (0..200).collect();
     let logits = |has_kernel| {
         let mut on = gpu.clone();
         on.has_kernel = has_kernel;

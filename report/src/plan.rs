@@ -139,7 +139,11 @@ pub(crate) fn workload(profile: &Profile) -> String {
             shapes => format!(
                 "{}: {} prompt:output tokens",
                 endpoint.path(),
-                Vec::from_iter(shapes.iter().map(|&shape| String::from(shape))).join(", ")
+                shapes
+                    .iter()
+                    .map(|&shape| String::from(shape))
+                    .collect::<Vec<_>>()
+                    .join(", ")
             ),
         }),
         (spec.prefix_tokens > 0).then(|| format!("{} of them shared", spec.prefix_tokens)),
@@ -149,8 +153,12 @@ pub(crate) fn workload(profile: &Profile) -> String {
                 corpus.file_name().unwrap_or_default().display()
             )
         }),
-        spec.images
-            .map(|it| format!("{} image(s) of {}×{}", it.count, it.width, it.height)),
+        spec.images.map(|images| {
+            format!(
+                "{} image(s) of {}×{}",
+                images.count, images.width, images.height
+            )
+        }),
         (spec.batch_size() > 1).then(|| format!("in batches of {}", spec.batch_size())),
         (endpoint.generates() && profile.load.shapes.is_empty())
             .then(|| format!("{} output tokens", spec.output_lengths())),

@@ -21,8 +21,9 @@ pub(crate) fn next_tokens(prefix: &[u32], distortion: f64) -> Vec<(u32, f64)> {
         .map(|rank| logit(rank).exp())
         .sum::<f64>()
         .ln();
-    let mut tokens =
-        Vec::from_iter((0..CANDIDATES).map(|rank| (first + rank, logit(rank) - total)));
+    let mut tokens: Vec<_> = (0..CANDIDATES)
+        .map(|rank| (first + rank, logit(rank) - total))
+        .collect();
     tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
     tokens
 }

@@ -141,9 +141,13 @@ fn embeddings_sweeps_and_durations_run() {
         column(results, "load"),
         json!([{"concurrency": 1}, {"concurrency": 3}])
     );
-    assert!(results.iter().all(|it| it["exact"] == it["requests"]
-        && it["ttft_ms"]["p50"].is_null()
-        && it["output_tokens_per_s"].is_null()));
+    assert!(
+        results
+            .iter()
+            .all(|result| result["exact"] == result["requests"]
+                && result["ttft_ms"]["p50"].is_null()
+                && result["output_tokens_per_s"].is_null())
+    );
 }
 
 #[test]

@@ -444,7 +444,7 @@ fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
     let status = |backend: usize, feature: &str| {
         items(&report["backends"][backend]["findings"])
             .iter()
-            .find(|it| it["feature"] == feature)
+            .find(|finding| finding["feature"] == feature)
             .unwrap()["status"]
             .clone()
     };

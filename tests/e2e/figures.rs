@@ -86,7 +86,9 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
     );
     assert_near(&summary["results"][2]["requests_per_s"], 20.0, 0.15);
     let voided = |metric| {
-        let at_28 = |it: &&serde_json::Value| it["load"]["rate"] == 28.0 && it["metric"] == metric;
+        let at_28 = |comparison: &&serde_json::Value| {
+            comparison["load"]["rate"] == 28.0 && comparison["metric"] == metric
+        };
         items(&summary["comparisons"]).iter().find(at_28).unwrap()["verdict"] == "not-comparable"
     };
     assert!(voided("ttft_p50") && !voided("requests_per_s"));

@@ -455,7 +455,7 @@ pub(crate) fn warnings(summary: &Value) -> Vec<&str> {
 pub(crate) fn comparison<'a>(summary: &'a Value, metric: &str) -> &'a Value {
     items(&summary["comparisons"])
         .iter()
-        .find(|it| it["metric"] == metric)
+        .find(|comparison| comparison["metric"] == metric)
         .expect("the metric is compared")
 }
 

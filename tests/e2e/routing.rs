@@ -387,7 +387,7 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
     let comparisons = gateway.place.json("out/summary.json")["comparisons"].take();
     let ttft = items(&comparisons)
         .iter()
-        .find(|it| it["backend"] == "slow" && it["metric"] == "ttft_p50")
+        .find(|comparison| comparison["backend"] == "slow" && comparison["metric"] == "ttft_p50")
         .unwrap();
     assert_eq!(
         (&ttft["baseline"], &ttft["verdict"]),

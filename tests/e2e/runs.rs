@@ -130,7 +130,7 @@ async fn after_a_kill_the_report_reads_what_is_there() {
     assert_eq!(
         items(&summary["results"])
             .iter()
-            .filter_map(|it| it["requests"].as_u64())
+            .filter_map(|result| result["requests"].as_u64())
             .sum::<u64>(),
         whole_lines as u64
     );

@@ -32,8 +32,9 @@ fn requests(place: &Place, folders: &[&str]) -> Vec<String> {
         "prompt_tokens",
         "output_digest",
     ];
-    let mut requests =
-        Vec::from_iter(records.map(|record| json!(keys.map(|key| &record[key])).to_string()));
+    let mut requests: Vec<_> = records
+        .map(|record| json!(keys.map(|key| &record[key])).to_string())
+        .collect();
     requests.sort();
     requests
 }
@@ -69,11 +70,10 @@ async fn a_schedulers_tasks_send_together_what_one_process_would() {
     let records = shards
         .iter()
         .flat_map(|folder| place.lines(&format!("{folder}/requests.jsonl")));
-    let mut times = Vec::from_iter(
-        records
-            .filter(|it| it["backend"] == "a")
-            .map(|it| it["e2e_ms"].as_f64().unwrap()),
-    );
+    let mut times: Vec<_> = records
+        .filter(|record| record["backend"] == "a")
+        .map(|record| record["e2e_ms"].as_f64().unwrap())
+        .collect();
     times.sort_by(f64::total_cmp);
     assert_eq!(
         (&merged["exact"], &merged["rounds"]),
@@ -146,7 +146,10 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
         move_start("s1", &format!("2026-01-01T00:00:{start}Z"));
         set_clock("s1", offset_ms);
         let (both, text) = report("s0 s1");
-        assert_eq!(warnings(&both), Vec::from_iter(said.map(|_| "clock-skew")));
+        assert_eq!(
+            warnings(&both),
+            said.map(|_| "clock-skew").collect::<Vec<_>>()
+        );
         assert!(
             text.contains(said.unwrap_or_default()) && both["results"][0]["requests"] == 14,
             "{text}"

@@ -15,7 +15,7 @@ fn varied(place: &Place, address: &str, options: &str, vary: &str) {
 fn outcome<'a>(summary: &'a Value, name: &str) -> &'a Value {
     items(&summary["tune"]["candidates"])
         .iter()
-        .find(|it| it["name"] == name)
+        .find(|candidate| candidate["name"] == name)
         .unwrap_or_else(|| panic!("{name}: {summary}"))
 }
 
@@ -177,12 +177,11 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         "--ttft 10ms --model other",
     ]
     .map(sim);
-    let backends = String::from_iter(
-        ["a", "b", "c"]
-            .iter()
-            .zip(&engines)
-            .map(|(name, it)| format!("--backend {name}={} ", it.url)),
-    );
+    let backends: String = ["a", "b", "c"]
+        .iter()
+        .zip(&engines)
+        .map(|(name, engine)| format!("--backend {name}={} ", engine.url))
+        .collect();
     place.write("c.toml", "[backends.a]\nengine = 'openai'");
     let printed = place.run(
         &format!(
@@ -195,7 +194,7 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         [&ranking["metric"], &ranking["order"], &ranking["winner"]],
         [&json!("ttft_p50"), &json!(["c", "b"]), &json!("c")]
     );
-    let lead = unwrapped(&Vec::from_iter(printed.lines().take(10)).join(" "));
+    let lead = unwrapped(&printed.lines().take(10).collect::<Vec<_>>().join(" "));
     assert!(
         lead.contains("★ c 0.")
             && lead.contains("a at concurrency 1: 12 of its 12 requests failed"),

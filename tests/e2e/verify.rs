@@ -19,7 +19,9 @@ fn verify(place: &Place, arguments: &str, status: i32) -> (Value, String) {
 
 /// The mean KL divergence of the simulator's distortion, over every choice of its eight signs.
 fn true_kl(distortion: f64) -> f64 {
-    let p = Vec::from_iter((0..8).map(|rank| 0.5f64.powi(rank + 1) / (1.0 - 0.5f64.powi(8))));
+    let p: Vec<_> = (0..8)
+        .map(|rank| 0.5f64.powi(rank + 1) / (1.0 - 0.5f64.powi(8)))
+        .collect();
     let kl = |signs: u32| {
         let shift = |rank: usize| {
             if signs >> rank & 1 == 0 {

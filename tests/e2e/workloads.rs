@@ -23,7 +23,7 @@ async fn sent(name: &str) -> Vec<(Value, Value)> {
         &format!("--file {name} --gateway {} {ONCE}", gateway.url),
     );
     let lines = eventually("both are captured", async || {
-        Some(gateway.place.lines_so_far("seen.jsonl")).filter(|it| it.len() == 2)
+        Some(gateway.place.lines_so_far("seen.jsonl")).filter(|lines| lines.len() == 2)
     })
     .await;
     let split = |mut line: Value| {
@@ -70,7 +70,11 @@ async fn public_layouts_are_read_as_their_makers_meant() {
     ] {
         assert_eq!(
             sent(name).await,
-            Vec::from_iter(lengths.map(Value::from).into_iter().zip(bodies)),
+            lengths
+                .map(Value::from)
+                .into_iter()
+                .zip(bodies)
+                .collect::<Vec<_>>(),
             "{name}"
         );
     }
@@ -94,7 +98,7 @@ fn a_trace_in_seconds_and_small_blocks_keeps_its_span_and_its_sharing() {
             "blocks of 16 tokens"
         ]
         .iter()
-        .all(|it| plan.contains(it)),
+        .all(|phrase| plan.contains(phrase)),
         "{plan}"
     );
     place.bench("out", &arguments);
@@ -291,12 +295,11 @@ fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
     let address = format!("http://{}", hub.local_addr().unwrap());
     let asked = std::thread::spawn(move || {
         let mut stream = hub.accept().unwrap().0;
-        let head = Vec::from_iter(
-            BufReader::new(&stream)
-                .lines()
-                .map(Result::unwrap)
-                .take_while(|line| !line.is_empty()),
-        );
+        let head: Vec<_> = BufReader::new(&stream)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.is_empty())
+            .collect();
         stream
             .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 17\r\n\r\n{\"question\": \"q\"}")
             .unwrap();

@@ -174,9 +174,9 @@ impl Workload {
             Content::Literal(literal) => Some(literal),
             Content::Sizes(_) => None,
         });
-        let delays = Vec::from_iter(
-            literals.flat_map(|it| (1..it.turn_count()).map(|turn| it.script.delay(turn))),
-        );
+        let delays: Vec<_> = literals
+            .flat_map(|literal| (1..literal.turn_count()).map(|turn| literal.script.delay(turn)))
+            .collect();
         let all: Duration = delays
             .iter()
             .map(|delay| delay.unwrap_or(self.spec.think_time))

@@ -40,11 +40,10 @@ pub(crate) fn group(paths: &[PathBuf]) -> Result<Vec<(&Path, Vec<StoredRun>)>, S
 pub(crate) fn shard_folders(path: &Path) -> Vec<PathBuf> {
     let entries = path.read_dir().into_iter().flatten().flatten();
     let shards = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("shard-"));
-    let mut folders = Vec::from_iter(
-        shards
-            .map(|entry| entry.path())
-            .filter(|folder| folder.join(REQUESTS).exists()),
-    );
+    let mut folders: Vec<_> = shards
+        .map(|entry| entry.path())
+        .filter(|folder| folder.join(REQUESTS).exists())
+        .collect();
     folders.sort();
     if folders.is_empty() || path.join(REQUESTS).exists() {
         vec![path.to_owned()]
@@ -57,7 +56,7 @@ pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
     let count = parts[0].shard().count.get();
     let mut warnings = Vec::new();
     let missing = (0..count).filter(|&index| parts.iter().all(|part| part.shard().index != index));
-    let missing = Vec::from_iter(missing.map(|index| index.to_string()));
+    let missing: Vec<_> = missing.map(|index| index.to_string()).collect();
     if !missing.is_empty() {
         let message = format!(
             "{} of {count} shards missing ({:.200}), so the figures cover only part of the load; give \

@@ -11,20 +11,18 @@ const SMALLEST_RISE_MS: f64 = 10.0;
 /// `points` are start times and latencies in milliseconds, in order of start.
 /// `by_chance_ms` is how far random arrivals alone can move the wait.
 pub(crate) fn is_rising(points: &[(f64, f64)], by_chance_ms: f64) -> bool {
-    let points = Vec::from_iter(
-        points
-            .iter()
-            .step_by(points.len().div_ceil(MAX_POINTS).max(1)),
-    );
+    let points: Vec<_> = points
+        .iter()
+        .step_by(points.len().div_ceil(MAX_POINTS).max(1))
+        .collect();
     let pairs = points
         .iter()
         .enumerate()
         .flat_map(|(at, a)| points[at + 1..].iter().map(move |b| (a, b)));
-    let mut slopes = Vec::from_iter(
-        pairs
-            .filter(|(a, b)| b.0 > a.0)
-            .map(|(a, b)| (b.1 - a.1) / (b.0 - a.0)),
-    );
+    let mut slopes: Vec<_> = pairs
+        .filter(|(a, b)| b.0 > a.0)
+        .map(|(a, b)| (b.1 - a.1) / (b.0 - a.0))
+        .collect();
     let [first, .., last] = points[..] else {
         return false;
     };
@@ -54,11 +52,13 @@ mod tests {
             let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
             let mut now = 0.0;
             let mut free_at = 0.0f64;
-            let points = Vec::from_iter((0..100).map(|_| {
-                now += gap_ms * rng.sample::<f64, _>(rand_distr::Exp1);
-                free_at = free_at.max(now) + 100.0;
-                (now, free_at - now)
-            }));
+            let points: Vec<_> = (0..100)
+                .map(|_| {
+                    now += gap_ms * rng.sample::<f64, _>(rand_distr::Exp1);
+                    free_at = free_at.max(now) + 100.0;
+                    (now, free_at - now)
+                })
+                .collect();
             is_rising(&points, 3.0 * gap_ms)
         };
         (0..200).filter(is_overloaded).count()
@@ -67,9 +67,9 @@ mod tests {
     #[test]
     fn a_queue_that_grows_is_told_from_one_that_only_wanders() {
         assert!(rising_rounds(100.0 / 0.6) <= 4 && rising_rounds(100.0 / 1.4) >= 190);
-        let stalled = Vec::from_iter(
-            (0..100).map(|at| (f64::from(at) * 25.0, if at > 85 { 900.0 } else { 20.0 })),
-        );
+        let stalled: Vec<_> = (0..100)
+            .map(|at| (f64::from(at) * 25.0, if at > 85 { 900.0 } else { 20.0 }))
+            .collect();
         assert!(!is_rising(&stalled, 0.0));
     }
 }

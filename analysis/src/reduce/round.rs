@@ -231,7 +231,10 @@ impl Round {
                     f64::from(pace.first_ms) + f64::from(pace.tpot_ms) * tokens,
                 )
             };
-            queue_growth::is_rising(&Vec::from_iter(self.paces.iter().map(point)), by_chance_ms)
+            queue_growth::is_rising(
+                &self.paces.iter().map(point).collect::<Vec<_>>(),
+                by_chance_ms,
+            )
         };
         self.has_growing_queue =
             by_chance_ms.is_some_and(|noise| rises(0.0, noise) || rises(typical_output, noise));

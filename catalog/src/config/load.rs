@@ -99,7 +99,7 @@ pub fn toml_key(name: &str) -> String {
     let is_bare = !name.is_empty()
         && name
             .chars()
-            .all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
+            .all(|character| character.is_ascii_alphanumeric() || "-_".contains(character));
     if is_bare {
         name.to_owned()
     } else {

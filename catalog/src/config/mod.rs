@@ -245,7 +245,11 @@ impl Config {
             let Some(table) = table.as_table_mut() else {
                 continue;
             };
-            let names = Vec::from_iter(order.get(name).into_iter().flat_map(|own| own.vary.keys()));
+            let names: Vec<_> = order
+                .get(name)
+                .into_iter()
+                .flat_map(|own| own.vary.keys())
+                .collect();
             let combinations =
                 vary::combinations(name, table.clone(), &names).map_err(|problem| {
                     SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem)

@@ -54,13 +54,16 @@ pub(super) fn combinations(
             ));
         }
         let with_each = |settings: &Settings| {
-            Vec::from_iter(values.iter().map(|value| {
-                settings
-                    .clone()
-                    .into_iter()
-                    .chain([(key.clone(), value.clone())])
-                    .collect()
-            }))
+            values
+                .iter()
+                .map(|value| {
+                    settings
+                        .clone()
+                        .into_iter()
+                        .chain([(key.clone(), value.clone())])
+                        .collect()
+                })
+                .collect::<Vec<_>>()
         };
         all = all.iter().flat_map(with_each).collect();
         if fill(&table, &Settings::from([(key.clone(), "\0".into())])) == table {
@@ -90,7 +93,10 @@ pub(super) fn combinations(
         )
     };
     let written = |settings: Settings| {
-        let labels = Vec::from_iter(settings.iter().map(label))
+        let labels = settings
+            .iter()
+            .map(label)
+            .collect::<Vec<_>>()
             .join(" ")
             .replace(char::is_control, " ");
         let own = if labels.is_empty() {
@@ -161,7 +167,7 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
             let is_plain = !value.is_empty()
                 && value
                     .chars()
-                    .all(|it| it.is_alphanumeric() || "-_./:,+".contains(it));
+                    .all(|character| character.is_alphanumeric() || "-_./:,+".contains(character));
             let quoted = format!("'{}'", value.replace('\'', r"'\''"));
             filled += &match quote {
                 _ if is_plain || !is_shell => value,

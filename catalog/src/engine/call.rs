@@ -111,7 +111,7 @@ impl Served {
         let words = || {
             error
                 .message
-                .split(|it: char| !it.is_alphanumeric() && it != '_')
+                .split(|character: char| !character.is_alphanumeric() && character != '_')
                 .chain(error.param.as_deref())
         };
         // One that only finds the length too large has no newer name to offer.
@@ -124,7 +124,11 @@ impl Served {
             .filter(|field| is_named(field) && may_omit(field))
         {
             let before = self.omitted.rcu(|all| {
-                Vec::from_iter(all.iter().copied().filter(|it| *it != field).chain([field]))
+                all.iter()
+                    .copied()
+                    .filter(|omitted| *omitted != field)
+                    .chain([field])
+                    .collect::<Vec<_>>()
             });
             if !before.contains(&field) {
                 tracing::warn!(

@@ -63,7 +63,7 @@ impl Backend {
         let keep_or_add = |(name, upstream): (String, String)| match known
             .served
             .iter()
-            .find(|it| it.upstream == upstream)
+            .find(|served| served.upstream == upstream)
         {
             Some(served) => served.clone(),
             None => self.serve(

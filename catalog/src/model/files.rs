@@ -20,7 +20,7 @@ impl ModelFiles {
             part.starts_with(char::is_alphanumeric)
                 && part
                     .chars()
-                    .all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it))
+                    .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
         };
         let could_be_hub_id = source.splitn(2, '/').all(is_name)
             && ![".json", ".gguf"]

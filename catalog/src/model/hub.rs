@@ -39,7 +39,7 @@ impl HubFile {
         let is_plain = |part: &str| {
             !part.is_empty() && !part.starts_with('.') && !part.contains(['?', '#', '\\'])
         };
-        match Vec::from_iter(text.splitn(6, '/'))[..] {
+        match text.splitn(6, '/').collect::<Vec<_>>()[..] {
             ["hf:", "", "datasets", owner, dataset, name]
                 if text[5..].split(['/', '@']).all(is_plain) =>
             {

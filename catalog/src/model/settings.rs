@@ -50,7 +50,9 @@ pub(crate) async fn load_models(
             (shared, _) => shared.clone(),
         };
         if model.template == TemplateOwner::Gateway
-            && !tokenizer.as_ref().is_some_and(|it| it.has_template())
+            && !tokenizer
+                .as_ref()
+                .is_some_and(|tokenizer| tokenizer.has_template())
         {
             return Err(config.error(
                 &format!("models.{name}.template"),

@@ -85,11 +85,11 @@ async fn write_lengths(
     };
     let fields = &job.request.fields;
     let said = || {
-        String::from_iter(
-            ["system", "instructions", "input"]
-                .into_iter()
-                .filter_map(|key| fields.raw(key)),
-        ) + &chat_text(fields)
+        ["system", "instructions", "input"]
+            .into_iter()
+            .filter_map(|key| fields.raw(key))
+            .collect::<String>()
+            + &chat_text(fields)
     };
     let messages = job.request.prompts.is_empty().then(|| Prompt::Text(said()));
     for prompt in job.request.prompts.iter().chain(&messages) {

@@ -209,8 +209,8 @@ impl Exchange<'_> {
         let body = job
             .verbatim
             .as_ref()
-            .map_or([&self.call.body[..], &[], &[]], |it| {
-                it.with_model(&served.upstream)
+            .map_or([&self.call.body[..], &[], &[]], |verbatim| {
+                verbatim.with_model(&served.upstream)
             });
         // pingora would send the head by itself, which costs both sides a system call and a wake-up.
         let written = async {
@@ -246,7 +246,11 @@ impl Exchange<'_> {
         let job = self.attempt.job;
         let backend = &self.attempt.node.backend;
         let (method, path, content_type) = match &job.verbatim {
-            Some(it) => (it.method.as_str(), &*it.path, &*it.content_type),
+            Some(verbatim) => (
+                verbatim.method.as_str(),
+                &*verbatim.path,
+                &*verbatim.content_type,
+            ),
             None => ("POST", self.call.wire.path(), JSON),
         };
         let mut head = Vec::with_capacity(320);

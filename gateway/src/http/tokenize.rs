@@ -32,7 +32,7 @@ pub(super) async fn tokenize(
                 (
                     node.health.status() != Status::Up,
                     node.served(&route.model)
-                        .is_none_or(|it| it.dialect.engine == Engine::Openai),
+                        .is_none_or(|served| served.dialect.engine == Engine::Openai),
                 )
             });
             let mut found = Err(ApiError::unreachable("no backend is left to try"));

@@ -19,7 +19,10 @@ async fn list_again(nodes: &[Arc<Node>]) {
         .filter(|node| node.health.status() == Status::Up);
     let _ = timeout(
         BRIEF_WAIT / 3,
-        futures::future::join_all(Vec::from_iter(live.map(|node| node.backend.list_again()))),
+        futures::future::join_all(
+            live.map(|node| node.backend.list_again())
+                .collect::<Vec<_>>(),
+        ),
     )
     .await;
 }
@@ -89,7 +92,7 @@ impl Fleet {
             timeout(patience, node.backend.identify()).await
         });
         tokio::join!(
-            futures::future::join_all(Vec::from_iter(probes)),
+            futures::future::join_all(probes.collect::<Vec<_>>()),
             list_again(&self.nodes)
         );
     }

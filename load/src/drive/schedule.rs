@@ -52,10 +52,14 @@ pub(super) fn arrivals(
             .by_ref()
             .take(size as usize - 1)
             .map(|gap: f64| gap.max(f64::MIN_POSITIVE));
-        let offsets = Vec::from_iter([0.0].into_iter().chain(drawn).scan(0.0, |sum, gap| {
-            *sum += gap;
-            Some(*sum)
-        }));
+        let offsets: Vec<_> = [0.0]
+            .into_iter()
+            .chain(drawn)
+            .scan(0.0, |sum, gap| {
+                *sum += gap;
+                Some(*sum)
+            })
+            .collect();
         let span = offsets[offsets.len() - 1].max(f64::MIN_POSITIVE);
         offsets.into_iter().map(move |offset| {
             seconds(((block * size) as f64 + offset / span * (size - 1) as f64) / rate)
@@ -88,11 +92,10 @@ mod tests {
             (Arrivals::Poisson, 1.0),
             (Arrivals::Bursty, 3.0),
         ] {
-            let gaps = Vec::from_iter(
-                times(arrivals, 1, 50_000)
-                    .windows(2)
-                    .map(|pair| (pair[1] - pair[0]) * 50.0),
-            );
+            let gaps: Vec<_> = times(arrivals, 1, 50_000)
+                .windows(2)
+                .map(|pair| (pair[1] - pair[0]) * 50.0)
+                .collect();
             assert!((gaps.iter().mean() - 1.0).abs() < 0.04, "{arrivals:?}");
             assert!(
                 (gaps.iter().std_dev() - spread).abs() < 0.15,

@@ -32,7 +32,7 @@ impl<'a> Scraper<'a> {
         our_peak: impl Fn() -> Option<usize>,
     ) -> EngineLoad {
         let mut seen = EngineLoad::default();
-        let mut others = Vec::from_iter(requests(&self.before));
+        let mut others: Vec<_> = requests(&self.before).collect();
         // The first look comes soon, so that even a short turn is seen under load.
         let mut pause = INTERVAL / 10;
         let after = loop {

@@ -125,10 +125,12 @@ impl Generation {
             if let Some(last) = steps.last() {
                 self.unfinished -= usize::from(last.finish_reason.is_some());
                 let text: String = steps.iter().map(|step| step.text.as_str()).collect();
-                let logprobs = self
-                    .request
-                    .top_logprobs
-                    .map(|_| Vec::from_iter(steps.iter().map(|step| self.logprob(step))));
+                let logprobs = self.request.top_logprobs.map(|_| {
+                    steps
+                        .iter()
+                        .map(|step| self.logprob(step))
+                        .collect::<Vec<_>>()
+                });
                 let mut event = String::new();
                 self.part.push_text(
                     &self.reply,

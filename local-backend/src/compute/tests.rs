@@ -48,11 +48,14 @@ fn the_cuda_kernel_attends_as_the_cpu_does() {
         let mut queries = Vec::new();
         let mut expected = Vec::new();
         for (start, new) in SEQUENCES {
-            let blocks = Vec::from_iter(free.by_ref().take((start + new).div_ceil(BLOCK_TOKENS)));
+            let blocks: Vec<_> = free
+                .by_ref()
+                .take((start + new).div_ceil(BLOCK_TOKENS))
+                .collect();
             for position in 0..start + new {
-                let row = Vec::from_iter(
-                    (0..heads * head_dim + 2 * width).map(|_| rng.random_range(-1.0..1.0)),
-                );
+                let row: Vec<_> = (0..heads * head_dim + 2 * width)
+                    .map(|_| rng.random_range(-1.0..1.0))
+                    .collect();
                 let place = Place {
                     position,
                     blocks: &blocks,

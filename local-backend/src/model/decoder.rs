@@ -42,7 +42,7 @@ impl<C: Compute> Layer<C> {
             Linear::load(
                 on,
                 checkpoint,
-                &Vec::from_iter(roles.iter().map(|role| role.of(layer))),
+                &roles.iter().map(|role| role.of(layer)).collect::<Vec<_>>(),
             )
         };
         Ok(Self {

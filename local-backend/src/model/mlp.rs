@@ -101,12 +101,14 @@ impl<C: Compute> Mlp<C> {
 
 /// Each token goes to the experts with its highest logits. Only the experts that get any are listed.
 fn route(logits: &[f32], mixture: Experts) -> Vec<Load> {
-    let mut loads = Vec::from_iter((0..mixture.count).map(|expert| Load {
-        expert,
-        ..Load::default()
-    }));
+    let mut loads: Vec<_> = (0..mixture.count)
+        .map(|expert| Load {
+            expert,
+            ..Load::default()
+        })
+        .collect();
     for (token, logits) in (0..).zip(logits.chunks_exact(mixture.count)) {
-        let mut order = Vec::from_iter(0..mixture.count);
+        let mut order: Vec<_> = (0..mixture.count).collect();
         order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
         let odds = |&expert: &usize| (logits[expert] - logits[order[0]]).exp();
         let total: f32 = order[..if mixture.renormalizes {

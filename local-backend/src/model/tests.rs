@@ -59,9 +59,9 @@ fn logits(model: &mut dyn Model, sequences: &[(&[u32], &[usize])]) -> Vec<f32> {
                 })
             },
         );
-        let chunks = Vec::from_iter(chunks);
+        let chunks: Vec<_> = chunks.collect();
         model.forward(&chunks).unwrap();
-        let rows = Vec::from_iter(0..chunks[0].tokens.len() as u32);
+        let rows: Vec<_> = (0..chunks[0].tokens.len() as u32).collect();
         let logits = model.logits(&rows).unwrap();
         all.extend((0..rows.len()).flat_map(|row| logits.row(row).unwrap()));
         if starts[0] == sequences[0].0.len() {
@@ -201,7 +201,7 @@ async fn each_architecture_matches_transformers_from_safetensors_and_from_gguf()
         for gguf in ["model.gguf", "model-00001-of-00002.gguf"]
             .map(|name| folder.join(name))
             .into_iter()
-            .filter(|it| it.exists())
+            .filter(|path| path.exists())
         {
             assert_matches(&gguf, &logits).await;
             ggufs += 1;

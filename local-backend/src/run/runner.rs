@@ -97,9 +97,12 @@ fn pass(
     sequences: &mut [&mut Sequence<Running>],
     metrics: &Metrics,
 ) -> Result<()> {
-    model.forward(&Vec::from_iter(
-        sequences.iter().map(|sequence| sequence.chunk()),
-    ))?;
+    model.forward(
+        &sequences
+            .iter()
+            .map(|sequence| sequence.chunk())
+            .collect::<Vec<_>>(),
+    )?;
     let mut due = Vec::new();
     let mut rows = Vec::new();
     let mut row = 0;
@@ -122,7 +125,7 @@ fn pass(
             job.output.banned(),
         )
     });
-    let params = Vec::from_iter(params);
+    let params: Vec<_> = params.collect();
     let logits = model.logits(&rows)?;
     let is_finite = logits.finite_rows()?;
     for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
@@ -171,13 +174,14 @@ fn score_prompt(
     else {
         return Ok(());
     };
-    let unscored = Vec::from_iter(scores.len()..positions.end.min(prompt.len() - 1));
+    let unscored: Vec<_> = (scores.len()..positions.end.min(prompt.len() - 1)).collect();
     for group in unscored.chunks(SCORED_AT_ONCE) {
-        let logits = model.logits(&Vec::from_iter(
-            group
+        let logits = model.logits(
+            &group
                 .iter()
-                .map(|at| (first_row + at - positions.start) as u32),
-        ))?;
+                .map(|at| (first_row + at - positions.start) as u32)
+                .collect::<Vec<_>>(),
+        )?;
         for (row, position) in group.iter().enumerate() {
             scores.push(logits.scores(row, prompt[position + 1], *top)?);
         }

@@ -67,7 +67,7 @@ fn the_device_picks_what_the_host_picks() {
     let mut samplers = settings.each_ref().map(sampler);
     let vocabulary = 700;
     let mut rng = StdRng::seed_from_u64(3);
-    let seen = Vec::from_iter(100..400);
+    let seen: Vec<_> = (100..400).collect();
     for _ in 0..40 {
         let values: Vec<f32> = (0..settings.len() * vocabulary)
             .map(|_| rng.random_range(-6.0..6.0))

@@ -88,7 +88,7 @@ proptest! {
             }
             let oldest = scheduler.running.first().map(|oldest| (oldest.tokens.clone(), oldest.computed));
             let mut planned = scheduler.plan();
-            let prompt_tokens: usize = planned.iter().filter(|it| it.pending() > 1).map(|it| it.scheduled).sum();
+            let prompt_tokens: usize = planned.iter().filter(|sequence| sequence.pending() > 1).map(|sequence| sequence.scheduled).sum();
             prop_assert!((1..=sequences).contains(&planned.len()) && prompt_tokens <= prefill);
             // The oldest goes on from where it was in every pass, and each is the oldest in its turn.
             prop_assert!(oldest.is_none_or(|oldest| oldest == (planned[0].tokens.clone(), planned[0].computed)));
@@ -149,7 +149,11 @@ fn a_request_with_many_choices_makes_way_for_another() {
     scheduler.finish_pass();
     scheduler.add([Sequence::new("one", vec![1], None)]);
     assert_eq!(
-        Vec::from_iter(scheduler.plan().iter().map(|sequence| sequence.job)),
+        scheduler
+            .plan()
+            .iter()
+            .map(|sequence| sequence.job)
+            .collect::<Vec<_>>(),
         ["many", "many", "many", "one"]
     );
 }

@@ -121,9 +121,9 @@ impl Endpoint {
                 // Anything else in it could lead to another of the engine's routes.
                 let (id, action) = rest.split_once('/').unwrap_or((rest, "cancel"));
                 let is_id = !id.is_empty()
-                    && id
-                        .chars()
-                        .all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
+                    && id.chars().all(|character| {
+                        character.is_ascii_alphanumeric() || "-_".contains(character)
+                    });
                 (is_id && matches!(action, "cancel" | "input_items"))
                     .then_some(Self::StoredResponse)
             }

@@ -101,7 +101,7 @@ proptest! {
         ending in select(&["}", "}", " } ", ",}", "", "}x", "}\u{c}"][..]),
         ids in vec(" ?(0|[1-9][0-9]{0,9}|18446744073709551617|-1|1\\.0|\"1\")\n?", 1..4),
     ) {
-        let members = Vec::from_iter(members.into_iter().map(|(key, value)| key + &value));
+        let members: Vec<_> = members.into_iter().map(|(key, value)| key + &value).collect();
         let json = format!(" {{{}{ending}", members.join(", "));
         let text = |parsed: serde_json::Result<Object>| parsed.ok().map(|object| object.to_json());
         prop_assert_eq!(text(Object::parse(&json)), text(serde_json::from_str(&json)));
@@ -121,7 +121,7 @@ proptest! {
                 choice["finish_reason"] = json!((number + 1 == texts.len()).then_some("stop"));
                 json!({"id": number * step, "choices": [choice], "extra": text.is_empty()})
             };
-            let events = Vec::from_iter(texts.iter().enumerate().map(event));
+            let events: Vec<_> = texts.iter().enumerate().map(event).collect();
             answer(&request, Engine::Openai, |_| (200, plainly_framed(&events))).unwrap()
         });
         prop_assert_eq!(repeating, changing);

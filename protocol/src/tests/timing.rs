@@ -123,7 +123,10 @@ fn paced(usage_details: &str, show: impl Fn(u64) -> Option<String>) -> Record {
     record(
         Endpoint::Chat,
         1,
-        &Vec::from_iter(events.iter().map(|(at, event)| (*at, event.as_str()))),
+        &events
+            .iter()
+            .map(|(at, event)| (*at, event.as_str()))
+            .collect::<Vec<_>>(),
     )
 }
 

@@ -37,8 +37,10 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
             .iter()
             .filter_map(|&metric| Some((metric, figures.get(metric)?)))
         {
-            let versus = summary.comparisons.iter().find(|it| {
-                it.backend == figures.backend && it.load == figures.load && it.metric == metric
+            let versus = summary.comparisons.iter().find(|comparison| {
+                comparison.backend == figures.backend
+                    && comparison.load == figures.load
+                    && comparison.metric == metric
             });
             let [low, high] = [0, 1].map(|end| Some(versus?.interval?[end]));
             table.serialize((
@@ -57,13 +59,13 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
                     metric.unit,
                 ),
                 (
-                    versus.map(|it| as_text(&it.baseline)),
-                    versus.and_then(|it| it.ratio),
+                    versus.map(|comparison| as_text(&comparison.baseline)),
+                    versus.and_then(|comparison| comparison.ratio),
                     low,
                     high,
-                    versus.map(|it| it.coarse_verdict),
+                    versus.map(|comparison| comparison.coarse_verdict),
                     figures.load.shape,
-                    versus.map(|it| it.verdict),
+                    versus.map(|comparison| comparison.verdict),
                     figures.ineligible.as_ref().map(|exclusion| exclusion.cause),
                 ),
             ))?;
@@ -113,7 +115,10 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
                 cell.load.to_string().replace('/', " per "),
                 latency.name()
             )
-            .replace(|it: char| it == ',' || it.is_whitespace(), "_");
+            .replace(
+                |character: char| character == ',' || character.is_whitespace(),
+                "_",
+            );
             let start = Duration::from_micros(round.flow.started_micros().max(0) as u64);
             let length = Duration::from_secs_f64(round.flow.seconds());
             writer

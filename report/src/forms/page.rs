@@ -93,7 +93,7 @@ pub(crate) fn trend_files(
     let mut files = Vec::new();
     let section =
         |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
-    let trend = Vec::from_iter(sections.into_iter().map(section));
+    let trend: Vec<_> = sections.into_iter().map(section).collect();
     render(&context!(trend, notes, colours => context!()), files)
 }
 

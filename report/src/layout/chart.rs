@@ -110,11 +110,10 @@ impl Chart {
         let mut used = 0;
         let mut top = 6;
         let place = |series: &'_ Series| {
-            let lines = Vec::from_iter(
-                textwrap::wrap(&series.backend, LEGEND_CHARACTERS)
-                    .into_iter()
-                    .map(String::from),
-            );
+            let lines: Vec<_> = textwrap::wrap(&series.backend, LEGEND_CHARACTERS)
+                .into_iter()
+                .map(String::from)
+                .collect();
             let width = series.backend.chars().count() + 3;
             if used > 0 && used + width > LEGEND_CHARACTERS {
                 used = 0;

@@ -51,10 +51,9 @@ impl Charts<'_> {
                             format!("p{percentile} is {} ms", number(millis)),
                         ))
                     };
-                    let failed = self
-                        .results
-                        .iter()
-                        .any(|it| it.backend == backend && it.load == load && it.failed > 0);
+                    let failed = self.results.iter().any(|figures| {
+                        figures.backend == backend && figures.load == load && figures.failed > 0
+                    });
                     reached
                         .filter_map(mark)
                         .map(|mark| Mark { failed, ..mark })
@@ -135,13 +134,12 @@ impl Charts<'_> {
             {
                 let is_by_load = x.0 == unit;
                 let marks = |backend: &str| {
-                    let own = self
-                        .results
-                        .iter()
-                        .filter(|it| it.backend == backend && steps.contains(&it.load));
-                    let marks = Vec::from_iter(
-                        own.filter_map(|figures| sweep_mark(figures, x, y, is_by_load)),
-                    );
+                    let own = self.results.iter().filter(|figures| {
+                        figures.backend == backend && steps.contains(&figures.load)
+                    });
+                    let marks: Vec<_> = own
+                        .filter_map(|figures| sweep_mark(figures, x, y, is_by_load))
+                        .collect();
                     if self.results.iter().any(|figures| y.1(figures).is_some()) {
                         marks
                     } else {
@@ -187,7 +185,7 @@ impl Charts<'_> {
             let figures = self
                 .results
                 .iter()
-                .find(|it| it.backend == backend && it.load == heaviest.load)?;
+                .find(|figures| figures.backend == backend && figures.load == heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
             let mark = Mark::new(
                 (kl, speed),
@@ -204,7 +202,7 @@ impl Charts<'_> {
             x: Axis::Linear("KL divergence, nats"),
             y_label: "output tokens/s".to_owned(),
             has_lines: true,
-            series: self.series(|backend| Vec::from_iter(point(backend))),
+            series: self.series(|backend| point(backend).collect::<Vec<_>>()),
         }]
     }
 

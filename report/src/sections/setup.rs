@@ -8,14 +8,14 @@ use crate::layout::table::{Row, Table, Value, keyword, number};
 
 /// `None` where no engine told of itself and nothing was varied.
 pub(crate) fn settings(runs: &[Run]) -> Option<Table> {
-    let all = Vec::from_iter(
-        runs.iter()
-            .flat_map(|run| &run.manifest)
-            .flat_map(|manifest| &manifest.backends),
-    );
+    let all: Vec<_> = runs
+        .iter()
+        .flat_map(|run| &run.manifest)
+        .flat_map(|manifest| &manifest.backends)
+        .collect();
     all.iter()
         .find(|facts| !facts.settings.is_empty() || !facts.reported.is_empty())?;
-    let columns = Vec::from_iter(all.iter().map(|facts| described(facts)));
+    let columns: Vec<_> = all.iter().map(|facts| described(facts)).collect();
     let labels: IndexSet<&String> = columns.iter().flat_map(IndexMap::keys).collect();
     let row = |label: &String| Row {
         label: label.clone(),

@@ -57,7 +57,11 @@ impl Profile {
                 "gate.metrics",
                 format!(
                     "there is no metric `{name}`; the metrics are {}",
-                    Vec::from_iter(Metric::ALL.iter().map(|metric| metric.name)).join(", ")
+                    Metric::ALL
+                        .iter()
+                        .map(|metric| metric.name)
+                        .collect::<Vec<_>>()
+                        .join(", ")
                 ),
             ));
         }
@@ -157,9 +161,9 @@ impl Profile {
             ),
             (
                 "workload.images",
-                workload.images.is_none_or(|it| {
-                    (1..=MAX_IMAGES).contains(&it.count)
-                        && [it.width, it.height]
+                workload.images.is_none_or(|images| {
+                    (1..=MAX_IMAGES).contains(&images.count)
+                        && [images.width, images.height]
                             .iter()
                             .all(|side| (1..=MAX_IMAGE_SIDE).contains(side))
                 }),

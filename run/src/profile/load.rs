@@ -57,12 +57,12 @@ impl LoadSpec {
 
     /// Drops the steps of the sweep that are not wanted.
     pub fn keep(&mut self, is_wanted: impl Fn(Step) -> bool) {
-        let sizes = Vec::from_iter(
-            self.steps()
-                .into_iter()
-                .filter(|&step| is_wanted(step))
-                .map(Step::size),
-        );
+        let sizes: Vec<_> = self
+            .steps()
+            .into_iter()
+            .filter(|&step| is_wanted(step))
+            .map(Step::size)
+            .collect();
         if self.rate.is_empty() && self.replay.is_empty() {
             self.concurrency
                 .retain(|&users| sizes.contains(&(users as f64)));

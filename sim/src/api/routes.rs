@@ -109,7 +109,8 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
                 .clone()
                 .into_iter()
                 .map(|name| json!({"id": name, "owned_by": dialect.owner()}));
-            json!({"object": "list", "data": Vec::from_iter([model].into_iter().chain(pulled))})
+            let models: Vec<_> = [model].into_iter().chain(pulled).collect();
+            json!({"object": "list", "data": models})
         }
         ("/api/pull", Ollama) => {
             engine
@@ -147,7 +148,7 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             match dialect {
                 Sglang => results.collect(),
                 _ => {
-                    json!({"model": options.model, "results": Vec::from_iter(results), "usage": {"total_tokens": tokens}})
+                    json!({"model": options.model, "results": results.collect::<Vec<_>>(), "usage": {"total_tokens": tokens}})
                 }
             }
         }

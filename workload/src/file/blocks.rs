@@ -7,10 +7,15 @@ pub(super) const USUAL: u32 = 512;
 
 /// Gives a size to the rows that state none, and returns it. The number of hashes against the length tells.
 pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32>, String> {
-    let mut open = Vec::from_iter(rows.iter_mut().filter_map(|row| match &mut row.content {
-        Content::Sizes(sizes) if sizes.block_tokens == 0 && !sizes.blocks.is_empty() => Some(sizes),
-        _ => None,
-    }));
+    let mut open: Vec<_> = rows
+        .iter_mut()
+        .filter_map(|row| match &mut row.content {
+            Content::Sizes(sizes) if sizes.block_tokens == 0 && !sizes.blocks.is_empty() => {
+                Some(sizes)
+            }
+            _ => None,
+        })
+        .collect();
     if open.is_empty() {
         return Ok(None);
     }

@@ -36,7 +36,11 @@ pub(super) fn messages(
             .flatten()
             .filter_map(|part| part["text"].as_str());
         first["content"] = literal::content(
-            &String::from_iter(first["content"].as_str().into_iter().chain(parts)),
+            &first["content"]
+                .as_str()
+                .into_iter()
+                .chain(parts)
+                .collect::<String>(),
             &images,
         );
     }
@@ -48,9 +52,9 @@ pub(super) fn messages(
         messages.insert(0, json!({"role": "system", "content": system}));
     }
     let is_reply = |position: usize| messages[position]["role"] == "assistant";
-    let mut ends = Vec::from_iter(
-        (1..messages.len()).filter(|&position| is_reply(position) && !is_reply(position - 1)),
-    );
+    let mut ends: Vec<_> = (1..messages.len())
+        .filter(|&position| is_reply(position) && !is_reply(position - 1))
+        .collect();
     let is_answered = !ends.is_empty() && is_reply(messages.len() - 1);
     let has_steps = messages
         .iter()

@@ -135,7 +135,7 @@ const ROLES: &[(Role, &str)] = &[
 pub(super) fn role_of(name: &str, chosen: Option<&str>) -> (Role, usize) {
     let letters = |name: &str| {
         name.to_lowercase()
-            .replace(|it: char| !it.is_alphanumeric(), "")
+            .replace(|character: char| !character.is_alphanumeric(), "")
     };
     let wanted = letters(name);
     if chosen.is_some_and(|chosen| letters(chosen) == wanted) {
@@ -227,13 +227,12 @@ impl<'a> Cells<'a> {
     }
 
     pub(super) fn names(&self) -> String {
-        Vec::from_iter(
-            self.0
-                .iter()
-                .map(|cell| format!("{:.40}", cell.name))
-                .take(20),
-        )
-        .join(", ")
+        self.0
+            .iter()
+            .map(|cell| format!("{:.40}", cell.name))
+            .take(20)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 

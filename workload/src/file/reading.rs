@@ -79,7 +79,8 @@ impl DataFile {
             Content::Literal(literal) => literal.script.endpoint(spec).path(),
             Content::Sizes(_) => spec.default_endpoint().path(),
         });
-        Vec::from_iter(paths.collect::<indexmap::IndexSet<_>>()).join(", ")
+        let distinct: indexmap::IndexSet<_> = paths.collect();
+        distinct.into_iter().collect::<Vec<_>>().join(", ")
     }
 
     fn first_request(&self, spec: &WorkloadSpec) -> Option<String> {
@@ -135,7 +136,7 @@ impl DataFile {
                 format!("text is taken as {BYTES_PER_TOKEN} bytes a token until a run counts it")
             }),
         ];
-        Vec::from_iter(parts.into_iter().flatten()).join("; ")
+        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
     }
 
     /// What a cache without limit would spare, over each row's first request.
@@ -153,7 +154,8 @@ impl DataFile {
             };
             let (length, found) = match &row.content {
                 Content::Sizes(sizes) => {
-                    let hashes = Vec::from_iter(sizes.blocks.iter().map(|hash| hash.to_le_bytes()));
+                    let hashes: Vec<_> =
+                        sizes.blocks.iter().map(|hash| hash.to_le_bytes()).collect();
                     (
                         sizes.prompt as usize,
                         hits(&mut hashes.iter().map(|hash| &hash[..]))

@@ -190,12 +190,11 @@ impl Rows<'_> {
                 .0
                 .iter()
                 .filter(|cell| is_part(cell) || matches!(cell.role, Role::System | Role::Images));
-            let names = Vec::from_iter(
-                [&main]
-                    .into_iter()
-                    .chain(used)
-                    .map(|cell| format!("`{}`", cell.name)),
-            );
+            let names: Vec<_> = [&main]
+                .into_iter()
+                .chain(used)
+                .map(|cell| format!("`{}`", cell.name))
+                .collect();
             let length = row
                 .get(Role::OutputLength)
                 .or(row.get(Role::Answer).filter(|_| answer.is_some()));
@@ -219,7 +218,7 @@ impl Rows<'_> {
             let user = json!({"role": "user", "content": literal::content(&text, &images)});
             body.insert(
                 "messages".to_owned(),
-                raw(&Vec::from_iter(system.into_iter().chain([user]))),
+                raw(&system.into_iter().chain([user]).collect::<Vec<_>>()),
             );
         } else {
             body.insert("prompt".to_owned(), prompt);
@@ -373,7 +372,12 @@ fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<
         .all(Role::Question)
         .any(|cell| cell.name.eq_ignore_ascii_case("instruction"));
     let text = row.get(Role::Text).filter(|_| !is_example);
-    match Vec::from_iter(row.all(Role::Question).chain(text).filter(holds))[..] {
+    match row
+        .all(Role::Question)
+        .chain(text)
+        .filter(holds)
+        .collect::<Vec<_>>()[..]
+    {
         [] => Ok(row.get(Role::Input)),
         [only] => Ok(Some(only)),
         [first, second, ..] => Err(format!(
@@ -392,15 +396,19 @@ fn with_parts(question: String, row: &Cells, main: Cell) -> String {
         .get(Role::Choices)
         .and_then(|cell| cell.parse::<Vec<String>>("").ok())
         .map(|choices| {
-            Vec::from_iter(
-                ('A'..)
-                    .zip(choices)
-                    .map(|(letter, choice)| format!("{letter}. {choice}")),
-            )
-            .join("\n")
+            ('A'..)
+                .zip(choices)
+                .map(|(letter, choice)| format!("{letter}. {choice}"))
+                .collect::<Vec<_>>()
+                .join("\n")
         });
     let parts = [row.text(Role::Context), Some(question), input, choices];
-    Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join("\n\n")
+    parts
+        .into_iter()
+        .flatten()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn is_blank(value: &RawValue) -> bool {

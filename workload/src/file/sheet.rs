@@ -20,7 +20,11 @@ impl<'a> Header<'a> {
     /// The line that names the most known columns, one of them a prompt's. A title may stand above it.
     pub(super) fn find(lines: impl Iterator<Item = &'a str>, chosen: Option<&str>) -> Option<Self> {
         let known = |header: &Self| {
-            let roles = Vec::from_iter(header.names().iter().map(|name| role_of(name, chosen).0));
+            let roles: Vec<_> = header
+                .names()
+                .iter()
+                .map(|name| role_of(name, chosen).0)
+                .collect();
             let is_main = |role: &Role| match chosen {
                 Some(_) => *role == Role::Chosen,
                 None => matches!(
@@ -49,15 +53,14 @@ impl<'a> Header<'a> {
     /// The likeliest names of a table's columns, for a message.
     pub(super) fn guess(lines: impl Iterator<Item = &'a str>) -> String {
         let filled = |header: Self| {
-            Vec::from_iter(
-                header
-                    .names()
-                    .iter()
-                    .filter(|name| !name.is_empty())
-                    .map(|name| format!("{name:.40}")),
-            )
+            header
+                .names()
+                .iter()
+                .filter(|name| !name.is_empty())
+                .map(|name| format!("{name:.40}"))
+                .collect::<Vec<_>>()
         };
-        let all = Vec::from_iter(Self::candidates(lines).map(filled));
+        let all: Vec<_> = Self::candidates(lines).map(filled).collect();
         all.iter()
             .find(|names| names.len() > 1)
             .or(all.first())
@@ -83,11 +86,10 @@ impl<'a> Header<'a> {
 
 pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Result<(), Fault> {
     let names = header.names();
-    let roles = Vec::from_iter(
-        names
-            .iter()
-            .map(|name| role_of(name, rows.spec.column.as_deref()).0),
-    );
+    let roles: Vec<_> = names
+        .iter()
+        .map(|name| role_of(name, rows.spec.column.as_deref()).0)
+        .collect();
     let table = ReaderBuilder::new()
         .delimiter(header.delimiter)
         .has_headers(false)

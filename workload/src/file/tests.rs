@@ -299,7 +299,7 @@ fn a_sessions_rows_are_one_conversation_with_their_own_delays_and_lengths() {
     assert_eq!(
         (
             first.script.stated_output(0),
-            first.script.delay(1).map(|it| it.as_millis())
+            first.script.delay(1).map(|delay| delay.as_millis())
         ),
         (Some(5), Some(20))
     );

@@ -117,7 +117,7 @@ impl Composer {
             .images
             .into_iter()
             .flat_map(|images| (0..images.count).map(move |_| images));
-        let pictures = Vec::from_iter(pictures.map(|images| images::invent(images, rng)));
+        let pictures: Vec<_> = pictures.map(|images| images::invent(images, rng)).collect();
         loop {
             let output = spec.output_lengths().draw(rng);
             let mut turn = self.turn(&history, output, cached, form)?;

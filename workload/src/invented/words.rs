@@ -139,11 +139,10 @@ impl Words {
             .map(|word| known.insert_full(word).0 + self.ids.len());
         self.prose = numbered.map(|word| word as Word).collect();
         let skip = usize::from(self.drops_first_space);
-        let encodings = Vec::from_iter(
-            known
-                .iter()
-                .map(|word| tokenizer.encode(&word[skip..], false)),
-        );
+        let encodings: Vec<_> = known
+            .iter()
+            .map(|word| tokenizer.encode(&word[skip..], false))
+            .collect();
         self.pieces = stream::iter(encodings).buffered(4).try_collect().await?;
         self.texts.extend(known.into_iter().map(str::to_owned));
         let tokens = self.length(&self.prose);
@@ -220,7 +219,8 @@ impl Words {
 
 /// Cuts at each lone space between two other characters, where every tokenizer cuts too.
 fn split_before_words(text: &str) -> impl Iterator<Item = &str> {
-    let is_solid = |character: Option<char>| character.is_some_and(|it| !it.is_whitespace());
+    let is_solid =
+        |character: Option<char>| character.is_some_and(|character| !character.is_whitespace());
     let cuts = text.match_indices(' ').map(|(at, _)| at);
     let cuts = cuts.filter(move |&at| {
         is_solid(text[..at].chars().next_back()) && is_solid(text[at + 1..].chars().next())

@@ -28,7 +28,7 @@ pub(crate) fn invent(spec: ImageSpec, rng: &mut impl Rng) -> String {
     for top in (0..height).step_by(SQUARE_PIXELS) {
         let squares = (0..width.div_ceil(SQUARE_PIXELS))
             .flat_map(|_| rng.random::<[u8; 3]>().repeat(SQUARE_PIXELS));
-        let line = Vec::from_iter(squares);
+        let line: Vec<_> = squares.collect();
         pixels.extend(line[..3 * width].repeat(SQUARE_PIXELS.min(height - top)));
     }
     let mut file = Vec::new();

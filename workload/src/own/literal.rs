@@ -113,7 +113,7 @@ impl Script {
             Self::Request { endpoint, .. } => *endpoint,
             Self::Dialogue { exchanges, .. }
                 if !matches!(spec.endpoint, None | Some(Api::Chat))
-                    && exchanges.iter().all(|it| it.images.is_empty()) =>
+                    && exchanges.iter().all(|exchange| exchange.images.is_empty()) =>
             {
                 spec.default_endpoint()
             }
@@ -369,7 +369,10 @@ impl Literal {
                 .map(|(role, text)| json!({"role": role, "content": text}))
                 .collect(),
             _ => Value::from(
-                Vec::from_iter(said.iter().filter_map(|(_, text)| text.as_str())).join("\n\n"),
+                said.iter()
+                    .filter_map(|(_, text)| text.as_str())
+                    .collect::<Vec<_>>()
+                    .join("\n\n"),
             ),
         };
         (endpoint, fields([(endpoint.input_key(), input)]))

@@ -118,10 +118,13 @@ fn settle_cache_use(
     limits: &Constraints,
 ) -> Option<CacheUse> {
     let repeats = goes_through_again(profile, rows.len() as u64);
-    let mut literals = Vec::from_iter(rows.iter_mut().filter_map(|row| match &mut row.content {
-        Content::Literal(literal) => Some(literal),
-        Content::Sizes(_) => None,
-    }));
+    let mut literals: Vec<_> = rows
+        .iter_mut()
+        .filter_map(|row| match &mut row.content {
+            Content::Literal(literal) => Some(literal),
+            Content::Sizes(_) => None,
+        })
+        .collect();
     literals.first()?;
     // An encoder has no cache.
     literals.retain(|literal| literal.script.endpoint(&profile.workload).generates());

@@ -28,7 +28,7 @@ impl Exam<'_> {
         let city = json!({"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"], "additionalProperties": false});
         let names_city = |json: Option<&str>| {
             serde_json::from_str::<Value>(json.unwrap_or_default())
-                .is_ok_and(|it| it["city"].is_string())
+                .is_ok_and(|reply| reply["city"].is_string())
         };
 
         let mut body = chat("What is the weather in Oslo?".into(), 64);

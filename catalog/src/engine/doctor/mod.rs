@@ -28,9 +28,12 @@ pub async fn diagnose(backends: &[Arc<Backend>]) -> (Vec<Diagnosis>, Agreement) 
         all.push(diagnosis);
     }
     let agreement = Agreement {
-        tokenizer: agree(all.iter().filter_map(|it| it.sample_tokens)),
-        template: agree(all.iter().filter_map(|it| it.chat_tokens)),
-        greedy_output: agree(all.iter().filter_map(|it| it.greedy_output.as_ref())),
+        tokenizer: agree(all.iter().filter_map(|diagnosis| diagnosis.sample_tokens)),
+        template: agree(all.iter().filter_map(|diagnosis| diagnosis.chat_tokens)),
+        greedy_output: agree(
+            all.iter()
+                .filter_map(|diagnosis| diagnosis.greedy_output.as_ref()),
+        ),
     };
     (all, agreement)
 }
@@ -43,8 +46,12 @@ fn agree<T: PartialEq>(values: impl Iterator<Item = T>) -> Option<bool> {
 async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), ApiError> {
     let identity = backend.identify().await?;
     let [served] = &identity.served[..] else {
-        let names =
-            Vec::from_iter(identity.served.iter().map(|served| served.name.as_str())).join(", ");
+        let names = identity
+            .served
+            .iter()
+            .map(|served| served.name.as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
         let message = format!(
             "backend `{}` serves {names}: which should be tried? Choose one with --model",
             backend.name

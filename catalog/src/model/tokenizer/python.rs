@@ -83,7 +83,7 @@ impl Style<'_> {
             }
             kind @ (ValueKind::Map | ValueKind::Seq | ValueKind::Iterable) => {
                 let is_map = kind == ValueKind::Map;
-                let mut items = Vec::from_iter(value.try_iter().into_iter().flatten());
+                let mut items: Vec<_> = value.try_iter().into_iter().flatten().collect();
                 if is_map && self.sorts_keys {
                     items.sort();
                 }

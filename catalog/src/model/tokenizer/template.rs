@@ -46,7 +46,7 @@ impl ChatTemplate {
         let knows_developer = source.contains("developer");
         let mut sources = [(DEFAULT, source)]
             .into_iter()
-            .chain(Self::source_in(config, WITH_TOOLS).map(|it| (WITH_TOOLS, it)));
+            .chain(Self::source_in(config, WITH_TOOLS).map(|source| (WITH_TOOLS, source)));
         let compiled = sources.try_for_each(|(name, source)| {
             environment.add_template_owned(name, without_generation_tags(&source))
         });
@@ -165,7 +165,7 @@ fn without_generation_tags(source: &str) -> String {
             _ => piece.to_owned(),
         }
     };
-    Vec::from_iter(source.split("{%").map(piece)).join("{%")
+    source.split("{%").map(piece).collect::<Vec<_>>().join("{%")
 }
 
 /// Everything that a request's messages say, without a template.

@@ -140,11 +140,10 @@ impl Compute for Cpu {
     }
 
     fn look_up(&self, matrix: &Box<dyn Matrix>, tokens: &[u32]) -> Result<Rows> {
-        let values = Vec::from_iter(
-            tokens
-                .iter()
-                .flat_map(|&token| matrix.look_up(token as usize)),
-        );
+        let values: Vec<_> = tokens
+            .iter()
+            .flat_map(|&token| matrix.look_up(token as usize))
+            .collect();
         Ok(Rows {
             width: values.len() / tokens.len(),
             values,
@@ -159,7 +158,7 @@ impl Compute for Cpu {
         if let [only] = parts {
             return Ok(product(&**only));
         }
-        let products = Vec::from_iter(parts.iter().map(|part| product(&**part)));
+        let products: Vec<_> = parts.iter().map(|part| product(&**part)).collect();
         let pieces =
             (0..input.count()).flat_map(|row| products.iter().map(move |product| product.row(row)));
         Ok(Rows {
@@ -184,7 +183,7 @@ impl Compute for Cpu {
         loads: &[Load],
         run: impl Fn(&Load) -> Result<Rows> + Sync,
     ) -> Result<Rows> {
-        let outputs = Vec::from_iter(loads.iter().map(|_| OnceLock::new()));
+        let outputs: Vec<_> = loads.iter().map(|_| OnceLock::new()).collect();
         let cost = if loads.len() >= 2 * *THREADS {
             usize::MAX
         } else {
@@ -287,7 +286,11 @@ impl Compute for Cpu {
     }
 
     fn select(&self, rows: &Rows, wanted: &[u32]) -> Result<Rows> {
-        let values = Vec::from_iter(wanted.iter().map(|&row| rows.row(row as usize))).concat();
+        let values = wanted
+            .iter()
+            .map(|&row| rows.row(row as usize))
+            .collect::<Vec<_>>()
+            .concat();
         Ok(Rows {
             values,
             width: rows.width,

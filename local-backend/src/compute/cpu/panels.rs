@@ -162,10 +162,11 @@ struct Multiply<'a, B: Block> {
 impl<B: Block> Kernel for Multiply<'_, B> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let pieces = Vec::from_iter(even_pieces(
+        let pieces: Vec<_> = even_pieces(
             self.input.len() / self.matrix.blocks_per_panel,
             B::TOKENS_AT_ONCE[usize::from(V::REGISTERS > 8)],
-        ));
+        )
+        .collect();
         for panel in self.panels.clone() {
             for tokens in &pieces {
                 match tokens.len() {
@@ -232,9 +233,9 @@ mod tests {
 
     fn check<B: Block>(kind: GgmlDType) {
         let numbers = |count: usize| {
-            Vec::from_iter(
-                (0..count).map(|at| (at as f32).powf(1.3).sin() * (1 + at / 16 % 7) as f32 + 0.3),
-            )
+            (0..count)
+                .map(|at| (at as f32).powf(1.3).sin() * (1 + at / 16 % 7) as f32 + 0.3)
+                .collect::<Vec<_>>()
         };
         let quantized = QTensor::quantize(
             &Tensor::from_vec(numbers(ROWS * COLUMNS), (ROWS, COLUMNS), &Device::Cpu).unwrap(),
@@ -262,13 +263,15 @@ mod tests {
         );
 
         // Whole numbers up to 127 are not rounded as bytes, so the products must be exact.
-        let activations = Vec::from_iter((0..TOKENS * COLUMNS).map(|at| {
-            if at % 32 == 0 {
-                127.0
-            } else {
-                (at * at % 255) as f32 - 127.0
-            }
-        }));
+        let activations: Vec<_> = (0..TOKENS * COLUMNS)
+            .map(|at| {
+                if at % 32 == 0 {
+                    127.0
+                } else {
+                    (at * at % 255) as f32 - 127.0
+                }
+            })
+            .collect();
         let input = &*B::prepare(activations.as_chunks().0, matrix.blocks_per_panel);
         let mut values = [MaybeUninit::new(0.0); ROWS * TOKENS];
         let output = &Disjoint::new(&mut values);
@@ -281,12 +284,11 @@ mod tests {
             });
             // SAFETY: the kernel has ended, and every value was set at the start.
             unsafe {
-                Vec::from_iter(
-                    output
-                        .part(0..ROWS * TOKENS)
-                        .iter()
-                        .map(|value| value.assume_init()),
-                )
+                output
+                    .part(0..ROWS * TOKENS)
+                    .iter()
+                    .map(|value| value.assume_init())
+                    .collect::<Vec<_>>()
             }
         });
         for (way, products) in results {

@@ -95,7 +95,7 @@ fn batches(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Vec<Batch>> 
             .step_by(most)
             .map(move |first| (chunk, first..end.min(first + most)))
     });
-    let pieces = Vec::from_iter(pieces);
+    let pieces: Vec<_> = pieces.collect();
     let batches = pieces
         .chunk_by(|a, b| a.1.len() == b.1.len())
         .flat_map(|alike| {
@@ -128,11 +128,10 @@ impl Batch {
                 }));
             }
         }
-        let positions = Vec::from_iter(
-            pieces
-                .iter()
-                .flat_map(|(_, positions)| positions.clone().map(|position| position as f32)),
-        );
+        let positions: Vec<_> = pieces
+            .iter()
+            .flat_map(|(_, positions)| positions.clone().map(|position| position as f32))
+            .collect();
         let positions = Tensor::from_vec(positions, (pieces.len(), 1, (), 1), &on.device)?;
         Ok(Self {
             sources: Tensor::new(sources, &on.device)?,

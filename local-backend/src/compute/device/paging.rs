@@ -7,12 +7,11 @@ pub(in crate::compute) struct Paging(pub(in crate::compute) Vec<u32>);
 
 impl Paging {
     pub(in crate::compute) fn new(chunks: &[Chunk]) -> Self {
-        let mut numbers = Vec::from_iter(
-            chunks
-                .iter()
-                .flat_map(Chunk::positions)
-                .map(|position| position as u32),
-        );
+        let mut numbers: Vec<_> = chunks
+            .iter()
+            .flat_map(Chunk::positions)
+            .map(|position| position as u32)
+            .collect();
         let mut start = 2 * numbers.len();
         for chunk in chunks {
             numbers.extend(std::iter::repeat_n(start as u32, chunk.tokens.len()));

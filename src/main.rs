@@ -67,7 +67,7 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Report on saved runs or a gateway's request log, or compare runs
     Report(bench::ReportArgs),
-    /// Try each backend: what works, what the gateway mends, and what it cannot
+    /// Try each backend: what works, what the gateway repairs, and what it cannot
     Doctor(doctor::Args),
     /// Run the bundled engine by itself
     #[cfg(feature = "local")]

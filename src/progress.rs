@@ -1,4 +1,4 @@
-//! A run's progress on stderr: a live line on a terminal, and one plain line per turn otherwise.
+//! A run's progress on stderr: a live line on a terminal, and one plain line per measurement otherwise.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,12 +15,12 @@ pub(crate) struct Display(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    turn: Option<Turn>,
-    turns_done: u32,
-    time_in_turns: Duration,
+    measurement: Option<Measurement>,
+    measurements_done: u32,
+    time_in_measurements: Duration,
 }
 
-struct Turn {
+struct Measurement {
     plan: TurnStart,
     bar: ProgressBar,
     started: Instant,
@@ -52,7 +52,7 @@ impl Progress for Display {
             ));
         bar.enable_steady_tick(REDRAW);
         let now = Instant::now();
-        self.state().turn = Some(Turn {
+        self.state().measurement = Some(Measurement {
             plan: plan.clone(),
             bar,
             started: now + plan.starts_in,
@@ -68,69 +68,69 @@ impl Progress for Display {
 
     fn request_finished(&self, record: &Record) {
         let State {
-            turn: Some(turn),
-            turns_done,
-            time_in_turns,
+            measurement: Some(measurement),
+            measurements_done,
+            time_in_measurements,
         } = &mut *self.state()
         else {
             return;
         };
-        turn.conversations += u64::from(record.turn.unwrap_or(0) == 0);
+        measurement.conversations += u64::from(record.turn.unwrap_or(0) == 0);
         match record.outcome {
             Outcome::Ok => {
-                turn.ok += 1;
-                turn.generates |= record.inputs.is_none();
-                turn.first_reply_ms += record.ttft_ms.or(record.e2e_ms).unwrap_or(0.0);
+                measurement.ok += 1;
+                measurement.generates |= record.inputs.is_none();
+                measurement.first_reply_ms += record.ttft_ms.or(record.e2e_ms).unwrap_or(0.0);
             }
             Outcome::Cancelled => {}
-            _ => turn.failed += 1,
+            _ => measurement.failed += 1,
         }
-        if turn.drawn.elapsed() >= REDRAW && stderr().is_terminal() {
-            turn.drawn = Instant::now();
-            let done = turn.share_done().max(1e-3);
-            let per_turn =
-                (*time_in_turns + turn.started.elapsed()).div_f64(f64::from(*turns_done) + done);
-            let left = per_turn.mul_f64(turn.plan.turns_left as f64 + 1.0 - done);
-            turn.bar.set_position((done * 1000.0) as u64);
-            turn.bar.set_message(format!(
+        if measurement.drawn.elapsed() >= REDRAW && stderr().is_terminal() {
+            measurement.drawn = Instant::now();
+            let done = measurement.share_done().max(1e-3);
+            let per_measurement = (*time_in_measurements + measurement.started.elapsed())
+                .div_f64(f64::from(*measurements_done) + done);
+            let left = per_measurement.mul_f64(measurement.plan.turns_left as f64 + 1.0 - done);
+            measurement.bar.set_position((done * 1000.0) as u64);
+            measurement.bar.set_message(format!(
                 "{:#} left, {}",
                 HumanDuration(left),
-                turn.figures()
+                measurement.figures()
             ));
         }
     }
 
     fn turn_measured(&self, throughput: &Throughput) {
         self.state()
-            .turn
+            .measurement
             .iter_mut()
-            .for_each(|turn| turn.throughput = Some(*throughput));
+            .for_each(|measurement| measurement.throughput = Some(*throughput));
     }
 
     fn turn_finished(&self) {
         let mut state = self.state();
-        let Some(turn) = state.turn.take() else {
+        let Some(measurement) = state.measurement.take() else {
             return;
         };
-        turn.bar.finish_and_clear();
-        state.turns_done += 1;
-        state.time_in_turns += turn.started.elapsed();
+        measurement.bar.finish_and_clear();
+        state.measurements_done += 1;
+        state.time_in_measurements += measurement.started.elapsed();
         let TurnStart {
             backend,
             step: load,
             round,
             rounds,
             ..
-        } = &turn.plan;
+        } = &measurement.plan;
         let _ = writeln!(
             stderr(),
             "round {round}/{rounds}, {load}, {backend}: {}",
-            turn.figures()
+            measurement.figures()
         );
     }
 }
 
-impl Turn {
+impl Measurement {
     fn share_done(&self) -> f64 {
         let by_count = self
             .plan

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use paceline_protocol::Record;
 use paceline_run::metric::{Latency, Metric};
 use paceline_run::profile::{Profile, Step};
-use paceline_run::store::{EngineStart, Job, Manifest};
+use paceline_run::store::{EngineStart, Manifest, RunKind};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
@@ -21,29 +21,29 @@ const FALSE_VERDICT_LIMIT: f64 = 0.064;
 const ROUNDS: u32 = 5;
 
 static MANIFEST: LazyLock<Manifest> =
-    LazyLock::new(|| Manifest::new(Job::Bench, Profile::default(), Vec::new(), false));
+    LazyLock::new(|| Manifest::new(RunKind::Bench, Profile::default(), Vec::new(), false));
 
 /// How far things differ by chance, each as a share.
 #[derive(Clone, Copy)]
 struct Machine {
-    turn_noise: f64,
+    measurement_noise: f64,
     start_noise: f64,
     run_noise: f64,
-    /// How much slower it gets with each turn.
+    /// How much slower it gets with each measurement.
     drift: f64,
     /// Which start of an engine serves each round.
     starts: [u32; ROUNDS as usize],
 }
 
 const DRIFTING: Machine = Machine {
-    turn_noise: 0.03,
+    measurement_noise: 0.03,
     start_noise: 0.0,
     run_noise: 0.0,
     drift: 0.01,
     starts: [0, 1, 2, 3, 4],
 };
 const LUCKY_STARTS: Machine = Machine {
-    turn_noise: 0.005,
+    measurement_noise: 0.005,
     start_noise: 0.1,
     drift: 0.0,
     ..DRIFTING
@@ -72,7 +72,7 @@ impl Machine {
                 let level = pace
                     * slowdowns[backend]
                     * luck[backend][start as usize]
-                    * noise(self.turn_noise);
+                    * noise(self.measurement_noise);
                 for _ in 0..20 {
                     run.add(&record(backend, round, level * noise(0.05)), None);
                 }
@@ -195,7 +195,7 @@ fn a_gate_of_a_tenth_passes_an_unchanged_engine_and_fails_one_a_fifth_slower() {
 fn a_gate_learns_from_earlier_runs_how_much_runs_differ() {
     let moody = Machine {
         run_noise: 0.1,
-        turn_noise: 0.01,
+        measurement_noise: 0.01,
         drift: 0.0,
         ..DRIFTING
     };

@@ -7,11 +7,11 @@ use paceline_analysis::SavedRuns;
 use paceline_catalog::{Backend, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
 use paceline_load::drive::{
-    self, Contender, Context, Progress, Rounds, RunPlan, Runner, Sharding, constraints,
+    self, BackendClient, Context, Progress, Rounds, RunPlan, Runner, Sharding, constraints,
 };
 use paceline_run::BenchError;
 use paceline_run::profile::{Overrides, Profile};
-use paceline_run::store::{Folder, Job, MANIFEST, Manifest, Shard, StoredRun};
+use paceline_run::store::{Folder, MANIFEST, Manifest, RunKind, Shard, StoredRun};
 use paceline_workload::{DataFile, Workload, read_corpus};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
@@ -68,7 +68,7 @@ impl Bench {
         let refuse = |why| SetupError::new(folder.display(), format!("cannot be resumed: {why}"));
         let manifest = StoredRun::open(folder)?
             .manifest
-            .filter(|manifest| manifest.job != Job::Verify);
+            .filter(|manifest| manifest.kind != RunKind::Verify);
         let manifest =
             manifest.ok_or_else(|| refuse("it holds no bench or tune that had begun"))?;
         if manifest.shard != Shard::WHOLE || manifest.profile.predates_steady_state() {
@@ -104,7 +104,7 @@ impl Bench {
     pub fn resumes_a_tune(&self) -> bool {
         self.resumed
             .as_ref()
-            .is_some_and(|manifest| manifest.job == Job::Tune)
+            .is_some_and(|manifest| manifest.kind == RunKind::Tune)
     }
 
     /// The backends that its profile names. Empty means all.
@@ -242,7 +242,7 @@ impl Bench {
     /// Settles the workload that all of these can take.
     pub(crate) async fn prepare(
         self,
-        contenders: Vec<Arc<Contender>>,
+        clients: Vec<Arc<BackendClient>>,
         config: &Config,
         supervisor: &mut Supervisor,
     ) -> Result<(RunPlan, Manifest), BenchError> {
@@ -253,23 +253,23 @@ impl Bench {
             fingerprint,
             resumed,
         } = self;
-        let (constraints, tokenizing) = constraints(&contenders);
-        if let Some(position) = tokenizing.filter(|&position| contenders[position].has_command()) {
-            supervisor.switch_to(&contenders[position].backend).await?;
+        let (constraints, tokenizing) = constraints(&clients);
+        if let Some(position) = tokenizing.filter(|&position| clients[position].has_command()) {
+            supervisor.switch_to(&clients[position].backend).await?;
         }
         let workload = Workload::build(&profile, file, &constraints).await?;
         // A gateway that is measured as a whole is none of its own backends.
-        if contenders.iter().all(|contender| contender.has_one_model()) {
-            profile.backends = contenders
+        if clients.iter().all(|client| client.has_one_model()) {
+            profile.backends = clients
                 .iter()
-                .map(|contender| contender.name().to_owned())
+                .map(|client| client.name().to_owned())
                 .collect();
         }
 
         let plan = RunPlan {
             profile,
             sharding,
-            contenders,
+            clients,
             workload: Arc::new(workload),
             config: Arc::new(config.clone()),
         };
@@ -316,26 +316,23 @@ fn make_paths_absolute(profile: &mut Profile) {
 async fn manifest_of(plan: &RunPlan, fingerprint: String) -> Manifest {
     let RunPlan {
         profile,
-        contenders,
+        clients,
         workload,
         config,
         ..
     } = plan;
     let shard = plan.sharding.shard();
     let mut clock_offset_ms = None;
-    for contender in contenders {
+    for client in clients {
         if shard != Shard::WHOLE && clock_offset_ms.is_none() {
-            clock_offset_ms = drive::clock_offset_ms(&contender.backend.link).await;
+            clock_offset_ms = drive::clock_offset_ms(&client.backend.link).await;
         }
     }
 
-    let facts = contenders
+    let facts = clients.iter().map(|client| client.facts()).collect();
+    let through_gateway = clients
         .iter()
-        .map(|contender| contender.facts())
-        .collect();
-    let through_gateway = contenders
-        .iter()
-        .any(|contender| contender.backend.config.url.is_none());
+        .any(|client| client.backend.config.url.is_none());
     Manifest {
         fingerprint,
         arguments: config.arguments.clone(),
@@ -346,7 +343,7 @@ async fn manifest_of(plan: &RunPlan, fingerprint: String) -> Manifest {
         mean_pause: workload.mean_pause(),
         shard,
         clock_offset_ms,
-        ..Manifest::new(Job::Bench, profile.clone(), facts, through_gateway)
+        ..Manifest::new(RunKind::Bench, profile.clone(), facts, through_gateway)
     }
 }
 

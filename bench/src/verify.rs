@@ -9,7 +9,7 @@ use paceline_load::drive;
 use paceline_load::fidelity::{AnswerCheck, Question, Scope};
 use paceline_run::BenchError;
 use paceline_run::profile::{MAX_POSITIONS, Profile};
-use paceline_run::store::{AnswerLine, BackendFacts, Folder, Job, Manifest, StoredRun};
+use paceline_run::store::{AnswerLine, BackendFacts, Folder, Manifest, RunKind, StoredRun};
 use paceline_workload::DataFile;
 use tokio_util::sync::CancellationToken;
 
@@ -154,10 +154,10 @@ impl Verify {
         folder: Arc<Folder>,
         supervisor: &mut Supervisor,
     ) -> Result<(), BenchError> {
-        let contenders = drive::probe_all(&catalog.backends, &profile, &[], supervisor).await?;
+        let clients = drive::probe_all(&catalog.backends, &profile, &[], supervisor).await?;
         let earlier = saved.iter().map(|(facts, _)| facts.clone());
         let facts: Vec<_> = earlier
-            .chain(contenders.iter().map(|contender| contender.facts()))
+            .chain(clients.iter().map(|client| client.facts()))
             .collect();
         let context = facts
             .iter()
@@ -172,7 +172,7 @@ impl Verify {
         let arguments = catalog.config.arguments.clone();
         folder.describe(&Manifest {
             arguments,
-            ..Manifest::new(Job::Verify, profile, facts, through_gateway)
+            ..Manifest::new(RunKind::Verify, profile, facts, through_gateway)
         })?;
         let scope = Scope {
             questions,
@@ -184,7 +184,7 @@ impl Verify {
             has_embeddings: true,
         };
         let mut answer_check = AnswerCheck::new(scope, folder);
-        let mut others = contenders.iter();
+        let mut others = clients.iter();
         if let Some((facts, answers)) = saved {
             answer_check.adopt(&answers, facts.vocabulary)?;
         } else if let Some(baseline) = others.next() {
@@ -192,7 +192,7 @@ impl Verify {
             answer_check
                 .ask_baseline(
                     &baseline.greedy_client(&catalog.config),
-                    baseline.tokenizer(&contenders),
+                    baseline.tokenizer(&clients),
                 )
                 .await?;
         }

@@ -333,7 +333,7 @@ impl Dialect {
         })
     }
 
-    /// A Paceline gateway that fronts this engine: what it mends counts as working.
+    /// A Paceline gateway that fronts this engine: what it repairs counts as working.
     pub fn behind_gateway(self) -> Self {
         let prompts = match self.prompts {
             PromptForm::Chat => PromptForm::Chat,

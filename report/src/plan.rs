@@ -54,11 +54,11 @@ pub fn plan(
         )
     });
     let total = counts.filter(|_| load.search.is_none()).map(|counts| {
-        let turns = u64::from(profile.rounds) * backends.len() as u64;
+        let measurements = u64::from(profile.rounds) * backends.len() as u64;
         counts
             .into_iter()
             .fold(0u64, u64::saturating_add)
-            .saturating_mul(turns)
+            .saturating_mul(measurements)
     });
     let is_steady =
         load.search.is_some() || load.steps().into_iter().any(|step| load.is_steady(step));

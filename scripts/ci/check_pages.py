@@ -90,8 +90,8 @@ def write_report(gateway: Server) -> str:
 def check_report(browser: Browser, url: str) -> None:
     with watched(browser, url, url) as page:
         expect(page.locator("h1")).to_contain_text(MARKUP)
-        expect(page.locator("#glance table")).to_contain_text(LONG_NAME)
-        expect(page.locator("#glance")).to_contain_text("Left out: broken")
+        expect(page.locator("#overview table")).to_contain_text(LONG_NAME)
+        expect(page.locator("#overview")).to_contain_text("Left out: broken")
         expect(page.get_by_text(f"The first said: error {MARKUP}").first).to_be_visible()
         check_layout(browser, page, "report")
         point = page.locator("figure .hit").nth(3)

@@ -113,6 +113,7 @@ async fn output_is_the_same_alone_in_a_batch_from_the_cache_and_after_preemption
     // Four prompts fit the 1,024 tokens of cache, and their outputs do not.
     let crowd: Vec<_> = [3000, 2000, 1000, 100]
         .map(|first| prompt(first, 220))
+        .into_iter()
         .collect();
     assert_eq!(ask(salted(greedy(crowd, 100), "b")).await.0, alone);
     assert!(engine.metric("paceline_local_preemptions_total", &[]).await > 0.0);

@@ -148,7 +148,7 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
         let (both, text) = report("s0 s1");
         assert_eq!(
             warnings(&both),
-            said.map(|_| "clock-skew").collect::<Vec<_>>()
+            said.map(|_| "clock-skew").into_iter().collect::<Vec<_>>()
         );
         assert!(
             text.contains(said.unwrap_or_default()) && both["results"][0]["requests"] == 14,

@@ -116,7 +116,7 @@ impl Workload {
                     "messages",
                     serde_json::json!([{"role": "user", "content": "Hi"}]),
                 )]);
-                workload.mark(Seed(0)).inspect(|&round| {
+                workload.prefix_seed(Seed(0)).inspect(|&round| {
                     round_prefix::put_before(Endpoint::Chat, &mut greeting, round)
                 });
                 workload.template_tokens = count_chat(tokenizer, &greeting["messages"])
@@ -194,11 +194,11 @@ impl Workload {
 
     /// Whether an engine will get some of a file's own text twice, with nothing to tell the two apart.
     pub fn repeats_prompts(&self, profile: &Profile) -> bool {
-        let is_unmarked = matches!(
+        let has_no_round_prefix = matches!(
             self.cache_use,
             Some(CacheUse::Unneeded | CacheUse::Off | CacheUse::WithinRounds)
         );
-        is_unmarked && demand::goes_through_again(profile, self.rows.len() as u64)
+        has_no_round_prefix && demand::goes_through_again(profile, self.rows.len() as u64)
     }
 
     /// When a trace's row arrives, counted from its first.
@@ -243,7 +243,7 @@ impl Workload {
         let (mut turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
             None => self.composer.invent(spec, round.prompts, seq, form)?,
             Some((Content::Literal(literal), _)) => (
-                literal.turns(spec, self.mark(shared), self.template_tokens),
+                literal.turns(spec, self.prefix_seed(shared), self.template_tokens),
                 literal.overlap != Overlap::None,
             ),
             Some((Content::Sizes(sizes), output)) => {
@@ -284,7 +284,7 @@ impl Workload {
         })
     }
 
-    fn mark(&self, round: Seed) -> Option<Seed> {
-        (self.cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(round)
+    fn prefix_seed(&self, round: Seed) -> Option<Seed> {
+        (self.cache_use == Some(CacheUse::WithinPrefixedRounds)).then_some(round)
     }
 }

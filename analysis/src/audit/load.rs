@@ -116,7 +116,7 @@ fn slow_start(cell: &Cell) -> Option<String> {
     slower("TTFT", |pace| pace.first_ms).or(slower("TPOT", |pace| pace.tpot_ms))
 }
 
-/// What the turns that the engine's metrics cover were sent.
+/// What the measurements that the engine's metrics cover were sent.
 fn sent(cell: &Cell) -> impl Iterator<Item = Sent> {
     cell.rounds
         .values()

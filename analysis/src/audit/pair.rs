@@ -25,7 +25,7 @@ pub(crate) fn have_same_prompts(baseline: Entry, other: Entry) -> bool {
             .steps()
             .iter()
             .position(|&load| load == entry.cell.load)?;
-        (*cache_use != Some(CacheUse::WithinMarkedRounds))
+        (*cache_use != Some(CacheUse::WithinPrefixedRounds))
             .then(|| (fingerprint.clone(), *skipped_rows, profile.seed, step))
     };
     std::ptr::eq(baseline.run, other.run)
@@ -42,7 +42,7 @@ fn method_difference(baseline: Entry, other: Entry) -> Option<&'static str> {
             .and_then(|manifest| manifest.cache_use);
         matches!(
             cache_use,
-            Some(CacheUse::WithinRounds | CacheUse::WithinMarkedRounds)
+            Some(CacheUse::WithinRounds | CacheUse::WithinPrefixedRounds)
         )
     };
     [

@@ -16,7 +16,7 @@ const RISK: f64 = 0.05;
 /// Which differences matter.
 #[derive(Clone, Copy, Debug)]
 pub enum Margin {
-    /// Any, in either direction. Where several `rivals` meet one baseline, they share the risk.
+    /// Any, in either direction. Where several `rivals` are compared with one baseline, they share the risk.
     AnyDifference { rivals: usize },
     /// Only a change for the worse by more than this share.
     Regression(f64),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use paceline_catalog::SetupError;
 use paceline_run::profile::Profile;
-use paceline_run::store::{Job, Manifest, REQUESTS, SUMMARY, StoredRun};
+use paceline_run::store::{Manifest, REQUESTS, RunKind, SUMMARY, StoredRun};
 use serde_json::Value;
 
 use crate::read::run::Run;
@@ -92,7 +92,7 @@ fn benches_in(folder: &Path) -> Vec<(PathBuf, Manifest)> {
             manifest: Some(manifest),
             ..
         }) = stored
-            && manifest.job == Job::Bench
+            && manifest.kind == RunKind::Bench
             && !failed_its_gate(&path)
         {
             benches.push((path, manifest));

@@ -8,8 +8,8 @@ use paceline_protocol::Record;
 use paceline_run::metric::{Count, Metric, Source};
 use paceline_run::profile::{Slo, Step};
 use paceline_run::store::{
-    AnswerLine, Attempt, BackendFacts, EngineLoad, EngineStart, FinishedTurn, Incident,
-    IncidentKind, Job, Manifest, SetAside, StoredRun, Window, each_line,
+    AnswerLine, Attempt, BackendFacts, EngineLoad, EngineStart, FinishedMeasurement, Incident,
+    IncidentKind, Manifest, RunKind, SetAside, StoredRun, Window, each_line,
 };
 use statrs::statistics::Statistics;
 
@@ -35,7 +35,7 @@ pub struct Run {
     pub(crate) answers: Vec<AnswerLine>,
     /// Each backend's answers against the baseline's.
     pub(crate) fidelity: Vec<Fidelity>,
-    /// Whether turns that were planned are missing.
+    /// Whether measurements that were planned are missing.
     pub(crate) stopped_early: bool,
     pub(crate) attempts: Vec<Attempt>,
 }
@@ -165,15 +165,19 @@ impl Run {
         };
         let mut pairing = Pairing::default();
         for part in parts {
-            let mut windows: HashMap<u32, Vec<&FinishedTurn>> = HashMap::new();
-            part.turns
-                .iter()
-                .for_each(|turn| windows.entry(turn.round).or_default().push(turn));
+            let mut windows: HashMap<u32, Vec<&FinishedMeasurement>> = HashMap::new();
+            part.measurements.iter().for_each(|measurement| {
+                windows
+                    .entry(measurement.round)
+                    .or_default()
+                    .push(measurement)
+            });
             let window = |record: &Record| {
-                let mut turns = windows.get(&record.round?)?.iter();
-                let turn = turns
-                    .find(|turn| turn.backend == record.backend && turn.load == Step::of(record))?;
-                Some((part.shard().index, turn.window?))
+                let mut measurements = windows.get(&record.round?)?.iter();
+                let measurement = measurements.find(|measurement| {
+                    measurement.backend == record.backend && measurement.load == Step::of(record)
+                })?;
+                Some((part.shard().index, measurement.window?))
             };
             let mut unreadable = each_line(&part.log, |record: Record| {
                 run.add(&record, window(&record));
@@ -206,9 +210,9 @@ impl Run {
         if run
             .manifest
             .as_ref()
-            .is_some_and(|manifest| manifest.job != Job::Verify)
+            .is_some_and(|manifest| manifest.kind != RunKind::Verify)
         {
-            run.mark_finished_turns(parts);
+            run.mark_finished_measurements(parts);
             run.note_an_early_stop();
         }
         run.finish();
@@ -277,14 +281,18 @@ impl Run {
         });
     }
 
-    /// A turn is finished when every shard has finished it.
-    fn mark_finished_turns(&mut self, parts: &[StoredRun]) {
+    /// A measurement is finished when every shard has finished it.
+    fn mark_finished_measurements(&mut self, parts: &[StoredRun]) {
         for cell in &mut self.cells {
-            let mut by_round: HashMap<u32, Vec<&FinishedTurn>> = HashMap::new();
-            let turns = parts.iter().flat_map(|part| &part.turns);
-            for turn in turns.filter(|turn| turn.backend == cell.backend && turn.load == cell.load)
-            {
-                by_round.entry(turn.round).or_default().push(turn);
+            let mut by_round: HashMap<u32, Vec<&FinishedMeasurement>> = HashMap::new();
+            let measurements = parts.iter().flat_map(|part| &part.measurements);
+            for measurement in measurements.filter(|measurement| {
+                measurement.backend == cell.backend && measurement.load == cell.load
+            }) {
+                by_round
+                    .entry(measurement.round)
+                    .or_default()
+                    .push(measurement);
             }
             for (number, round) in &mut cell.rounds {
                 let seen = by_round
@@ -295,12 +303,16 @@ impl Run {
                 cell.engine = cell
                     .engine
                     .into_iter()
-                    .chain(seen.iter().filter_map(|turn| turn.engine))
+                    .chain(seen.iter().filter_map(|measurement| measurement.engine))
                     .reduce(EngineLoad::merge);
                 cell.resources
-                    .extend(seen.iter().map(|turn| turn.resources));
-                round.engine_start = seen.iter().find_map(|turn| turn.engine_start());
-                round.power_watts = seen.iter().find_map(|turn| turn.resources.power_watts);
+                    .extend(seen.iter().map(|measurement| measurement.resources));
+                round.engine_start = seen
+                    .iter()
+                    .find_map(|measurement| measurement.engine_start());
+                round.power_watts = seen
+                    .iter()
+                    .find_map(|measurement| measurement.resources.power_watts);
             }
         }
     }
@@ -312,7 +324,7 @@ impl Run {
         let profile = &manifest.profile;
         let mut loads = profile.load.steps();
         // A tune's final rounds are at the load that suited its leader.
-        if manifest.job == Job::Tune && !self.cells.is_empty() {
+        if manifest.kind == RunKind::Tune && !self.cells.is_empty() {
             loads.retain(|&load| self.cells.iter().any(|cell| cell.load == load));
         }
 
@@ -335,7 +347,7 @@ impl Run {
         }
         if is_short {
             let message = format!(
-                "the run stopped early, after {finished} turns; only finished rounds are compared"
+                "the run stopped early, after {finished} measurements; only finished rounds are compared"
             );
             self.faults
                 .push(Warning::of_run(Kind::Incomplete, message, false));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use paceline_catalog::SetupError;
-use paceline_run::store::{FinishedTurn, REQUESTS, StoredRun};
+use paceline_run::store::{FinishedMeasurement, REQUESTS, StoredRun};
 
 use crate::warning::{Kind, Warning};
 
@@ -73,24 +73,25 @@ pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
     );
     if clocks > TOLERANCE_MS {
         let message = format!(
-            "clock skew: the shards' clocks differ by {clocks:.0} ms, so their turns were out of step"
+            "clock skew: the shards' clocks differ by {clocks:.0} ms, so their measurements were out of step"
         );
         warnings.push(Warning::of_run(Kind::ClockSkew, message, true));
     }
-    let starts = parts[0].turns.iter().map(|turn| {
-        let is_same = |other: &&FinishedTurn| {
-            (&other.backend, other.load, other.round) == (&turn.backend, turn.load, turn.round)
+    let starts = parts[0].measurements.iter().map(|measurement| {
+        let is_same = |other: &&FinishedMeasurement| {
+            (&other.backend, other.load, other.round)
+                == (&measurement.backend, measurement.load, measurement.round)
         };
         let same = parts
             .iter()
-            .filter_map(|part| part.turns.iter().find(is_same));
-        spread(same.map(|turn| turn.started_at.as_millisecond() as f64))
+            .filter_map(|part| part.measurements.iter().find(is_same));
+        spread(same.map(|measurement| measurement.started_at.as_millisecond() as f64))
     });
     let starts = starts.fold(0.0, f64::max);
     if starts > TOLERANCE_MS {
         let message = format!(
-            "the shards began a turn {starts:.0} ms apart, so their load did not add up as planned: use \
-             --start-at with a --turn-every that every turn fits in, and look for clock skew"
+            "the shards began a measurement {starts:.0} ms apart, so their load did not add up as planned: use \
+             --start-at with a --turn-every that every measurement fits in, and look for clock skew"
         );
         warnings.push(Warning::of_run(Kind::ClockSkew, message, true));
     }

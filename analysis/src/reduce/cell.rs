@@ -43,7 +43,7 @@ pub struct Cell {
     pub(crate) lags_ms: Vec<f32>,
     pub(crate) digests: HashMap<(u32, u64, u32), String>,
     pub(crate) engine: Option<EngineLoad>,
-    /// Of each finished turn.
+    /// Of each finished measurement.
     pub(crate) resources: Vec<Resources>,
     pub points: Vec<Point>,
     /// The tokens that speculation drafted, and those of them that were accepted.
@@ -137,7 +137,7 @@ impl Cell {
         }
     }
 
-    /// Of a turn that a resumed run took again. Its times are replaced, but a failure stays a fact.
+    /// Of a measurement that a resumed run took again. Its times are replaced, but a failure stays a fact.
     pub(crate) fn add_set_aside(&mut self, record: &Record) {
         if !was_ended_by_the_bench(record) {
             self.requests += 1;

@@ -46,7 +46,7 @@ pub struct Round {
     pub(crate) power_watts: Option<f64>,
 }
 
-/// All that the engine got in a turn, counted or not, to set against its own metrics.
+/// All that the engine got in a measurement, counted or not, to set against its own metrics.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sent {
     pub(crate) requests: u64,

@@ -2,7 +2,7 @@
 
 use paceline_run::metric::{Count, Metric};
 use paceline_run::profile::{Bracket, LoadSpec, Shape, users};
-use paceline_run::store::Job;
+use paceline_run::store::RunKind;
 use serde::Serialize;
 
 use super::figures::Figures;
@@ -49,7 +49,7 @@ pub(crate) fn capacities(run: &Run) -> Vec<Capacity> {
     let Some(manifest) = &run.manifest else {
         return Vec::new();
     };
-    if manifest.profile.slo.is_none() || manifest.job != Job::Bench {
+    if manifest.profile.slo.is_none() || manifest.kind != RunKind::Bench {
         return Vec::new();
     }
 

@@ -132,10 +132,12 @@ fn resources(cell: &Cell) -> Resources {
     let each = |pick: fn(&Resources) -> Option<f64>| cell.resources.iter().filter_map(pick);
     let mean = |pick| Some(tidy(each(pick).mean())).filter(|mean| !mean.is_nan());
     Resources {
-        ready_s: mean(|turn| turn.ready_s),
-        peak_memory_mib: each(|turn| turn.peak_memory_mib).reduce(f64::max).map(tidy),
-        cpu_cores: mean(|turn| turn.cpu_cores),
-        power_watts: mean(|turn| turn.power_watts),
+        ready_s: mean(|measurement| measurement.ready_s),
+        peak_memory_mib: each(|measurement| measurement.peak_memory_mib)
+            .reduce(f64::max)
+            .map(tidy),
+        cpu_cores: mean(|measurement| measurement.cpu_cores),
+        power_watts: mean(|measurement| measurement.power_watts),
     }
 }
 

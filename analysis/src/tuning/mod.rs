@@ -16,7 +16,7 @@ use crate::read::run::Run;
 use crate::results::figures::tidy;
 use finals::Finals;
 use paceline_run::profile::Step;
-use paceline_run::store::{Attempt, Candidate, IncidentKind, Job, TrialResult};
+use paceline_run::store::{Attempt, Candidate, IncidentKind, RunKind, TrialResult};
 
 #[derive(Debug, Serialize)]
 pub struct Tuning {
@@ -71,7 +71,7 @@ impl Tuning {
         let manifest = run
             .manifest
             .as_ref()
-            .filter(|manifest| manifest.job == Job::Tune)?;
+            .filter(|manifest| manifest.kind == RunKind::Tune)?;
         let objective = run
             .entries()
             .next()

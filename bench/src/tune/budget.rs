@@ -9,7 +9,7 @@ pub(super) const DEFAULT_BUDGET: Duration = Duration::from_hours(2);
 /// A longer one would overflow the clock.
 const LONGEST_BUDGET: Duration = Duration::from_hours(24 * 366);
 /// A final round has twice a trial's requests, and the same start.
-const FINAL_TURN_IN_TRIALS: f64 = 1.5;
+const FINAL_MEASUREMENT_IN_TRIALS: f64 = 1.5;
 
 pub(super) struct Budget {
     deadline: Instant,
@@ -29,12 +29,12 @@ impl Budget {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// How many turns of the final rounds there is still time for, judged by the trials so far.
-    pub(super) fn final_turns_left(&self, attempts: &[Attempt]) -> f64 {
+    /// How many measurements of the final rounds there is still time for, judged by the trials so far.
+    pub(super) fn final_measurements_left(&self, attempts: &[Attempt]) -> f64 {
         let measured = attempts
             .iter()
             .filter(|attempt| matches!(attempt.result, TrialResult::Measured { .. }));
         let mean_seconds = measured.map(|attempt| attempt.seconds).mean();
-        self.time_left().as_secs_f64() / (FINAL_TURN_IN_TRIALS * mean_seconds)
+        self.time_left().as_secs_f64() / (FINAL_MEASUREMENT_IN_TRIALS * mean_seconds)
     }
 }

@@ -1,9 +1,9 @@
-//! Which candidates go on after each stage of trials, and which meet in the final rounds.
+//! Which candidates go on after each stage of trials, and which get to the final rounds.
 
 use paceline_analysis::{TrialStanding, trial_standings};
 use paceline_run::store::Attempt;
 
-/// How many meet the first candidate at the end.
+/// How many are compared with the first candidate at the end.
 pub(super) const FINALISTS: usize = 2;
 pub(super) const STAGES: u32 = CUTS.len() as u32;
 

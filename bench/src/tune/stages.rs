@@ -8,11 +8,11 @@ use humantime_serde::re::humantime::format_duration;
 use paceline_analysis::{Run, Tuning, trial_standings};
 use paceline_catalog::{Backend, Config};
 use paceline_launch::Supervisor;
-use paceline_load::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
+use paceline_load::drive::{self, BackendClient, Context, Rounds, RunPlan, Runner};
 use paceline_run::BenchError;
 use paceline_run::profile::{Profile, Step};
 use paceline_run::store::{
-    Attempt, CANDIDATES, Candidate, FORMAT, Job, Manifest, StoredRun, TrialResult,
+    Attempt, CANDIDATES, Candidate, FORMAT, Manifest, RunKind, StoredRun, TrialResult,
 };
 use paceline_workload::Seed;
 use rand::seq::SliceRandom;
@@ -25,7 +25,7 @@ use crate::Bench;
 /// Fewer give an interval too wide to confirm any gain.
 pub(super) const FEWEST_FINAL_ROUNDS: u32 = 3;
 /// Trials stop when only these, and one to spare, still fit in the budget.
-const FEWEST_FINAL_TURNS: u32 = (FINALISTS as u32 + 1) * FEWEST_FINAL_ROUNDS + 1;
+const FEWEST_FINAL_MEASUREMENTS: u32 = (FINALISTS as u32 + 1) * FEWEST_FINAL_ROUNDS + 1;
 
 pub(super) struct Stages<'a> {
     trials: Trials<'a>,
@@ -37,7 +37,7 @@ pub(super) struct Stages<'a> {
 /// For each table of the config, its first combination that starts.
 #[derive(Default)]
 struct FirstStarts {
-    probed: Vec<Arc<Contender>>,
+    probed: Vec<Arc<BackendClient>>,
     /// The name of each that came before one of those, and why it did not start.
     failures: Vec<(String, String)>,
 }
@@ -73,7 +73,7 @@ impl<'a> Stages<'a> {
         let prepared = context.stop.run_until_cancelled(preparing).await;
         let ((plan, mut manifest), failures) = prepared.ok_or(BenchError::Interrupted)??;
 
-        manifest.job = Job::Tune;
+        manifest.kind = RunKind::Tune;
         manifest.backends = finalists;
         manifest.candidates = candidates
             .iter()
@@ -116,7 +116,7 @@ impl<'a> Stages<'a> {
         let plan = &self.trials.plan;
         let first = names
             .iter()
-            .position(|&name| name == plan.contenders[0].name())
+            .position(|&name| name == plan.clients[0].name())
             .unwrap_or(0);
         let mut rng = Seed(plan.profile.seed.unwrap_or(0))
             .with("candidates", 0)
@@ -139,8 +139,8 @@ impl<'a> Stages<'a> {
                 .iter()
                 .any(|attempt| attempt.name == name && attempt.stage == stage);
             let standings = trial_standings(&self.names(), &self.attempts);
-            let is_out_of_time =
-                self.budget.final_turns_left(&self.attempts) < f64::from(FEWEST_FINAL_TURNS);
+            let is_out_of_time = self.budget.final_measurements_left(&self.attempts)
+                < f64::from(FEWEST_FINAL_MEASUREMENTS);
             if is_done || (is_out_of_time && standings.len() > 1) {
                 continue;
             }
@@ -190,8 +190,8 @@ impl<'a> Stages<'a> {
             let facts = self.trials.probe(name).await?.facts();
             self.manifest.backends.push(facts);
         }
-        let turns = self.budget.final_turns_left(&self.attempts);
-        let affordable = (turns / self.manifest.backends.len().max(1) as f64) as u32;
+        let measurements = self.budget.final_measurements_left(&self.attempts);
+        let affordable = (measurements / self.manifest.backends.len().max(1) as f64) as u32;
         let rounds = &mut self.manifest.profile.rounds;
         *rounds = affordable.min(*rounds).max(FEWEST_FINAL_ROUNDS);
         self.trials.folder.describe(&self.manifest)
@@ -224,7 +224,7 @@ impl<'a> Stages<'a> {
             profile.load.keep(|step| step == load);
             let plan = RunPlan {
                 profile,
-                contenders: finalists.clone(),
+                clients: finalists.clone(),
                 ..self.trials.plan.clone()
             };
             let runner = Runner::new(plan, folder.clone(), self.trials.context.reborrow());
@@ -260,8 +260,8 @@ impl FirstStarts {
         for table in candidates.chunk_by(is_same_table) {
             for backend in table.iter().filter(|backend| !has_failed(&backend.name)) {
                 match drive::probe(backend, profile, &[], supervisor).await {
-                    Ok(contender) => {
-                        first.probed.push(contender);
+                    Ok(client) => {
+                        first.probed.push(client);
                         break;
                     }
                     Err(error) => {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use paceline_analysis::{Run, assess, trial_result};
 use paceline_catalog::Backend;
-use paceline_load::drive::{self, Contender, Context, Rounds, RunPlan, Runner};
+use paceline_load::drive::{self, BackendClient, Context, Rounds, RunPlan, Runner};
 use paceline_load::fidelity::AnswerCheck;
 use paceline_run::BenchError;
 use paceline_run::profile::{Profile, users};
-use paceline_run::store::{AnswerLine, Folder, Job, Manifest, StoredRun, TrialResult};
+use paceline_run::store::{AnswerLine, Folder, Manifest, RunKind, StoredRun, TrialResult};
 use paceline_workload::Seed;
 
 const FEWEST_TRIAL_REQUESTS: u64 = 6;
@@ -23,7 +23,7 @@ pub(super) struct Trials<'a> {
     pub(super) context: Context<'a>,
     answer_check: Option<AnswerCheck>,
     /// The candidates that have been started and probed, by name.
-    probed: HashMap<String, Arc<Contender>>,
+    probed: HashMap<String, Arc<BackendClient>>,
 }
 
 impl<'a> Trials<'a> {
@@ -34,10 +34,10 @@ impl<'a> Trials<'a> {
         context: Context<'a>,
         earlier_answers: &[AnswerLine],
     ) -> Self {
-        let by_name = |backend: &Arc<Contender>| (backend.name().to_owned(), backend.clone());
+        let by_name = |backend: &Arc<BackendClient>| (backend.name().to_owned(), backend.clone());
         Self {
             answer_check: plan.answer_check(&folder, earlier_answers),
-            probed: plan.contenders.iter().map(by_name).collect(),
+            probed: plan.clients.iter().map(by_name).collect(),
             candidates,
             plan,
             folder,
@@ -46,16 +46,16 @@ impl<'a> Trials<'a> {
     }
 
     /// Starts the candidate only if it has not been probed before.
-    pub(super) async fn probe(&mut self, name: &str) -> Result<Arc<Contender>, BenchError> {
+    pub(super) async fn probe(&mut self, name: &str) -> Result<Arc<BackendClient>, BenchError> {
         if let Some(known) = self.probed.get(name) {
             return Ok(known.clone());
         }
         let backend = &self.candidates[self.position_of(name)];
         let probing = drive::probe(backend, &self.plan.profile, &[], self.context.supervisor);
         let probed = self.context.stop.run_until_cancelled(probing).await;
-        let contender = probed.ok_or(BenchError::Interrupted)??;
-        self.probed.insert(name.to_owned(), contender.clone());
-        Ok(contender)
+        let client = probed.ok_or(BenchError::Interrupted)??;
+        self.probed.insert(name.to_owned(), client.clone());
+        Ok(client)
     }
 
     /// `manifest` is the tune's own.
@@ -66,7 +66,7 @@ impl<'a> Trials<'a> {
         manifest: &Manifest,
     ) -> Result<TrialResult, BenchError> {
         let result = match self.probe(name).await {
-            Ok(contender) => self.judge(contender, stage, manifest).await?,
+            Ok(client) => self.judge(client, stage, manifest).await?,
             Err(BenchError::Failed(why)) => TrialResult::Failed { why },
             Err(other) => return Err(other),
         };
@@ -83,32 +83,32 @@ impl<'a> Trials<'a> {
 
     async fn judge(
         &mut self,
-        contender: Arc<Contender>,
+        client: Arc<BackendClient>,
         stage: u32,
         manifest: &Manifest,
     ) -> Result<TrialResult, BenchError> {
         if stage == 0 {
-            self.ask_for_answers(&contender).await?;
-            if let Some(why) = self.objection_to_answers(contender.name())? {
+            self.ask_for_answers(&client).await?;
+            if let Some(why) = self.objection_to_answers(client.name())? {
                 return Ok(TrialResult::FarAnswers { why });
             }
         }
-        self.measure(contender, stage, manifest).await
+        self.measure(client, stage, manifest).await
     }
 
-    async fn ask_for_answers(&mut self, contender: &Contender) -> Result<(), BenchError> {
+    async fn ask_for_answers(&mut self, client: &BackendClient) -> Result<(), BenchError> {
         let Some(answer_check) = &mut self.answer_check else {
             return Ok(());
         };
-        let client = contender.greedy_client(&self.plan.config);
+        let greedy = client.greedy_client(&self.plan.config);
         let asking = async {
-            match self.context.supervisor.switch_to(&contender.backend).await {
+            match self.context.supervisor.switch_to(&client.backend).await {
                 // The trial will tell of it.
                 Err(_) => Ok(()),
-                Ok(_) if answer_check.has_baseline() => answer_check.ask_other(&client).await,
+                Ok(_) if answer_check.has_baseline() => answer_check.ask_other(&greedy).await,
                 Ok(_) => {
                     answer_check
-                        .ask_baseline(&client, contender.tokenizer(&self.plan.contenders))
+                        .ask_baseline(&greedy, client.tokenizer(&self.plan.clients))
                         .await
                 }
             }
@@ -130,24 +130,24 @@ impl<'a> Trials<'a> {
     /// A short round at each load, in a folder of its own.
     async fn measure(
         &mut self,
-        contender: Arc<Contender>,
+        client: Arc<BackendClient>,
         stage: u32,
         manifest: &Manifest,
     ) -> Result<TrialResult, BenchError> {
-        let path = self.unused_folder(contender.name(), stage);
+        let path = self.unused_folder(client.name(), stage);
         let folder = Arc::new(Folder::create(&path)?);
         let profile = shortened(&self.plan.profile, stage);
         folder.describe(&Manifest {
-            job: Job::Bench,
+            kind: RunKind::Bench,
             profile: profile.clone(),
-            backends: vec![contender.facts()],
+            backends: vec![client.facts()],
             candidates: Vec::new(),
             ..manifest.clone()
         })?;
 
         let plan = RunPlan {
             profile,
-            contenders: vec![contender],
+            clients: vec![client],
             ..self.plan.clone()
         };
         Rounds::run(Runner::new(plan, folder, self.context.reborrow())).await?;

@@ -7,16 +7,16 @@ use paceline_catalog::{Fitted, Served};
 use paceline_protocol::{ApiError, Endpoint, Plan};
 
 use super::exchange::{self, FinishedCall};
-use super::job::{Attempt, Outbox};
+use super::inbound::{Attempt, Outbox};
 use super::recorder::Recorder;
 
 impl Attempt<'_> {
     pub(crate) async fn fit(&self) -> Result<(Arc<Served>, Fitted), ApiError> {
-        let job = self.job;
+        let inbound = self.inbound;
         let fitting = async {
-            let served = self.node.identify(&job.model).await?;
+            let served = self.node.identify(&inbound.model).await?;
             let fitted = served
-                .fit(&job.request, job.config().stream_upstream)
+                .fit(&inbound.request, inbound.config().stream_upstream)
                 .await?;
             Ok((served, fitted))
         };
@@ -26,14 +26,14 @@ impl Attempt<'_> {
                 self.node.name()
             ))
         };
-        let result = tokio::time::timeout(job.config().timeouts.first_token, fitting)
+        let result = tokio::time::timeout(inbound.config().timeouts.first_token, fitting)
             .await
             .unwrap_or_else(|_| Err(late()));
         match result {
             Ok((served, fitted)) => {
                 let first_try =
-                    (self.retry == 0 && !self.is_mirror).then(|| job.received.elapsed());
-                job.shared.metrics.fitted(&served, &fitted, first_try);
+                    (self.retry == 0 && !self.is_mirror).then(|| inbound.received.elapsed());
+                inbound.shared.metrics.fitted(&served, &fitted, first_try);
                 Ok((served, fitted))
             }
             Err(error) if error.kind.blames_backend() => Err(self.record_failure(error)),
@@ -48,7 +48,7 @@ impl Attempt<'_> {
         plan: &Plan,
         events: Option<&Outbox>,
     ) -> Result<Vec<FinishedCall>, ApiError> {
-        let request = &self.job.request;
+        let request = &self.inbound.request;
         let one = |number| async move {
             exchange::run(self, served, plan, number, events)
                 .await
@@ -62,7 +62,7 @@ impl Attempt<'_> {
         if plan.call_count() == 1 {
             return Ok(vec![one(0).await?]);
         }
-        let at_once = self.job.config().limits.batch_concurrency;
+        let at_once = self.inbound.config().limits.batch_concurrency;
         let at_once = self
             .node
             .backend

@@ -12,7 +12,7 @@ use pingora_core::protocols::http::v1::client::HttpSession;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
-use super::job::{Attempt, KEY_HEADERS, Outbox};
+use super::inbound::{Attempt, KEY_HEADERS, Outbox};
 use super::recorder::Recorder;
 use crate::budget::Reservation;
 use crate::client::{JSON, REQUEST_ID};
@@ -42,17 +42,17 @@ pub(crate) async fn run(
     number: usize,
     events: Option<&Outbox>,
 ) -> Result<FinishedCall, (usize, ApiError)> {
-    let job = attempt.job;
-    let call = block_in_place_if_large(job.body_size, || plan.call(number));
+    let inbound = attempt.inbound;
+    let call = block_in_place_if_large(inbound.body_size, || plan.call(number));
     let mut recorder = Recorder::open(attempt, Some(number).filter(|_| plan.call_count() > 1));
     let mut exchange = Exchange {
         attempt,
         call: &call,
         part: Part::new(&call),
-        reserved: job
+        reserved: inbound
             .shared
             .buffered_bytes
-            .reserve_up_to(job.config().limits.buffered_bytes),
+            .reserve_up_to(inbound.config().limits.buffered_bytes),
         // The first call's body stands in for the client's, which is counted already.
         body_bytes: if number > 0 { call.body.len() } else { 0 },
         events,
@@ -63,19 +63,21 @@ pub(crate) async fn run(
         let _assigned = (number > 0).then(|| attempt.node.assigned.one());
         exchange.reserved.resize(exchange.body_bytes)?;
         let queued = Instant::now();
-        let _slot = attempt.node.slot(job.config(), number > 0).await?;
+        let _slot = attempt.node.slot(inbound.config(), number > 0).await?;
         let reader = recorder.sending(&call, queued.elapsed());
         exchange.converse(served, reader).await?;
         reader.response_id().inspect(|id| {
-            job.shared
-                .stored_responses
-                .remember(id, &job.model, attempt.node.lasting_name())
+            inbound.shared.stored_responses.remember(
+                id,
+                &inbound.model,
+                attempt.node.lasting_name(),
+            )
         });
         if reader.usage().is_none() {
-            Box::pin(served.count_missing_usage(&job.request, &call, reader)).await;
+            Box::pin(served.count_missing_usage(&inbound.request, &call, reader)).await;
             reader
                 .usage()
-                .inspect(|_| job.shared.metrics.repaired(served, "usage"));
+                .inspect(|_| inbound.shared.metrics.repaired(served, "usage"));
         }
         exchange.part.set_usage(reader.usage().cloned());
         exchange.reserved.resize(exchange.part.buffered())
@@ -127,8 +129,8 @@ struct Exchange<'a> {
 
 impl Exchange<'_> {
     async fn converse(&mut self, served: &Served, reader: &mut Reader) -> Result<(), ApiError> {
-        let job = self.attempt.job;
-        let timeouts = &self.attempt.job.config().timeouts;
+        let inbound = self.attempt.inbound;
+        let timeouts = &self.attempt.inbound.config().timeouts;
         let deadline = pin!(sleep(timeouts.first_token));
         let mut reading = Reading::new(reader, timeouts, deadline);
         let health = &self.attempt.node.health;
@@ -142,7 +144,7 @@ impl Exchange<'_> {
         let noted = if status >= 400 {
             Some("retry-after")
         } else {
-            job.verbatim.as_ref().map(|_| "content-type")
+            inbound.verbatim.as_ref().map(|_| "content-type")
         };
         self.noted_header =
             noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
@@ -159,7 +161,7 @@ impl Exchange<'_> {
                 .read_body_ref()
                 .map(|read| read.inspect_err(|_| is_broken = true).ok()?);
             let sink = |event: Event| match self.events {
-                Some(outbox) => self.part.push(&job.reply, event, &mut outbox.lock()),
+                Some(outbox) => self.part.push(&inbound.reply, event, &mut outbox.lock()),
                 None => Ok(()),
             };
             goes_on = reading.next(read, sink).await?;
@@ -177,7 +179,7 @@ impl Exchange<'_> {
 
     fn account(&mut self, reader: &Reader) -> Result<(), ApiError> {
         self.attempt
-            .job
+            .inbound
             .config()
             .limits
             .reply()
@@ -189,7 +191,10 @@ impl Exchange<'_> {
     /// Sends the call, once, and reads the head of its reply.
     async fn send(&self, served: &Served) -> Result<HttpSession, ApiError> {
         let Attempt {
-            job, node, retry, ..
+            inbound,
+            node,
+            retry,
+            ..
         } = self.attempt;
         // The other kept connections of an engine that has restarted are as dead as the first.
         let kept = (*retry == 0).then(|| node.pool.take()).flatten();
@@ -200,13 +205,13 @@ impl Exchange<'_> {
             None => {
                 Box::pin(node.pool.connect(
                     &node.backend.link,
-                    &job.fleet.connector,
-                    job.config().timeouts.connect,
+                    &inbound.fleet.connector,
+                    inbound.config().timeouts.connect,
                 ))
                 .await?
             }
         };
-        let body = job
+        let body = inbound
             .verbatim
             .as_ref()
             .map_or([&self.call.body[..], &[], &[]], |verbatim| {
@@ -243,9 +248,9 @@ impl Exchange<'_> {
 
     /// Every value in it has been parsed as a URL or a header's value, so none can hold a line break.
     fn head(&self, length: usize) -> Vec<u8> {
-        let job = self.attempt.job;
+        let inbound = self.attempt.inbound;
         let backend = &self.attempt.node.backend;
-        let (method, path, content_type) = match &job.verbatim {
+        let (method, path, content_type) = match &inbound.verbatim {
             Some(verbatim) => (
                 verbatim.method.as_str(),
                 &*verbatim.path,
@@ -259,17 +264,17 @@ impl Exchange<'_> {
             "{method} {} HTTP/1.1\r\nhost: {}\r\ncontent-type: {content_type}\r\ncontent-length: {length}\r\n{REQUEST_ID}: {}\r\nvia: ",
             backend.link.path(path),
             backend.link.base().authority(),
-            job.request_id,
+            inbound.request_id,
         );
-        let hops = job.headers.iter().filter(|(name, _)| *name == "via");
+        let hops = inbound.headers.iter().filter(|(name, _)| *name == "via");
         let own = backend.link.headers();
         hops.for_each(|(_, earlier)| head.extend([earlier.as_bytes(), b", "].concat()));
-        let _ = write!(head, "1.1 {}\r\n", job.shared.name);
+        let _ = write!(head, "1.1 {}\r\n", inbound.shared.name);
         let may_pass = |name: &str| match KEY_HEADERS.contains(&name) {
             true => backend.config.forward_client_key,
             false => name != "via" && !own.contains_key(name),
         };
-        let carried = job
+        let carried = inbound
             .headers
             .iter()
             .filter(|(name, _)| may_pass(name))

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::job::{Attempt, Job};
+use super::inbound::{Attempt, Inbound};
 use crate::route::Status;
 
-pub(crate) fn copy(job: &Arc<Job>) {
-    let Some(model) = job
+pub(crate) fn copy(inbound: &Arc<Inbound>) {
+    let Some(model) = inbound
         .config()
         .models
-        .get(&job.model)
+        .get(&inbound.model)
         .filter(|model| !model.mirror.is_empty())
     else {
         return;
@@ -17,10 +17,11 @@ pub(crate) fn copy(job: &Arc<Job>) {
     if !rand::random_bool(model.mirror_share.unwrap_or(1.0)) {
         return;
     }
-    let shared = &job.shared;
-    let limits = &job.config().limits;
+    let shared = &inbound.shared;
+    let limits = &inbound.config().limits;
     let best = |name: &String| {
-        job.fleet
+        inbound
+            .fleet
             .named(name)
             .iter()
             .min_by_key(|node| (node.health.status() == Status::Down, node.assigned.used()))
@@ -36,28 +37,30 @@ pub(crate) fn copy(job: &Arc<Job>) {
         else {
             shared
                 .metrics
-                .mirror_dropped(node.name(), &job.model, "behind");
+                .mirror_dropped(node.name(), &inbound.model, "behind");
             continue;
         };
-        let job = job.clone();
+        let inbound = inbound.clone();
         let node = node.clone();
         let assigned = node.assigned.one();
         shared.spawn(async move {
             let _reserved = (place, assigned);
             let attempt = Attempt {
-                job: &job,
+                inbound: &inbound,
                 node: &node,
                 retry: 0,
                 is_mirror: true,
-                began: job.received,
+                began: inbound.received,
             };
             match attempt.fit().await {
                 // How it ends is in its records.
                 Ok((served, fitted)) => _ = attempt.run(&served, &fitted.plan, None).await,
-                Err(_) => job
-                    .shared
-                    .metrics
-                    .mirror_dropped(node.name(), &job.model, "unfit"),
+                Err(_) => {
+                    inbound
+                        .shared
+                        .metrics
+                        .mirror_dropped(node.name(), &inbound.model, "unfit")
+                }
             }
         });
     }

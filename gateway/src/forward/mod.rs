@@ -3,12 +3,12 @@
 mod calls;
 mod capture;
 mod exchange;
-mod job;
+mod inbound;
 mod mirror;
 mod recorder;
 mod retry;
 mod verbatim;
 
-pub(crate) use job::{CARRIED_HEADERS, Job, KEY_HEADERS, Shared};
+pub(crate) use inbound::{CARRIED_HEADERS, Inbound, KEY_HEADERS, Shared};
 pub(crate) use retry::answer;
 pub(crate) use verbatim::Verbatim;

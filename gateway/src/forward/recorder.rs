@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use paceline_protocol::{ApiError, Call, ErrorKind, Reader, Record};
 
-use super::job::Attempt;
+use super::inbound::Attempt;
 use crate::observe::Series;
 
 pub(crate) struct Recorder<'a> {
@@ -20,7 +20,7 @@ impl<'a> Recorder<'a> {
     /// `call` numbers the calls of a request that has several.
     pub(crate) fn open(attempt: &'a Attempt, call: Option<usize>) -> Self {
         let Attempt {
-            job,
+            inbound,
             node,
             retry,
             is_mirror,
@@ -34,21 +34,21 @@ impl<'a> Recorder<'a> {
         let id = suffixes
             .into_iter()
             .flatten()
-            .fold(job.id.clone(), |id, suffix| id + &suffix);
-        let started_at = job
+            .fold(inbound.id.clone(), |id, suffix| id + &suffix);
+        let started_at = inbound
             .received_at
-            .saturating_add(began - job.received)
-            .unwrap_or(job.received_at);
-        let mut record = Record::new(id, node.name(), &job.model, started_at);
-        record.request_id = Some(job.request_id.clone());
-        record.key = job.key.clone();
-        record.endpoint = Some(job.request.endpoint.path().into());
+            .saturating_add(began - inbound.received)
+            .unwrap_or(inbound.received_at);
+        let mut record = Record::new(id, node.name(), &inbound.model, started_at);
+        record.request_id = Some(inbound.request_id.clone());
+        record.key = inbound.key.clone();
+        record.endpoint = Some(inbound.request.endpoint.path().into());
         record.retry = (retry > 0).then_some(retry);
         record.mirror = is_mirror;
-        let series = job
+        let series = inbound
             .shared
             .metrics
-            .series(node.name(), &job.model, is_mirror);
+            .series(node.name(), &inbound.model, is_mirror);
         Self {
             attempt,
             series,
@@ -66,16 +66,16 @@ impl<'a> Recorder<'a> {
 
     /// The call has left the queue. The reader lives here so that a cancelled call keeps its times.
     pub(crate) fn sending(&mut self, call: &Call, queued: Duration) -> &mut Reader {
-        let job = self.attempt.job;
+        let inbound = self.attempt.inbound;
         self.series.in_flight.inc();
         self.series.queue.observe(queued.as_secs_f64());
         if let Some(record) = &mut self.record {
-            record.queue_ms = Some(Record::millis(job.received.elapsed()));
+            record.queue_ms = Some(Record::millis(inbound.received.elapsed()));
         }
         self.reader.insert(Reader::new(
             call,
             self.attempt.began,
-            job.config().limits.reply(),
+            inbound.config().limits.reply(),
         ))
     }
 
@@ -85,7 +85,10 @@ impl<'a> Recorder<'a> {
             return (None, None);
         };
         let Attempt {
-            job, node, began, ..
+            inbound,
+            node,
+            began,
+            ..
         } = self.attempt;
         record.e2e_ms = Some(Record::millis(began.elapsed()));
         if let Some(reader) = &mut self.reader {
@@ -117,25 +120,26 @@ impl<'a> Recorder<'a> {
                 if error.kind.blames_backend() {
                     node.health.request_failed(
                         node.name(),
-                        &job.config().health,
+                        &inbound.config().health,
                         record.error.as_deref().unwrap_or_default(),
                     );
-                } else if was_left_waiting && job.fleet.is_hung(node) {
+                } else if was_left_waiting && inbound.fleet.is_hung(node) {
                     node.health.request_failed(
                         node.name(),
-                        &job.config().health,
+                        &inbound.config().health,
                         "it answers nothing, while other backends do",
                     );
                 }
             }
         }
-        job.shared.metrics.count_for_key(&record);
+        inbound.shared.metrics.count_for_key(&record);
         self.series.observe(&record);
-        job.shared
+        inbound
+            .shared
             .request_log
             .write(|| serde_json::to_string(&record).unwrap_or_default());
         let counts = (record.prompt_tokens, record.output_tokens);
-        job.shared.metrics.remember(record);
+        inbound.shared.metrics.remember(record);
         counts
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use super::capture;
 use super::exchange::{FinishedCall, STALE_CONNECTION};
-use super::job::{Attempt, Job, Outbox};
+use super::inbound::{Attempt, Inbound, Outbox};
 use super::mirror;
 use crate::client::{Client, JSON};
 use crate::route::Route;
@@ -24,25 +24,25 @@ const TEMPLATE_HEADER: &str = "x-paceline-template";
 
 /// `body` is the client's, for the capture.
 pub(crate) async fn answer(
-    job: &Arc<Job>,
+    inbound: &Arc<Inbound>,
     body: Bytes,
     mut route: Route,
     client: &mut Client,
 ) -> Result<(), ApiError> {
-    let captured = &mut capture::begin(job, body);
+    let captured = &mut capture::begin(inbound, body);
     let mut retry = 0;
-    let mut is_mirrored = job.is_pinned || job.verbatim.is_some();
-    let mut node = job.fleet.pick(&mut route, &job.request)?;
+    let mut is_mirrored = inbound.is_pinned || inbound.verbatim.is_some();
+    let mut node = inbound.fleet.pick(&mut route, &inbound.request)?;
     let mut failure: Option<ApiError> = None;
     loop {
         let _assigned = node.assigned.one();
         let began = if failure.is_some() {
             Instant::now()
         } else {
-            job.received
+            inbound.received
         };
         let attempt = Attempt {
-            job,
+            inbound,
             node: &node,
             retry,
             is_mirror: false,
@@ -57,7 +57,7 @@ pub(crate) async fn answer(
             };
             describe_fit(client, &fitted);
             if !std::mem::replace(&mut is_mirrored, true) {
-                mirror::copy(job);
+                mirror::copy(inbound);
             }
             if let Some(captured) = captured {
                 captured.accepted_by(&served);
@@ -69,7 +69,7 @@ pub(crate) async fn answer(
                 if let Some(captured) = captured {
                     captured.completed(&calls);
                 }
-                finish(job, calls, client).await;
+                finish(inbound, calls, client).await;
                 return Ok(());
             }
             Err(error) => error,
@@ -78,9 +78,9 @@ pub(crate) async fn answer(
         let is_fault = error.kind == ErrorKind::Busy
             || (error.kind.blames_backend() && error.kind != ErrorKind::Timeout);
         let is_misfit = error.kind == ErrorKind::Unsupported
-            || (job.seeks_stored && error.kind == ErrorKind::Client);
+            || (inbound.seeks_stored && error.kind == ErrorKind::Client);
         let may_retry =
-            !client.has_events() && (is_misfit || (is_fault && retry < job.config().retries));
+            !client.has_events() && (is_misfit || (is_fault && retry < inbound.config().retries));
         let was_stale = error.code == STALE_CONNECTION && !error.from_engine;
         // If one backend was down and the next lacks a feature, the outage is the real cause.
         let error = failure
@@ -89,8 +89,9 @@ pub(crate) async fn answer(
             .unwrap_or(error);
         let Some(next) = may_retry
             .then(|| {
-                job.fleet
-                    .pick(&mut route, &job.request)
+                inbound
+                    .fleet
+                    .pick(&mut route, &inbound.request)
                     .ok()
                     .or(was_stale.then(|| node.clone()))
             })
@@ -100,9 +101,10 @@ pub(crate) async fn answer(
         };
         if is_fault {
             retry += 1;
-            job.shared
+            inbound
+                .shared
                 .metrics
-                .series(node.name(), &job.model, false)
+                .series(node.name(), &inbound.model, false)
                 .retries
                 .inc();
         }
@@ -134,11 +136,11 @@ async fn relay(
     let outbox = Outbox::default();
     let mut sending = String::new();
     let keep_alive = attempt
-        .job
+        .inbound
         .config()
         .timeouts
         .keep_alive
-        .filter(|_| attempt.job.request.stream);
+        .filter(|_| attempt.inbound.request.stream);
     let mut calls = pin!(attempt.run(served, plan, Some(&outbox)));
     loop {
         // Only polling the calls fills the outbox, so it needs no waker of its own.
@@ -168,14 +170,14 @@ async fn relay(
     }
 }
 
-async fn finish(job: &Job, mut calls: Vec<FinishedCall>, client: &mut Client) {
+async fn finish(inbound: &Inbound, mut calls: Vec<FinishedCall>, client: &mut Client) {
     let content_type = calls.first_mut().and_then(|call| call.content_type.take());
     let (parts, _reserved): (Vec<_>, Vec<_>) = calls
         .into_iter()
         .map(|call| (call.part, call.reserved))
         .unzip();
-    let ending = job.reply.finish(parts);
-    match job.request.stream {
+    let ending = inbound.reply.finish(parts);
+    match inbound.request.stream {
         true => client.end_stream(&ending).await,
         false => {
             client

@@ -11,7 +11,7 @@ use paceline_protocol::{ApiError, Endpoint, Object, Reply, Request};
 
 use crate::budget::Reservation;
 use crate::client::{Client, JSON};
-use crate::forward::{self, CARRIED_HEADERS, Job, KEY_HEADERS, Shared, Verbatim};
+use crate::forward::{self, CARRIED_HEADERS, Inbound, KEY_HEADERS, Shared, Verbatim};
 use crate::route::Fleet;
 
 const SMALL_BODY_BYTES: usize = 256 << 10;
@@ -148,7 +148,7 @@ async fn forward(
         .into_iter()
         .chain(KEY_HEADERS)
         .filter_map(|name| Some((name, client.head().headers.get(name)?.clone())));
-    let job = Arc::new(Job {
+    let inbound = Arc::new(Inbound {
         shared: shared.clone(),
         fleet: fleet.clone(),
         id: client.id.clone(),
@@ -171,9 +171,9 @@ async fn forward(
         body_size: body.len(),
         _body_bytes: body_bytes,
     });
-    match forward::answer(&job, body, route, client).await {
+    match forward::answer(&inbound, body, route, client).await {
         Err(error) if client.is_streaming() => {
-            client.end_stream(&job.reply.error_event(&error)).await;
+            client.end_stream(&inbound.reply.error_event(&error)).await;
             Ok(())
         }
         result => result,

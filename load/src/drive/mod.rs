@@ -1,15 +1,17 @@
 //! Puts engines under load, and writes down what happens.
 
-mod contender;
+mod client;
 mod failures;
-mod flight;
 mod lead_in;
+mod sender;
 
 mod order;
 mod pace;
 mod participation;
 mod plan;
 
+mod lookahead;
+mod measurement;
 mod progress;
 mod rounds;
 mod runner;
@@ -18,11 +20,9 @@ mod scrape;
 mod search;
 mod send;
 mod sharding;
-mod supply;
-mod trial;
 mod warm_up;
 
-pub use contender::{Contender, constraints, probe, probe_all};
+pub use client::{BackendClient, constraints, probe, probe_all};
 pub use plan::RunPlan;
 
 pub use progress::{Progress, Throughput, TurnStart};

@@ -1,4 +1,4 @@
-//! Runs a trial: releases each conversation when a user is free or it is due.
+//! Runs a measurement: releases each conversation when a user is free or it is due.
 //!
 //! One thread does that, and a task per conversation sends it, so no reply can hold up the schedule.
 //! The thread sleeps on the OS clock, which is finer than tokio's millisecond.
@@ -20,46 +20,49 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::flight::Flight;
 use super::lead_in::{FIRST_REQUESTS, LeadIn};
+use super::lookahead::{Lookahead, Ready};
+use super::measurement::{Finished, Halt, Measurement, Purpose};
 use super::schedule::{self, seconds};
 use super::scrape::Scraper;
-use super::supply::{Ready, Supply};
-use super::trial::{Finished, Halt, Purpose, Trial};
+use super::sender::ConversationSender;
 
 /// The longest that the releasing thread goes without looking for Ctrl-C.
 const NAP: Duration = Duration::from_millis(20);
 
-pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
-    let trial = Arc::new(trial);
-    let (counted, uncounted) = tokio::join!(Supply::counted(&trial), Supply::uncounted(&trial));
-    trial
+pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
+    let measurement = Arc::new(measurement);
+    let (counted, uncounted) = tokio::join!(
+        Lookahead::counted(&measurement),
+        Lookahead::uncounted(&measurement)
+    );
+    measurement
         .stop
         .run_until_cancelled(tokio::time::sleep(
-            trial.starts_in().saturating_sub(5 * NAP),
+            measurement.starts_in().saturating_sub(5 * NAP),
         ))
         .await;
     // Every shard would see the same engine.
-    let is_watched = trial.shard.index == 0 && trial.purpose == Purpose::Measure;
+    let is_watched = measurement.shard.index == 0 && measurement.purpose == Purpose::Measure;
     let scraper = if is_watched {
-        Scraper::start(&trial.contender.served.link).await
+        Scraper::start(&measurement.client.served.link).await
     } else {
         None
     };
-    trial
+    measurement
         .stop
-        .run_until_cancelled(tokio::time::sleep(trial.starts_in()))
+        .run_until_cancelled(tokio::time::sleep(measurement.starts_in()))
         .await;
 
-    let flight = Arc::new(Flight::begin(trial.clone()));
+    let sender = Arc::new(ConversationSender::begin(measurement.clone()));
     let tasks = TaskTracker::new();
     let over = CancellationToken::new();
-    let slots = trial
+    let slots = measurement
         .load
         .concurrency
-        .map_or(Semaphore::MAX_PERMITS, |all| trial.shard.streams(all));
+        .map_or(Semaphore::MAX_PERMITS, |all| measurement.shard.streams(all));
     let pacer = Pacer {
-        flight: flight.clone(),
+        sender: sender.clone(),
         tasks: tasks.clone(),
         slots: Arc::new(Semaphore::new(slots)),
         counted,
@@ -71,19 +74,19 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
         if let Err(halt) =
             released.unwrap_or_else(|panic| Err(BenchError::Failed(panic.to_string())))
         {
-            flight.stop(halt);
+            sender.stop(halt);
         }
-        flight.is_draining.cancel();
+        sender.is_draining.cancel();
         tasks.close();
         tasks.wait().await;
         over.cancel();
     };
     // An engine takes a while to notice a client that has left.
-    let is_alone = trial.shard == Shard::WHOLE && trial.spec.cancel == 0.0;
-    let our_peak = || is_alone.then(|| flight.peak_sequences.load(Relaxed));
+    let is_alone = measurement.shard == Shard::WHOLE && measurement.spec.cancel == 0.0;
+    let our_peak = || is_alone.then(|| sender.peak_sequences.load(Relaxed));
     let metering = async {
         if is_watched {
-            Readings::take(&trial.contender.backend, trial.process, &over).await
+            Readings::take(&measurement.client.backend, measurement.process, &over).await
         } else {
             Default::default()
         }
@@ -93,24 +96,26 @@ pub(super) async fn run(trial: Trial) -> Result<Finished, Halt> {
         metering,
         sending
     );
-    let window = *flight.window.lock();
-    match flight.halt.lock().take() {
+    let window = *sender.window.lock();
+    match sender.halt.lock().take() {
         Some(halt) => Err(halt),
-        None if trial.stop.is_cancelled() => Err(BenchError::Interrupted.into()),
+        None if measurement.stop.is_cancelled() => Err(BenchError::Interrupted.into()),
         None => Ok(Finished {
-            started_at: flight.started_at,
+            started_at: sender.started_at,
             engine,
             window,
-            resources: resources(&trial, &readings, window),
+            resources: resources(&measurement, &readings, window),
         }),
     }
 }
 
 /// Over the time that throughput is counted for.
-fn resources(trial: &Trial, readings: &Readings, window: Option<Window>) -> Resources {
+fn resources(measurement: &Measurement, readings: &Readings, window: Option<Window>) -> Resources {
     let usage = readings.usage(window.map(|window| window.start..window.end));
     Resources {
-        ready_s: trial.process.map(|engine| engine.ready_in.as_secs_f64()),
+        ready_s: measurement
+            .process
+            .map(|engine| engine.ready_in.as_secs_f64()),
         peak_memory_mib: usage.peak_memory_mib,
         cpu_cores: usage.cpu_cores,
         power_watts: usage.power_watts,
@@ -119,7 +124,7 @@ fn resources(trial: &Trial, readings: &Readings, window: Option<Window>) -> Reso
 
 #[derive(Clone, Copy, PartialEq)]
 enum Wave {
-    /// The uncounted conversations that open a trial.
+    /// The uncounted conversations that open a measurement.
     First,
     Counted,
     /// The other uncounted ones.
@@ -134,21 +139,21 @@ struct Tally {
 }
 
 struct Pacer {
-    flight: Arc<Flight>,
+    sender: Arc<ConversationSender>,
     tasks: TaskTracker,
     slots: Arc<Semaphore>,
-    counted: Supply,
-    uncounted: Supply,
+    counted: Lookahead,
+    uncounted: Lookahead,
     waves: Arc<Mutex<[Tally; 3]>>,
 }
 
 impl Pacer {
     fn release_all(mut self) -> Result<(), BenchError> {
-        let trial = self.flight.trial.clone();
-        let released = match (trial.load.rate, trial.load.replay) {
-            (Some(rate), _) => self.at_rate(&trial, rate),
+        let measurement = self.sender.measurement.clone();
+        let released = match (measurement.load.rate, measurement.load.replay) {
+            (Some(rate), _) => self.at_rate(&measurement, rate),
             (_, Some(speed)) => {
-                let times = (0..).map_while(|row| trial.workload.arrival(row));
+                let times = (0..).map_while(|row| measurement.workload.arrival(row));
                 self.on_schedule(
                     &mut times
                         .map(|at| seconds(at.as_secs_f64() / speed))
@@ -156,9 +161,9 @@ impl Pacer {
                     Duration::ZERO,
                 )
             }
-            _ => self.user_by_user(&trial),
+            _ => self.user_by_user(&measurement),
         };
-        // Being stopped is told by the trial's token.
+        // Being stopped is told by the measurement's token.
         released.or_else(|error| {
             if matches!(error, BenchError::Interrupted) {
                 Ok(())
@@ -168,10 +173,10 @@ impl Pacer {
         })
     }
 
-    fn user_by_user(&mut self, trial: &Trial) -> Result<(), BenchError> {
+    fn user_by_user(&mut self, measurement: &Measurement) -> Result<(), BenchError> {
         let mut slot = self.slot()?;
         if self.needs_company() {
-            for _ in 0..trial.own_users().unwrap_or(0) {
+            for _ in 0..measurement.own_users().unwrap_or(0) {
                 self.send_uncounted(Wave::First, None, slot)?;
                 slot = self.slot()?;
             }
@@ -183,7 +188,7 @@ impl Pacer {
         }
         let start = self.now();
         self.open_window(start, None);
-        while trial
+        while measurement
             .spec
             .duration
             .is_none_or(|duration| self.now() - start < duration)
@@ -204,15 +209,16 @@ impl Pacer {
         Ok(())
     }
 
-    fn at_rate(&mut self, trial: &Trial, rate: f64) -> Result<(), BenchError> {
-        let count = schedule::count(&trial.spec, rate, trial.conversations);
-        let arrivals =
-            |seed| schedule::arrivals(&trial.spec, rate, seed, count.unwrap_or(1)).enumerate();
+    fn at_rate(&mut self, measurement: &Measurement, rate: f64) -> Result<(), BenchError> {
+        let count = schedule::count(&measurement.spec, rate, measurement.conversations);
+        let arrivals = |seed| {
+            schedule::arrivals(&measurement.spec, rate, seed, count.unwrap_or(1)).enumerate()
+        };
         let mut start = Duration::ZERO;
         let mut lead_in = LeadIn::default();
         // Shards decide at the same arrivals, so that theirs go on interleaving.
-        let shards = trial.shard.count.get() as usize;
-        for (seq, due) in arrivals(trial.seeds.prompts.with("lead-in", 0)) {
+        let shards = measurement.shard.count.get() as usize;
+        for (seq, due) in arrivals(measurement.seeds.prompts.with("lead-in", 0)) {
             if seq % shards == 0 {
                 self.sleep_until(due)?;
                 let first = self.tally(Wave::First);
@@ -227,7 +233,7 @@ impl Pacer {
                     break;
                 }
             }
-            if seq % shards == trial.shard.index as usize {
+            if seq % shards == measurement.shard.index as usize {
                 self.sleep_until(due)?;
                 let wave = if ((seq / shards) as u64) < FIRST_REQUESTS {
                     Wave::First
@@ -240,9 +246,9 @@ impl Pacer {
 
         let length = count
             .map(|count| seconds(count as f64 / rate))
-            .or(trial.spec.duration);
+            .or(measurement.spec.duration);
         self.open_window(start, length.map(|length| start + length));
-        let mut arrivals = arrivals(trial.seeds.prompts);
+        let mut arrivals = arrivals(measurement.seeds.prompts);
         self.on_schedule(
             &mut arrivals
                 .by_ref()
@@ -250,9 +256,11 @@ impl Pacer {
             start,
         )?;
 
-        // Behind a queue that grows, more would only lengthen the wait for the next turn.
-        let most = self.flight.peak_sequences.load(Relaxed) * 3 / 2 + 4;
-        for (_, due) in arrivals.filter(|&(seq, _)| trial.shard.sends(seq as u64, trial.load)) {
+        // Behind a queue that grows, more would only lengthen the wait for the next measurement.
+        let most = self.sender.peak_sequences.load(Relaxed) * 3 / 2 + 4;
+        for (_, due) in
+            arrivals.filter(|&(seq, _)| measurement.shard.sends(seq as u64, measurement.load))
+        {
             while self.is_holding(start) && self.now() < start + due {
                 self.sleep_until((start + due).min(self.now() + NAP))?;
             }
@@ -271,10 +279,16 @@ impl Pacer {
         times: &mut dyn Iterator<Item = (usize, Duration)>,
         start: Duration,
     ) -> Result<(), BenchError> {
-        let trial = self.flight.trial.clone();
-        let in_time =
-            times.take_while(|&(_, due)| trial.spec.duration.is_none_or(|duration| due < duration));
-        for (_, due) in in_time.filter(|&(seq, _)| trial.shard.sends(seq as u64, trial.load)) {
+        let measurement = self.sender.measurement.clone();
+        let in_time = times.take_while(|&(_, due)| {
+            measurement
+                .spec
+                .duration
+                .is_none_or(|duration| due < duration)
+        });
+        for (_, due) in
+            in_time.filter(|&(seq, _)| measurement.shard.sends(seq as u64, measurement.load))
+        {
             let Some(ready) = self.counted.next()? else {
                 break;
             };
@@ -286,25 +300,25 @@ impl Pacer {
 
     /// Whether uncounted requests are wanted. They would only prolong a backend's failure.
     fn needs_company(&self) -> bool {
-        self.flight.trial.is_steady() && !self.flight.trial.streak.lock().is_stuck()
+        self.sender.measurement.is_steady() && !self.sender.measurement.streak.lock().is_stuck()
     }
 
     /// Whether the load must still be kept up. A shard cannot see the others end, so it stays longer.
     fn is_holding(&self, start: Duration) -> bool {
         let counted = self.tally(Wave::Counted);
         let for_other_shards = counted.longest + counted.last_end.saturating_sub(start) / 10;
-        let is_shard = self.flight.trial.shard != Shard::WHOLE;
+        let is_shard = self.sender.measurement.shard != Shard::WHOLE;
         self.needs_company()
             && (counted.out > 0 || (is_shard && self.now() < counted.last_end + for_other_shards))
     }
 
     fn open_window(&self, start: Duration, end: Option<Duration>) {
-        let end = end.map_or(Timestamp::MAX, |end| self.flight.timestamp(end.max(start)));
+        let end = end.map_or(Timestamp::MAX, |end| self.sender.timestamp(end.max(start)));
         let window = Window {
-            start: self.flight.timestamp(start),
+            start: self.sender.timestamp(start),
             end,
         };
-        *self.flight.window.lock() = self.flight.trial.is_steady().then_some(window);
+        *self.sender.window.lock() = self.sender.measurement.is_steady().then_some(window);
     }
 
     fn send_uncounted(
@@ -319,14 +333,14 @@ impl Pacer {
     }
 
     fn send(&self, ready: Ready, wave: Wave, due: Option<Duration>, slot: OwnedSemaphorePermit) {
-        let flight = self.flight.clone();
+        let sender = self.sender.clone();
         let waves = self.waves.clone();
         let sent = self.now();
         waves.lock()[wave as usize].out += 1;
         self.tasks.spawn(async move {
-            flight.converse(&ready, due).await;
+            sender.converse(&ready, due).await;
             let end = || {
-                let now = flight.origin.elapsed();
+                let now = sender.origin.elapsed();
                 let tally = &mut waves.lock()[wave as usize];
                 *tally = Tally {
                     out: tally.out - 1,
@@ -337,7 +351,7 @@ impl Pacer {
             // The first wave is over when its users have been spread over their pauses too.
             (wave != Wave::First).then(end);
             if !ready.rest.is_zero() {
-                flight
+                sender
                     .is_draining
                     .run_until_cancelled(tokio::time::sleep(ready.rest))
                     .await;
@@ -349,14 +363,14 @@ impl Pacer {
     }
 
     fn slot(&self) -> Result<OwnedSemaphorePermit, BenchError> {
-        let stop = &self.flight.trial.stop;
+        let stop = &self.sender.measurement.stop;
         let acquiring = self.slots.clone().acquire_owned();
         let slot = Handle::current().block_on(stop.run_until_cancelled(acquiring));
         slot.and_then(Result::ok).ok_or(BenchError::Interrupted)
     }
 
     fn sleep_until(&self, due: Duration) -> Result<(), BenchError> {
-        while !self.flight.trial.stop.is_cancelled() {
+        while !self.sender.measurement.stop.is_cancelled() {
             let Some(wait) = due.checked_sub(self.now()) else {
                 return Ok(());
             };
@@ -366,7 +380,7 @@ impl Pacer {
     }
 
     fn now(&self) -> Duration {
-        self.flight.origin.elapsed()
+        self.sender.origin.elapsed()
     }
 
     fn tally(&self, wave: Wave) -> Tally {

@@ -1,4 +1,4 @@
-//! The loads at which a backend still gets turns, after what has gone wrong with it.
+//! The loads at which a backend is still measured, after what has gone wrong with it.
 
 use paceline_run::profile::Step;
 
@@ -18,11 +18,11 @@ pub(super) struct Participation {
     abandoned: Vec<Step>,
     /// The widest so far.
     given_up: Option<GiveUp>,
-    last_turn_was_abandoned: bool,
+    last_measurement_was_abandoned: bool,
 }
 
 impl Participation {
-    pub(super) fn has_turn_at(&self, load: Step) -> bool {
+    pub(super) fn takes_part_at(&self, load: Step) -> bool {
         let is_open = match self.given_up {
             None | Some(GiveUp::ThisLoad) => true,
             Some(GiveUp::UntriedLoads) => self.completed.contains(&load),
@@ -35,12 +35,12 @@ impl Participation {
         self.given_up.is_some()
     }
 
-    pub(super) fn last_turn_was_abandoned(&self) -> bool {
-        self.last_turn_was_abandoned
+    pub(super) fn last_measurement_was_abandoned(&self) -> bool {
+        self.last_measurement_was_abandoned
     }
 
     pub(super) fn complete(&mut self, load: Step) {
-        self.last_turn_was_abandoned = false;
+        self.last_measurement_was_abandoned = false;
         if !self.completed.contains(&load) {
             self.completed.push(load);
         }
@@ -48,7 +48,7 @@ impl Participation {
 
     pub(super) fn give_up(&mut self, load: Step, extent: GiveUp) {
         self.abandoned.push(load);
-        self.last_turn_was_abandoned = true;
+        self.last_measurement_was_abandoned = true;
         if self.given_up.is_none() || extent != GiveUp::ThisLoad {
             self.given_up = Some(extent);
         }
@@ -70,13 +70,13 @@ mod tests {
 
         participation.give_up(loads[1], GiveUp::ThisLoad);
         assert_eq!(
-            loads.map(|load| participation.has_turn_at(load)),
+            loads.map(|load| participation.takes_part_at(load)),
             [true, false, true, true]
         );
 
         participation.give_up(loads[2], GiveUp::UntriedLoads);
         assert_eq!(
-            loads.map(|load| participation.has_turn_at(load)),
+            loads.map(|load| participation.takes_part_at(load)),
             [true, false, false, false]
         );
     }

@@ -9,14 +9,14 @@ use paceline_run::store::{AnswerLine, Folder};
 use paceline_workload::Workload;
 
 use super::Sharding;
-use super::contender::Contender;
+use super::client::BackendClient;
 use crate::fidelity::{AnswerCheck, Question, Scope};
 
 #[derive(Clone)]
 pub struct RunPlan {
     pub profile: Profile,
     pub sharding: Sharding,
-    pub contenders: Vec<Arc<Contender>>,
+    pub clients: Vec<Arc<BackendClient>>,
     pub workload: Arc<Workload>,
     pub config: Arc<Config>,
 }
@@ -24,10 +24,10 @@ pub struct RunPlan {
 impl RunPlan {
     /// Whether any backend has a `command`.
     pub(super) fn starts_engines(&self) -> bool {
-        self.contenders.iter().any(|backend| backend.has_command())
+        self.clients.iter().any(|backend| backend.has_command())
     }
 
-    /// Whether turns begin at fixed times, so that shards stay in step.
+    /// Whether measurements begin at fixed times, so that shards stay in step.
     pub(super) fn has_timetable(&self) -> bool {
         self.sharding.start_of(0).is_some()
     }
@@ -44,16 +44,16 @@ impl RunPlan {
             return None;
         }
 
-        let takes_only_chat = |backend: &Arc<Contender>| backend.form() == PromptForm::Chat;
+        let takes_only_chat = |backend: &Arc<BackendClient>| backend.form() == PromptForm::Chat;
         let scope = Scope {
             questions: Question::built_in(),
             positions: if endpoint.generates() { positions } else { 0 },
-            has_chat: endpoint == Endpoint::Chat || self.contenders.iter().any(takes_only_chat),
+            has_chat: endpoint == Endpoint::Chat || self.clients.iter().any(takes_only_chat),
             long_context: None,
             is_thorough: false,
             has_embeddings: !endpoint.generates(),
         };
-        let vocabulary = self.contenders[0].served.known_details().vocabulary;
+        let vocabulary = self.clients[0].served.known_details().vocabulary;
         let mut check = AnswerCheck::new(scope, folder.clone());
         check.remember(earlier, vocabulary);
         Some(check)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use paceline_protocol::{Load, Record};
 
-/// Hears of a run as it goes.
+/// Hears of a run as it goes. A "turn" here is one measurement: one backend at one load in one round.
 pub trait Progress: Send + Sync {
     fn turn_started(&self, turn: &TurnStart);
     /// For counted requests only.

@@ -1,4 +1,4 @@
-//! Decides which turns a run has: the rounds of its sweep, or those of its search.
+//! Decides which measurements a run has: the rounds of its sweep, or those of its search.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use paceline_analysis::{Run, rounds_needed};
 use paceline_run::BenchError;
 use paceline_run::profile::{Profile, SearchRange, Shape, Step, users};
 
-use super::order::{Grouping, turns_of_round};
-use super::runner::{Runner, Turn};
+use super::order::{Grouping, measurements_of_round};
+use super::runner::{Planned, Runner};
 use super::search::Search;
 
 /// A backend, by its position in the plan, at a load.
@@ -20,7 +20,7 @@ pub struct Rounds<'a> {
 }
 
 impl<'a> Rounds<'a> {
-    /// Takes all the turns of the runner's plan.
+    /// Takes all the measurements of the runner's plan.
     pub async fn run(runner: Runner<'a>) -> Result<(), BenchError> {
         let spec = runner.plan.profile.load.clone();
         let mut rounds = Self {
@@ -43,16 +43,16 @@ impl<'a> Rounds<'a> {
     }
 
     fn all_backends(&self) -> Vec<usize> {
-        (0..self.runner.plan.contenders.len()).collect()
+        (0..self.runner.plan.clients.len()).collect()
     }
 
-    /// A timetable leaves no room for a warm-up between turns.
+    /// A timetable leaves no room for a warm-up between measurements.
     async fn warm_up_ahead(&mut self) -> Result<(), BenchError> {
         let Some(heaviest) = self.loads.iter().copied().max_by_key(users) else {
             return Ok(());
         };
         for backend in self.all_backends() {
-            if !self.runner.plan.contenders[backend].has_command() {
+            if !self.runner.plan.clients[backend].has_command() {
                 self.runner.warm_up(backend, heaviest).await?;
             }
         }
@@ -66,12 +66,13 @@ impl<'a> Rounds<'a> {
         first_round: u32,
     ) -> Result<(), BenchError> {
         let Profile {
-            rounds: planned,
+            rounds: planned_rounds,
             max_rounds,
             precision,
             ..
         } = self.runner.plan.profile;
-        self.take_rounds(placements, first_round..planned).await?;
+        self.take_rounds(placements, first_round..planned_rounds)
+            .await?;
 
         let Some(precision) = precision else {
             return Ok(());
@@ -79,7 +80,7 @@ impl<'a> Rounds<'a> {
         let run = Run::read(&self.runner.folder.path)?;
         let needed = |&(_, load): &Placement| rounds_needed(&run, load, precision).min(max_rounds);
         let mut open = placements.to_vec();
-        let mut done = planned;
+        let mut done = planned_rounds;
         loop {
             open.retain(|placement| needed(placement) > done);
             let Some(until) = open.iter().map(needed).min() else {
@@ -100,25 +101,25 @@ impl<'a> Rounds<'a> {
         } else {
             Grouping::ByLoad
         };
-        let mut turns_left = rounds.len() * placements.len();
+        let mut measurements_left = rounds.len() * placements.len();
         for round in rounds.clone() {
             if !placements
                 .iter()
-                .any(|&(backend, load)| self.runner.has_turn_at(backend, load))
+                .any(|&(backend, load)| self.runner.takes_part_at(backend, load))
             {
                 break;
             }
-            for (backend, load) in turns_of_round(round, placements, grouping) {
-                turns_left -= 1;
-                let turn = Turn {
+            for (backend, load) in measurements_of_round(round, placements, grouping) {
+                measurements_left -= 1;
+                let planned = Planned {
                     backend,
                     load,
                     load_number: self.number_of(load),
                     round,
                     planned_rounds: rounds.end,
-                    turns_left,
+                    measurements_left,
                 };
-                self.runner.take(turn).await?;
+                self.runner.take(planned).await?;
             }
         }
         Ok(())
@@ -166,7 +167,7 @@ impl<'a> Rounds<'a> {
     fn tell(&self, search: &mut Search, measured: &[Placement]) -> Result<(), BenchError> {
         let run = Run::read(&self.runner.folder.path)?;
         for &(backend, load) in measured {
-            let name = self.runner.plan.contenders[backend].name();
+            let name = self.runner.plan.clients[backend].name();
             search.note(backend, load.size(), run.meets_slo(name, load));
         }
         Ok(())

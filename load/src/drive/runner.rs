@@ -1,4 +1,4 @@
-//! Gives one backend one turn: starts its engine, warms it up, measures it, and writes that down.
+//! Takes one measurement: starts the engine, warms it up, puts it under load, and writes that down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,18 +10,18 @@ use paceline_run::BenchError;
 use paceline_run::metric::Count;
 use paceline_run::profile::{LoadSpec, Step, users};
 use paceline_run::store::{
-    EngineStart, FORMAT, FinishedTurn, Folder, INCIDENTS, Incident, IncidentKind, REQUESTS, Shard,
-    StoredRun, TURNS, UNCOUNTED, Window,
+    EngineStart, FORMAT, FinishedMeasurement, Folder, INCIDENTS, Incident, IncidentKind,
+    MEASUREMENTS, REQUESTS, Shard, StoredRun, UNCOUNTED, Window,
 };
 use paceline_workload::{RoundSeeds, Seed};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::failures::FailureStreak;
+use super::measurement::{Finished, Halt, Measurement, Purpose, Sink};
 use super::participation::{GiveUp, Participation};
 use super::plan::RunPlan;
 use super::progress::{Progress, Throughput, TurnStart};
-use super::trial::{Finished, Halt, Purpose, Sink, Trial};
 use super::{pace, warm_up};
 use crate::fidelity::AnswerCheck;
 
@@ -42,9 +42,9 @@ impl Context<'_> {
     }
 }
 
-/// One backend at one load in one round.
+/// A measurement that is to be taken: one backend at one load in one round.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct Planned {
     /// Its position in the plan.
     pub(super) backend: usize,
     pub(super) load: Step,
@@ -52,7 +52,7 @@ pub(super) struct Turn {
     pub(super) load_number: usize,
     pub(super) round: u32,
     pub(super) planned_rounds: u32,
-    pub(super) turns_left: usize,
+    pub(super) measurements_left: usize,
 }
 
 #[derive(Default)]
@@ -72,12 +72,12 @@ pub struct Runner<'a> {
     context: Context<'a>,
     answer_check: Option<AnswerCheck>,
     /// Before the run was resumed.
-    finished_earlier: Vec<FinishedTurn>,
+    finished_earlier: Vec<FinishedMeasurement>,
     /// Makes cache salts that no other run has.
     fresh_seed: Seed,
     backends: Vec<BackendState>,
     /// Skipped ones too, since this is the place in a timetable.
-    turns_passed: u64,
+    measurements_passed: u64,
 }
 
 impl<'a> Runner<'a> {
@@ -89,7 +89,7 @@ impl<'a> Runner<'a> {
         };
         Self {
             backends: plan
-                .contenders
+                .clients
                 .iter()
                 .map(|_| BackendState::default())
                 .collect(),
@@ -99,19 +99,19 @@ impl<'a> Runner<'a> {
             answer_check: None,
             finished_earlier: Vec::new(),
             fresh_seed,
-            turns_passed: 0,
+            measurements_passed: 0,
         }
     }
 
     /// Repeats nothing that an interrupted run has finished.
     pub fn resuming(mut self, earlier: StoredRun) -> Self {
-        for (state, contender) in self.backends.iter_mut().zip(&self.plan.contenders) {
+        for (state, client) in self.backends.iter_mut().zip(&self.plan.clients) {
             state.has_answered = earlier
                 .answers
                 .iter()
-                .any(|line| line.backend == contender.name());
+                .any(|line| line.backend == client.name());
         }
-        self.finished_earlier = earlier.turns;
+        self.finished_earlier = earlier.measurements;
         self
     }
 
@@ -121,38 +121,40 @@ impl<'a> Runner<'a> {
         self
     }
 
-    pub(super) fn has_turn_at(&self, backend: usize, load: Step) -> bool {
-        self.backends[backend].participation.has_turn_at(load)
+    pub(super) fn takes_part_at(&self, backend: usize, load: Step) -> bool {
+        self.backends[backend].participation.takes_part_at(load)
     }
 
-    /// Takes the turn, unless it was finished earlier or its backend was given up on.
-    pub(super) async fn take(&mut self, turn: Turn) -> Result<(), BenchError> {
-        if self.was_finished_earlier(turn) {
-            self.backends[turn.backend]
+    /// Takes the measurement, unless it was finished earlier or its backend was given up on.
+    pub(super) async fn take(&mut self, planned: Planned) -> Result<(), BenchError> {
+        if self.was_finished_earlier(planned) {
+            self.backends[planned.backend]
                 .participation
-                .complete(turn.load);
-        } else if self.has_turn_at(turn.backend, turn.load) {
-            self.start_and_measure(turn).await?;
+                .complete(planned.load);
+        } else if self.takes_part_at(planned.backend, planned.load) {
+            self.start_and_measure(planned).await?;
         }
-        self.turns_passed += 1;
+        self.measurements_passed += 1;
         Ok(())
     }
 
-    fn was_finished_earlier(&self, turn: Turn) -> bool {
-        let name = self.plan.contenders[turn.backend].name();
+    fn was_finished_earlier(&self, planned: Planned) -> bool {
+        let name = self.plan.clients[planned.backend].name();
         self.finished_earlier.iter().any(|finished| {
-            finished.backend == name && finished.load == turn.load && finished.round == turn.round
+            finished.backend == name
+                && finished.load == planned.load
+                && finished.round == planned.round
         })
     }
 
-    async fn start_and_measure(&mut self, turn: Turn) -> Result<(), BenchError> {
-        let Turn { backend, load, .. } = turn;
-        let contender = self.plan.contenders[backend].clone();
+    async fn start_and_measure(&mut self, planned: Planned) -> Result<(), BenchError> {
+        let Planned { backend, load, .. } = planned;
+        let client = self.plan.clients[backend].clone();
 
         let starting = self
             .context
             .supervisor
-            .fresh_for(&contender.backend, load.to_string());
+            .fresh_for(&client.backend, load.to_string());
         let started = self.context.stop.run_until_cancelled(starting).await;
         match started.ok_or(BenchError::Interrupted)? {
             Err(cause) => {
@@ -163,15 +165,15 @@ impl<'a> Runner<'a> {
         }
 
         // A lone backend's answers are only saved for a gate, which has no use for a single round.
-        let needs_answers = self.backends.len() > 1 || turn.round > 0;
+        let needs_answers = self.backends.len() > 1 || planned.round > 0;
         if needs_answers && !self.plan.has_timetable() {
             self.ask_for_answers(backend).await?;
         }
         self.warm_up(backend, load).await?;
 
-        let keeps_failing = match self.measure(turn).await {
+        let keeps_failing = match self.measure(planned).await {
             Ok(finished) => {
-                self.record(turn, &finished)?;
+                self.record(planned, &finished)?;
                 false
             }
             Err(Halt::BackendFailing) => true,
@@ -182,36 +184,36 @@ impl<'a> Runner<'a> {
             .await
     }
 
-    async fn measure(&self, turn: Turn) -> Result<Finished, Halt> {
+    async fn measure(&self, planned: Planned) -> Result<Finished, Halt> {
         let flow = Arc::new(Mutex::new(Flow::default()));
-        let mut trial = self.trial(turn.backend, turn.load);
-        trial.sink = self.recording_sink(flow.clone());
-        trial.round = turn.round;
-        trial.starts_at = self.plan.sharding.start_of(self.turns_passed);
+        let mut measurement = self.measurement(planned.backend, planned.load);
+        measurement.sink = self.recording_sink(flow.clone());
+        measurement.round = planned.round;
+        measurement.starts_at = self.plan.sharding.start_of(self.measurements_passed);
 
         let of_round = |seed: Seed| {
-            let of_load = seed.with("step", turn.load_number as u64);
-            of_load.with("round", turn.round.into())
+            let of_load = seed.with("step", planned.load_number as u64);
+            of_load.with("round", planned.round.into())
         };
-        trial.seeds = RoundSeeds {
-            prompts: of_round(trial.seeds.prompts),
+        measurement.seeds = RoundSeeds {
+            prompts: of_round(measurement.seeds.prompts),
             fresh: of_round(self.fresh_seed),
-            stretch: turn.round.into(),
+            stretch: planned.round.into(),
         };
 
         let progress = &self.context.progress;
         progress.turn_started(&TurnStart {
-            backend: trial.contender.name().to_owned(),
-            load: turn.load.load(),
-            step: turn.load.to_string(),
-            round: turn.round + 1,
-            rounds: turn.planned_rounds,
-            conversations: trial.conversations,
-            duration: trial.spec.duration,
-            starts_in: trial.starts_in(),
-            turns_left: turn.turns_left,
+            backend: measurement.client.name().to_owned(),
+            load: planned.load.load(),
+            step: planned.load.to_string(),
+            round: planned.round + 1,
+            rounds: planned.planned_rounds,
+            conversations: measurement.conversations,
+            duration: measurement.spec.duration,
+            starts_in: measurement.starts_in(),
+            turns_left: planned.measurements_left,
         });
-        let result = pace::run(trial).await;
+        let result = pace::run(measurement).await;
         if let Ok(finished) = &result {
             progress.turn_measured(&throughput(*flow.lock(), finished.window));
         }
@@ -234,12 +236,12 @@ impl<'a> Runner<'a> {
         })
     }
 
-    fn record(&self, turn: Turn, finished: &Finished) -> Result<(), BenchError> {
-        let line = FinishedTurn {
+    fn record(&self, planned: Planned, finished: &Finished) -> Result<(), BenchError> {
+        let line = FinishedMeasurement {
             format: FORMAT,
-            backend: self.plan.contenders[turn.backend].name().to_owned(),
-            load: turn.load,
-            round: turn.round,
+            backend: self.plan.clients[planned.backend].name().to_owned(),
+            load: planned.load,
+            round: planned.round,
             started_at: finished.started_at,
             engine_start: self
                 .context
@@ -250,11 +252,11 @@ impl<'a> Runner<'a> {
             window: finished.window,
             resources: finished.resources,
         };
-        self.folder.append(TURNS, &line)
+        self.folder.append(MEASUREMENTS, &line)
     }
 
     fn note_refused_fields(&mut self, backend: usize, load: Step) -> Result<(), BenchError> {
-        let omitted = self.plan.contenders[backend].served.omitted_fields();
+        let omitted = self.plan.clients[backend].served.omitted_fields();
         if omitted.len() <= self.backends[backend].refused_fields {
             return Ok(());
         }
@@ -264,34 +266,34 @@ impl<'a> Runner<'a> {
         self.note(IncidentKind::RefusedFields, backend, load, &what)
     }
 
-    /// Once for each backend. The baseline has the first turn of all, so its answers are there for the others.
+    /// Once for each backend. The baseline is measured first of all, so its answers are there for the others.
     async fn ask_for_answers(&mut self, backend: usize) -> Result<(), BenchError> {
         let has_answered = std::mem::replace(&mut self.backends[backend].has_answered, true);
         let Some(answer_check) = self.answer_check.as_mut().filter(|_| !has_answered) else {
             return Ok(());
         };
-        let contender = &self.plan.contenders[backend];
-        let client = contender.greedy_client(&self.plan.config);
+        let client = &self.plan.clients[backend];
+        let greedy = client.greedy_client(&self.plan.config);
         let asking = async {
             if backend == 0 {
-                let tokenizer = contender.tokenizer(&self.plan.contenders);
-                answer_check.ask_baseline(&client, tokenizer).await
+                let tokenizer = client.tokenizer(&self.plan.clients);
+                answer_check.ask_baseline(&greedy, tokenizer).await
             } else {
-                answer_check.ask_other(&client).await
+                answer_check.ask_other(&greedy).await
             }
         };
         let asked = self.context.stop.run_until_cancelled(asking).await;
         asked.ok_or(BenchError::Interrupted)?
     }
 
-    /// For a timetable, which has room for them only when every shard's last turn is over, and for a
+    /// For a timetable, which has room for them only when every shard's last measurement is over, and for a
     /// gate on a single round.
     pub(super) async fn ask_for_answers_at_the_end(&mut self) -> Result<(), BenchError> {
         let are_left_for_the_end = self.plan.has_timetable() || self.plan.profile.gate.is_some();
         if self.answer_check.is_none() || !are_left_for_the_end {
             return Ok(());
         }
-        if let Some(end) = self.plan.sharding.start_of(self.turns_passed) {
+        if let Some(end) = self.plan.sharding.start_of(self.measurements_passed) {
             let wait = end.duration_since(jiff::Timestamp::now());
             let waiting = tokio::time::sleep(wait.try_into().unwrap_or_default());
             self.context.stop.run_until_cancelled(waiting).await;
@@ -304,7 +306,7 @@ impl<'a> Runner<'a> {
             let starting = self
                 .context
                 .supervisor
-                .switch_to(&self.plan.contenders[backend].backend);
+                .switch_to(&self.plan.clients[backend].backend);
             let started = self.context.stop.run_until_cancelled(starting).await;
             started.ok_or(BenchError::Interrupted)??;
             self.ask_for_answers(backend).await?;
@@ -312,7 +314,7 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// After a turn that ended in failures, finds out whether the engine is still there.
+    /// After a measurement that ended in failures, finds out whether the engine is still there.
     async fn check_after_failures(
         &mut self,
         backend: usize,
@@ -325,13 +327,13 @@ impl<'a> Runner<'a> {
             return Ok(());
         }
         let cause = state.streak.lock().cause();
-        let extent = if state.participation.last_turn_was_abandoned() {
+        let extent = if state.participation.last_measurement_was_abandoned() {
             GiveUp::UntriedLoads
         } else {
             GiveUp::ThisLoad
         };
 
-        let health = self.plan.contenders[backend].backend.check_health().await;
+        let health = self.plan.clients[backend].backend.check_health().await;
         if let Some(death) = self.context.supervisor.death().await {
             // The next round starts it again, for the loads that it survived.
             self.backends[backend].streak = Arc::default();
@@ -369,7 +371,7 @@ impl<'a> Runner<'a> {
         load: Step,
         what: &str,
     ) -> Result<(), BenchError> {
-        let backend = self.plan.contenders[backend].name().to_owned();
+        let backend = self.plan.clients[backend].name().to_owned();
         let message = format!("`{backend}` {what}");
         tracing::warn!("{message}");
         let incident = Incident {
@@ -413,39 +415,39 @@ impl<'a> Runner<'a> {
         }
     }
 
-    fn warm_up_batch(&self, backend: usize, load: Step, number: u64) -> Trial {
-        let trial = self.trial(backend, load);
+    fn warm_up_batch(&self, backend: usize, load: Step, number: u64) -> Measurement {
+        let measurement = self.measurement(backend, load);
         let own = |seed: Seed| {
-            let of_turn = seed.with("warm-up", self.turns_passed);
-            of_turn.with("shard", trial.shard.index.into())
+            let of_measurement = seed.with("warm-up", self.measurements_passed);
+            of_measurement.with("shard", measurement.shard.index.into())
         };
         let seeds = RoundSeeds {
-            prompts: own(trial.seeds.prompts),
+            prompts: own(measurement.seeds.prompts),
             fresh: own(self.fresh_seed).with("batch", number),
             stretch: 0,
         };
-        Trial {
+        Measurement {
             seeds,
             shard: Shard::WHOLE,
             spec: LoadSpec::default(),
             rest: Duration::ZERO,
-            ..trial
+            ..measurement
         }
     }
 
-    fn trial(&self, backend: usize, load: Step) -> Trial {
+    fn measurement(&self, backend: usize, load: Step) -> Measurement {
         let RunPlan {
             profile,
             sharding,
-            contenders,
+            clients,
             workload,
             config,
         } = &self.plan;
         let whole_file = workload
             .row_count()
             .filter(|_| profile.load.duration.is_none());
-        Trial {
-            contender: contenders[backend].clone(),
+        Measurement {
+            client: clients[backend].clone(),
             workload: workload.clone(),
             config: config.clone(),
             spec: profile.load.clone(),
@@ -466,7 +468,7 @@ impl<'a> Runner<'a> {
                 Duration::ZERO
             },
             process: self.context.supervisor.current(),
-            label: format!("t{}", self.turns_passed),
+            label: format!("t{}", self.measurements_passed),
             sink: Arc::new(|_, _, _| Ok(())),
             streak: self.backends[backend].streak.clone(),
             stop: self.context.stop.child_token(),

@@ -1,4 +1,4 @@
-//! What an engine's own `/metrics` showed while it had its turn.
+//! What an engine's own `/metrics` showed while it was measured.
 
 use std::time::Duration;
 
@@ -32,8 +32,8 @@ impl<'a> Scraper<'a> {
         our_peak: impl Fn() -> Option<usize>,
     ) -> EngineLoad {
         let mut seen = EngineLoad::default();
-        let mut others: Vec<_> = requests(&self.before).collect();
-        // The first look comes soon, so that even a short turn is seen under load.
+        let mut others: Vec<_> = requests(&self.before).into_iter().collect();
+        // The first look comes soon, so that even a short measurement is seen under load.
         let mut pause = INTERVAL / 10;
         let after = loop {
             let is_last = over

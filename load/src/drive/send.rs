@@ -9,7 +9,7 @@ use paceline_run::store::{INTERRUPTED, PLANNED_CANCEL};
 use tokio::time::sleep;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::contender::Prepared;
+use super::client::Prepared;
 
 /// Outputs that agree this far chose the same first few tokens.
 const OPENING_BYTES: usize = 16;

@@ -24,10 +24,10 @@ pub struct Sharding {
     /// Send share I of N, counting from 0 [default: from Slurm or a Kubernetes indexed Job]
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
-    /// When the first turn begins: RFC 3339, or seconds since 1970
+    /// When the first measurement begins: RFC 3339, or seconds since 1970
     #[arg(long, value_name = "TIME", value_parser = parse_time, requires = "turn_every")]
     start_at: Option<Timestamp>,
-    /// From the start of one turn to the next; longer than any turn takes
+    /// From the start of one measurement to the next; longer than any measurement takes
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "start_at")]
     turn_every: Option<Duration>,
 }
@@ -70,10 +70,13 @@ impl Sharding {
         self.shard.unwrap_or(Shard::WHOLE)
     }
 
-    /// When the turn that follows `turns_done` others begins, if there is a timetable.
-    pub(crate) fn start_of(&self, turns_done: u64) -> Option<Timestamp> {
+    /// When the measurement that follows `measurements_done` others begins, if there is a timetable.
+    pub(crate) fn start_of(&self, measurements_done: u64) -> Option<Timestamp> {
         self.start_at?
-            .checked_add(self.turn_every?.checked_mul(turns_done.try_into().ok()?)?)
+            .checked_add(
+                self.turn_every?
+                    .checked_mul(measurements_done.try_into().ok()?)?,
+            )
             .ok()
     }
 

@@ -8,8 +8,8 @@ use paceline_workload::WARM_UP_BATCH;
 use parking_lot::Mutex;
 use statrs::statistics::Statistics;
 
+use super::measurement::{Halt, Measurement, Purpose};
 use super::pace;
-use super::trial::{Halt, Purpose, Trial};
 
 const MAX_BATCHES: u64 = 8;
 /// A batch that takes at least this share of the last one's time is no quicker.
@@ -19,15 +19,15 @@ const LEVEL_MS: f64 = 2.0;
 /// Compiling, capturing graphs and paging in all happen within a reply's first tokens.
 const LONGEST_OUTPUT: u32 = 32;
 
-/// `trial(number)` makes a batch at its load. `requests` fixes the length of a single one.
+/// `measurement(number)` makes a batch at its load. `requests` fixes the length of a single one.
 /// Returns what was amiss, if times had not levelled off by the last.
 pub(super) async fn run(
     requests: Option<u64>,
-    trial: impl Fn(u64) -> Trial,
+    measurement: impl Fn(u64) -> Measurement,
 ) -> Result<Option<String>, BenchError> {
     let mut means: Vec<f64> = Vec::new();
     for number in 0..if requests.is_some() { 1 } else { MAX_BATCHES } {
-        let mut batch = trial(number);
+        let mut batch = measurement(number);
         let times = Arc::new(Mutex::new(Vec::new()));
         let kept = times.clone();
         let streak = batch.streak.clone();

@@ -84,7 +84,7 @@ pub(crate) fn start(
                     let error = ApiError::new(500, "inference_failed", error.to_string());
                     planned
                         .iter_mut()
-                        .for_each(|sequence| sequence.job.send(Err(error.clone())));
+                        .for_each(|sequence| sequence.state.send(Err(error.clone())));
                 }
             }
         }
@@ -118,7 +118,7 @@ fn pass(
         return Ok(());
     }
     let params = due.iter_mut().map(|sequence| {
-        let job = &mut sequence.job.job;
+        let job = &mut sequence.state.job;
         job.sampler.params(
             &job.prompt,
             &sequence.tokens[job.prompt.len()..],
@@ -130,7 +130,7 @@ fn pass(
     let is_finite = logits.finite_rows()?;
     for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
         let Sequence {
-            job: running,
+            state: running,
             tokens,
             cached,
             ..
@@ -170,7 +170,7 @@ fn score_prompt(
         top_logprobs: Some(top),
         prompt_scores: Some(scores),
         ..
-    } = &mut sequence.job.job
+    } = &mut sequence.state.job
     else {
         return Ok(());
     };

@@ -60,8 +60,8 @@ impl<J> Scheduler<J> {
 
     /// The others' blocks are free at once.
     pub(crate) fn retain(&mut self, is_wanted: impl Fn(&J) -> bool) {
-        self.running.retain(|sequence| is_wanted(&sequence.job));
-        self.waiting.retain(|sequence| is_wanted(&sequence.job));
+        self.running.retain(|sequence| is_wanted(&sequence.state));
+        self.waiting.retain(|sequence| is_wanted(&sequence.state));
     }
 
     /// How many are running and how many waiting.

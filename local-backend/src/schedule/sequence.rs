@@ -8,7 +8,7 @@ use super::blocks::{Prefix, Table};
 use crate::shape::{BLOCK_TOKENS, Chunk};
 
 pub(crate) struct Sequence<J> {
-    pub(crate) job: J,
+    pub(crate) state: J,
     /// The prompt, then the output.
     pub(crate) tokens: Vec<u32>,
     /// How many prompt tokens came from the prefix cache.
@@ -25,9 +25,9 @@ pub(crate) struct Sequence<J> {
 }
 
 impl<J> Sequence<J> {
-    pub(crate) fn new(job: J, prompt: Vec<u32>, salt: Option<u64>) -> Self {
+    pub(crate) fn new(state: J, prompt: Vec<u32>, salt: Option<u64>) -> Self {
         Self {
-            job,
+            state,
             tokens: prompt,
             cached: None,
             request: 0,

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 #[derive(Clone, Debug)]
-struct Job {
+struct Script {
     family: u32,
     prompt: usize,
     output_left: usize,
@@ -14,7 +14,7 @@ struct Job {
 }
 
 /// Stands in for a model: each slot remembers a digest of the tokens up to its position.
-fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
+fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Script>]) {
     for sequence in sequences {
         let chunk = sequence.chunk();
         let mut digest = 0u64;
@@ -33,13 +33,15 @@ fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Job>]) {
             );
         }
         if sequence.is_due() {
-            sequence.job.output_left -= 1;
-            sequence.tokens.push((sequence.job.output_left % 2) as u32);
+            sequence.state.output_left -= 1;
+            sequence
+                .tokens
+                .push((sequence.state.output_left % 2) as u32);
         }
     }
 }
 
-fn job() -> impl Strategy<Value = Job> {
+fn script() -> impl Strategy<Value = Script> {
     (
         0..3u32,
         1..80usize,
@@ -48,7 +50,7 @@ fn job() -> impl Strategy<Value = Job> {
         prop_oneof![3 => Just(usize::MAX), 1 => 0..200usize],
     )
         .prop_map(
-            |(family, prompt, output_left, arrives_at, cancelled_at)| Job {
+            |(family, prompt, output_left, arrives_at, cancelled_at)| Script {
                 family,
                 prompt,
                 output_left,
@@ -58,11 +60,11 @@ fn job() -> impl Strategy<Value = Job> {
         )
 }
 
-fn sequence(job: &Job, salt: Option<u64>) -> Sequence<Job> {
+fn sequence(script: &Script, salt: Option<u64>) -> Sequence<Script> {
     Sequence::new(
-        job.clone(),
-        (0..job.prompt as u32)
-            .map(|at| at / 24 * job.family)
+        script.clone(),
+        (0..script.prompt as u32)
+            .map(|at| at / 24 * script.family)
             .collect(),
         salt,
     )
@@ -73,15 +75,15 @@ proptest! {
 
     #[test]
     fn no_block_leaks_or_is_mixed_up_and_no_request_starves(
-        jobs in vec(job(), 1..24),
+        scripts in vec(script(), 1..24),
         (blocks, sequences, prefill) in (8..24usize, 1..8usize, 1..64usize),
         salt in proptest::option::of(Just(1)),
     ) {
         let mut scheduler = Scheduler::new(Capacity { blocks, sequences, prefill });
         let mut cache = vec![0; blocks * BLOCK_TOKENS];
         for now in 0.. {
-            jobs.iter().filter(|job| job.arrives_at == now).for_each(|job| scheduler.add([sequence(job, salt)]));
-            scheduler.retain(|job| job.output_left > 0 && job.cancelled_at > now);
+            scripts.iter().filter(|script| script.arrives_at == now).for_each(|script| scheduler.add([sequence(script, salt)]));
+            scheduler.retain(|script| script.output_left > 0 && script.cancelled_at > now);
             if scheduler.counts() == (0, 0) {
                 prop_assert_eq!(scheduler.cache_use(), 0.0);
                 if now >= 60 { break } else { continue }
@@ -115,7 +117,7 @@ fn a_prefix_is_shared_in_whole_blocks_and_only_under_the_same_salt() {
     ]
     .map(|(prompt, salt)| {
         scheduler.add([sequence(
-            &Job {
+            &Script {
                 family: 1,
                 prompt,
                 output_left: 1,
@@ -152,7 +154,7 @@ fn a_request_with_many_choices_makes_way_for_another() {
         scheduler
             .plan()
             .iter()
-            .map(|sequence| sequence.job)
+            .map(|sequence| sequence.state)
             .collect::<Vec<_>>(),
         ["many", "many", "many", "one"]
     );

@@ -26,7 +26,7 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// Refuses whatever the engine would get wrong in silence and we cannot mend.
+    /// Refuses whatever the engine would get wrong in silence and we cannot repair.
     pub fn choose(request: &Request, target: &Target) -> Result<Self, ApiError> {
         let dialect = target.dialect;
         let fields = &request.fields;

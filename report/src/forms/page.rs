@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 use minijinja::{AutoEscape, Environment, Value, context};
 use paceline_analysis::{Run, Summary};
-use paceline_run::store::Job;
+use paceline_run::store::RunKind;
 use serde::Serialize;
 
 use crate::layout::chart::{self, Chart};
@@ -172,10 +172,10 @@ fn describe(run: &Run) -> Value {
         .display()
         .to_string();
     let positions = manifest.profile.fidelity.positions.to_string();
-    let job = match manifest.job {
-        Job::Bench => vec!["bench", &profile],
-        Job::Tune => vec!["tune", &profile],
-        Job::Verify => vec!["verify", "--positions", &positions],
+    let job = match manifest.kind {
+        RunKind::Bench => vec!["bench", &profile],
+        RunKind::Tune => vec!["tune", &profile],
+        RunKind::Verify => vec!["verify", "--positions", &positions],
     };
     let words = ["paceline"]
         .into_iter()
@@ -185,7 +185,7 @@ fn describe(run: &Run) -> Value {
         label => run.label,
         manifest,
         date => manifest.started_at.strftime("%Y-%m-%d %H:%M UTC").to_string(),
-        workload => if manifest.job == Job::Verify { "A comparison of answers".to_owned() } else { plan::workload(&manifest.profile) },
+        workload => if manifest.kind == RunKind::Verify { "A comparison of answers".to_owned() } else { plan::workload(&manifest.profile) },
         profile => toml::to_string(&manifest.profile).unwrap_or_default(),
         command => shlex::try_join(words).unwrap_or_default(),
     }

@@ -202,7 +202,7 @@ impl Charts<'_> {
             x: Axis::Linear("KL divergence, nats"),
             y_label: "output tokens/s".to_owned(),
             has_lines: true,
-            series: self.series(|backend| point(backend).collect::<Vec<_>>()),
+            series: self.series(|backend| point(backend).into_iter().collect::<Vec<_>>()),
         }]
     }
 

@@ -30,7 +30,7 @@ fn cache_note(cache_use: CacheUse) -> Option<&'static str> {
         CacheUse::WithinRounds => {
             "Prefix caches could reuse what the file's prompts share within a round, and not across rounds."
         }
-        CacheUse::WithinMarkedRounds => {
+        CacheUse::WithinPrefixedRounds => {
             "Prefix caches could reuse what the file's prompts share within a round. An engine takes no cache \
              salt, so each round put a few digits of its own before every prompt; --cache sends them as written."
         }

@@ -18,9 +18,9 @@ pub const UNCOUNTED: &str = "uncounted.jsonl";
 pub const INCIDENTS: &str = "incidents.jsonl";
 pub const ANSWERS: &str = "answers.jsonl";
 pub const CANDIDATES: &str = "candidates.jsonl";
-pub const TURNS: &str = "turns.jsonl";
+pub const MEASUREMENTS: &str = "turns.jsonl";
 pub const MANIFEST: &str = "run.json";
-/// Where a resumed run puts the lines of unfinished turns, since those turns are taken again.
+/// Where a resumed run puts the lines of unfinished measurements, since those measurements are taken again.
 pub(crate) const SET_ASIDE: &str = "interrupted.jsonl";
 pub const SUMMARY: &str = "summary.json";
 const PROFILE: &str = "profile.toml";
@@ -51,7 +51,7 @@ pub fn new_folder_name() -> PathBuf {
 impl Folder {
     pub fn create(path: &Path) -> Result<Self, SetupError> {
         let was_created = !path.exists();
-        let taken = [REQUESTS, MANIFEST, TURNS, SUMMARY]
+        let taken = [REQUESTS, MANIFEST, MEASUREMENTS, SUMMARY]
             .into_iter()
             .find(|name| path.join(name).exists());
         if let Some(name) = taken {

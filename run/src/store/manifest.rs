@@ -19,8 +19,8 @@ pub const FORMAT: u32 = 1;
 pub struct Manifest {
     pub format: u32,
     pub paceline: String,
-    #[serde(default)]
-    pub job: Job,
+    #[serde(default, rename = "job")]
+    pub kind: RunKind,
     pub started_at: Timestamp,
     /// Equal for runs of the same workload and schedule, whatever their seeds.
     pub fingerprint: String,
@@ -57,7 +57,7 @@ pub struct Manifest {
 impl Manifest {
     /// Of a job that has begun just now on this machine, with no workload yet.
     pub fn new(
-        job: Job,
+        kind: RunKind,
         profile: Profile,
         backends: Vec<BackendFacts>,
         through_gateway: bool,
@@ -65,7 +65,7 @@ impl Manifest {
         Self {
             format: FORMAT,
             paceline: env!("CARGO_PKG_VERSION").to_owned(),
-            job,
+            kind,
             started_at: Timestamp::now(),
             fingerprint: String::new(),
             profile,
@@ -88,7 +88,7 @@ impl Manifest {
 /// The command that made a folder.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Job {
+pub enum RunKind {
     #[default]
     Bench,
     Verify,
@@ -104,8 +104,9 @@ pub enum CacheUse {
     Off,
     /// What the rows share could be reused within a round.
     WithinRounds,
-    /// The same, with a mark before each prompt, for an engine that takes no salt.
-    WithinMarkedRounds,
+    /// The same, with the round's own prefix before each prompt, for an engine that takes no salt.
+    #[serde(rename = "within-marked-rounds")]
+    WithinPrefixedRounds,
     Untouched,
 }
 

@@ -12,18 +12,18 @@ use super::FORMAT;
 use super::answer::AnswerLine;
 use super::candidate::Attempt;
 use super::folder::{
-    ANSWERS, CANDIDATES, INCIDENTS, MANIFEST, REQUESTS, SET_ASIDE, TURNS, UNCOUNTED,
+    ANSWERS, CANDIDATES, INCIDENTS, MANIFEST, MEASUREMENTS, REQUESTS, SET_ASIDE, UNCOUNTED,
 };
 use super::manifest::Manifest;
+use super::measurement::{FinishedMeasurement, Incident};
 use super::shard::Shard;
-use super::turn::{FinishedTurn, Incident};
 
 /// One folder or log: a whole run, or one shard of it.
 #[derive(Default)]
 pub struct StoredRun {
     pub log: PathBuf,
     pub manifest: Option<Manifest>,
-    pub turns: Vec<FinishedTurn>,
+    pub measurements: Vec<FinishedMeasurement>,
     pub incidents: Vec<Incident>,
     pub answers: Vec<AnswerLine>,
     pub attempts: Vec<Attempt>,
@@ -31,7 +31,7 @@ pub struct StoredRun {
     pub set_aside: SetAside,
 }
 
-/// What is left of the turns that a resumed run took again.
+/// What is left of the measurements that a resumed run took again.
 #[derive(Default)]
 pub struct SetAside {
     /// The counted requests that did not end well.
@@ -75,7 +75,7 @@ impl StoredRun {
             manifest: beside(MANIFEST)
                 .map(|file| read_manifest(&file))
                 .transpose()?,
-            turns: read_lines(beside(TURNS))?,
+            measurements: read_lines(beside(MEASUREMENTS))?,
             incidents: read_lines(beside(INCIDENTS))?,
             answers: read_lines(beside(ANSWERS))?,
             attempts: read_lines(beside(CANDIDATES))?,
@@ -165,7 +165,7 @@ macro_rules! has_format {
 has_format!(
     Record,
     Manifest,
-    FinishedTurn,
+    FinishedMeasurement,
     Incident,
     AnswerLine,
     Attempt

@@ -10,28 +10,32 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::answer::AnswerLine;
 use super::folder::{
-    ANSWERS, CANDIDATES, Folder, INCIDENTS, REQUESTS, SET_ASIDE, TURNS, UNCOUNTED,
+    ANSWERS, CANDIDATES, Folder, INCIDENTS, MEASUREMENTS, REQUESTS, SET_ASIDE, UNCOUNTED,
 };
+use super::measurement::{Incident, IncidentKind};
 use super::read::StoredRun;
-use super::turn::{Incident, IncidentKind};
 
 impl Folder {
-    /// Leaves only what finished turns and attempts wrote, and returns that.
+    /// Leaves only what finished measurements and attempts wrote, and returns that.
     pub fn resume(path: &Path) -> Result<(Self, StoredRun), SetupError> {
         let folder = Self::take(path, false)?;
         let stored = StoredRun::open(path)?;
 
-        let is_of_a_finished_turn =
-            |record: Record| stored.turns.iter().any(|turn| turn.has(&record));
-        keep_lines(&path.join(REQUESTS), is_of_a_finished_turn)?;
-        keep_lines(&path.join(UNCOUNTED), is_of_a_finished_turn)?;
+        let is_of_a_finished_measurement = |record: Record| {
+            stored
+                .measurements
+                .iter()
+                .any(|measurement| measurement.has(&record))
+        };
+        keep_lines(&path.join(REQUESTS), is_of_a_finished_measurement)?;
+        keep_lines(&path.join(UNCOUNTED), is_of_a_finished_measurement)?;
         keep_lines(&path.join(ANSWERS), |line: AnswerLine| {
             stored.has_all_answers_of(&line.backend)
         })?;
         keep_lines(&path.join(INCIDENTS), |incident: Incident| {
             incident.kind != IncidentKind::GaveUp
         })?;
-        for name in [TURNS, CANDIDATES] {
+        for name in [MEASUREMENTS, CANDIDATES] {
             keep_lines(&path.join(name), |_: IgnoredAny| true)?;
         }
         Ok((folder, StoredRun::open(path)?))
@@ -39,15 +43,18 @@ impl Folder {
 }
 
 impl StoredRun {
-    /// A backend is asked before its first trial or turn, or if it is alone before its second round.
+    /// A backend is asked before its first trial or measurement, or if it is alone before its second round.
     fn has_all_answers_of(&self, backend: &str) -> bool {
         let is_alone = self
             .manifest
             .as_ref()
             .is_some_and(|manifest| manifest.backends.len() == 1);
-        let mut turns = self.turns.iter().filter(|turn| turn.backend == backend);
+        let mut measurements = self
+            .measurements
+            .iter()
+            .filter(|measurement| measurement.backend == backend);
         self.attempts.iter().any(|attempt| attempt.name == backend)
-            || turns.any(|turn| turn.round > 0 || !is_alone)
+            || measurements.any(|measurement| measurement.round > 0 || !is_alone)
     }
 }
 

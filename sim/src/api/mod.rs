@@ -1,6 +1,6 @@
 //! Requests and replies, as each imitated engine reads and writes them.
 
-mod job;
+mod generation;
 mod reply;
 mod routes;
 

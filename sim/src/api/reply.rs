@@ -1,4 +1,4 @@
-//! Writes a job's output in its dialect, on time.
+//! Writes a generation's output in its dialect, on time.
 
 use std::future::pending;
 use std::io;
@@ -12,7 +12,7 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::job::{Api, Job};
+use super::generation::{Api, Generation};
 use crate::dialect::{Dialect, refuse};
 use crate::engine::{Engine, Slot};
 use crate::{Fault, words};
@@ -20,43 +20,50 @@ use crate::{Fault, words};
 /// Faults that break a stream do so after this many tokens.
 const TOKENS_BEFORE_FAULT: usize = 2;
 
-pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> Response {
-    let uncached = job
+pub(crate) async fn respond(
+    engine: Arc<Engine>,
+    generation: Generation,
+    arrived: Instant,
+) -> Response {
+    let uncached = generation
         .prompts
         .iter()
         .map(|prompt| prompt.ids.len() - prompt.cached)
         .sum();
     let mut slot = engine
-        .admit(arrived, job.number, uncached, job.length)
+        .admit(arrived, generation.number, uncached, generation.length)
         .await;
-    if job.fault == Some(Fault::LateError) {
+    if generation.fault == Some(Fault::LateError) {
         slot.wait_for_token(0).await;
-        return job.dialect.answer(refuse::<()>(500, "simulated failure"));
+        return generation
+            .dialect
+            .answer(refuse::<()>(500, "simulated failure"));
     }
-    if !job.stream {
-        if matches!(job.fault, Some(Fault::Hang | Fault::Stall)) {
+    if !generation.stream {
+        if matches!(generation.fault, Some(Fault::Hang | Fault::Stall)) {
             pending::<()>().await;
         }
-        slot.wait_for_token(job.length.saturating_sub(1)).await;
-        slot.count_generated(job.length * job.seeds.len());
-        return Json(job.whole()).into_response();
+        slot.wait_for_token(generation.length.saturating_sub(1))
+            .await;
+        slot.count_generated(generation.length * generation.seeds.len());
+        return Json(generation.whole()).into_response();
     }
-    let content_type = if job.api == Api::OllamaGenerate {
+    let content_type = if generation.api == Api::OllamaGenerate {
         "application/x-ndjson"
     } else {
         "text/event-stream"
     };
-    let piece_size = if job.fault == Some(Fault::OddFraming) {
+    let piece_size = if generation.fault == Some(Fault::OddFraming) {
         3
     } else {
         usize::MAX
     };
-    let opening = stream::iter([Ok(job.opening())]);
+    let opening = stream::iter([Ok(generation.opening())]);
     let steps = stream::unfold(
-        (job, slot, Some(0)),
-        |(job, mut slot, position)| async move {
-            let (text, next) = step(&job, &mut slot, position?).await;
-            Some((text, (job, slot, next)))
+        (generation, slot, Some(0)),
+        |(generation, mut slot, position)| async move {
+            let (text, next) = step(&generation, &mut slot, position?).await;
+            Some((text, (generation, slot, next)))
         },
     );
     let pieces = opening.chain(steps).flat_map(move |text| {
@@ -73,17 +80,21 @@ pub(crate) async fn respond(engine: Arc<Engine>, job: Job, arrived: Instant) -> 
 }
 
 /// The event that opens with the token at `position`, and the position of the next event's.
-async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String>, Option<usize>) {
+async fn step(
+    generation: &Generation,
+    slot: &mut Slot,
+    position: usize,
+) -> (io::Result<String>, Option<usize>) {
     let end = (position
         + if position == 0 {
             1
         } else {
-            job.tokens_per_event
+            generation.tokens_per_event
         })
-    .min(job.length);
+    .min(generation.length);
     slot.wait_for_token(end.saturating_sub(1)).await;
-    slot.count_generated((end - position) * job.seeds.len());
-    match job.fault {
+    slot.count_generated((end - position) * generation.seeds.len());
+    match generation.fault {
         Some(Fault::Hang) => return pending().await,
         _ if position < TOKENS_BEFORE_FAULT => {}
         Some(Fault::Stall) => return pending().await,
@@ -94,25 +105,25 @@ async fn step(job: &Job, slot: &mut Slot, position: usize) -> (io::Result<String
         Some(Fault::Truncate) => return (Ok(String::new()), None),
         Some(Fault::Disconnect) => return (Err(io::ErrorKind::ConnectionReset.into()), None),
         Some(Fault::ErrorEvent) => {
-            let error = job
+            let error = generation
                 .dialect
                 .error_body(&(500, "simulated failure".to_owned()));
-            return (Ok(job.frame(&error) + job.done()), None);
+            return (Ok(generation.frame(&error) + generation.done()), None);
         }
         _ => {}
     }
-    let mut text: String = (0..job.seeds.len())
-        .filter(|_| job.length > 0)
-        .map(|choice| job.token_event(choice, position..end))
+    let mut text: String = (0..generation.seeds.len())
+        .filter(|_| generation.length > 0)
+        .map(|choice| generation.token_event(choice, position..end))
         .collect();
-    let next = Some(end).filter(|&next| next < job.length);
+    let next = Some(end).filter(|&next| next < generation.length);
     if next.is_none() {
-        text += &job.closing();
+        text += &generation.closing();
     }
     (Ok(text), next)
 }
 
-impl Job {
+impl Generation {
     fn whole(&self) -> Value {
         let text = |choice| {
             (0..self.length)

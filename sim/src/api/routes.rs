@@ -11,7 +11,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::job::{self, Api, Job};
+use super::generation::{self, Api, Generation};
 use super::reply;
 use crate::dialect::{Dialect, Refusal, refuse};
 use crate::engine::Engine;
@@ -69,8 +69,8 @@ async fn handle(
         .iter()
         .map(|(name, value)| (name.as_str(), value.to_str().ok()));
     *engine.latest.lock() = (headers.collect(), bytes);
-    match Job::read(&engine, api, &body) {
-        Ok(job) => reply::respond(engine, job, arrived).await,
+    match Generation::read(&engine, api, &body) {
+        Ok(generation) => reply::respond(engine, generation, arrived).await,
         Err(refusal) => dialect.answer(Err::<(), _>(refusal)),
     }
 }
@@ -124,8 +124,8 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             json!({"models": [{"name": tagged, "context_length": options.context}]})
         }
         ("/v1/embeddings", _) if dialect != AiToolkit => {
-            let inputs = job::split(engine, &body["input"])?;
-            let vector = |(index, input): (usize, &job::Prompt)| {
+            let inputs = generation::split(engine, &body["input"])?;
+            let vector = |(index, input): (usize, &generation::Prompt)| {
                 let embedding = [
                     input.ids.len() as f64,
                     input.ids.first().copied().unwrap_or(0).into(),
@@ -137,8 +137,8 @@ fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Re
             json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
         }
         ("/v1/rerank", _) if !dialect.is_text_only() => {
-            let query = job::split(engine, &body["query"])?;
-            let documents = job::split(engine, &body["documents"])?;
+            let query = generation::split(engine, &body["query"])?;
+            let documents = generation::split(engine, &body["documents"])?;
             let tokens: usize = documents
                 .iter()
                 .map(|document| query[0].ids.len() + document.ids.len())

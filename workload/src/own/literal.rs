@@ -307,15 +307,15 @@ impl Literal {
         )
     }
 
-    /// Needs the lengths of the turns before this one. `mark` is the round's, if prompts are marked.
+    /// Needs the lengths of the turns before this one. `prefix_seed` makes the round's prefix, if prompts get one.
     pub(crate) fn body(
         &self,
         turn: usize,
         spec: &WorkloadSpec,
-        mark: Option<Seed>,
+        prefix_seed: Option<Seed>,
     ) -> (Endpoint, Fields) {
         let (endpoint, mut body) = self.as_written(turn, spec);
-        mark.inspect(|&round| round_prefix::put_before(endpoint, &mut body, round));
+        prefix_seed.inspect(|&round| round_prefix::put_before(endpoint, &mut body, round));
         (endpoint, body)
     }
 
@@ -382,11 +382,11 @@ impl Literal {
     pub(crate) fn turns(
         &self,
         spec: &WorkloadSpec,
-        mark: Option<Seed>,
+        prefix_seed: Option<Seed>,
         common_tokens: u32,
     ) -> Vec<Turn> {
         let turn = |(turn, &(prompt_tokens, output_tokens)): (usize, &(Option<u32>, u32))| {
-            let (endpoint, fields) = self.body(turn, spec, mark);
+            let (endpoint, fields) = self.body(turn, spec, prefix_seed);
             let planned_cache = match (spec.cache, self.overlap, turn.checked_sub(1)) {
                 (Some(true), ..) => None,
                 (Some(false), ..) | (None, Overlap::None, None) => Some(common_tokens),

@@ -25,16 +25,16 @@ pub(crate) fn put_before(endpoint: Endpoint, body: &mut Fields, round: Seed) {
     let digits: String = (0..DIGITS)
         .map(|_| format!(" {}", rng.random_range(0..10)))
         .collect();
-    let mark = format!("#{digits}\n");
+    let prefix = format!("#{digits}\n");
     let first = if value[0]["role"].is_string() {
         &mut value[0]["content"]
     } else {
         &mut value
     };
     match first {
-        Value::String(text) => text.insert_str(0, &mark),
+        Value::String(text) => text.insert_str(0, &prefix),
         Value::Array(parts) if parts.first().is_some_and(Value::is_object) => {
-            parts.insert(0, json!({"type": "text", "text": mark}));
+            parts.insert(0, json!({"type": "text", "text": prefix}));
         }
         // After the first, which may be a BOS.
         Value::Array(ids) if ids.first().is_some_and(Value::is_number) => {

@@ -41,7 +41,7 @@ pub(crate) async fn usable_rows(
     // Twice as many, in case some are too long.
     let likely = (needed.saturating_mul(2).min(rows.len() as u64)) as usize;
     let cache_use = settle_cache_use(&mut rows[..likely], counts_all, profile, limits);
-    let mark = (cache_use == Some(CacheUse::WithinMarkedRounds)).then_some(Seed(0));
+    let prefix_seed = (cache_use == Some(CacheUse::WithinPrefixedRounds)).then_some(Seed(0));
     let rng = &mut Seed(profile.seed.unwrap_or(0))
         .with("output lengths", 0)
         .rng();
@@ -80,7 +80,8 @@ pub(crate) async fn usable_rows(
                     };
                     outputs.push(own.unwrap_or_else(|| spec.output_lengths().draw(rng)));
                 }
-                let longest = measure(literal, outputs, mark, counts_all, profile, limits).await;
+                let longest =
+                    measure(literal, outputs, prefix_seed, counts_all, profile, limits).await;
                 longest.map_err(|problem| {
                     SetupError::new(format!("{}:{}", file.name, row.line), problem)
                 })? <= context
@@ -145,7 +146,7 @@ fn settle_cache_use(
         Some(true) => CacheUse::Untouched,
         _ if !shares => CacheUse::Unneeded,
         Some(false) => CacheUse::Off,
-        None if is_seen_before && limits.caches_without_salt => CacheUse::WithinMarkedRounds,
+        None if is_seen_before && limits.caches_without_salt => CacheUse::WithinPrefixedRounds,
         None => CacheUse::WithinRounds,
     })
 }
@@ -154,7 +155,7 @@ fn settle_cache_use(
 async fn measure(
     literal: &mut Literal,
     outputs: Vec<u32>,
-    mark: Option<Seed>,
+    prefix_seed: Option<Seed>,
     always_count: bool,
     profile: &Profile,
     limits: &Constraints,
@@ -170,7 +171,7 @@ async fn measure(
     });
     let mut longest = 0;
     for (turn, output) in outputs.into_iter().enumerate() {
-        let (endpoint, body) = literal.body(turn, &profile.workload, mark);
+        let (endpoint, body) = literal.body(turn, &profile.workload, prefix_seed);
         let prompts = literal::parse(endpoint, raw(&body).get())?.prompts;
         check_vocabulary(
             endpoint.input_key(),

@@ -3,13 +3,13 @@
 use paceline_protocol::{ApiError, Endpoint};
 use serde_json::{Value, json};
 
-use super::exam::{Exam, user_says};
+use super::checks::{FeatureChecks, user_says};
 use super::findings::Health;
 
 /// 64 by 64 pixels of red.
 const PICTURE: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAIAAAAlC+aJAAAAT0lEQVR42u3PQQkAAAgEsIty/dMYyQi+hcEKLNO+FgEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQGBywI6LQEAwyG+sAAAAABJRU5ErkJggg==";
 
-impl Exam<'_> {
+impl FeatureChecks<'_> {
     /// Tries embeddings on an engine that cannot generate, and returns whether this is one.
     pub(super) async fn embeds_only(&mut self) -> bool {
         let generates = self.bare(&chat("Hi".into(), 1)).await.is_ok();

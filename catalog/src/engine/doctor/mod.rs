@@ -1,6 +1,6 @@
 //! Tries each feature on a real engine, bare, and says what the gateway does about the result.
 
-mod exam;
+mod checks;
 mod extras;
 mod findings;
 
@@ -10,7 +10,7 @@ use paceline_protocol::{ApiError, PromptForm};
 use serde_json::json;
 
 use super::backend::Backend;
-use exam::{Exam, TEXT, TOKENIZER_SAMPLE, text_of};
+use checks::{FeatureChecks, TEXT, TOKENIZER_SAMPLE, text_of};
 pub use findings::{Agreement, Diagnosis, Finding, Health};
 
 pub async fn diagnose(backends: &[Arc<Backend>]) -> (Vec<Diagnosis>, Agreement) {
@@ -65,34 +65,34 @@ async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), Api
     diagnosis.context = details.context;
     diagnosis.vocabulary = details.vocabulary;
 
-    let mut exam = Exam {
+    let mut checks = FeatureChecks {
         served,
         findings: Vec::new(),
     };
-    if exam.embeds_only().await {
-        diagnosis.findings = exam.findings;
+    if checks.embeds_only().await {
+        diagnosis.findings = checks.findings;
         return Ok(());
     }
     if served.dialect.prompts != PromptForm::Chat {
-        let sample = exam
+        let sample = checks
             .as_gateway_would(json!({"prompt": TOKENIZER_SAMPLE, "max_tokens": 1}))
             .await?;
         diagnosis.sample_tokens = sample["usage"]["prompt_tokens"]
             .as_u64()
             .or(sample["prompt_eval_count"].as_u64());
-        let greedy = exam
+        let greedy = checks
             .as_gateway_would(json!({"prompt": TEXT, "max_tokens": 8, "temperature": 0}))
             .await?;
         diagnosis.greedy_output = text_of(&greedy)
             .or(greedy["response"].as_str())
             .map(str::to_owned);
     }
-    exam.prompts(diagnosis.sample_tokens).await;
-    exam.lengths(details.context).await;
-    exam.replies().await;
-    diagnosis.chat_tokens = exam.chat_template().await;
-    exam.stream().await;
-    exam.extras().await;
-    diagnosis.findings = exam.findings;
+    checks.prompts(diagnosis.sample_tokens).await;
+    checks.lengths(details.context).await;
+    checks.replies().await;
+    diagnosis.chat_tokens = checks.chat_template().await;
+    checks.stream().await;
+    checks.extras().await;
+    diagnosis.findings = checks.findings;
     Ok(())
 }

@@ -20,17 +20,17 @@ const WORTH_SHARING: usize = 16_384;
 /// Longer than the pause between two tokens.
 const SPIN_FOR: Duration = Duration::from_millis(2);
 
-struct Job<'a> {
+struct Task<'a> {
     run: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     taken: AtomicUsize,
 }
 
-/// The job under way, or null. A helper counts as a visitor before it looks.
-static JOB: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
+/// The task under way, or null. A helper counts as a visitor before it looks.
+static JOB: AtomicPtr<Task> = AtomicPtr::new(std::ptr::null_mut());
 static VISITORS: AtomicUsize = AtomicUsize::new(0);
 static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
-/// Locked by the thread whose job it is. Engines in one process take turns at it, so each gets all the cores.
+/// Locked by the thread whose task it is. Engines in one process take turns at it, so each gets all the cores.
 static HELPERS: LazyLock<Mutex<Vec<Thread>>> = LazyLock::new(|| {
     Mutex::new(
         (1..*THREADS)
@@ -42,21 +42,21 @@ pub(super) static THREADS: LazyLock<usize> = LazyLock::new(candle_core::utils::g
 
 thread_local!(static IS_IN_A_JOB: Cell<bool> = const { Cell::new(false) });
 
-/// Calls `run` on ranges that cover `0..count` once. `cost` is the whole job's, in multiplications.
+/// Calls `run` on ranges that cover `0..count` once. `cost` is the whole task's, in multiplications.
 pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync) {
     if cost < WORTH_SHARING || count <= 1 || IS_IN_A_JOB.get() {
         return run(0..count);
     }
     let helpers = HELPERS.lock();
-    let job = Job {
+    let task = Task {
         run: &run,
         count,
         taken: AtomicUsize::new(0),
     };
-    JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+    JOB.store(std::ptr::from_ref(&task).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
     helpers.iter().for_each(Thread::unpark);
-    job.work();
+    task.work();
     JOB.store(std::ptr::null_mut(), SeqCst);
     while VISITORS.load(SeqCst) > 0 {
         thread::yield_now();
@@ -64,7 +64,7 @@ pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync
     MutexGuard::unlock_fair(helpers);
 }
 
-impl Job<'_> {
+impl Task<'_> {
     /// The pieces shrink, so that each thread reads long runs of memory and all finish together.
     fn work(&self) {
         let end_of_piece = |start: usize| start + (self.count - start).div_ceil(2 * *THREADS);
@@ -78,7 +78,7 @@ impl Job<'_> {
                 .for_each(|start| (self.run)(start..end_of_piece(start)))
         };
         IS_IN_A_JOB.set(true);
-        // Unwinding would free the job under the other threads.
+        // Unwinding would free the task under the other threads.
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(working))
             .unwrap_or_else(|_| std::process::abort());
         IS_IN_A_JOB.set(false);
@@ -98,8 +98,8 @@ fn help() {
         }
         seen = JOBS_POSTED.load(SeqCst);
         VISITORS.fetch_add(1, SeqCst);
-        // SAFETY: `share` withdraws its job, and then keeps it alive until there are no visitors.
-        unsafe { JOB.load(SeqCst).as_ref() }.inspect(|job| job.work());
+        // SAFETY: `share` withdraws its task, and then keeps it alive until there are no visitors.
+        unsafe { JOB.load(SeqCst).as_ref() }.inspect(|task| task.work());
         VISITORS.fetch_sub(1, SeqCst);
     }
 }
@@ -107,14 +107,14 @@ fn help() {
 pub(super) fn each_row<T: Send>(
     values: &mut [T],
     width: usize,
-    job: impl Fn(usize, &mut [T]) + Sync,
+    task: impl Fn(usize, &mut [T]) + Sync,
 ) {
     let rows = values.len() / width;
     let cost = size_of_val(values) / size_of::<f32>();
     let output = Disjoint::new(values);
     share(rows, cost, |rows| {
         // SAFETY: each row is in one range only.
-        rows.for_each(|row| job(row, unsafe { output.part(row * width..(row + 1) * width) }))
+        rows.for_each(|row| task(row, unsafe { output.part(row * width..(row + 1) * width) }))
     });
 }
 

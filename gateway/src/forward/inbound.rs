@@ -67,7 +67,7 @@ impl Shared {
     }
 }
 
-pub(crate) struct Job {
+pub(crate) struct Inbound {
     pub(crate) shared: Arc<Shared>,
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) id: String,
@@ -88,7 +88,7 @@ pub(crate) struct Job {
     pub(crate) _body_bytes: Reservation,
 }
 
-impl Job {
+impl Inbound {
     pub(crate) fn config(&self) -> &Config {
         &self.fleet.catalog.config
     }
@@ -97,9 +97,9 @@ impl Job {
 /// Events on their way from the calls to the client.
 pub(crate) type Outbox = Mutex<String>;
 
-/// One backend's try at a job.
+/// One backend's try at an inbound request.
 pub(crate) struct Attempt<'a> {
-    pub(crate) job: &'a Job,
+    pub(crate) inbound: &'a Inbound,
     pub(crate) node: &'a Node,
     /// How many tries failed before this one.
     pub(crate) retry: u32,

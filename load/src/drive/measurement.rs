@@ -14,15 +14,15 @@ use paceline_workload::{RoundSeeds, Workload};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::contender::Contender;
+use super::client::BackendClient;
 use super::failures::FailureStreak;
 
 /// Takes each record, whether it is counted, and the window as far as that is known.
 pub(super) type Sink =
     dyn Fn(&Record, bool, Option<Window>) -> Result<(), BenchError> + Send + Sync;
 
-pub(super) struct Trial {
-    pub(super) contender: Arc<Contender>,
+pub(super) struct Measurement {
+    pub(super) client: Arc<BackendClient>,
     pub(super) workload: Arc<Workload>,
     pub(super) config: Arc<Config>,
     pub(super) spec: LoadSpec,
@@ -41,7 +41,7 @@ pub(super) struct Trial {
     pub(super) label: String,
     pub(super) sink: Arc<Sink>,
     pub(super) streak: Arc<Mutex<FailureStreak>>,
-    /// This trial's own; cancelled on Ctrl-C, and when it cannot go on.
+    /// This measurement's own; cancelled on Ctrl-C, and when it cannot go on.
     pub(super) stop: CancellationToken,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Finished {
     pub(super) resources: Resources,
 }
 
-/// Why a trial ended early.
+/// Why a measurement ended early.
 pub(super) enum Halt {
     /// The other backends can go on.
     BackendFailing,
@@ -75,7 +75,7 @@ impl<E: Into<BenchError>> From<E> for Halt {
     }
 }
 
-impl Trial {
+impl Measurement {
     pub(super) fn starts_in(&self) -> Duration {
         self.starts_at
             .and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())

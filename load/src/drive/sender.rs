@@ -1,4 +1,4 @@
-//! A trial under way: the conversations that are out, and what has become of the others.
+//! Sends a measurement's conversations turn by turn, and hands on the record of each call.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,16 +12,16 @@ use paceline_workload::Place;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::contender::Prepared;
+use super::client::Prepared;
+use super::lookahead::Ready;
+use super::measurement::{Halt, Measurement, Purpose};
 use super::send::{Cancel, Sending};
-use super::supply::Ready;
-use super::trial::{Halt, Purpose, Trial};
 
 /// Without it, a closed loop on a dead engine would fill the disk with refusals.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
-pub(super) struct Flight {
-    pub(super) trial: Arc<Trial>,
+pub(super) struct ConversationSender {
+    pub(super) measurement: Arc<Measurement>,
     pub(super) origin: Instant,
     pub(super) started_at: Timestamp,
     pub(super) halt: Mutex<Option<Halt>>,
@@ -33,11 +33,11 @@ pub(super) struct Flight {
     pub(super) peak_sequences: AtomicUsize,
 }
 
-impl Flight {
-    pub(super) fn begin(trial: Arc<Trial>) -> Self {
+impl ConversationSender {
+    pub(super) fn begin(measurement: Arc<Measurement>) -> Self {
         Self {
-            is_draining: trial.stop.child_token(),
-            trial,
+            is_draining: measurement.stop.child_token(),
+            measurement,
             origin: Instant::now(),
             started_at: Timestamp::now(),
             halt: Mutex::new(None),
@@ -55,15 +55,15 @@ impl Flight {
 
     pub(super) fn stop(&self, halt: impl Into<Halt>) {
         self.halt.lock().get_or_insert(halt.into());
-        self.trial.stop.cancel();
+        self.measurement.stop.cancel();
     }
 
     /// `due` is when its first turn should have been sent, under a schedule.
     pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
-        let trial = &self.trial;
+        let measurement = &self.measurement;
         let is_counted = matches!(ready.place, Place::Counted(_));
-        let leaves = if is_counted || trial.purpose != Purpose::Measure {
-            &trial.stop
+        let leaves = if is_counted || measurement.purpose != Purpose::Measure {
+            &measurement.stop
         } else {
             &self.is_draining
         };
@@ -71,7 +71,9 @@ impl Flight {
             if position > 0
                 && leaves
                     .run_until_cancelled(tokio::time::sleep(
-                        prepared.pause.unwrap_or(trial.workload.spec.think_time),
+                        prepared
+                            .pause
+                            .unwrap_or(measurement.workload.spec.think_time),
                     ))
                     .await
                     .is_none()
@@ -81,7 +83,7 @@ impl Flight {
             let sent = self.origin.elapsed();
             let start = due.filter(|_| position == 0).unwrap_or(sent);
             let blank = |call| self.blank_record(ready, position, call, start, sent);
-            let ticket = trial.streak.lock().begin_request();
+            let ticket = measurement.streak.lock().begin_request();
             let records = self.send(prepared, ready.cancel, start, blank).await;
             let worst = records
                 .iter()
@@ -91,13 +93,13 @@ impl Flight {
             let window = *self.window.lock();
             if let Err(error) = records
                 .iter()
-                .try_for_each(|record| (trial.sink)(record, is_counted, window))
+                .try_for_each(|record| (measurement.sink)(record, is_counted, window))
             {
                 self.stop(error);
             }
-            let is_endless = trial.conversations.is_none() || !is_counted;
+            let is_endless = measurement.conversations.is_none() || !is_counted;
             if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
-                trial
+                measurement
                     .stop
                     .run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_FAILURE))
                     .await;
@@ -121,7 +123,7 @@ impl Flight {
                 return vec![record];
             }
         };
-        let trial = &self.trial;
+        let measurement = &self.measurement;
         let choices = prepared
             .request
             .as_ref()
@@ -131,12 +133,12 @@ impl Flight {
             Relaxed,
         );
         // Its own token, so that streams do not contend for one lock.
-        let stop = trial.stop.child_token();
+        let stop = measurement.stop.child_token();
         let sends = calls.iter().enumerate().map(async |(number, call)| {
             let mut record = blank(number);
             let sending = Sending {
-                config: &trial.config,
-                extra: &trial.workload.spec.extra,
+                config: &measurement.config,
+                extra: &measurement.workload.spec.extra,
                 prepared,
                 call,
                 cancel,
@@ -152,7 +154,7 @@ impl Flight {
     }
 
     fn judge(&self, ticket: u64, record: &Record, is_counted: bool) {
-        let mut streak = self.trial.streak.lock();
+        let mut streak = self.measurement.streak.lock();
         let gives_up = streak.end_request(ticket, record, is_counted);
         if record.error_kind == Some(ErrorKind::Local) {
             self.stop(BenchError::Failed(format!(
@@ -161,7 +163,7 @@ impl Flight {
                 record.backend
             )));
         } else if gives_up
-            || (self.trial.purpose != Purpose::Measure
+            || (self.measurement.purpose != Purpose::Measure
                 && record.error_kind == Some(ErrorKind::Timeout)
                 && streak.is_failing())
         {
@@ -177,7 +179,7 @@ impl Flight {
         start: Duration,
         sent: Duration,
     ) -> Record {
-        let trial = &self.trial;
+        let measurement = &self.measurement;
         let has_turns = ready.turns.len() > 1;
         let (kind, seq) = match ready.place {
             Place::Counted(seq) => ("", seq),
@@ -188,11 +190,11 @@ impl Flight {
         } else {
             String::new()
         };
-        let id = format!("{}-{kind}{seq}{suffix}", trial.label);
+        let id = format!("{}-{kind}{seq}{suffix}", measurement.label);
         let served = &ready.turns[position].served;
         let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
-        trial.load.stamp(&mut record);
-        record.round = Some(trial.round);
+        measurement.load.stamp(&mut record);
+        record.round = Some(measurement.round);
         record.seq = Some(seq);
         record.inputs = ready.turns[position].inputs;
         record.turn = has_turns.then_some(position as u32);

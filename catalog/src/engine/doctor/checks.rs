@@ -14,12 +14,12 @@ pub(super) const TOKENIZER_SAMPLE: &str = "Hello, world!  It's 12345.67 €\n\tn
 /// Past this, an engine that cuts a prompt would spend minutes on what is left of it.
 const MAX_CONTEXT_TRIED: u32 = 8192;
 
-pub(super) struct Exam<'a> {
+pub(super) struct FeatureChecks<'a> {
     pub(super) served: &'a Served,
     pub(super) findings: Vec<Finding>,
 }
 
-impl Exam<'_> {
+impl FeatureChecks<'_> {
     pub(super) async fn prompts(&mut self, sample_tokens: Option<u64>) {
         let ids = json!({"prompt": [100, 101, 102], "max_tokens": 1});
         self.check("token-array prompt", ids, |reply| {

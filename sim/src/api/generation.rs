@@ -29,7 +29,7 @@ pub(crate) struct Prompt {
     pub(crate) cached: usize,
 }
 
-pub(crate) struct Job {
+pub(crate) struct Generation {
     pub(crate) api: Api,
     pub(crate) dialect: Dialect,
     pub(crate) model: String,
@@ -53,7 +53,7 @@ pub(crate) struct Job {
     pub(crate) structured: Option<Value>,
 }
 
-impl Job {
+impl Generation {
     pub(crate) fn read(engine: &Engine, api: Api, body: &Value) -> Result<Self, Refusal> {
         let options = &engine.options;
         let dialect = engine.options.dialect;

@@ -8,9 +8,9 @@ use rand::Rng;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::contender::Prepared;
+use super::client::Prepared;
+use super::measurement::{Measurement, Purpose};
 use super::send::Cancel;
-use super::trial::{Purpose, Trial};
 
 /// Conversations are built ahead until they fill this.
 const LOOKAHEAD_BYTES: usize = 16 << 20;
@@ -23,51 +23,52 @@ pub(super) struct Ready {
     pub(super) rest: std::time::Duration,
 }
 
-pub(super) struct Supply(
+pub(super) struct Lookahead(
     mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>,
 );
 
-impl Supply {
+impl Lookahead {
     /// The conversations that this shard counts.
-    pub(super) async fn counted(trial: &Arc<Trial>) -> Self {
-        let shard = trial.shard;
-        let load = trial.load;
-        let purpose = trial.purpose;
+    pub(super) async fn counted(measurement: &Arc<Measurement>) -> Self {
+        let shard = measurement.shard;
+        let load = measurement.load;
+        let purpose = measurement.purpose;
         let place = if purpose == Purpose::Measure {
             Place::Counted
         } else {
             Place::Uncounted
         };
-        let own =
-            (0..trial.conversations.unwrap_or(u64::MAX)).filter(move |&seq| shard.sends(seq, load));
-        Self::start(trial.clone(), own.map(place), 1000).await
+        let own = (0..measurement.conversations.unwrap_or(u64::MAX))
+            .filter(move |&seq| shard.sends(seq, load));
+        Self::start(measurement.clone(), own.map(place), 1000).await
     }
 
     /// Those that bring a steady load up and keep it there, without end.
-    pub(super) async fn uncounted(trial: &Arc<Trial>) -> Self {
-        let count = if trial.is_steady() { u64::MAX } else { 0 };
-        let own = (trial.shard.index.into()..count).step_by(trial.shard.count.get() as usize);
+    pub(super) async fn uncounted(measurement: &Arc<Measurement>) -> Self {
+        let count = if measurement.is_steady() { u64::MAX } else { 0 };
+        let own =
+            (measurement.shard.index.into()..count).step_by(measurement.shard.count.get() as usize);
         Self::start(
-            trial.clone(),
+            measurement.clone(),
             own.map(Place::Uncounted),
-            3 * trial.own_users().unwrap_or(0) + 32,
+            3 * measurement.own_users().unwrap_or(0) + 32,
         )
         .await
     }
 
     /// Returns when `most_ahead` are built, or all, or as many as fit.
     async fn start(
-        trial: Arc<Trial>,
+        measurement: Arc<Measurement>,
         places: impl Iterator<Item = Place> + Send + 'static,
         most_ahead: usize,
     ) -> Self {
-        let (built, supply) = mpsc::unbounded_channel();
+        let (built, lookahead) = mpsc::unbounded_channel();
         let (filling, is_filled) = oneshot::channel::<()>();
         let building = async move {
             let room = Arc::new(Semaphore::new(LOOKAHEAD_BYTES));
             let mut filling = Some(filling);
             for place in places {
-                let ready = prepare(&trial, place).await;
+                let ready = prepare(&measurement, place).await;
                 let calls = ready
                     .iter()
                     .flat_map(|ready| &ready.turns)
@@ -83,7 +84,7 @@ impl Supply {
                     Ok(space) = room.clone().acquire_many_owned(cost as u32) => space,
                     () = built.closed() => return,
                 };
-                if trial.stop.is_cancelled()
+                if measurement.stop.is_cancelled()
                     || built.send(ready.map(|ready| (ready, space))).is_err()
                 {
                     return;
@@ -93,7 +94,7 @@ impl Supply {
         tokio::task::spawn_blocking(|| Handle::current().block_on(building));
         // Its sender is only ever dropped.
         let _ = is_filled.await;
-        Self(supply)
+        Self(lookahead)
     }
 
     /// Blocks if the builder has fallen behind.
@@ -106,21 +107,21 @@ impl Supply {
     }
 }
 
-async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
+async fn prepare(measurement: &Measurement, place: Place) -> Result<Ready, BenchError> {
     let Conversation {
         mut turns,
         cache_scopes,
-    } = trial.workload.conversation(
-        trial.seeds,
+    } = measurement.workload.conversation(
+        measurement.seeds,
         place,
-        trial.contender.form(),
-        trial.load.shape,
+        measurement.client.form(),
+        measurement.load.shape,
     )?;
-    let mut rest = trial.rest;
+    let mut rest = measurement.rest;
     match (
-        trial.purpose,
+        measurement.purpose,
         place,
-        paceline_run::profile::users(&trial.load),
+        paceline_run::profile::users(&measurement.load),
     ) {
         (
             Purpose::WarmUp {
@@ -142,18 +143,18 @@ async fn prepare(trial: &Trial, place: Place) -> Result<Ready, BenchError> {
     let mut prepared = Vec::new();
     for (turn, cache) in turns.into_iter().zip(cache_scopes) {
         prepared.push(
-            trial
-                .contender
-                .prepare(turn, &trial.workload.spec, cache)
+            measurement
+                .client
+                .prepare(turn, &measurement.workload.spec, cache)
                 .await,
         );
     }
     let dice = match place {
-        Place::Counted(seq) => trial.seeds.prompts.with("cancel", seq),
-        Place::Uncounted(number) => trial.seeds.prompts.with("cancel uncounted", number),
+        Place::Counted(seq) => measurement.seeds.prompts.with("cancel", seq),
+        Place::Uncounted(number) => measurement.seeds.prompts.with("cancel uncounted", number),
     };
-    let cancel = match dice.rng().random_bool(trial.spec.cancel) {
-        true => trial
+    let cancel = match dice.rng().random_bool(measurement.spec.cancel) {
+        true => measurement
             .spec
             .cancel_after
             .map_or(Cancel::AtFirstToken, Cancel::After),

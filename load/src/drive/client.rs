@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::fidelity::GreedyClient;
 
-pub struct Contender {
+pub struct BackendClient {
     pub backend: Arc<Backend>,
     pub(crate) served: Arc<Served>,
     /// For each model that a capture names, if it has them all.
@@ -40,7 +40,7 @@ pub(crate) struct Prepared {
     pub(crate) is_greedy: bool,
 }
 
-impl Contender {
+impl BackendClient {
     pub(crate) async fn new(
         backend: Arc<Backend>,
         identity: &Identity,
@@ -254,13 +254,13 @@ pub async fn probe(
     profile: &Profile,
     models: &[String],
     supervisor: &mut Supervisor,
-) -> Result<Arc<Contender>, BenchError> {
+) -> Result<Arc<BackendClient>, BenchError> {
     if !backend.config.command.is_empty() {
         supervisor.switch_to(backend).await?;
     }
     let identity = backend.identify().await?;
-    let contender = Contender::new(backend.clone(), &identity, profile, models).await?;
-    Ok(Arc::new(contender))
+    let client = BackendClient::new(backend.clone(), &identity, profile, models).await?;
+    Ok(Arc::new(client))
 }
 
 pub async fn probe_all(
@@ -268,57 +268,50 @@ pub async fn probe_all(
     profile: &Profile,
     models: &[String],
     supervisor: &mut Supervisor,
-) -> Result<Vec<Arc<Contender>>, BenchError> {
-    let mut contenders = Vec::new();
+) -> Result<Vec<Arc<BackendClient>>, BenchError> {
+    let mut clients = Vec::new();
     // Backwards, so that the one left running is the first to be needed.
     for backend in backends.iter().rev() {
-        contenders.push(probe(backend, profile, models, supervisor).await?);
+        clients.push(probe(backend, profile, models, supervisor).await?);
     }
-    contenders.reverse();
-    Ok(contenders)
+    clients.reverse();
+    Ok(clients)
 }
 
 /// What all can take, and the position of the backend whose engine must be up to tokenize.
-pub fn constraints(contenders: &[Arc<Contender>]) -> (Constraints, Option<usize>) {
+pub fn constraints(clients: &[Arc<BackendClient>]) -> (Constraints, Option<usize>) {
     // The configured tokenizer first, then an engine that uses the model's own template.
-    let preference = |contender: &Contender| {
+    let preference = |client: &BackendClient| {
         (
-            contender.served.model.tokenizer.is_none(),
-            contender.served.dialect.quirks.own_template,
+            client.served.model.tokenizer.is_none(),
+            client.served.dialect.quirks.own_template,
         )
     };
     // Several models have no one tokenizer, context or vocabulary.
-    let known = || {
-        contenders
-            .iter()
-            .filter(|contender| contender.has_one_model())
-    };
-    let with_tokenizer = contenders.iter().enumerate().filter(|(_, contender)| {
-        contender.details.tokenizer.is_some() && contender.has_one_model()
-    });
-    let preferred = with_tokenizer.min_by_key(|(_, contender)| preference(contender));
-    let tokenizer = preferred.and_then(|(_, contender)| contender.details.tokenizer.clone());
+    let known = || clients.iter().filter(|client| client.has_one_model());
+    let with_tokenizer = clients
+        .iter()
+        .enumerate()
+        .filter(|(_, client)| client.details.tokenizer.is_some() && client.has_one_model());
+    let preferred = with_tokenizer.min_by_key(|(_, client)| preference(client));
+    let tokenizer = preferred.and_then(|(_, client)| client.details.tokenizer.clone());
     let must_be_up = preferred
         .map(|(position, _)| position)
         .filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
     let constraints = Constraints {
         tokenizer,
-        context: known()
-            .filter_map(|contender| contender.details.context)
-            .min(),
-        vocabulary: known()
-            .filter_map(|contender| contender.details.vocabulary)
-            .min(),
-        caches_without_salt: contenders.iter().any(|contender| {
+        context: known().filter_map(|client| client.details.context).min(),
+        vocabulary: known().filter_map(|client| client.details.vocabulary).min(),
+        caches_without_salt: clients.iter().any(|client| {
             matches!(
-                contender.served.dialect.quirks.cache,
+                client.served.dialect.quirks.cache,
                 CacheSwitch::CachePrompt | CacheSwitch::Missing
             )
         }),
-        text_only: contenders
+        text_only: clients
             .iter()
-            .find(|contender| contender.form() != PromptForm::Tokens)
-            .map(|contender| contender.name().to_owned()),
+            .find(|client| client.form() != PromptForm::Tokens)
+            .map(|client| client.name().to_owned()),
     };
     (constraints, must_be_up)
 }

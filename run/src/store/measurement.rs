@@ -1,4 +1,4 @@
-//! What is kept of a turn, beside its requests.
+//! What is kept of a measurement, beside its requests.
 
 use std::ops::Add;
 
@@ -10,7 +10,7 @@ use crate::profile::Step;
 
 /// A line of `turns.jsonl`: one backend got through one round.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct FinishedTurn {
+pub struct FinishedMeasurement {
     pub format: u32,
     pub backend: String,
     pub load: Step,
@@ -27,7 +27,7 @@ pub struct FinishedTurn {
     pub resources: Resources,
 }
 
-impl FinishedTurn {
+impl FinishedMeasurement {
     pub(crate) fn has(&self, record: &Record) -> bool {
         record.round == Some(self.round)
             && record.backend == self.backend
@@ -42,11 +42,11 @@ impl FinishedTurn {
     }
 }
 
-/// A number that the turns of one start of an engine share.
+/// A number that the measurements of one start of an engine share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EngineStart(pub u32);
 
-/// What an engine used in a turn. All but the power are known only of one that we started.
+/// What an engine used in a measurement. All but the power are known only of one that we started.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Resources {
     pub ready_s: Option<f64>,

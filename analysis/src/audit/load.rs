@@ -73,7 +73,7 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
         });
     }
     let manifest = run.manifest.as_ref()?;
-    let pauses = if manifest.profile.rests(cell.load) {
+    let pauses = if manifest.profile.thinks_between_conversations(cell.load) {
         flow.requests
     } else {
         flow.later_turns

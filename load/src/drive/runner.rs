@@ -462,7 +462,7 @@ impl<'a> Runner<'a> {
             },
             conversations: profile.requests(load).or(whole_file),
             purpose: Purpose::Measure,
-            rest: if profile.rests(load) {
+            rest: if profile.thinks_between_conversations(load) {
                 profile.workload.think_time
             } else {
                 Duration::ZERO

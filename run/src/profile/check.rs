@@ -1,17 +1,23 @@
 //! The rules of a profile that its types cannot state.
 
+use std::ops::RangeInclusive;
+
 use paceline_catalog::SetupError;
 use paceline_protocol::Endpoint;
 
-use super::{Arrivals, MAX_POSITIONS, Over, Profile};
+use super::{
+    Arrivals, FidelitySpec, Gate, ImageSpec, LoadSpec, MAX_POSITIONS, Over, Profile, SearchRange,
+    Slo, WorkloadSpec,
+};
 use crate::metric::Metric;
 
 /// Slower or faster than this is a slip, and would overflow a clock.
-const RATES: std::ops::RangeInclusive<f64> = 1e-4..=1e7;
-const MAX_CONCURRENCY: usize = 1_000_000;
+const RATES: RangeInclusive<f64> = 1e-4..=1e7;
+const SHARES: RangeInclusive<f64> = 0.0..=1.0;
+const CONCURRENCY: RangeInclusive<usize> = 1..=1_000_000;
+const IMAGES: RangeInclusive<u32> = 1..=64;
+const IMAGE_SIDES: RangeInclusive<u32> = 1..=4096;
 const MAX_TURNS: u32 = 100;
-const MAX_IMAGES: u32 = 64;
-const MAX_IMAGE_SIDE: u32 = 4096;
 const MAX_BATCH: u32 = 2048;
 /// Each request's prompt and length are the workload's to decide.
 const RESERVED_FIELDS: [&str; 9] = [
@@ -26,287 +32,335 @@ const RESERVED_FIELDS: [&str; 9] = [
     "echo",
 ];
 
+/// A rule that the value of a key breaks.
+struct Violation {
+    key: String,
+    problem: String,
+}
+
+type Checked = Result<(), Violation>;
+
+fn refuse(key: &str, problem: &str) -> Checked {
+    Err(Violation {
+        key: key.to_owned(),
+        problem: problem.to_owned(),
+    })
+}
+
 impl Profile {
     pub fn check(&self) -> Result<(), SetupError> {
-        let workload = &self.workload;
-        let load = &self.load;
-        for (key, lengths) in [
-            ("workload.prompt_tokens", workload.prompt_lengths()),
-            ("workload.output_tokens", workload.output_lengths()),
-        ] {
-            lengths
-                .check()
-                .map_err(|problem| self.error(key, problem))?;
+        self.check_tables()
+            .map_err(|violation| self.error(&violation.key, violation.problem))
+    }
+
+    fn check_tables(&self) -> Checked {
+        self.check_top_level()?;
+        self.fidelity.check()?;
+        self.workload.check()?;
+        self.load.check()?;
+        self.check_load_suits_the_rest()?;
+        if let Some(slo) = self.slo {
+            slo.check()?;
         }
-        if let Some(key) = RESERVED_FIELDS
-            .iter()
-            .find(|key| workload.extra.contains_key(**key))
-        {
-            return Err(self.error(
-                &format!("workload.extra.{key}"),
-                "is set by the bench itself",
-            ));
+        if let Some(gate) = &self.gate {
+            gate.check(self.slo)?;
         }
-        if let Some(name) = self
-            .gate
-            .iter()
-            .flat_map(|gate| &gate.metrics)
-            .find(|name| Metric::named(name).is_none())
-        {
-            return Err(self.error(
-                "gate.metrics",
-                format!(
-                    "there is no metric `{name}`; the metrics are {}",
-                    Metric::ALL
-                        .iter()
-                        .map(|metric| metric.name)
-                        .collect::<Vec<_>>()
-                        .join(", ")
-                ),
-            ));
+        Ok(())
+    }
+
+    fn check_top_level(&self) -> Checked {
+        if has_repeats(&self.backends) {
+            return refuse("backends", "names a backend twice");
         }
-        let schedules = [
-            !load.rate.is_empty(),
-            !load.replay.is_empty(),
-            load.search.is_some(),
-        ]
-        .into_iter()
-        .filter(|&given| given)
-        .count();
-        let is_share = |share: f64| (0.0..=1.0).contains(&share);
-        let has_file = workload.file.is_some();
-        let rules = [
-            (
-                "backends",
-                !repeats(&self.backends),
-                "names a backend twice",
-            ),
-            (
-                "fidelity.positions",
-                self.fidelity.positions <= MAX_POSITIONS,
-                "must be at most 100,000",
-            ),
-            (
-                "fidelity.max_kl",
-                self.fidelity.max_kl.is_none_or(|nats| nats >= 0.0),
-                "must be 0 or more",
-            ),
-            ("rounds", self.rounds > 0, "must be 1 or more"),
-            (
-                "seed",
-                self.seed <= Some(i64::MAX as u64),
-                "must be below 2^63",
-            ),
-            (
+        if self.rounds == 0 {
+            return refuse("rounds", "must be 1 or more");
+        }
+        if self.seed > Some(i64::MAX as u64) {
+            return refuse("seed", "must be below 2^63");
+        }
+
+        let Some(precision) = self.precision else {
+            return Ok(());
+        };
+        if !(precision > 0.0 && precision < 1.0) {
+            return refuse("precision", "must be between 0 and 1: 0.02 is ±2%");
+        }
+        if !(3..=self.max_rounds).contains(&self.rounds) {
+            return refuse(
                 "precision",
-                self.precision
-                    .is_none_or(|share| share > 0.0 && share < 1.0),
-                "must be between 0 and 1: 0.02 is ±2%",
-            ),
-            (
-                "precision",
-                self.precision.is_none() || (3..=self.max_rounds).contains(&self.rounds),
                 "needs `rounds` of 3 or more, and no more than `max_rounds`",
-            ),
-            (
-                "workload.turns",
-                workload.turn_count() <= MAX_TURNS,
-                "must be at most 100",
-            ),
-            (
-                "workload.turns",
-                workload.turn_count() == 1 || workload.default_endpoint() == Endpoint::Chat,
-                "needs `endpoint = \"chat\"`",
-            ),
-            (
-                "workload.turns",
-                workload.turns.is_none() || !has_file,
-                "does not apply to a `file`",
-            ),
-            (
-                "workload.prefix_tokens",
-                workload.prefix_tokens == 0 || !has_file,
-                "does not apply to a `file`",
-            ),
-            (
-                "workload.prefix_tokens",
-                workload.prefix_tokens < workload.prompt_lengths().longest(),
-                "must be less than `prompt_tokens`, of which it is a part",
-            ),
-            (
-                "workload.prefix_hit_rate",
-                workload.prefix_hit_rate.is_none_or(is_share),
-                "must be between 0 and 1",
-            ),
-            (
-                "workload.prefix_tokens",
-                workload.prefix_tokens > 0
-                    || (workload.prefix_hit_rate.is_none() && workload.prefix_groups.is_none()),
-                "is needed by `prefix_hit_rate` and `prefix_groups`",
-            ),
-            (
-                "workload.column",
-                workload.column.is_none() || has_file,
-                "needs a `file`",
-            ),
-            (
-                "workload.images",
-                workload.images.is_none() || !has_file,
-                "does not apply to a `file`, whose rows name their own",
-            ),
-            (
-                "workload.images",
-                workload.images.is_none() || workload.default_endpoint() == Endpoint::Chat,
-                "needs `endpoint = \"chat\"`",
-            ),
-            (
-                "workload.images",
-                workload.images.is_none_or(|images| {
-                    (1..=MAX_IMAGES).contains(&images.count)
-                        && [images.width, images.height]
-                            .iter()
-                            .all(|side| (1..=MAX_IMAGE_SIDE).contains(side))
-                }),
-                "needs a `count` from 1 to 64, and sides from 1 to 4096 pixels",
-            ),
-            (
-                "workload.batch_size",
-                workload.batch_size() <= MAX_BATCH,
-                "must be at most 2048",
-            ),
-            (
-                "workload.batch_size",
-                workload.batch_size() == 1
-                    || !workload.default_endpoint().generates()
-                    || (has_file && workload.endpoint.is_none()),
-                "needs `endpoint = \"embeddings\"` or `\"rerank\"`",
-            ),
-            (
-                "load",
-                schedules <= 1,
-                "takes only one of `rate`, `replay` and `search`",
-            ),
-            (
-                "load.concurrency",
-                load.concurrency
-                    .iter()
-                    .all(|streams| (1..=MAX_CONCURRENCY).contains(streams)),
-                "must be between 1 and 1,000,000",
-            ),
-            (
-                "load.concurrency",
-                schedules == 0 || load.concurrency.len() <= 1,
-                "is a cap beside `rate`, `replay` or `search`, so it cannot be a list",
-            ),
-            (
-                "load.rate",
-                load.rate.iter().all(|rate| RATES.contains(rate)),
-                "must be between 0.0001 and 10,000,000",
-            ),
-            (
-                "load.replay",
-                load.replay.iter().all(|speed| RATES.contains(speed)),
-                "must be between 0.0001 and 10,000,000",
-            ),
-            ("load", !repeats(&load.steps()), "has the same step twice"),
-            (
-                "load.replay",
-                load.replay.is_empty() || has_file,
-                "needs a `workload.file` with times in it",
-            ),
-            (
-                "load.search",
-                load.search.is_none_or(|range| {
-                    RATES.contains(&range.min)
-                        && RATES.contains(&range.max)
-                        && range.min < range.max
-                }),
-                "needs 0 < min < max",
-            ),
-            (
-                "load.search",
-                load.search.is_none() || self.slo.is_some(),
-                "needs an [slo] table to search by, or --slo-ttft or the like",
-            ),
-            (
-                "load.search",
-                load.search.is_none_or(|range| {
-                    range.over == Over::Rate
-                        || (range.min.fract() + range.max.fract() == 0.0
-                            && range.max <= MAX_CONCURRENCY as f64)
-                }),
-                "needs whole numbers of users, up to 1,000,000",
-            ),
-            (
-                "load.shapes",
-                load.shapes.is_empty() || !has_file,
-                "does not apply to a `file`, whose rows have their own lengths",
-            ),
-            (
-                "load.shapes",
-                load.shapes
-                    .iter()
-                    .all(|shape| workload.prefix_tokens < shape.prompt),
-                "has a prompt no longer than `prefix_tokens`",
-            ),
-            (
-                "load.arrivals",
-                load.arrivals == Arrivals::Constant
-                    || !load.rate.is_empty()
-                    || load.search.is_some(),
-                "needs a `rate` or a `search`",
-            ),
-            (
-                "load.burstiness",
-                load.burstiness.is_none_or(|spread| {
-                    (1.0..=100.0).contains(&spread) && load.arrivals == Arrivals::Bursty
-                }),
-                "must be between 1 and 100, with `arrivals = \"bursty\"`",
-            ),
-            (
-                "load.duration",
-                load.duration.is_none_or(|duration| !duration.is_zero()),
-                "must be more than zero",
-            ),
-            (
-                "load.cancel",
-                (0.0..1.0).contains(&load.cancel),
-                "must be at least 0 and below 1",
-            ),
-            (
-                "slo",
-                self.slo
-                    .is_none_or(|slo| slo.ttft.or(slo.tpot).or(slo.e2e).is_some()),
-                "needs `ttft`, `tpot` or `e2e`",
-            ),
-            (
-                "slo.attainment",
-                self.slo.is_none_or(|slo| is_share(slo.attainment)),
-                "must be between 0 and 1",
-            ),
-            (
-                "gate",
-                self.gate
-                    .as_ref()
-                    .is_none_or(|gate| gate.against.is_some() || self.slo.is_some()),
-                "needs a saved run to be `against`, or an [slo] table",
-            ),
-            (
-                "gate.margin",
-                self.gate.as_ref().is_none_or(|gate| is_share(gate.margin)),
-                "must be between 0 and 1: 0.05 is 5%",
-            ),
-        ];
-        match rules.into_iter().find(|(_, holds, _)| !holds) {
-            Some((key, _, problem)) => Err(self.error(key, problem)),
-            None => Ok(()),
+            );
         }
+        Ok(())
+    }
+
+    fn check_load_suits_the_rest(&self) -> Checked {
+        let has_file = self.workload.file.is_some();
+        if !self.load.replay.is_empty() && !has_file {
+            return refuse("load.replay", "needs a `workload.file` with times in it");
+        }
+        if self.load.search.is_some() && self.slo.is_none() {
+            return refuse(
+                "load.search",
+                "needs an [slo] table to search by, or --slo-ttft or the like",
+            );
+        }
+
+        let shapes = &self.load.shapes;
+        if !shapes.is_empty() && has_file {
+            return refuse(
+                "load.shapes",
+                "does not apply to a `file`, whose rows have their own lengths",
+            );
+        }
+        if shapes
+            .iter()
+            .any(|shape| shape.prompt <= self.workload.prefix_tokens)
+        {
+            return refuse("load.shapes", "has a prompt no longer than `prefix_tokens`");
+        }
+        Ok(())
     }
 }
 
-fn repeats<T: PartialEq>(values: &[T]) -> bool {
-    values
-        .iter()
-        .enumerate()
-        .any(|(position, value)| values[..position].contains(value))
+impl FidelitySpec {
+    fn check(self) -> Checked {
+        if self.positions > MAX_POSITIONS {
+            return refuse("fidelity.positions", "must be at most 100,000");
+        }
+        if self.max_kl.is_some_and(|nats| nats < 0.0 || nats.is_nan()) {
+            return refuse("fidelity.max_kl", "must be 0 or more");
+        }
+        Ok(())
+    }
+}
+
+impl WorkloadSpec {
+    fn check(&self) -> Checked {
+        if let Err(problem) = self.prompt_lengths().check() {
+            return refuse("workload.prompt_tokens", &problem);
+        }
+        if let Err(problem) = self.output_lengths().check() {
+            return refuse("workload.output_tokens", &problem);
+        }
+        if let Some(field) = RESERVED_FIELDS
+            .iter()
+            .find(|&&field| self.extra.contains_key(field))
+        {
+            return refuse(
+                &format!("workload.extra.{field}"),
+                "is set by the bench itself",
+            );
+        }
+
+        self.check_turns()?;
+        self.check_prefix()?;
+        if self.column.is_some() && self.file.is_none() {
+            return refuse("workload.column", "needs a `file`");
+        }
+        if let Some(images) = self.images {
+            self.check_images(images)?;
+        }
+        self.check_batch()
+    }
+
+    fn check_turns(&self) -> Checked {
+        let key = "workload.turns";
+        if self.turn_count() > MAX_TURNS {
+            return refuse(key, "must be at most 100");
+        }
+        if self.turn_count() > 1 && self.default_endpoint() != Endpoint::Chat {
+            return refuse(key, "needs `endpoint = \"chat\"`");
+        }
+        if self.turns.is_some() && self.file.is_some() {
+            return refuse(key, "does not apply to a `file`");
+        }
+        Ok(())
+    }
+
+    fn check_prefix(&self) -> Checked {
+        let key = "workload.prefix_tokens";
+        if self.prefix_tokens > 0 && self.file.is_some() {
+            return refuse(key, "does not apply to a `file`");
+        }
+        if self.prefix_tokens >= self.prompt_lengths().longest() {
+            return refuse(
+                key,
+                "must be less than `prompt_tokens`, of which it is a part",
+            );
+        }
+        if self
+            .prefix_hit_rate
+            .is_some_and(|share| !SHARES.contains(&share))
+        {
+            return refuse("workload.prefix_hit_rate", "must be between 0 and 1");
+        }
+
+        let needs_a_prefix = self.prefix_hit_rate.is_some() || self.prefix_groups.is_some();
+        if needs_a_prefix && self.prefix_tokens == 0 {
+            return refuse(key, "is needed by `prefix_hit_rate` and `prefix_groups`");
+        }
+        Ok(())
+    }
+
+    fn check_images(&self, images: ImageSpec) -> Checked {
+        let key = "workload.images";
+        if self.file.is_some() {
+            return refuse(key, "does not apply to a `file`, whose rows name their own");
+        }
+        if self.default_endpoint() != Endpoint::Chat {
+            return refuse(key, "needs `endpoint = \"chat\"`");
+        }
+
+        let sides_fit = IMAGE_SIDES.contains(&images.width) && IMAGE_SIDES.contains(&images.height);
+        if !IMAGES.contains(&images.count) || !sides_fit {
+            return refuse(
+                key,
+                "needs a `count` from 1 to 64, and sides from 1 to 4096 pixels",
+            );
+        }
+        Ok(())
+    }
+
+    fn check_batch(&self) -> Checked {
+        let key = "workload.batch_size";
+        if self.batch_size() > MAX_BATCH {
+            return refuse(key, "must be at most 2048");
+        }
+
+        let rows_choose_the_endpoint = self.file.is_some() && self.endpoint.is_none();
+        let generates = self.default_endpoint().generates() && !rows_choose_the_endpoint;
+        if self.batch_size() > 1 && generates {
+            return refuse(key, "needs `endpoint = \"embeddings\"` or `\"rerank\"`");
+        }
+        Ok(())
+    }
+}
+
+impl LoadSpec {
+    fn check(&self) -> Checked {
+        self.check_steps()?;
+        if let Some(range) = self.search {
+            range.check()?;
+        }
+        self.check_arrivals()?;
+
+        if self.duration.is_some_and(|duration| duration.is_zero()) {
+            return refuse("load.duration", "must be more than zero");
+        }
+        if !(0.0..1.0).contains(&self.cancel) {
+            return refuse("load.cancel", "must be at least 0 and below 1");
+        }
+        Ok(())
+    }
+
+    fn check_steps(&self) -> Checked {
+        let schedules = usize::from(!self.rate.is_empty())
+            + usize::from(!self.replay.is_empty())
+            + usize::from(self.search.is_some());
+        if schedules > 1 {
+            return refuse("load", "takes only one of `rate`, `replay` and `search`");
+        }
+
+        if !self
+            .concurrency
+            .iter()
+            .all(|users| CONCURRENCY.contains(users))
+        {
+            return refuse("load.concurrency", "must be between 1 and 1,000,000");
+        }
+        if schedules == 1 && self.concurrency.len() > 1 {
+            return refuse(
+                "load.concurrency",
+                "is a cap beside `rate`, `replay` or `search`, so it cannot be a list",
+            );
+        }
+
+        for (key, values) in [("load.rate", &self.rate), ("load.replay", &self.replay)] {
+            if !values.iter().all(|value| RATES.contains(value)) {
+                return refuse(key, "must be between 0.0001 and 10,000,000");
+            }
+        }
+        if has_repeats(&self.steps()) {
+            return refuse("load", "has the same step twice");
+        }
+        Ok(())
+    }
+
+    fn check_arrivals(&self) -> Checked {
+        let has_a_rate = !self.rate.is_empty() || self.search.is_some();
+        if self.arrivals != Arrivals::Constant && !has_a_rate {
+            return refuse("load.arrivals", "needs a `rate` or a `search`");
+        }
+        if let Some(burstiness) = self.burstiness
+            && (!(1.0..=100.0).contains(&burstiness) || self.arrivals != Arrivals::Bursty)
+        {
+            return refuse(
+                "load.burstiness",
+                "must be between 1 and 100, with `arrivals = \"bursty\"`",
+            );
+        }
+        Ok(())
+    }
+}
+
+impl SearchRange {
+    fn check(self) -> Checked {
+        let Self { min, max, over } = self;
+        if !(RATES.contains(&min) && RATES.contains(&max) && min < max) {
+            return refuse("load.search", "needs 0 < min < max");
+        }
+
+        let are_whole = min.fract() == 0.0 && max.fract() == 0.0;
+        if over == Over::Users && !(are_whole && CONCURRENCY.contains(&(max as usize))) {
+            return refuse(
+                "load.search",
+                "needs whole numbers of users, up to 1,000,000",
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Slo {
+    fn check(self) -> Checked {
+        if self.ttft.is_none() && self.tpot.is_none() && self.e2e.is_none() {
+            return refuse("slo", "needs `ttft`, `tpot` or `e2e`");
+        }
+        if !SHARES.contains(&self.attainment) {
+            return refuse("slo.attainment", "must be between 0 and 1");
+        }
+        Ok(())
+    }
+}
+
+impl Gate {
+    fn check(&self, slo: Option<Slo>) -> Checked {
+        if let Some(name) = self
+            .metrics
+            .iter()
+            .find(|name| Metric::named(name).is_none())
+        {
+            let known: Vec<&str> = Metric::ALL.iter().map(|metric| metric.name).collect();
+            let problem = format!(
+                "there is no metric `{name}`; the metrics are {}",
+                known.join(", ")
+            );
+            return refuse("gate.metrics", &problem);
+        }
+        if self.against.is_none() && slo.is_none() {
+            return refuse(
+                "gate",
+                "needs a saved run to be `against`, or an [slo] table",
+            );
+        }
+        if !SHARES.contains(&self.margin) {
+            return refuse("gate.margin", "must be between 0 and 1: 0.05 is 5%");
+        }
+        Ok(())
+    }
+}
+
+fn has_repeats<T: PartialEq>(values: &[T]) -> bool {
+    (1..values.len()).any(|position| values[..position].contains(&values[position]))
 }

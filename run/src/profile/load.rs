@@ -97,27 +97,28 @@ impl LoadSpec {
 
     fn loads(&self) -> Vec<Step> {
         let rates = self.rate.iter().map(|&rate| self.at_rate(rate));
-        let speeds = self.replay.iter().map(|&speed| Step {
-            replay: Some(speed),
-            rate: None,
-            ..self.at_rate(0.0)
-        });
+        let speeds = self.replay.iter().map(|&speed| self.at_speed(speed));
         let scheduled: Vec<Step> = rates.chain(speeds).collect();
         if !scheduled.is_empty() || self.search.is_some() {
             return scheduled;
         }
-        let streams = if self.concurrency.is_empty() {
-            &[1]
-        } else {
-            &self.concurrency[..]
+
+        let with_users = |users| Step {
+            concurrency: Some(users),
+            ..Step::default()
         };
-        streams
-            .iter()
-            .map(|&streams| Step {
-                concurrency: Some(streams),
-                ..Step::default()
-            })
-            .collect()
+        if self.concurrency.is_empty() {
+            return vec![with_users(1)];
+        }
+        self.concurrency.iter().copied().map(with_users).collect()
+    }
+
+    fn at_speed(&self, speed: f64) -> Step {
+        Step {
+            concurrency: self.concurrency.first().copied(),
+            replay: Some(speed),
+            ..Step::default()
+        }
     }
 
     /// Whether uncounted requests bring this load up and keep it there. One user and a trace need none.

@@ -110,41 +110,26 @@ impl Profile {
 
     /// Downloads its file, if that is on the hub and not in the cache.
     pub async fn fetch(&self) -> Result<(), SetupError> {
-        match self
-            .workload
-            .file
-            .as_deref()
-            .map(HubFile::of_dataset)
-            .transpose()?
-            .flatten()
+        if let Some(path) = &self.workload.file
+            && let Some(file) = HubFile::of_dataset(path)?
         {
-            Some(file) => file
-                .fetch()
-                .await
-                .map(drop)
-                .map_err(|problem| self.error("workload.file", problem)),
-            None => Ok(()),
+            let fetched = file.fetch().await;
+            fetched.map_err(|problem| self.error("workload.file", problem))?;
         }
+        Ok(())
     }
 
-    /// Gives each backend that has `vary` as all its combinations, in the config and among those named here.
+    /// Replaces each backend that has `vary` by all its combinations, in the config and in this profile.
     pub fn expand(&mut self, config: &mut Config) {
-        let each = |name: String| match config
-            .backends
-            .get(&name)
-            .filter(|backend| !backend.variants.is_empty())
-        {
-            Some(backend) => backend
-                .variants
-                .iter()
-                .map(|(own, _)| own.clone())
-                .collect(),
-            None => vec![name],
-        };
-        self.backends = std::mem::take(&mut self.backends)
-            .into_iter()
-            .flat_map(each)
-            .collect();
+        for name in std::mem::take(&mut self.backends) {
+            match config.backends.get(&name) {
+                Some(backend) if !backend.variants.is_empty() => {
+                    let names = backend.variants.iter().map(|(name, _)| name.clone());
+                    self.backends.extend(names);
+                }
+                _ => self.backends.push(name),
+            }
+        }
         config.expand();
     }
 
@@ -203,7 +188,7 @@ impl Profile {
 
     /// Whether a user also thinks after a conversation's last turn.
     #[doc(hidden)]
-    pub fn rests(&self, load: Step) -> bool {
+    pub fn thinks_between_conversations(&self, load: Step) -> bool {
         let seeks_users = self
             .load
             .search

@@ -9,12 +9,15 @@ use humantime_serde::re::humantime::parse_duration;
 use serde::de::IntoDeserializer;
 use serde::de::value::Error;
 
-use super::{Api, Gate, ImageSpec, Lengths, Over, Profile, SearchRange, Shape, Slo, TimeUnit};
+use super::{
+    Api, Arrivals, Gate, Lengths, LoadSpec, Over, Profile, SearchRange, Shape, Slo, TimeUnit,
+    WorkloadSpec,
+};
 
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Workload and load (these override the profile)")]
 pub struct Overrides {
-    /// completions, chat, embeddings or rerank
+    /// The API to call: completions, chat, embeddings or rerank [default: completions]
     #[arg(long, value_parser = parse_endpoint)]
     endpoint: Option<Api>,
     /// Exact prompt length [default: 128]
@@ -29,7 +32,7 @@ pub struct Overrides {
     /// The file's column that holds the prompt [default: the usual names]
     #[arg(long, value_name = "NAME")]
     column: Option<String>,
-    /// What a trace's times count: s, ms, us or ns [default: what the file shows]
+    /// The unit of a trace's timestamps: s, ms, us or ns [default: what the file shows]
     #[arg(long, value_name = "UNIT")]
     time_unit: Option<TimeUnit>,
     /// The tokens that each of a trace's hashes stands for [default: what the file shows]
@@ -44,13 +47,13 @@ pub struct Overrides {
     /// Texts to embed, or documents to rank, in each request [default: 1]
     #[arg(long, value_name = "N", alias = "batch")]
     batch_size: Option<NonZero<u32>>,
-    /// Requests at once; a list is a sweep. With --rate or --replay, a cap [default: 1]
+    /// How many requests are in flight at once; give a list to measure each. With --rate or --replay, it is an upper limit [default: 1]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     concurrency: Vec<usize>,
-    /// Requests per second; a list is a sweep
+    /// How many requests start each second; give a list to measure each
     #[arg(long, value_name = "R,...", value_delimiter = ',')]
     rate: Vec<f64>,
-    /// Keep the file's own times, sped up by this
+    /// Send a trace's requests at its own times, sped up by this factor
     #[arg(
         long,
         value_name = "SPEED,...",
@@ -58,7 +61,7 @@ pub struct Overrides {
         conflicts_with = "rate"
     )]
     replay: Vec<f64>,
-    /// Sweep these prompt and output lengths
+    /// Measure each of these pairs of prompt and output lengths
     #[arg(long, value_name = "PROMPT:OUTPUT,...", value_delimiter = ',', conflicts_with_all = ["prompt_tokens", "output_tokens"])]
     shapes: Vec<Shape>,
     /// Find the most users that each backend carries within the SLO
@@ -82,28 +85,28 @@ pub struct Overrides {
     /// The share of requests that must meet the SLO [default: 95%]
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     slo_attainment: Option<f64>,
-    /// Requests per round and backend [default: two per user, 4 s of a rate, at least 20; or the whole file]
+    /// How many requests each backend gets in a round [default: two per user, 4 s of a rate, at least 20; or the whole file]
     #[arg(long, value_name = "N")]
     requests: Option<NonZero<u64>>,
-    /// Time per round and backend, such as 30s
+    /// How long each backend is measured in a round, such as 30s
     #[arg(long, value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// [default: 5]
+    /// How many times every backend is measured at each load [default: 5]
     #[arg(long, value_name = "N")]
     rounds: Option<u32>,
-    /// Requests that warm each backend up [default: until its times level off]
+    /// How many requests warm each backend up [default: until its times level off]
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// [default: random]
+    /// Runs with the same seed send the same prompts [default: random]
     #[arg(long)]
     seed: Option<u64>,
     /// Add rounds until the intervals are this narrow, such as 2%
     #[arg(long, value_parser = parse_share)]
     precision: Option<f64>,
-    /// Token positions at which the backends' answers are compared; 0 for none [default: 256]
+    /// How many tokens of the backends' answers to compare; 0 skips that check [default: 256]
     #[arg(long, value_name = "N")]
     positions: Option<u32>,
-    /// Leave the engines' prefix caches alone, between rounds and runs too
+    /// Let the engines reuse cached prefixes, even from earlier rounds and runs
     #[arg(long)]
     cache: bool,
     /// Start each round cold and let it drain, in place of measuring under a steady load
@@ -137,6 +140,92 @@ impl Overrides {
         };
         self.gate.gate.as_deref().filter(|_| *self == only_the_gate)
     }
+
+    fn change_workload(&self, workload: &mut WorkloadSpec) {
+        // A file's rows have lengths of their own.
+        if self.file.is_some() {
+            workload.file = self.file.clone();
+            workload.prompt_tokens = None;
+            workload.output_tokens = None;
+        }
+        if let Some(tokens) = self.prompt_tokens {
+            workload.prompt_tokens = Some(Lengths::Fixed(tokens));
+        }
+        if let Some(tokens) = self.output_tokens {
+            workload.output_tokens = Some(Lengths::Fixed(tokens));
+        }
+        if let Some(count) = self.images {
+            workload.images.get_or_insert_default().count = count;
+        }
+        if self.cache {
+            workload.cache = Some(true);
+        }
+
+        workload.endpoint = self.endpoint.or(workload.endpoint);
+        workload.column = self.column.clone().or(workload.column.take());
+        workload.time_unit = self.time_unit.or(workload.time_unit);
+        workload.block_tokens = self.block_tokens.or(workload.block_tokens);
+        workload.corpus = self.corpus.clone().or(workload.corpus.take());
+        workload.batch_size = self.batch_size.or(workload.batch_size);
+        workload.think_time = self.think_time.unwrap_or(workload.think_time);
+    }
+
+    fn change_load(&self, load: &mut LoadSpec) {
+        // These replace the profile's load as a whole: its concurrency must not turn into a cap.
+        if !self.concurrency.is_empty() || !self.rate.is_empty() || !self.replay.is_empty() {
+            load.concurrency = self.concurrency.clone();
+            load.rate = self.rate.clone();
+            load.replay = self.replay.clone();
+            load.search = None;
+            if self.rate.is_empty() {
+                load.arrivals = Arrivals::default();
+                load.burstiness = None;
+            }
+        }
+        if let Some(range) = self.search() {
+            load.concurrency = self.concurrency.clone();
+            load.rate = Vec::new();
+            load.replay = Vec::new();
+            load.search = Some(range);
+        }
+
+        if !self.shapes.is_empty() {
+            load.shapes = self.shapes.clone();
+        }
+        if self.requests.is_some() || self.duration.is_some() {
+            load.requests = self.requests;
+            load.duration = self.duration;
+        }
+        if self.burst {
+            load.steady = Some(false);
+        }
+    }
+
+    fn search(&self) -> Option<SearchRange> {
+        let over = if self.search_users.is_some() {
+            Over::Users
+        } else {
+            Over::Rate
+        };
+        let (min, max) = self.search_users.or(self.search_rate)?;
+        Some(SearchRange { min, max, over })
+    }
+
+    /// These flags over the SLO that a profile has.
+    fn slo_over(&self, own: Option<Slo>) -> Option<Slo> {
+        let any_limit = self.slo_ttft.or(self.slo_tpot).or(self.slo_e2e);
+        if any_limit.is_none() && self.slo_attainment.is_none() {
+            return own;
+        }
+
+        let own = own.unwrap_or_default();
+        Some(Slo {
+            ttft: self.slo_ttft.or(own.ttft),
+            tpot: self.slo_tpot.or(own.tpot),
+            e2e: self.slo_e2e.or(own.e2e),
+            attainment: self.slo_attainment.unwrap_or(own.attainment),
+        })
+    }
 }
 
 impl GateFlags {
@@ -165,87 +254,16 @@ impl GateFlags {
 impl Profile {
     /// `model` is the one to ask for, where a backend serves several.
     pub fn with(mut self, flags: Overrides, model: Option<String>) -> Self {
-        let workload = &mut self.workload;
-        let load = &mut self.load;
-        workload.endpoint = flags.endpoint.or(workload.endpoint);
-        if flags.file.is_some() {
-            workload.file = flags.file;
-            workload.prompt_tokens = None;
-            workload.output_tokens = None;
-        }
-        workload.column = flags.column.or(workload.column.take());
-        workload.time_unit = flags.time_unit.or(workload.time_unit);
-        workload.block_tokens = flags.block_tokens.or(workload.block_tokens);
-        workload.corpus = flags.corpus.or(workload.corpus.take());
-        workload.images = flags
-            .images
-            .map(|count| ImageSpec {
-                count,
-                ..workload.images.unwrap_or_default()
-            })
-            .or(workload.images);
-        workload.batch_size = flags.batch_size.or(workload.batch_size);
-        workload.prompt_tokens = flags
-            .prompt_tokens
-            .map(Lengths::Fixed)
-            .or(workload.prompt_tokens.take());
-        workload.output_tokens = flags
-            .output_tokens
-            .map(Lengths::Fixed)
-            .or(workload.output_tokens.take());
-        let has_cap = !flags.concurrency.is_empty();
-        // These replace the profile's load as a whole: its concurrency must not turn into a cap.
-        if !(flags.concurrency.is_empty() && flags.rate.is_empty() && flags.replay.is_empty()) {
-            if flags.rate.is_empty() {
-                (load.arrivals, load.burstiness) = Default::default();
-            }
-            load.concurrency = flags.concurrency;
-            load.rate = flags.rate;
-            load.replay = flags.replay;
-            load.search = None;
-        }
-        let sought = flags
-            .search_users
-            .map(|range| (range, Over::Users))
-            .or(flags.search_rate.map(|range| (range, Over::Rate)));
-        if let Some(((min, max), over)) = sought {
-            load.rate = Vec::new();
-            load.replay = Vec::new();
-            load.search = Some(SearchRange { min, max, over });
-            load.concurrency.retain(|_| has_cap);
-        }
-        if !flags.shapes.is_empty() {
-            load.shapes = flags.shapes;
-        }
-        workload.think_time = flags.think_time.unwrap_or(workload.think_time);
-        if flags
-            .slo_ttft
-            .or(flags.slo_tpot)
-            .or(flags.slo_e2e)
-            .is_some()
-            || flags.slo_attainment.is_some()
-        {
-            let own = self.slo.unwrap_or_default();
-            self.slo = Some(Slo {
-                ttft: flags.slo_ttft.or(own.ttft),
-                tpot: flags.slo_tpot.or(own.tpot),
-                e2e: flags.slo_e2e.or(own.e2e),
-                attainment: flags.slo_attainment.unwrap_or(own.attainment),
-            });
-        }
-        if flags.requests.is_some() || flags.duration.is_some() {
-            load.requests = flags.requests;
-            load.duration = flags.duration;
-        }
-        workload.cache = flags.cache.then_some(true).or(workload.cache);
+        flags.change_workload(&mut self.workload);
+        flags.change_load(&mut self.load);
         self.fidelity.positions = flags.positions.unwrap_or(self.fidelity.positions);
-        load.steady = flags.burst.then_some(false).or(load.steady);
         Self {
             model: model.or(self.model),
             rounds: flags.rounds.unwrap_or(self.rounds),
             warmup: flags.warmup.or(self.warmup),
             seed: flags.seed.or(self.seed),
             precision: flags.precision.or(self.precision),
+            slo: flags.slo_over(self.slo),
             gate: flags.gate.over(self.gate),
             ..self
         }

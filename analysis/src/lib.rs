@@ -28,9 +28,10 @@ pub use answers::{
 pub use compare::{Coverage, EQUAL_WITHIN, Margin, Verdict};
 pub use gate::{GateCheck, GateResult, GateStatus, SavedRuns};
 pub use read::run::{Entry, Run, entries};
-pub use reduce::cell::{Cell, Point};
+pub use reduce::cell::Cell;
 pub use reduce::flow::Flow;
 pub use reduce::sample::Sample;
+pub use reduce::scatter::Point;
 pub use results::capacity::{Capacity, Extent};
 pub use results::comparison::Comparison;
 pub use results::figures::Figures;

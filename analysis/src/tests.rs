@@ -54,7 +54,7 @@ impl Machine {
     fn run(self, seed: u64, slowdowns: &[f64]) -> Run {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let mut noise = |size: f64| (size * rng.sample::<f64, _>(StandardNormal)).exp();
-        let mut pace = 100.0 * noise(self.run_noise);
+        let mut timing = 100.0 * noise(self.run_noise);
         let mut luck = vec![[0.0; ROUNDS as usize]; slowdowns.len()];
         luck.iter_mut()
             .flatten()
@@ -68,8 +68,8 @@ impl Machine {
             let start = self.starts[round as usize];
             for place in 0..slowdowns.len() {
                 let backend = (place + round as usize) % slowdowns.len();
-                pace *= 1.0 + self.drift;
-                let level = pace
+                timing *= 1.0 + self.drift;
+                let level = timing
                     * slowdowns[backend]
                     * luck[backend][start as usize]
                     * noise(self.measurement_noise);

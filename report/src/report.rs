@@ -104,19 +104,18 @@ impl Report {
     }
 
     fn refusal_of_the_workload(&self) -> Option<SetupError> {
-        let refused_all =
-            |cell: &&Cell| cell.ok() == 0 && cell.refused > 0 && cell.refused == cell.failed();
         let cells: Vec<&Cell> = self.runs.iter().flat_map(|run| &run.cells).collect();
+        let refused_all = |cell: &&Cell| cell.ok() == 0 && cell.failures.refusal().is_some();
         if !cells.iter().all(refused_all) {
             return None;
         }
+
         let first = cells.first()?;
-        let (_, why) = first.failures.values().next()?;
         let place = format!(
             "backend `{}` answered nothing, and refuses this workload",
             first.backend
         );
-        Some(SetupError::new(place, why))
+        Some(SetupError::new(place, first.failures.refusal()?))
     }
 
     pub fn gate_misses(&self) -> Vec<String> {

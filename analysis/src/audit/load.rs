@@ -4,8 +4,9 @@ use paceline_run::metric::Flaw;
 use paceline_run::profile::users;
 
 use crate::read::run::Entry;
-use crate::reduce::cell::{CACHE_SLACK_TOKENS, Cell};
-use crate::reduce::round::{Pace, Round, Sent};
+use crate::reduce::cell::Cell;
+use crate::reduce::counts::CACHE_SLACK_TOKENS;
+use crate::reduce::round::{Round, Sent, Timing};
 use crate::reduce::sample::Sample;
 use crate::warning::{Kind, Warning};
 
@@ -99,21 +100,21 @@ fn slow_start(cell: &Cell) -> Option<String> {
     let [opening, closing] = rounds.next()?.ends()?;
     // A cold burst or a cold cache slows the start of every round.
     let starts_cold =
-        cell.cached_tokens > Some(0) || !(cell.is_steady || users(&cell.load) == Some(1));
+        cell.counts.cached_tokens > Some(0) || !(cell.is_steady || users(&cell.load) == Some(1));
     if cell.rounds.len() == 1 && starts_cold {
         return None;
     }
     let later = closing
         .iter()
         .chain(rounds.filter_map(Round::ends).flatten().flatten());
-    let slower = |name: &str, time: fn(&Pace) -> f32| {
+    let slower = |name: &str, time: fn(&Timing) -> f32| {
         let early = opening.iter().map(time).reduce(f32::min)?;
         let late = later.clone().map(time).reduce(f32::max)?;
         (early > 2.0 * late + LAG_FLOOR_MS as f32).then(|| {
             format!("its first requests had a {name} of {early:.0} ms or more, and later ones at most {late:.0}; raise `warmup`")
         })
     };
-    slower("TTFT", |pace| pace.first_ms).or(slower("TPOT", |pace| pace.tpot_ms))
+    slower("TTFT", |timing| timing.first_ms).or(slower("TPOT", |timing| timing.tpot_ms))
 }
 
 /// What the measurements that the engine's metrics cover were sent.
@@ -145,7 +146,7 @@ fn scraped_cache_hits(cell: &Cell) -> Option<String> {
     let hits = cell
         .engine?
         .cache_hit_tokens
-        .filter(|_| cell.cached_tokens.is_none() && other_traffic(cell).is_none())?;
+        .filter(|_| cell.counts.cached_tokens.is_none() && other_traffic(cell).is_none())?;
     let allowance = |sent: Sent| {
         Some(
             sent.planned_cache?

@@ -5,30 +5,35 @@ use paceline_run::store::BackendFacts;
 /// A file that repeats a small model's tied embedding counts a fifth more parameters.
 const SAME_SIZE: f64 = 1.25;
 
-pub(super) fn difference(a: &BackendFacts, b: &BackendFacts) -> Option<String> {
-    // Engines pad a vocabulary by a few hundred ids.
-    if let Some((x, y)) = a
-        .vocabulary
-        .zip(b.vocabulary)
-        .filter(|(x, y)| x.abs_diff(*y) > 1024)
+/// Engines pad a vocabulary by a few hundred ids.
+const VOCABULARY_PADDING: u32 = 1024;
+
+/// In words, what shows that the two serve different models.
+pub(super) fn difference(baseline: &BackendFacts, other: &BackendFacts) -> Option<String> {
+    if let Some((first, second)) = baseline.vocabulary.zip(other.vocabulary)
+        && first.abs_diff(second) > VOCABULARY_PADDING
     {
-        return Some(format!("their vocabularies have {x} and {y} tokens"));
+        return Some(format!(
+            "their vocabularies have {first} and {second} tokens"
+        ));
     }
-    let sizes = a
-        .parameters
-        .zip(b.parameters)
-        .map(|(x, y)| (x as f64 / 1e6, y as f64 / 1e6));
-    if let Some((x, y)) = sizes.filter(|(x, y)| x.max(*y) > SAME_SIZE * x.min(*y)) {
-        return Some(format!("they have {x:.0}M and {y:.0}M parameters"));
+
+    let millions = |facts: &BackendFacts| Some(facts.parameters? as f64 / 1e6);
+    if let Some((first, second)) = millions(baseline).zip(millions(other))
+        && first.max(second) > SAME_SIZE * first.min(second)
+    {
+        return Some(format!("they have {first:.0}M and {second:.0}M parameters"));
     }
+
     // Files that one `vary` lists are meant as forms of one model, whatever they are called.
-    let are_variants = a.variant_of.is_some() && a.variant_of == b.variant_of;
-    (family(&a.model) != family(&b.model) && !are_variants).then(|| {
-        format!(
-            "`{}` and `{}`. If these are one model, give it one name with --model or `model`",
-            a.model, b.model
-        )
-    })
+    let are_variants = baseline.variant_of.is_some() && baseline.variant_of == other.variant_of;
+    if are_variants || family(&baseline.model) == family(&other.model) {
+        return None;
+    }
+    Some(format!(
+        "`{}` and `{}`. If these are one model, give it one name with --model or `model`",
+        baseline.model, other.model
+    ))
 }
 
 /// A model's name without its folder, publisher, file type and quantization.

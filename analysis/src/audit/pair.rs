@@ -5,6 +5,8 @@ use paceline_run::store::{CacheUse, Manifest};
 
 use super::{WITHHOLD_ONE_IN, models};
 use crate::read::run::Entry;
+use crate::reduce::cell::Cell;
+use crate::reduce::round::Round;
 use crate::warning::{Kind, Warning};
 
 /// Engines merge the odd event under load, and differ on whether an end-of-sequence token has one.
@@ -32,153 +34,145 @@ pub(crate) fn have_same_prompts(baseline: Entry, other: Entry) -> bool {
         || source(baseline).is_some_and(|first| Some(first) == source(other))
 }
 
-/// Of two runs with one fingerprint.
-fn method_difference(baseline: Entry, other: Entry) -> Option<&'static str> {
-    let reuses = |entry: Entry| {
-        let cache_use = entry
-            .run
-            .manifest
-            .as_ref()
-            .and_then(|manifest| manifest.cache_use);
-        matches!(
-            cache_use,
-            Some(CacheUse::WithinRounds | CacheUse::WithinPrefixedRounds)
-        )
-    };
-    [
-        (
-            baseline.cell.is_steady != other.cell.is_steady,
-            "one measured a steady load and the other a cold burst (`load.steady`)",
-        ),
-        (
-            reuses(baseline) != reuses(other),
-            "only one let the engine reuse what the rows share (`workload.cache`)",
-        ),
-    ]
-    .into_iter()
-    .find_map(|(differs, how)| differs.then_some(how))
+/// The warnings about a backend and its baseline at one load.
+pub(crate) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
+    let checks = [
+        other_workload,
+        other_model,
+        other_prompt_total,
+        few_shared_rounds,
+    ];
+    let found = checks.iter().filter_map(|check| check(baseline, other));
+    found
+        .map(Warning::at_any_load)
+        .chain(other_packing(baseline, other))
+        .collect()
 }
 
-pub(crate) fn together(baseline: Entry, other: Entry) -> Vec<Warning> {
-    let first = &baseline.cell.backend;
-    let second = &other.cell.backend;
-    let mut warnings = Vec::new();
-    let mut warn = |kind, message, withholds| {
-        warnings.push(Warning::new(kind, other.cell, message, withholds).at_any_load())
-    };
-    if !std::ptr::eq(baseline.run, other.run) {
-        let a = &baseline.run.label;
-        let b = &other.run.label;
-        match baseline
-            .run
-            .manifest
-            .as_ref()
-            .zip(other.run.manifest.as_ref())
-        {
-            None => warn(
-                Kind::WorkloadMismatch,
-                format!(
-                    "{a} and {b} cannot be paired: without run.json there is no workload fingerprint"
-                ),
-                true,
-            ),
-            Some((x, y))
-                if (&x.fingerprint, x.skipped_rows) != (&y.fingerprint, y.skipped_rows) =>
-            {
-                warn(
-                    Kind::WorkloadMismatch,
-                    format!(
-                        "{a} and {b} are not paired: their workload fingerprints or skipped rows differ, \
-                         so they did different work"
-                    ),
-                    true,
-                );
-            }
-            Some(_) if let Some(how) = method_difference(baseline, other) => {
-                warn(
-                    Kind::WorkloadMismatch,
-                    format!("{a} and {b} are not paired: {how}"),
-                    true,
-                );
-            }
-            Some((x, y)) if x.profile.seed != y.profile.seed => {
-                warn(
-                    Kind::WorkloadMismatch,
-                    format!(
-                        "{a} and {b} have the same workload fingerprint but different seeds, so their \
-                         prompts are alike and not the same"
-                    ),
-                    false,
-                );
-            }
-            Some(_) => {}
-        }
+fn other_workload(baseline: Entry, other: Entry) -> Option<Warning> {
+    if std::ptr::eq(baseline.run, other.run) {
+        return None;
     }
-    if let Some((a, b)) = baseline.run.facts(first).zip(other.run.facts(second))
-        && let Some(difference) = models::difference(a, b)
-    {
-        warn(
-            Kind::ModelMismatch,
-            format!("{first} and {second} seem to serve different models: {difference}"),
+    let warn = |what: &str, withholds| {
+        let message = format!("{} and {} {what}", baseline.run.label, other.run.label);
+        Some(Warning::new(
+            Kind::WorkloadMismatch,
+            other.cell,
+            message,
+            withholds,
+        ))
+    };
+
+    let (Some(first), Some(second)) = (&baseline.run.manifest, &other.run.manifest) else {
+        return warn(
+            "cannot be paired: without run.json there is no workload fingerprint",
             true,
         );
+    };
+    if first.fingerprint != second.fingerprint || first.skipped_rows != second.skipped_rows {
+        let what = "are not paired: their workload fingerprints or skipped rows differ, so they did \
+                    different work";
+        return warn(what, true);
     }
-    // Catches a difference where the bench could not know the length that it sent.
-    let totals = baseline.cell.rounds.iter().filter_map(|(number, a)| {
-        let b = other
-            .cell
-            .rounds
-            .get(number)
-            .filter(|b| a.ok == b.ok && a.is_complete && b.is_complete)?;
-        a.prompt_tokens.zip(b.prompt_tokens).filter(|(a, b)| a != b)
-    });
-    let is_unexplained = [baseline, other].iter().all(|entry| {
-        entry.cell.prompt_lengths.count + entry.cell.failed() + entry.cell.cancelled == 0
-    });
-    if have_same_prompts(baseline, other)
-        && is_unexplained
-        && let Some((a, b)) = totals.max_by_key(|(a, b)| a.abs_diff(*b))
+    if baseline.cell.is_steady != other.cell.is_steady {
+        let what =
+            "are not paired: one measured a steady load and the other a cold burst (`load.steady`)";
+        return warn(what, true);
+    }
+    if reuses_shared_text(first) != reuses_shared_text(second) {
+        let what =
+            "are not paired: only one let the engine reuse what the rows share (`workload.cache`)";
+        return warn(what, true);
+    }
+    if first.profile.seed != second.profile.seed {
+        let what = "have the same workload fingerprint but different seeds, so their prompts are alike \
+                    and not the same";
+        return warn(what, false);
+    }
+    None
+}
+
+fn reuses_shared_text(manifest: &Manifest) -> bool {
+    matches!(
+        manifest.cache_use,
+        Some(CacheUse::WithinRounds | CacheUse::WithinPrefixedRounds)
+    )
+}
+
+fn other_model(baseline: Entry, other: Entry) -> Option<Warning> {
+    let first = &baseline.cell.backend;
+    let second = &other.cell.backend;
+    let difference = models::difference(baseline.run.facts(first)?, other.run.facts(second)?)?;
+    let message = format!("{first} and {second} seem to serve different models: {difference}");
+    Some(Warning::new(Kind::ModelMismatch, other.cell, message, true))
+}
+
+/// Catches a difference where the bench could not know the length that it sent.
+fn other_prompt_total(baseline: Entry, other: Entry) -> Option<Warning> {
+    let explains_it =
+        |cell: &Cell| cell.counts.prompt_lengths.count + cell.failed() + cell.cancelled > 0;
+    if !have_same_prompts(baseline, other) || explains_it(baseline.cell) || explains_it(other.cell)
     {
-        let message = format!(
-            "{second} counted {b} prompt tokens in a round where {first} counted {a}: their templates or \
-             tokenizers differ"
-        );
-        warn(
-            Kind::PromptLength,
-            message,
-            a.abs_diff(b) * WITHHOLD_ONE_IN >= a,
-        );
+        return None;
     }
-    let shared_rounds = other.cell.rounds.iter().filter(|(number, round)| {
-        round.is_complete
-            && baseline
-                .cell
-                .rounds
-                .get(number)
-                .is_some_and(|round| round.is_complete)
-    });
-    if shared_rounds.count() < 2 {
-        warn(
-            Kind::FewSamples,
-            format!(
-                "{first} and {second} have fewer than two rounds in common, which gives no interval"
-            ),
-            false,
-        );
+
+    let (expected, counted) = shared_rounds(baseline.cell, other.cell)
+        .filter(|(first, second)| first.ok == second.ok)
+        .filter_map(|(first, second)| first.prompt_tokens.zip(second.prompt_tokens))
+        .max_by_key(|&(expected, counted)| expected.abs_diff(counted))?;
+    if counted == expected {
+        return None;
     }
-    let packing = baseline
-        .cell
-        .tokens_per_event()
-        .zip(other.cell.tokens_per_event());
-    if let Some((a, b)) = packing.filter(|(a, b)| a.max(*b) > SAME_PACKING * a.min(*b)) {
-        let message = format!(
-            "{second} sends {b:.1} tokens an event and {first} {a:.1} ({}), so their ITLs are not compared; see TPOT",
-            other.cell.load
-        );
-        warnings.push(
-            Warning::new(Kind::TokenPacking, other.cell, message, false)
-                .voiding(Flaw::TokenPacking),
-        );
+
+    let message = format!(
+        "{} counted {counted} prompt tokens in a round where {} counted {expected}: their templates or \
+         tokenizers differ",
+        other.cell.backend, baseline.cell.backend
+    );
+    let withholds = expected.abs_diff(counted) * WITHHOLD_ONE_IN >= expected;
+    Some(Warning::new(
+        Kind::PromptLength,
+        other.cell,
+        message,
+        withholds,
+    ))
+}
+
+fn few_shared_rounds(baseline: Entry, other: Entry) -> Option<Warning> {
+    if shared_rounds(baseline.cell, other.cell).count() >= 2 {
+        return None;
     }
-    warnings
+
+    let message = format!(
+        "{} and {} have fewer than two rounds in common, which gives no interval",
+        baseline.cell.backend, other.cell.backend
+    );
+    Some(Warning::new(Kind::FewSamples, other.cell, message, false))
+}
+
+/// The rounds that both finished, in pairs.
+fn shared_rounds<'a>(
+    first: &'a Cell,
+    second: &'a Cell,
+) -> impl Iterator<Item = (&'a Round, &'a Round)> {
+    let numbers = first.rounds.keys();
+    numbers.filter_map(|&number| {
+        first
+            .finished_round(number)
+            .zip(second.finished_round(number))
+    })
+}
+
+fn other_packing(baseline: Entry, other: Entry) -> Option<Warning> {
+    let expected = baseline.cell.outputs.tokens_per_event()?;
+    let packed = other.cell.outputs.tokens_per_event()?;
+    if expected.max(packed) <= SAME_PACKING * expected.min(packed) {
+        return None;
+    }
+
+    let message = format!(
+        "{} sends {packed:.1} tokens an event and {} {expected:.1} ({}), so their ITLs are not compared; see TPOT",
+        other.cell.backend, baseline.cell.backend, other.cell.load
+    );
+    Some(Warning::new(Kind::TokenPacking, other.cell, message, false).voiding(Flaw::TokenPacking))
 }

@@ -1,24 +1,16 @@
 //! A run or a request log, reduced to a cell for each backend and load.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use paceline_catalog::SetupError;
-use paceline_protocol::Record;
 use paceline_run::metric::{Count, Metric, Source};
 use paceline_run::profile::{Slo, Step};
-use paceline_run::store::{
-    AnswerLine, Attempt, BackendFacts, EngineLoad, EngineStart, FinishedMeasurement, Incident,
-    IncidentKind, Manifest, RunKind, SetAside, StoredRun, Window, each_line,
-};
+use paceline_run::store::{AnswerLine, Attempt, BackendFacts, EngineStart, Incident, Manifest};
 use statrs::statistics::Statistics;
 
-use super::shards;
 use crate::answers::{Fidelity, assess};
 use crate::reduce::cell::Cell;
-use crate::reduce::mirror::Pairing;
 use crate::reduce::round::Round;
-use crate::warning::{Kind, Warning};
+use crate::warning::Warning;
 
 #[derive(Debug, Default)]
 pub struct Run {
@@ -53,10 +45,6 @@ pub(crate) struct Observation {
     pub(crate) round: u32,
     pub(crate) start: Option<EngineStart>,
     pub(crate) value: f64,
-}
-
-pub fn entries(runs: &[Run]) -> Vec<Entry<'_>> {
-    runs.iter().flat_map(Run::entries).collect()
 }
 
 /// The geometric mean, or the plain one where a value is zero.
@@ -141,230 +129,11 @@ impl Entry<'_> {
     }
 }
 
+pub fn entries(runs: &[Run]) -> Vec<Entry<'_>> {
+    runs.iter().flat_map(Run::entries).collect()
+}
+
 impl Run {
-    pub fn read(path: &Path) -> Result<Self, SetupError> {
-        Ok(Self::read_all(&[path.to_owned()])?.swap_remove(0))
-    }
-
-    /// The shards of one run become one, record by record.
-    pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Self>, SetupError> {
-        shards::group(paths)?
-            .iter()
-            .map(|(path, parts)| Self::merge(path, parts))
-            .collect()
-    }
-
-    fn merge(path: &Path, parts: &[StoredRun]) -> Result<Self, SetupError> {
-        let manifest = parts[0].manifest.clone();
-        let faults = shards::audit(parts);
-        let mut run = Self {
-            label: path.display().to_string(),
-            manifest,
-            faults,
-            ..Self::default()
-        };
-        let mut pairing = Pairing::default();
-        for part in parts {
-            let mut windows: HashMap<u32, Vec<&FinishedMeasurement>> = HashMap::new();
-            part.measurements.iter().for_each(|measurement| {
-                windows
-                    .entry(measurement.round)
-                    .or_default()
-                    .push(measurement)
-            });
-            let window = |record: &Record| {
-                let mut measurements = windows.get(&record.round?)?.iter();
-                let measurement = measurements.find(|measurement| {
-                    measurement.backend == record.backend && measurement.load == Step::of(record)
-                })?;
-                Some((part.shard().index, measurement.window?))
-            };
-            let mut unreadable = each_line(&part.log, |record: Record| {
-                run.add(&record, window(&record));
-                pairing.add_copy(record);
-            })?;
-            if let Some(uncounted) = &part.uncounted {
-                unreadable = unreadable.or(each_line(uncounted, |record| {
-                    run.add_uncounted(&record, window(&record))
-                })?);
-            }
-            run.faults.extend(
-                unreadable.map(|message| Warning::of_run(Kind::Incomplete, message, false)),
-            );
-            run.answers.extend(part.answers.iter().cloned());
-            run.attempts.extend(part.attempts.iter().cloned());
-            run.incidents.extend(part.incidents.iter().cloned());
-            run.add_set_aside(&part.set_aside);
-        }
-        // Only a gateway's log has mirrors, and it has no shards.
-        if !pairing.is_empty() {
-            each_line(&parts[0].log, |record| pairing.add_live(record))?;
-            run.mirrored = pairing.into_cells();
-        }
-        if run.cells.is_empty() && run.answers.is_empty() && run.attempts.is_empty() {
-            return Err(SetupError::new(
-                parts[0].log.display(),
-                "holds no record of a request",
-            ));
-        }
-        if run
-            .manifest
-            .as_ref()
-            .is_some_and(|manifest| manifest.kind != RunKind::Verify)
-        {
-            run.mark_finished_measurements(parts);
-            run.note_an_early_stop();
-        }
-        run.finish();
-        run.assess_answers();
-        Ok(run)
-    }
-
-    fn add_set_aside(&mut self, set_aside: &SetAside) {
-        for record in &set_aside.unsuccessful {
-            let is_its_own =
-                |cell: &&mut Cell| cell.backend == record.backend && cell.load == Step::of(record);
-            if let Some(cell) = self.cells.iter_mut().find(is_its_own) {
-                cell.add_set_aside(record);
-            }
-        }
-        for incident in &set_aside.incidents {
-            let message = format!("before the run was resumed, {}", incident.message);
-            self.faults
-                .push(Warning::of_run(Kind::Failures, message, false));
-        }
-    }
-
-    fn add_uncounted(&mut self, record: &Record, window: Option<(u32, Window)>) {
-        let cell = self
-            .cells
-            .iter_mut()
-            .rfind(|cell| cell.backend == record.backend && cell.load == Step::of(record));
-        if let Some(round) = cell
-            .zip(record.round)
-            .and_then(|(cell, round)| cell.rounds.get_mut(&round))
-            .filter(|_| window.is_some())
-        {
-            round.add_work(record, window);
-        }
-    }
-
-    pub(crate) fn add(&mut self, record: &Record, window: Option<(u32, Window)>) {
-        let load = Step::of(record);
-        let slo = self.slo();
-        self.has_rounds |= record.round.is_some();
-        let position = self
-            .cells
-            .iter()
-            .rposition(|cell| cell.backend == record.backend && cell.load == load)
-            .unwrap_or_else(|| {
-                self.cells.push(Cell::new(&record.backend, load));
-                self.cells.len() - 1
-            });
-        self.cells[position].add(record, slo, window);
-    }
-
-    pub(crate) fn finish(&mut self) {
-        let spec = self
-            .manifest
-            .as_ref()
-            .map(|manifest| &manifest.profile.load);
-        self.cells.iter_mut().for_each(|cell| cell.finish(spec));
-        let names = self.backend_names();
-        let place = |cell: &Cell| names.iter().position(|name| *name == cell.backend);
-        self.cells.sort_by(|a, b| {
-            a.load
-                .shape
-                .cmp(&b.load.shape)
-                .then(a.load.size().total_cmp(&b.load.size()))
-                .then(place(a).cmp(&place(b)))
-        });
-    }
-
-    /// A measurement is finished when every shard has finished it.
-    fn mark_finished_measurements(&mut self, parts: &[StoredRun]) {
-        for cell in &mut self.cells {
-            let mut by_round: HashMap<u32, Vec<&FinishedMeasurement>> = HashMap::new();
-            let measurements = parts.iter().flat_map(|part| &part.measurements);
-            for measurement in measurements.filter(|measurement| {
-                measurement.backend == cell.backend && measurement.load == cell.load
-            }) {
-                by_round
-                    .entry(measurement.round)
-                    .or_default()
-                    .push(measurement);
-            }
-            for (number, round) in &mut cell.rounds {
-                let seen = by_round
-                    .remove(number)
-                    .filter(|shards| shards.len() == parts.len());
-                round.is_complete = seen.is_some();
-                let seen = seen.unwrap_or_default();
-                cell.engine = cell
-                    .engine
-                    .into_iter()
-                    .chain(seen.iter().filter_map(|measurement| measurement.engine))
-                    .reduce(EngineLoad::merge);
-                cell.resources
-                    .extend(seen.iter().map(|measurement| measurement.resources));
-                round.engine_start = seen
-                    .iter()
-                    .find_map(|measurement| measurement.engine_start());
-                round.power_watts = seen
-                    .iter()
-                    .find_map(|measurement| measurement.resources.power_watts);
-            }
-        }
-    }
-
-    fn note_an_early_stop(&mut self) {
-        let Some(manifest) = &self.manifest else {
-            return;
-        };
-        let profile = &manifest.profile;
-        let mut loads = profile.load.steps();
-        // A tune's final rounds are at the load that suited its leader.
-        if manifest.kind == RunKind::Tune && !self.cells.is_empty() {
-            loads.retain(|&load| self.cells.iter().any(|cell| cell.load == load));
-        }
-
-        let mut finished = 0;
-        let mut is_short = false;
-        for facts in manifest
-            .backends
-            .iter()
-            .filter(|facts| !self.gave_up_on(&facts.name))
-        {
-            for cell in self.cells.iter().filter(|cell| cell.backend == facts.name) {
-                finished += cell.finished_rounds().count();
-                is_short |= cell.rounds.values().any(|round| !round.is_complete);
-            }
-            is_short |= loads.iter().any(|&load| {
-                let entry = self.entry(&facts.name, load);
-                let rounds = entry.map_or(0, |entry| entry.cell.finished_rounds().count());
-                rounds < profile.rounds as usize
-            });
-        }
-        if is_short {
-            let message = format!(
-                "the run stopped early, after {finished} measurements; only finished rounds are compared"
-            );
-            self.faults
-                .push(Warning::of_run(Kind::Incomplete, message, false));
-            self.stopped_early = true;
-        }
-    }
-
-    fn assess_answers(&mut self) {
-        self.fidelity = assess(&self.answers, &self.examined());
-    }
-
-    fn gave_up_on(&self, backend: &str) -> bool {
-        self.incidents
-            .iter()
-            .any(|incident| incident.kind == IncidentKind::GaveUp && incident.backend == backend)
-    }
-
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         self.cells.iter().map(|cell| Entry { run: self, cell })
     }
@@ -423,7 +192,7 @@ impl Run {
             .chain(answering)
             .filter(|name| *name == from)
             .for_each(|name| to.clone_into(name));
-        self.assess_answers();
+        self.fidelity = assess(&self.answers, &self.examined());
     }
 
     pub fn facts(&self, backend: &str) -> Option<&BackendFacts> {

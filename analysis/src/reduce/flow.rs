@@ -3,16 +3,17 @@
 //! Under a steady load that is all the work inside a window, whichever request it was for. Otherwise
 //! it is all of a round's, from the first start to the last end.
 
+use std::ops::Range;
+
 use paceline_protocol::{Outcome, Record};
 use paceline_run::metric::Count;
 use paceline_run::store::Window;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
-    /// In microseconds.
-    span: (i64, i64),
+    span: Span,
     /// Of the conversations' first requests, as they were sent.
-    arrivals_span: (i64, i64),
+    arrivals_span: Span,
     is_windowed: bool,
     pub(crate) arrivals: f64,
     /// Requests, as shares of those that straddle an edge.
@@ -27,13 +28,38 @@ pub struct Flow {
     pub(crate) busy_seconds: f64,
 }
 
-const NO_SPAN: (i64, i64) = (i64::MAX, i64::MIN);
+/// In microseconds since 1970.
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    start: i64,
+    end: i64,
+}
+
+impl Span {
+    const EMPTY: Self = Self {
+        start: i64::MAX,
+        end: i64::MIN,
+    };
+
+    fn cover(&mut self, start: i64, end: i64) {
+        self.start = self.start.min(start);
+        self.end = self.end.max(end);
+    }
+
+    fn micros(self) -> i64 {
+        self.end.saturating_sub(self.start).max(0)
+    }
+
+    fn seconds(self) -> f64 {
+        self.micros() as f64 / 1e6
+    }
+}
 
 impl Default for Flow {
     fn default() -> Self {
         Self {
-            span: NO_SPAN,
-            arrivals_span: NO_SPAN,
+            span: Span::EMPTY,
+            arrivals_span: Span::EMPTY,
             is_windowed: false,
             arrivals: 0.0,
             requests: 0.0,
@@ -48,64 +74,63 @@ impl Default for Flow {
 
 impl Flow {
     pub fn set_window(&mut self, window: Window) {
-        self.span = (window.start.as_microsecond(), window.end.as_microsecond());
+        self.span = Span {
+            start: window.start.as_microsecond(),
+            end: window.end.as_microsecond(),
+        };
         self.is_windowed = true;
     }
 
+    /// Adds the part of a request that lies in the window, or all of it if there is no window.
     pub fn add(&mut self, record: &Record, window: Option<Window>) {
         let start = record.started_at.as_microsecond();
+        let timestamp = |ms: f64| start.saturating_add((ms * 1e3) as i64);
         let e2e_ms = record.e2e_ms.unwrap_or(0.0);
-        match window {
-            Some(window) => self.set_window(window),
-            None => {
-                self.span = (
-                    self.span.0.min(start),
-                    self.span.1.max(start.saturating_add((e2e_ms * 1e3) as i64)),
-                )
-            }
-        }
-        // From here on, times are milliseconds from the request's start.
-        let [from, to] =
-            [self.span.0, self.span.1].map(|edge| edge.saturating_sub(start) as f64 / 1e3);
-        let (from, to) = if window.is_some() {
-            (from, to)
+
+        // In milliseconds from the request's start, as the record's own times are.
+        let counted = if let Some(window) = window {
+            self.set_window(window);
+            let since_start = |edge: i64| edge.saturating_sub(start) as f64 / 1e3;
+            since_start(self.span.start)..since_start(self.span.end)
         } else {
-            (f64::MIN, f64::MAX)
+            self.span.cover(start, timestamp(e2e_ms));
+            f64::MIN..f64::MAX
         };
-        self.busy_seconds += (e2e_ms.min(to) - from.max(0.0)).max(0.0) / 1e3;
+        self.busy_seconds += overlap(&(0.0..e2e_ms), &counted) / 1e3;
+
         let lag_ms = record.lag_ms.unwrap_or(0.0);
-        let is_later_turn = record.turn > Some(0);
-        let is_first_call = record
-            .id
-            .rsplit_once('.')
-            .is_none_or(|(_, call)| call == "0");
-        if !is_later_turn && is_first_call && (from..to).contains(&lag_ms) {
-            let sent = start.saturating_add((lag_ms * 1e3) as i64);
-            self.arrivals_span = (
-                self.arrivals_span.0.min(sent),
-                self.arrivals_span.1.max(sent),
-            );
+        if opens_a_conversation(record) && counted.contains(&lag_ms) {
+            let sent = timestamp(lag_ms);
+            self.arrivals_span.cover(sent, sent);
             self.arrivals += 1.0;
         }
-        if record.outcome != Outcome::Ok {
-            return;
+
+        if record.outcome == Outcome::Ok {
+            self.add_success(record, Shares::within(record, &counted));
         }
-        let (prefill, all) = shares_within(record, from, to);
-        self.requests += all;
-        self.later_turns += if is_later_turn { all } else { 0.0 };
+    }
+
+    fn add_success(&mut self, record: &Record, shares: Shares) {
+        self.requests += shares.output;
+        if record.turn > Some(0) {
+            self.later_turns += shares.output;
+        }
+
         let add =
             |sum: Option<f64>, count: Option<u32>, share| Some(sum? + f64::from(count?) * share);
-        self.prompt_tokens = add(self.prompt_tokens, record.prompt_tokens, prefill);
-        self.output_tokens = add(self.output_tokens, record.output_tokens, all);
-        self.inputs = add(self.inputs.or(Some(0.0)), record.inputs, all).or(self.inputs);
+        self.prompt_tokens = add(self.prompt_tokens, record.prompt_tokens, shares.prefill);
+        self.output_tokens = add(self.output_tokens, record.output_tokens, shares.output);
+        if let Some(inputs) = record.inputs {
+            *self.inputs.get_or_insert(0.0) += f64::from(inputs) * shares.output;
+        }
     }
 
     pub fn started_micros(&self) -> i64 {
-        self.span.0
+        self.span.start
     }
 
     pub fn seconds(&self) -> f64 {
-        self.span.1.saturating_sub(self.span.0).max(0) as f64 / 1e6
+        self.span.seconds()
     }
 
     pub(crate) fn is_windowed(&self) -> bool {
@@ -126,37 +151,34 @@ impl Flow {
         (self.seconds() > 0.0).then(|| amount / self.seconds())
     }
 
-    /// Gaps between arrivals, and the seconds that they took.
-    pub(crate) fn offered(&self) -> (f64, f64) {
-        match self.is_windowed {
-            true => (self.arrivals, self.seconds()),
-            false => (
-                (self.arrivals - 1.0).max(0.0),
-                self.arrivals_span
-                    .1
-                    .saturating_sub(self.arrivals_span.0)
-                    .max(0) as f64
-                    / 1e6,
-            ),
+    /// How many gaps between arrivals [`Self::arrival_seconds`] spans.
+    pub(crate) fn arrival_gaps(&self) -> f64 {
+        if self.is_windowed {
+            self.arrivals
+        } else {
+            (self.arrivals - 1.0).max(0.0)
         }
     }
 
-    /// Flows that followed one another.
+    pub(crate) fn arrival_seconds(&self) -> f64 {
+        if self.is_windowed {
+            self.span.seconds()
+        } else {
+            self.arrivals_span.seconds()
+        }
+    }
+
+    /// Joins flows that followed one another.
     pub(crate) fn end_to_end<'a>(flows: impl Iterator<Item = &'a Self>) -> Self {
-        flows.fold(
-            Self {
-                span: (0, 0),
-                ..Self::default()
-            },
-            |mut all, flow| {
-                all.span.1 = all
-                    .span
-                    .1
-                    .saturating_add(flow.span.1.saturating_sub(flow.span.0).max(0));
-                all.absorb(flow, 1.0);
-                all
-            },
-        )
+        let mut all = Self {
+            span: Span { start: 0, end: 0 },
+            ..Self::default()
+        };
+        for flow in flows {
+            all.span.end = all.span.end.saturating_add(flow.span.micros());
+            all.absorb(flow, 1.0);
+        }
+        all
     }
 
     /// Adds another shard's rates to these. Each shard has a window of its own.
@@ -177,37 +199,79 @@ impl Flow {
     }
 }
 
-/// The shares of a request's prefill and of its output that fall between two times.
-///
-/// A token counts as made over the gap before it. An engine gives all its streams their tokens at
-/// once, so counting arrivals would gain or lose a whole step at each edge.
-fn shares_within(record: &Record, from: f64, to: f64) -> (f64, f64) {
-    let share = |start: f64, end: f64| match end - start {
-        length if length > 0.0 => (end.min(to) - start.max(from)).max(0.0) / length,
-        _ => f64::from(u8::from(from < end && end <= to)),
-    };
-    let end = record.e2e_ms.unwrap_or(0.0);
-    if from <= 0.0 && end <= to {
-        return (1.0, 1.0);
+fn opens_a_conversation(record: &Record) -> bool {
+    // Where a turn becomes several calls, a record's id ends in a dot and the call's number.
+    let is_first_call = record
+        .id
+        .rsplit_once('.')
+        .is_none_or(|(_, call)| call == "0");
+    is_first_call && record.turn.unwrap_or(0) == 0
+}
+
+/// How much of a request's work falls in a stretch of time, from 0 to 1.
+#[derive(Clone, Copy)]
+struct Shares {
+    prefill: f64,
+    output: f64,
+}
+
+impl Shares {
+    /// `counted` is in milliseconds from the request's start.
+    ///
+    /// A token counts as made over the gap before it. An engine gives all its streams their tokens at
+    /// once, so counting arrivals would gain or lose a whole step at each edge.
+    fn within(record: &Record, counted: &Range<f64>) -> Self {
+        let end = record.e2e_ms.unwrap_or(0.0);
+        if counted.start <= 0.0 && end <= counted.end {
+            return Self {
+                prefill: 1.0,
+                output: 1.0,
+            };
+        }
+
+        // Under a rate most of the wait may be a queue, in which no work is done.
+        let first_token = record.ttft_ms.unwrap_or(end);
+        let is_queued = record.load.is_some_and(|load| load.rate.is_some());
+        let prefill_start = if is_queued { first_token } else { 0.0 };
+        let prefill = share_within(prefill_start..first_token, counted);
+        if record.gaps_ms.is_empty() {
+            return Self {
+                prefill,
+                output: prefill,
+            };
+        }
+
+        // The gaps of several choices overlap, so they are squeezed into the time that they had.
+        let gaps = record.gaps_ms.iter().map(|&gap| f64::from(gap));
+        let squeeze = ((end - first_token) / gaps.clone().sum::<f64>()).min(1.0);
+        let mut gap_start = first_token;
+        let mut gaps_within = 0.0;
+        for gap in gaps {
+            let gap_end = gap_start + gap * squeeze;
+            gaps_within += share_within(gap_start..gap_end, counted);
+            gap_start = gap_end;
+        }
+
+        // The prefill makes the first token, and decoding the rest.
+        let decode = gaps_within / record.gaps_ms.len() as f64;
+        let tokens = f64::from(record.output_tokens.unwrap_or(0).max(2));
+        let output = (prefill + decode * (tokens - 1.0)) / tokens;
+        Self { prefill, output }
     }
-    let first = record.ttft_ms.unwrap_or(end);
-    // Under a rate most of the wait may be a queue, in which no work is done.
-    let is_queued = record.load.is_some_and(|load| load.rate.is_some());
-    let prefill = share(if is_queued { first } else { 0.0 }, first);
-    let gaps = record.gaps_ms.iter().map(|&gap| f64::from(gap));
-    if gaps.len() == 0 {
-        return (prefill, prefill);
+}
+
+/// Work that takes no time is either all within or not at all.
+fn share_within(work: Range<f64>, counted: &Range<f64>) -> f64 {
+    let length = work.end - work.start;
+    if length > 0.0 {
+        overlap(&work, counted) / length
+    } else {
+        f64::from(counted.start < work.end && work.end <= counted.end)
     }
-    // The gaps of several choices overlap.
-    let scale = ((end - first) / gaps.clone().sum::<f64>()).min(1.0);
-    let mut at = first;
-    let decode = gaps.map(|gap| {
-        let next = at + gap * scale;
-        share(std::mem::replace(&mut at, next), next)
-    });
-    let decode = decode.sum::<f64>() / record.gaps_ms.len() as f64;
-    let tokens = f64::from(record.output_tokens.unwrap_or(0).max(2));
-    (prefill, (prefill + decode * (tokens - 1.0)) / tokens)
+}
+
+fn overlap(first: &Range<f64>, second: &Range<f64>) -> f64 {
+    (first.end.min(second.end) - first.start.max(second.start)).max(0.0)
 }
 
 #[cfg(test)]

@@ -8,36 +8,50 @@ const SIGNIFICANT: f64 = 2.3;
 const SMALLEST_SLOPE: f64 = 0.02;
 const SMALLEST_RISE_MS: f64 = 10.0;
 
-/// `points` are start times and latencies in milliseconds, in order of start.
-/// `by_chance_ms` is how far random arrivals alone can move the wait.
-pub(crate) fn is_rising(points: &[(f64, f64)], by_chance_ms: f64) -> bool {
-    let points: Vec<_> = points
-        .iter()
-        .step_by(points.len().div_ceil(MAX_POINTS).max(1))
-        .collect();
-    let pairs = points
-        .iter()
-        .enumerate()
-        .flat_map(|(at, a)| points[at + 1..].iter().map(move |b| (a, b)));
-    let mut slopes: Vec<_> = pairs
-        .filter(|(a, b)| b.0 > a.0)
-        .map(|(a, b)| (b.1 - a.1) / (b.0 - a.0))
-        .collect();
+/// One request.
+pub(crate) struct Point {
+    pub(crate) start_ms: f64,
+    pub(crate) latency_ms: f64,
+}
+
+/// `points` are in order of start. `by_chance_ms` is how far random arrivals alone can move the wait.
+pub(crate) fn is_rising(points: &[Point], by_chance_ms: f64) -> bool {
+    let stride = points.len().div_ceil(MAX_POINTS).max(1);
+    let points: Vec<&Point> = points.iter().step_by(stride).collect();
     let [first, .., last] = points[..] else {
         return false;
     };
-    let count = points.len() as f64;
+
+    // Mann and Kendall's test: do more pairs rise than chance would have it?
+    let mut slopes = slopes_of_all_pairs(&points);
     let concordance: f64 = slopes
         .iter()
-        .map(|slope| if *slope > 0.0 { 1.0 } else { -1.0 })
+        .map(|&slope| if slope > 0.0 { 1.0 } else { -1.0 })
         .sum();
-    if concordance < SIGNIFICANT * (count * (count - 1.0) * (2.0 * count + 5.0) / 18.0).sqrt() {
+    let count = points.len() as f64;
+    let deviation = (count * (count - 1.0) * (2.0 * count + 5.0) / 18.0).sqrt();
+    if concordance < SIGNIFICANT * deviation {
         return false;
     }
-    // Theil and Sen's slope, which a stall does not move.
+
+    // Theil and Sen's slope is the median, which a stall does not move.
     let middle = slopes.len() / 2;
-    let slope = *slopes.select_nth_unstable_by(middle, f64::total_cmp).1;
-    slope >= SMALLEST_SLOPE && slope * (last.0 - first.0) >= by_chance_ms.max(SMALLEST_RISE_MS)
+    let (_, &mut slope, _) = slopes.select_nth_unstable_by(middle, f64::total_cmp);
+    let rise_ms = slope * (last.start_ms - first.start_ms);
+    slope >= SMALLEST_SLOPE && rise_ms >= by_chance_ms.max(SMALLEST_RISE_MS)
+}
+
+fn slopes_of_all_pairs(points: &[&Point]) -> Vec<f64> {
+    let mut slopes = Vec::new();
+    for (position, earlier) in points.iter().enumerate() {
+        for later in &points[position + 1..] {
+            let between_ms = later.start_ms - earlier.start_ms;
+            if between_ms > 0.0 {
+                slopes.push((later.latency_ms - earlier.latency_ms) / between_ms);
+            }
+        }
+    }
+    slopes
 }
 
 #[cfg(test)]
@@ -56,7 +70,10 @@ mod tests {
                 .map(|_| {
                     now += gap_ms * rng.sample::<f64, _>(rand_distr::Exp1);
                     free_at = free_at.max(now) + 100.0;
-                    (now, free_at - now)
+                    Point {
+                        start_ms: now,
+                        latency_ms: free_at - now,
+                    }
                 })
                 .collect();
             is_rising(&points, 3.0 * gap_ms)
@@ -68,7 +85,10 @@ mod tests {
     fn a_queue_that_grows_is_told_from_one_that_only_wanders() {
         assert!(rising_rounds(100.0 / 0.6) <= 4 && rising_rounds(100.0 / 1.4) >= 190);
         let stalled: Vec<_> = (0..100)
-            .map(|at| (f64::from(at) * 25.0, if at > 85 { 900.0 } else { 20.0 }))
+            .map(|at| Point {
+                start_ms: f64::from(at) * 25.0,
+                latency_ms: if at > 85 { 900.0 } else { 20.0 },
+            })
             .collect();
         assert!(!is_rising(&stalled, 0.0));
     }

@@ -37,13 +37,20 @@ pub struct Round {
     /// By shard, while reading.
     windowed_flows: BTreeMap<u32, Flow>,
     /// All of them under a rate, and otherwise the first and the latest.
-    pub(crate) paces: Vec<Pace>,
+    pub(crate) timings: Vec<Timing>,
     pub(crate) has_growing_queue: bool,
     /// False for a round that was cut short, which cannot be paired.
     pub(crate) is_complete: bool,
     /// Where the bench started the engine.
     pub(crate) engine_start: Option<EngineStart>,
     pub(crate) power_watts: Option<f64>,
+}
+
+/// The window of the shard that sent a request. Each shard has its own.
+#[derive(Clone, Copy)]
+pub(crate) struct ShardWindow {
+    pub(crate) shard: u32,
+    pub(crate) window: Window,
 }
 
 /// All that the engine got in a measurement, counted or not, to set against its own metrics.
@@ -55,8 +62,9 @@ pub(crate) struct Sent {
     pub(crate) output_tokens: Option<u64>,
 }
 
+/// When one request started and how quick it was, to see a trend within a round.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pace {
+pub(crate) struct Timing {
     started_micros: i64,
     /// The TTFT, or all the time of a reply that has none.
     pub(crate) first_ms: f32,
@@ -83,7 +91,7 @@ impl Default for Round {
             },
             flow: Flow::default(),
             windowed_flows: BTreeMap::new(),
-            paces: Vec::new(),
+            timings: Vec::new(),
             has_growing_queue: false,
             is_complete: true,
             engine_start: None,
@@ -127,19 +135,19 @@ impl Round {
     }
 
     /// The first few requests, and the last few, of a round that has enough to tell them apart.
-    pub(crate) fn ends(&self) -> Option<[&[Pace]; 2]> {
+    pub(crate) fn ends(&self) -> Option<[&[Timing]; 2]> {
         let last = self
-            .paces
+            .timings
             .len()
             .checked_sub(CLOSING)
             .filter(|&last| last >= OPENING)?;
-        Some([&self.paces[..OPENING], &self.paces[last..]])
+        Some([&self.timings[..OPENING], &self.timings[last..]])
     }
 
-    /// For every request, counted or not. `window` is that of the shard which sent it.
-    pub(crate) fn add_work(&mut self, record: &Record, window: Option<(u32, Window)>) {
+    /// For every request, counted or not.
+    pub(crate) fn add_work(&mut self, record: &Record, window: Option<ShardWindow>) {
         match window {
-            Some((shard, window)) => self
+            Some(ShardWindow { shard, window }) => self
                 .windowed_flows
                 .entry(shard)
                 .or_default()
@@ -153,61 +161,41 @@ impl Round {
     }
 
     /// For a counted request that went well.
-    pub(crate) fn add_times(&mut self, record: &Record, slo: Option<Slo>) {
-        let from_gaps = || {
-            let is_one_to_one = !record.gaps_ms.is_empty() && record.tokens_without_event.is_none();
-            let later_tokens = record
-                .output_tokens?
-                .checked_sub(1)
-                .filter(|&tokens| tokens > 0 && is_one_to_one)?;
-            Some(
-                record
-                    .gaps_ms
-                    .iter()
-                    .map(|&gap| f64::from(gap))
-                    .sum::<f64>()
-                    / f64::from(later_tokens),
-            )
-        };
-        // A whole reply's first token arrives with its last.
-        let tpot_ms = record.tpot_ms.or_else(from_gaps);
-        let first_ms = record.ttft_ms.or(record.e2e_ms);
+    pub(crate) fn add_success(&mut self, record: &Record, slo: Option<Slo>) {
         self.ok += 1;
-        for (times, time) in [
-            (&mut self.ttft_ms, record.ttft_ms),
-            (&mut self.tpot_ms, tpot_ms),
-            (&mut self.e2e_ms, record.e2e_ms),
-        ] {
-            times.extend(time.map(|time| time as f32));
-        }
-        record
-            .gaps_ms
-            .iter()
-            .for_each(|&gap| _ = self.itl.record((f64::from(gap) * 1e3).round() as u64));
         add_count(&mut self.prompt_tokens, record.prompt_tokens);
         add_count(&mut self.output_tokens, record.output_tokens);
-        let within = |limit: Option<Duration>, time: Option<f64>| {
-            limit
-                .zip(time)
-                .is_none_or(|(limit, time)| time <= limit.as_secs_f64() * 1e3)
-        };
-        let meets = |slo: Slo| {
-            within(slo.ttft, first_ms)
-                && within(slo.tpot, tpot_ms)
-                && within(slo.e2e, record.e2e_ms)
-        };
-        self.within_slo += u64::from(slo.is_some_and(meets));
 
-        // A conversation's later turns are longer by design.
-        if let Some(load) = record.load.filter(|_| record.turn.unwrap_or(0) == 0) {
-            if load.rate.is_none() && self.paces.len() == OPENING + CLOSING {
-                self.paces.remove(OPENING);
+        let tpot_ms = record.tpot_ms.or_else(|| tpot_from_gaps(record));
+        self.ttft_ms.extend(record.ttft_ms.map(|ms| ms as f32));
+        self.tpot_ms.extend(tpot_ms.map(|ms| ms as f32));
+        self.e2e_ms.extend(record.e2e_ms.map(|ms| ms as f32));
+        for &gap_ms in &record.gaps_ms {
+            // It resizes itself, so this cannot fail.
+            let _ = self.itl.record((f64::from(gap_ms) * 1e3).round() as u64);
+        }
+
+        // A whole reply's first token arrives with its last.
+        let first_ms = record.ttft_ms.or(record.e2e_ms);
+        if let Some(slo) = slo
+            && is_within(slo.ttft, first_ms)
+            && is_within(slo.tpot, tpot_ms)
+            && is_within(slo.e2e, record.e2e_ms)
+        {
+            self.within_slo += 1;
+        }
+
+        // A conversation's later turns are longer by design, which would look like a trend.
+        if let Some(load) = record.load
+            && record.turn.unwrap_or(0) == 0
+        {
+            if load.rate.is_none() && self.timings.len() == OPENING + CLOSING {
+                self.timings.remove(OPENING);
             }
-            let [first_ms, tpot_ms] = [first_ms, tpot_ms].map(|time| time.unwrap_or(0.0) as f32);
-            self.paces.push(Pace {
+            self.timings.push(Timing {
                 started_micros: record.started_at.as_microsecond(),
-                first_ms,
-                tpot_ms,
+                first_ms: first_ms.unwrap_or(0.0) as f32,
+                tpot_ms: tpot_ms.unwrap_or(0.0) as f32,
             });
         }
     }
@@ -217,40 +205,33 @@ impl Round {
         for times in [&mut self.ttft_ms, &mut self.tpot_ms, &mut self.e2e_ms] {
             times.sort_unstable_by(f32::total_cmp);
         }
-        self.flow = std::mem::take(&mut self.windowed_flows)
-            .into_values()
-            .reduce(Flow::beside)
-            .unwrap_or(self.flow);
-        self.paces.sort_by_key(|pace| pace.started_micros);
+        self.timings.sort_by_key(|timing| timing.started_micros);
+
+        let flows_of_shards = std::mem::take(&mut self.windowed_flows).into_values();
+        self.flow = flows_of_shards.reduce(Flow::beside).unwrap_or(self.flow);
+
         // One engine makes newcomers wait, and another lets them in and slows everyone down.
         let typical_output = self.output_tokens.unwrap_or(0) as f64 / self.ok.max(1) as f64;
-        let rises = |tokens: f64, by_chance_ms| {
-            let point = |pace: &Pace| {
-                (
-                    pace.started_micros as f64 / 1e3,
-                    f64::from(pace.first_ms) + f64::from(pace.tpot_ms) * tokens,
-                )
-            };
-            queue_growth::is_rising(
-                &self.paces.iter().map(point).collect::<Vec<_>>(),
-                by_chance_ms,
-            )
-        };
-        self.has_growing_queue =
-            by_chance_ms.is_some_and(|noise| rises(0.0, noise) || rises(typical_output, noise));
+        self.has_growing_queue = by_chance_ms.is_some_and(|by_chance_ms| {
+            self.latency_rises(0.0, by_chance_ms)
+                || self.latency_rises(typical_output, by_chance_ms)
+        });
     }
 
-    /// Several as one. The throughput is that of `timed` alone.
-    pub(crate) fn pooled<'a>(
-        rounds: impl Iterator<Item = &'a Self> + Clone,
-        timed: impl Fn(&Self) -> bool,
-    ) -> Self {
-        let flows = rounds
-            .clone()
-            .filter(|round| timed(round))
-            .map(|round| &round.flow);
+    /// Whether the time to the first token and then `later_tokens` more rose through the round.
+    fn latency_rises(&self, later_tokens: f64, by_chance_ms: f64) -> bool {
+        let point = |timing: &Timing| queue_growth::Point {
+            start_ms: timing.started_micros as f64 / 1e3,
+            latency_ms: f64::from(timing.first_ms) + f64::from(timing.tpot_ms) * later_tokens,
+        };
+        let points: Vec<_> = self.timings.iter().map(point).collect();
+        queue_growth::is_rising(&points, by_chance_ms)
+    }
+
+    /// The times and counts of several rounds as one round, whose throughput is that of `flow`.
+    pub(crate) fn pooled<'a>(rounds: impl Iterator<Item = &'a Self>, flow: Flow) -> Self {
         let mut all = Self {
-            flow: Flow::end_to_end(flows),
+            flow,
             ..Self::default()
         };
         for round in rounds {
@@ -272,4 +253,19 @@ impl Round {
 /// A sum with a part missing is unknown.
 fn add_count(sum: &mut Option<u64>, count: Option<impl Into<u64>>) {
     *sum = sum.zip(count).map(|(sum, count)| sum + count.into());
+}
+
+/// For a record that has no TPOT of its own. It holds only where each token had one event.
+fn tpot_from_gaps(record: &Record) -> Option<f64> {
+    let later_tokens = record.output_tokens?.checked_sub(1)?;
+    let is_one_to_one = !record.gaps_ms.is_empty() && record.tokens_without_event.is_none();
+    let decode_ms: f64 = record.gaps_ms.iter().map(|&gap| f64::from(gap)).sum();
+    (is_one_to_one && later_tokens > 0).then(|| decode_ms / f64::from(later_tokens))
+}
+
+/// A limit that is not set, or a time that the request does not have, is no miss.
+fn is_within(limit: Option<Duration>, time_ms: Option<f64>) -> bool {
+    limit
+        .zip(time_ms)
+        .is_none_or(|(limit, time_ms)| time_ms <= limit.as_secs_f64() * 1e3)
 }

@@ -26,8 +26,8 @@ impl Agreement {
             same_opening: 0,
             identical: 0,
         };
-        for (request, digest) in &other.digests {
-            let Some(expected) = baseline.digests.get(request) else {
+        for (request, digest) in &other.outputs.digests {
+            let Some(expected) = baseline.outputs.digests.get(request) else {
                 continue;
             };
             agreement.compared += 1;

@@ -92,14 +92,15 @@ impl Figures {
             requests: cell.requests,
             failed: cell.failed(),
             cancelled: cell.cancelled,
-            exact: cell.exact,
+            exact: cell.counts.exact_requests,
             failures: cell
                 .failures
+                .by_cause
                 .iter()
-                .map(|(cause, (count, _))| (cause.clone(), *count))
+                .map(|(name, cause)| (name.clone(), cause.count))
                 .collect(),
             prompt_tokens: all.prompt_tokens,
-            cached_tokens: cell.cached_tokens,
+            cached_tokens: cell.counts.cached_tokens,
             output_tokens: all.output_tokens,
             metrics: Metric::ALL.iter().map(value).collect(),
             output_tokens_per_s_per_user: tpot_ms
@@ -108,7 +109,7 @@ impl Figures {
                 .map(|tpot| tidy(1e3 / tpot)),
             in_flight_mean: all.flow.rate_of(all.flow.busy_seconds).map(tidy),
             offered_per_s: cell.offered_per_s().map(tidy),
-            tokens_per_event: cell.tokens_per_event().map(tidy),
+            tokens_per_event: cell.outputs.tokens_per_event().map(tidy),
             speculative_acceptance: cell.acceptance().map(tidy),
             slo_attainment: cell.attainment().filter(|_| has_slo).map(tidy),
             resources,

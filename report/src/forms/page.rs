@@ -52,12 +52,10 @@ pub(crate) fn files(
     let failures = entries.iter().flat_map(|entry| {
         let backend = &entry.cell.backend;
         let load = entry.cell.load.to_string();
-        entry
-            .cell
-            .failures
-            .iter()
-            .take(20)
-            .map(move |(cause, (count, message))| context!(backend, load, cause, count, message))
+        let causes = entry.cell.failures.by_cause.iter().take(20);
+        causes.map(move |(name, cause)| {
+    context!(backend, load, cause => name, count => cause.count, message => cause.first_message)
+})
     });
     let colours: IndexMap<&String, String> =
         backends.iter().zip((0..).map(chart::colour)).collect();

@@ -210,7 +210,7 @@ impl Charts<'_> {
         let stride = self
             .entries
             .iter()
-            .map(|entry| entry.cell.points.len())
+            .map(|entry| entry.cell.scatter.points.len())
             .sum::<usize>()
             .div_ceil(MAX_MARKS)
             .max(1);
@@ -226,12 +226,13 @@ impl Charts<'_> {
                         .run
                         .cells
                         .iter()
-                        .flat_map(|cell| &cell.points)
+                        .flat_map(|cell| &cell.scatter.points)
                         .map(|point| point.started_micros)
                         .min()
                         .unwrap_or(0);
                     entry
                         .cell
+                        .scatter
                         .points
                         .iter()
                         .step_by(stride)

@@ -28,7 +28,7 @@ pub struct FinishedMeasurement {
 }
 
 impl FinishedMeasurement {
-    pub(crate) fn has(&self, record: &Record) -> bool {
+    pub fn has(&self, record: &Record) -> bool {
         record.round == Some(self.round)
             && record.backend == self.backend
             && Step::of(record) == self.load

@@ -1,0 +1,43 @@
+//! An evenly spread sample of requests, for charts with one point for each.
+
+use paceline_protocol::Record;
+
+/// Between this many requests and twice as many are kept.
+const MIN_POINTS: usize = 400;
+
+#[derive(Debug, Default)]
+pub struct Scatter {
+    pub points: Vec<Point>,
+    requests_seen: u64,
+    /// How often every second point has been dropped.
+    halvings: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    pub started_micros: i64,
+    pub prompt_tokens: Option<u32>,
+    pub ttft_ms: Option<f64>,
+    pub e2e_ms: Option<f64>,
+    pub failed: bool,
+}
+
+impl Scatter {
+    pub(super) fn add(&mut self, record: &Record, failed: bool) {
+        if self.requests_seen.is_multiple_of(1 << self.halvings) {
+            self.points.push(Point {
+                started_micros: record.started_at.as_microsecond(),
+                prompt_tokens: record.prompt_tokens.or(record.prompt_tokens_sent),
+                ttft_ms: record.ttft_ms,
+                e2e_ms: record.e2e_ms,
+                failed,
+            });
+        }
+        self.requests_seen += 1;
+
+        if self.points.len() == 2 * MIN_POINTS {
+            self.points = self.points.iter().copied().step_by(2).collect();
+            self.halvings += 1;
+        }
+    }
+}

@@ -253,11 +253,12 @@ impl Bench {
             fingerprint,
             resumed,
         } = self;
-        let (constraints, tokenizing) = constraints(&clients);
-        if let Some(position) = tokenizing.filter(|&position| clients[position].has_command()) {
-            supervisor.switch_to(&clients[position].backend).await?;
+
+        if let Some(backend) = drive::needed_to_tokenize(&clients) {
+            supervisor.switch_to(backend).await?;
         }
-        let workload = Workload::build(&profile, file, &constraints).await?;
+        let workload = Workload::build(&profile, file, &constraints(&clients)).await?;
+
         // A gateway that is measured as a whole is none of its own backends.
         if clients.iter().all(|client| client.has_one_model()) {
             profile.backends = clients

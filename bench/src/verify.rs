@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use paceline_catalog::{Catalog, SetupError};
+use paceline_catalog::{Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
-use paceline_load::drive;
+use paceline_load::drive::{self, BackendClient};
 use paceline_load::fidelity::{AnswerCheck, Question, Scope};
 use paceline_run::BenchError;
 use paceline_run::profile::{MAX_POSITIONS, Profile};
@@ -30,13 +30,13 @@ pub struct Verify {
     #[arg(long, value_name = "N", default_value = "512", conflicts_with = "reference",
         value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_POSITIONS)))]
     positions: u32,
-    /// How deep into a context to compare as well, if every backend has room; 0 for not at all
+    /// Also compare answers after this many tokens of context, as far as every backend has room; 0 skips that
     #[arg(long, value_name = "TOKENS", default_value = "4096")]
     long_context: u32,
-    /// Leave out the long context, the load, tools and schemas
+    /// Compare only completions and chats, and skip the long context, the load, tools and schemas
     #[arg(long)]
     quick: bool,
-    /// A saved run whose baseline's answers stand in for a baseline
+    /// Compare every backend with the answers that an earlier run saved from its baseline
     #[arg(long, value_name = "DIR")]
     reference: Option<PathBuf>,
     /// Exit with 1 if any part's KL divergence is above this or could not be measured, or if a part has a fault
@@ -51,8 +51,11 @@ pub(crate) fn parse_nats(text: &str) -> Result<f64, &'static str> {
         .ok_or("must be a number, 0 or more")
 }
 
-/// A baseline's facts and answers, from an earlier run.
-type Saved = (BackendFacts, Vec<AnswerLine>);
+/// The baseline of an earlier run, which `--reference` names.
+struct SavedBaseline {
+    facts: BackendFacts,
+    answers: Vec<AnswerLine>,
+}
 
 impl Verify {
     /// Writes the answers into `out`. `model` is the one to ask for, where a backend serves several.
@@ -63,6 +66,28 @@ impl Verify {
         out: &Path,
         stop: &CancellationToken,
     ) -> Result<(), BenchError> {
+        let profile = self.profile(model);
+        profile.fetch().await?;
+        let questions = self.questions(&profile)?;
+        let saved = self.saved_baseline(catalog)?;
+        let folder = Arc::new(Folder::create(out)?);
+
+        let mut supervisor = Supervisor::new(out);
+        let asking = async {
+            let clients =
+                drive::probe_all(&catalog.backends, &profile, &[], &mut supervisor).await?;
+            let manifest = manifest_of(profile, catalog, saved.as_ref(), &clients);
+            folder.describe(&manifest)?;
+
+            let check = AnswerCheck::new(self.scope(questions, &manifest.backends), folder);
+            ask_all(check, saved, &clients, &catalog.config, &mut supervisor).await
+        };
+        let result = stop.run_until_cancelled(asking).await;
+        supervisor.stop().await;
+        result.ok_or(BenchError::Interrupted)?
+    }
+
+    fn profile(&self, model: Option<String>) -> Profile {
         let mut profile = Profile {
             model,
             ..Profile::default()
@@ -71,24 +96,7 @@ impl Verify {
         profile.fidelity.max_kl = self.max_kl;
         profile.workload.file = self.file.clone();
         profile.workload.column = self.column.clone();
-        profile.fetch().await?;
-        let questions = self.questions(&profile)?;
-        let saved = self.saved(catalog)?;
-        let folder = Arc::new(Folder::create(out)?);
-        let mut supervisor = Supervisor::new(out);
-        let asking = self.ask_all(
-            catalog,
-            profile,
-            (questions, saved),
-            folder,
-            &mut supervisor,
-        );
-        let result = stop
-            .run_until_cancelled(asking)
-            .await
-            .unwrap_or(Err(BenchError::Interrupted));
-        supervisor.stop().await;
-        result
+        profile
     }
 
     fn questions(&self, profile: &Profile) -> Result<Vec<Question>, SetupError> {
@@ -109,99 +117,101 @@ impl Verify {
         Ok(questions)
     }
 
-    fn saved(&self, catalog: &Catalog) -> Result<Option<Saved>, SetupError> {
+    fn saved_baseline(&self, catalog: &Catalog) -> Result<Option<SavedBaseline>, SetupError> {
         let Some(path) = &self.reference else {
             return Ok(None);
         };
+        let no_answers = || {
+            let problem = "holds no baseline's answers; `paceline verify --out` saves them";
+            SetupError::new(path.display(), problem)
+        };
+
         let StoredRun {
             manifest,
             mut answers,
             ..
         } = StoredRun::open(path)?;
         let baseline = manifest.and_then(|manifest| manifest.backends.into_iter().next());
-        answers.retain(|line| {
-            baseline
-                .as_ref()
-                .is_some_and(|facts| facts.name == line.backend)
-        });
-        let no_answers = || {
-            SetupError::new(
-                path.display(),
-                "holds no baseline's answers; `paceline verify --out` saves them",
-            )
-        };
-        let mut facts = baseline
-            .filter(|_| !answers.is_empty())
-            .ok_or_else(no_answers)?;
-        if catalog
+        let mut facts = baseline.ok_or_else(no_answers)?;
+        answers.retain(|line| line.backend == facts.name);
+        if answers.is_empty() {
+            return Err(no_answers());
+        }
+
+        let is_name_taken = catalog
             .backends
             .iter()
-            .any(|backend| backend.name == facts.name)
-        {
+            .any(|backend| backend.name == facts.name);
+        if is_name_taken {
             facts.name += "@reference";
-            answers
-                .iter_mut()
-                .for_each(|line| line.backend.clone_from(&facts.name));
+            for line in &mut answers {
+                line.backend.clone_from(&facts.name);
+            }
         }
-        Ok(Some((facts, answers)))
+        Ok(Some(SavedBaseline { facts, answers }))
     }
 
-    async fn ask_all(
-        &self,
-        catalog: &Catalog,
-        mut profile: Profile,
-        (questions, saved): (Vec<Question>, Option<Saved>),
-        folder: Arc<Folder>,
-        supervisor: &mut Supervisor,
-    ) -> Result<(), BenchError> {
-        let clients = drive::probe_all(&catalog.backends, &profile, &[], supervisor).await?;
-        let earlier = saved.iter().map(|(facts, _)| facts.clone());
-        let facts: Vec<_> = earlier
-            .chain(clients.iter().map(|client| client.facts()))
-            .collect();
-        let context = facts
+    fn scope(&self, questions: Vec<Question>, backends: &[BackendFacts]) -> Scope {
+        let contexts = backends
             .iter()
-            .map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT))
-            .min()
-            .unwrap_or(0);
-        profile.backends = facts.iter().map(|facts| facts.name.clone()).collect();
-        let through_gateway = catalog
-            .backends
-            .iter()
-            .any(|backend| backend.config.url.is_none());
-        let arguments = catalog.config.arguments.clone();
-        folder.describe(&Manifest {
-            arguments,
-            ..Manifest::new(RunKind::Verify, profile, facts, through_gateway)
-        })?;
-        let scope = Scope {
+            .map(|facts| facts.context.unwrap_or(SHORTEST_CONTEXT));
+        let longest_text = contexts.min().unwrap_or(0).saturating_sub(ROOM);
+        let long_context = self.long_context.min(longest_text);
+        Scope {
             questions,
             positions: self.positions as usize,
             has_chat: true,
-            long_context: Some(self.long_context.min(context.saturating_sub(ROOM)))
-                .filter(|&tokens| tokens > ROOM && !self.quick),
+            long_context: (long_context > ROOM && !self.quick).then_some(long_context),
             is_thorough: !self.quick,
             has_embeddings: true,
-        };
-        let mut answer_check = AnswerCheck::new(scope, folder);
-        let mut others = clients.iter();
-        if let Some((facts, answers)) = saved {
-            answer_check.adopt(&answers, facts.vocabulary)?;
-        } else if let Some(baseline) = others.next() {
-            supervisor.switch_to(&baseline.backend).await?;
-            answer_check
-                .ask_baseline(
-                    &baseline.greedy_client(&catalog.config),
-                    baseline.tokenizer(&clients),
-                )
-                .await?;
         }
-        for other in others {
-            supervisor.switch_to(&other.backend).await?;
-            answer_check
-                .ask_other(&other.greedy_client(&catalog.config))
-                .await?;
-        }
-        Ok(())
     }
+}
+
+fn manifest_of(
+    mut profile: Profile,
+    catalog: &Catalog,
+    saved: Option<&SavedBaseline>,
+    clients: &[Arc<BackendClient>],
+) -> Manifest {
+    let mut backends: Vec<BackendFacts> = clients.iter().map(|client| client.facts()).collect();
+    if let Some(saved) = saved {
+        backends.insert(0, saved.facts.clone());
+    }
+    profile.backends = backends.iter().map(|facts| facts.name.clone()).collect();
+
+    let through_gateway = catalog
+        .backends
+        .iter()
+        .any(|backend| backend.config.url.is_none());
+    Manifest {
+        arguments: catalog.config.arguments.clone(),
+        ..Manifest::new(RunKind::Verify, profile, backends, through_gateway)
+    }
+}
+
+/// The first backend is the baseline, unless a saved one stands in for it.
+async fn ask_all(
+    mut check: AnswerCheck,
+    saved: Option<SavedBaseline>,
+    clients: &[Arc<BackendClient>],
+    config: &Config,
+    supervisor: &mut Supervisor,
+) -> Result<(), BenchError> {
+    let mut others = clients.iter();
+    if let Some(saved) = saved {
+        check.adopt(&saved.answers, saved.facts.vocabulary)?;
+    } else if let Some(baseline) = others.next() {
+        supervisor.switch_to(&baseline.backend).await?;
+        let tokenizer = baseline.tokenizer(clients);
+        check
+            .ask_baseline(&baseline.greedy_client(config), tokenizer)
+            .await?;
+    }
+
+    for other in others {
+        supervisor.switch_to(&other.backend).await?;
+        check.ask_other(&other.greedy_client(config)).await?;
+    }
+    Ok(())
 }

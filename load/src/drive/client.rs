@@ -1,77 +1,64 @@
-//! One backend of a run, and how a turn of the workload becomes calls to it.
+//! One backend of a run, with what a probe of its engine found.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use indexmap::IndexMap;
 use paceline_catalog::{Backend, Config, Details, Identity, Served, Tokenizer};
 use paceline_launch::Supervisor;
-use paceline_protocol::{
-    ApiError, CacheSwitch, Call, Endpoint, Object, PromptForm, Request, RequestLimits,
-};
+use paceline_protocol::{CacheSwitch, PromptForm};
 use paceline_run::BenchError;
-use paceline_run::profile::{Profile, WorkloadSpec};
+use paceline_run::profile::Profile;
 use paceline_run::store::BackendFacts;
-use paceline_workload::{CacheScope, Constraints, Turn, raw};
-use serde::de::IgnoredAny;
-use serde_json::json;
+use paceline_workload::Constraints;
 
 use crate::fidelity::GreedyClient;
 
 pub struct BackendClient {
     pub backend: Arc<Backend>,
     pub(crate) served: Arc<Served>,
-    /// For each model that a capture names, if it has them all.
+    /// One for each model that a capture names. Empty unless the backend has them all.
     by_name: Vec<Arc<Served>>,
     version: Option<String>,
     details: Details,
     reported: IndexMap<String, serde_json::Value>,
 }
 
-/// A turn, ready to send. One that the backend cannot take is recorded as its failure.
-pub(crate) struct Prepared {
-    pub(crate) served: Arc<Served>,
-    pub(crate) pause: Option<Duration>,
-    /// The texts that it embeds or ranks.
-    pub(crate) inputs: Option<u32>,
-    pub(crate) request: Option<Request>,
-    pub(crate) calls: Result<Vec<Call>, ApiError>,
-    pub(crate) planned_cache: Option<u32>,
-    pub(crate) is_greedy: bool,
-}
-
 impl BackendClient {
+    /// `models` are those that a capture's rows ask for by name.
     pub(crate) async fn new(
         backend: Arc<Backend>,
         identity: &Identity,
         profile: &Profile,
         models: &[String],
     ) -> Result<Self, BenchError> {
-        let by_name: Vec<_> = models
+        let all_named: Option<Vec<_>> = models
             .iter()
             .map(|model| identity.find(model).cloned())
-            .collect::<Option<_>>()
-            .unwrap_or_default();
-        let served = match (
-            profile
-                .model
-                .as_ref()
-                .and_then(|model| identity.find(model))
-                .or(by_name.first()),
-            &identity.served[..],
-        ) {
-            (Some(served), _) => served.clone(),
-            (None, [only]) if profile.model.is_none() => only.clone(),
-            (None, all) => {
-                let names: Vec<&str> = all.iter().map(|served| served.name.as_str()).collect();
-                let problem = format!(
-                    "backend `{}` serves {}; choose one with `model` or --model",
-                    backend.name,
-                    names.join(", ")
-                );
-                return Err(profile.error("model", problem).into());
-            }
+            .collect();
+        let by_name = all_named.unwrap_or_default();
+
+        let chosen = profile
+            .model
+            .as_ref()
+            .and_then(|model| identity.find(model));
+        let only = match &identity.served[..] {
+            [only] if profile.model.is_none() => Some(only),
+            _ => None,
         };
+        let Some(served) = chosen.or(by_name.first()).or(only).cloned() else {
+            let names: Vec<&str> = identity
+                .served
+                .iter()
+                .map(|served| served.name.as_str())
+                .collect();
+            let problem = format!(
+                "backend `{}` serves {}; choose one with `model` or --model",
+                backend.name,
+                names.join(", ")
+            );
+            return Err(profile.error("model", problem).into());
+        };
+
         Ok(Self {
             details: served.details().await?.clone(),
             reported: served.settings().await,
@@ -80,6 +67,12 @@ impl BackendClient {
             served,
             by_name,
         })
+    }
+
+    /// The model at this position among those that a capture names, or else the run's one model.
+    pub(super) fn served_for(&self, model: Option<usize>) -> &Arc<Served> {
+        let named = model.and_then(|position| self.by_name.get(position));
+        named.unwrap_or(&self.served)
     }
 
     pub fn name(&self) -> &str {
@@ -92,113 +85,6 @@ impl BackendClient {
 
     pub(crate) fn form(&self) -> PromptForm {
         self.served.dialect.prompts
-    }
-
-    pub(crate) async fn prepare(
-        &self,
-        turn: Turn,
-        spec: &WorkloadSpec,
-        cache: Option<CacheScope>,
-    ) -> Prepared {
-        let Turn {
-            endpoint,
-            mut fields,
-            prompt_tokens,
-            output_tokens,
-            planned_cache,
-            model,
-            pause,
-        } = turn;
-        let served = model
-            .and_then(|model| self.by_name.get(model))
-            .unwrap_or(&self.served)
-            .clone();
-        let mut own = json!({});
-        if endpoint.generates() {
-            // Always sent, because the engines' defaults differ.
-            let mut settings = served.greedy_settings();
-            // An engine that would ignore it is not asked; the audit then says what came of that.
-            if !served.dialect.quirks.ignores.contains(&"ignore_eos") {
-                settings.insert("ignore_eos".to_owned(), true.into());
-            }
-            settings
-                .into_iter()
-                .for_each(|(key, value)| _ = fields.entry(key).or_insert(raw(&value)));
-            let limit = if endpoint == Endpoint::Responses {
-                "max_output_tokens"
-            } else {
-                "max_tokens"
-            };
-            own = json!({limit: output_tokens, "stream": true});
-            match (served.dialect.quirks.cache, cache) {
-                (CacheSwitch::CachePrompt, Some(scope)) if !scope.is_shared => {
-                    own["cache_prompt"] = false.into()
-                }
-                // With the name, since two backends may be one engine.
-                (CacheSwitch::Salt, Some(scope)) => {
-                    own["cache_salt"] = format!("{:016x}", scope.id.with(self.name(), 0).0).into()
-                }
-                _ => {}
-            }
-        }
-        fields.extend(
-            own.as_object()
-                .into_iter()
-                .flatten()
-                .chain(&spec.extra)
-                .map(|(key, value)| (key.clone(), raw(value))),
-        );
-        let body = raw(&fields);
-        let limits = RequestLimits::default();
-        let no_defaults = Object::default();
-        let fitting = async {
-            let request = Request::new(
-                endpoint,
-                Request::open(body.get().as_bytes(), &limits)?.0,
-                &no_defaults,
-                &limits,
-            )?;
-            Ok((served.fit(&request, false).await?.plan, request))
-        };
-        let (plan, request) = match fitting.await {
-            Ok(fitted) => fitted,
-            Err(error) => {
-                return Prepared {
-                    served,
-                    pause,
-                    inputs: None,
-                    request: None,
-                    calls: Err(error),
-                    planned_cache,
-                    is_greedy: false,
-                };
-            }
-        };
-        let with_lengths = |mut call: Call| {
-            call.prompt_tokens_sent = prompt_tokens.or(call.prompt_tokens_sent);
-            call.output_tokens_asked = call
-                .output_tokens_asked
-                .or(endpoint.generates().then_some(output_tokens));
-            call
-        };
-        let documents = || {
-            request
-                .fields
-                .get::<Vec<IgnoredAny>>("documents")
-                .map_or(0, |all| all.len())
-        };
-        Prepared {
-            calls: Ok((0..plan.call_count())
-                .map(|number| with_lengths(plan.call(number)))
-                .collect()),
-            inputs: (!endpoint.generates()).then(|| request.prompts.len().max(documents()) as u32),
-            // Samples of one prompt share it, by design.
-            planned_cache: planned_cache.filter(|_| request.n == 1),
-            is_greedy: request.fields.get("temperature") == Some(0.0) && request.choices() == 1,
-            request: Some(request),
-            served,
-            pause,
-        }
     }
 
     pub fn has_one_model(&self) -> bool {
@@ -278,40 +164,45 @@ pub async fn probe_all(
     Ok(clients)
 }
 
-/// What all can take, and the position of the backend whose engine must be up to tokenize.
-pub fn constraints(clients: &[Arc<BackendClient>]) -> (Constraints, Option<usize>) {
-    // The configured tokenizer first, then an engine that uses the model's own template.
-    let preference = |client: &BackendClient| {
-        (
-            client.served.model.tokenizer.is_none(),
-            client.served.dialect.quirks.own_template,
+/// The backend whose tokenizer makes the prompts. One that was configured comes first, and then an
+/// engine that uses the model's own template.
+fn tokenizing(clients: &[Arc<BackendClient>]) -> Option<&Arc<BackendClient>> {
+    let able = clients
+        .iter()
+        .filter(|client| client.has_one_model() && client.details.tokenizer.is_some());
+    able.min_by_key(|client| {
+        let is_configured = client.served.model.tokenizer.is_some();
+        (!is_configured, client.served.dialect.quirks.own_template)
+    })
+}
+
+/// The backend that must be started before the prompts can be made, since its engine tokenizes them.
+pub fn needed_to_tokenize(clients: &[Arc<BackendClient>]) -> Option<&Arc<Backend>> {
+    let client = tokenizing(clients)?;
+    let is_local = matches!(client.details.tokenizer, Some(Tokenizer::Local(_)));
+    (client.has_command() && !is_local).then_some(&client.backend)
+}
+
+/// The limits within which a workload suits all of these backends.
+pub fn constraints(clients: &[Arc<BackendClient>]) -> Constraints {
+    // Several models have no one context or vocabulary.
+    let with_one_model = clients.iter().filter(|client| client.has_one_model());
+    let details = with_one_model.map(|client| &client.details);
+
+    let takes_no_salt = |client: &Arc<BackendClient>| {
+        matches!(
+            client.served.dialect.quirks.cache,
+            CacheSwitch::CachePrompt | CacheSwitch::Missing
         )
     };
-    // Several models have no one tokenizer, context or vocabulary.
-    let known = || clients.iter().filter(|client| client.has_one_model());
-    let with_tokenizer = clients
+    let text_only = clients
         .iter()
-        .enumerate()
-        .filter(|(_, client)| client.details.tokenizer.is_some() && client.has_one_model());
-    let preferred = with_tokenizer.min_by_key(|(_, client)| preference(client));
-    let tokenizer = preferred.and_then(|(_, client)| client.details.tokenizer.clone());
-    let must_be_up = preferred
-        .map(|(position, _)| position)
-        .filter(|_| !matches!(tokenizer, Some(Tokenizer::Local(_))));
-    let constraints = Constraints {
-        tokenizer,
-        context: known().filter_map(|client| client.details.context).min(),
-        vocabulary: known().filter_map(|client| client.details.vocabulary).min(),
-        caches_without_salt: clients.iter().any(|client| {
-            matches!(
-                client.served.dialect.quirks.cache,
-                CacheSwitch::CachePrompt | CacheSwitch::Missing
-            )
-        }),
-        text_only: clients
-            .iter()
-            .find(|client| client.form() != PromptForm::Tokens)
-            .map(|client| client.name().to_owned()),
-    };
-    (constraints, must_be_up)
+        .find(|client| client.form() != PromptForm::Tokens);
+    Constraints {
+        tokenizer: tokenizing(clients).and_then(|client| client.details.tokenizer.clone()),
+        context: details.clone().filter_map(|details| details.context).min(),
+        vocabulary: details.filter_map(|details| details.vocabulary).min(),
+        caches_without_salt: clients.iter().any(takes_no_salt),
+        text_only: text_only.map(|client| client.name().to_owned()),
+    }
 }

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 
 use paceline_run::BenchError;
+use paceline_run::profile::users;
 use paceline_workload::{Conversation, Place, Turn};
 use rand::Rng;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::client::Prepared;
 use super::measurement::{Measurement, Purpose};
+use super::prepared::Prepared;
 use super::send::Cancel;
 
 /// Conversations are built ahead until they fill this.
 const LOOKAHEAD_BYTES: usize = 16 << 20;
 
+/// A conversation that has been built.
 pub(super) struct Ready {
     pub(super) place: Place,
     pub(super) turns: Vec<Prepared>,
@@ -23,6 +25,17 @@ pub(super) struct Ready {
     pub(super) rest: std::time::Duration,
 }
 
+impl Ready {
+    fn body_bytes(&self) -> usize {
+        let calls = self
+            .turns
+            .iter()
+            .flat_map(|turn| turn.calls.iter().flatten());
+        calls.map(|call| call.body.len()).sum()
+    }
+}
+
+/// A queue of built conversations. Each holds its share of the queue's room until it is taken.
 pub(super) struct Lookahead(
     mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>,
 );
@@ -69,14 +82,8 @@ impl Lookahead {
             let mut filling = Some(filling);
             for place in places {
                 let ready = prepare(&measurement, place).await;
-                let calls = ready
-                    .iter()
-                    .flat_map(|ready| &ready.turns)
-                    .flat_map(|turn| turn.calls.iter().flatten());
-                let cost = calls
-                    .map(|call| call.body.len())
-                    .sum::<usize>()
-                    .clamp(LOOKAHEAD_BYTES.div_ceil(most_ahead), LOOKAHEAD_BYTES);
+                let bytes = ready.as_ref().map_or(0, Ready::body_bytes);
+                let cost = bytes.clamp(LOOKAHEAD_BYTES.div_ceil(most_ahead), LOOKAHEAD_BYTES);
                 if room.available_permits() < cost {
                     filling.take();
                 }
@@ -108,64 +115,66 @@ impl Lookahead {
 }
 
 async fn prepare(measurement: &Measurement, place: Place) -> Result<Ready, BenchError> {
+    let Measurement {
+        client,
+        workload,
+        load,
+        seeds,
+        ..
+    } = measurement;
     let Conversation {
         mut turns,
         cache_scopes,
-    } = measurement.workload.conversation(
-        measurement.seeds,
-        place,
-        measurement.client.form(),
-        measurement.load.shape,
-    )?;
+    } = workload.conversation(*seeds, place, client.form(), load.shape)?;
+
     let mut rest = measurement.rest;
-    match (
-        measurement.purpose,
-        place,
-        paceline_run::profile::users(&measurement.load),
-    ) {
-        (
-            Purpose::WarmUp {
-                longest_output: Some(longest),
-            },
-            ..,
-        ) => {
-            turns.truncate(1);
-            turns[0].output_tokens = turns[0].output_tokens.min(longest);
-        }
-        // Users who began together would stay in step, so each one's first conversation is cut elsewhere.
-        (Purpose::Measure, Place::Uncounted(user), Some(users)) if user < users as u64 => {
-            let share = (user + 1) as f64 / users as f64;
-            cut_short(&mut turns, share);
-            rest = rest.mul_f64(share);
-        }
-        _ => {}
+    if let Purpose::WarmUp {
+        longest_output: Some(longest),
+    } = measurement.purpose
+    {
+        turns.truncate(1);
+        turns[0].output_tokens = turns[0].output_tokens.min(longest);
+    } else if let Some(share) = staggered_share(measurement, place) {
+        cut_short(&mut turns, share);
+        rest = rest.mul_f64(share);
     }
+
     let mut prepared = Vec::new();
     for (turn, cache) in turns.into_iter().zip(cache_scopes) {
-        prepared.push(
-            measurement
-                .client
-                .prepare(turn, &measurement.workload.spec, cache)
-                .await,
-        );
+        prepared.push(Prepared::new(client, turn, &workload.spec, cache).await);
     }
-    let dice = match place {
-        Place::Counted(seq) => measurement.seeds.prompts.with("cancel", seq),
-        Place::Uncounted(number) => measurement.seeds.prompts.with("cancel uncounted", number),
-    };
-    let cancel = match dice.rng().random_bool(measurement.spec.cancel) {
-        true => measurement
-            .spec
-            .cancel_after
-            .map_or(Cancel::AtFirstToken, Cancel::After),
-        false => Cancel::Never,
-    };
     Ok(Ready {
         place,
         turns: prepared,
-        cancel,
+        cancel: planned_cancel(measurement, place),
         rest,
     })
+}
+
+/// Users who began together would stay in step, so each one's first conversation is cut to another
+/// share of its length. `None` for all other conversations.
+fn staggered_share(measurement: &Measurement, place: Place) -> Option<f64> {
+    let Place::Uncounted(user) = place else {
+        return None;
+    };
+    let users = users(&measurement.load)? as u64;
+    let is_first = measurement.purpose == Purpose::Measure && user < users;
+    is_first.then(|| (user + 1) as f64 / users as f64)
+}
+
+/// Whether this conversation is among those that the profile abandons, and when.
+fn planned_cancel(measurement: &Measurement, place: Place) -> Cancel {
+    let seed = match place {
+        Place::Counted(number) => measurement.seeds.prompts.with("cancel", number),
+        Place::Uncounted(number) => measurement.seeds.prompts.with("cancel uncounted", number),
+    };
+    if !seed.rng().random_bool(measurement.spec.cancel) {
+        return Cancel::Never;
+    }
+    measurement
+        .spec
+        .cancel_after
+        .map_or(Cancel::AtFirstToken, Cancel::After)
 }
 
 /// Keeps the first `share` of a conversation.
@@ -173,7 +182,7 @@ fn cut_short(turns: &mut Vec<Turn>, share: f64) {
     let length = share * turns.len() as f64;
     turns.truncate(length.ceil() as usize);
     let of_last = length + 1.0 - length.ceil();
-    turns.last_mut().into_iter().for_each(|last| {
+    if let Some(last) = turns.last_mut() {
         last.output_tokens = (f64::from(last.output_tokens) * of_last).ceil() as u32;
-    });
+    }
 }

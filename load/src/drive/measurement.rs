@@ -82,6 +82,13 @@ impl Measurement {
             .unwrap_or_default()
     }
 
+    /// Ends early if the measurement is stopped.
+    pub(super) async fn pause(&self, length: Duration) {
+        self.stop
+            .run_until_cancelled(tokio::time::sleep(length))
+            .await;
+    }
+
     pub(super) fn is_steady(&self) -> bool {
         self.spec.is_steady(self.load)
     }

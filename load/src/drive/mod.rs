@@ -3,15 +3,13 @@
 mod client;
 mod failures;
 mod lead_in;
-mod sender;
-
+mod lookahead;
+mod measurement;
 mod order;
 mod pace;
 mod participation;
 mod plan;
-
-mod lookahead;
-mod measurement;
+mod prepared;
 mod progress;
 mod rounds;
 mod runner;
@@ -19,12 +17,13 @@ mod schedule;
 mod scrape;
 mod search;
 mod send;
+mod sender;
 mod sharding;
 mod warm_up;
+mod watch;
 
-pub use client::{BackendClient, constraints, probe, probe_all};
+pub use client::{BackendClient, constraints, needed_to_tokenize, probe, probe_all};
 pub use plan::RunPlan;
-
 pub use progress::{Progress, Throughput, TurnStart};
 pub use rounds::Rounds;
 pub use runner::{Context, Runner};

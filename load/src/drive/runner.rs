@@ -22,7 +22,7 @@ use super::measurement::{Finished, Halt, Measurement, Purpose, Sink};
 use super::participation::{GiveUp, Participation};
 use super::plan::RunPlan;
 use super::progress::{Progress, Throughput, TurnStart};
-use super::{pace, warm_up};
+use super::{warm_up, watch};
 use crate::fidelity::AnswerCheck;
 
 /// What a job lends to the code that drives its engines.
@@ -213,7 +213,7 @@ impl<'a> Runner<'a> {
             starts_in: measurement.starts_in(),
             turns_left: planned.measurements_left,
         });
-        let result = pace::run(measurement).await;
+        let result = watch::run(measurement).await;
         if let Ok(finished) = &result {
             progress.turn_measured(&throughput(*flow.lock(), finished.window));
         }

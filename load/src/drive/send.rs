@@ -9,7 +9,7 @@ use paceline_run::store::{INTERRUPTED, PLANNED_CANCEL};
 use tokio::time::sleep;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::client::Prepared;
+use super::prepared::Prepared;
 
 /// Outputs that agree this far chose the same first few tokens.
 const OPENING_BYTES: usize = 16;
@@ -34,77 +34,72 @@ pub(super) struct Sending<'a> {
 }
 
 impl Sending<'_> {
-    /// Times are counted from `start`, which is in the past if the request is late.
+    /// Sends the call and fills in its record. Times are counted from `start`, which is in the past
+    /// if the request is late.
     pub(super) async fn run(
         &self,
         start: Instant,
         record: &mut Record,
         interrupted: impl Future<Output = ()>,
     ) {
-        let served = &self.prepared.served;
-        let fresh = |start| Reader::new(self.call, start, self.config.limits.reply());
-        let mut reader = fresh(start);
+        let mut reader = self.reader(start);
         let deadline = async {
             match self.cancel {
                 Cancel::After(delay) => sleep(delay).await,
                 _ => std::future::pending().await,
             }
         };
-        let leaves_early = matches!(self.cancel, Cancel::AtFirstToken);
-        let sending = async {
-            loop {
-                let omitted = served.omitted_fields().len();
-                match served
-                    .send(
-                        self.call,
-                        &mut reader,
-                        &self.config.timeouts,
-                        leaves_early,
-                        |_| Ok(()),
-                    )
-                    .await
-                {
-                    // The refusal was of our own making, so its time is not the engine's.
-                    Err(error)
-                        if served.omits_after(&error, omitted, |field| {
-                            !self.extra.contains_key(field)
-                        }) =>
-                    {
-                        reader = fresh(Instant::now())
-                    }
-                    result => break result,
-                }
-            }
-        };
-        let (result, ended_by_us) = tokio::select! {
+        let (result, code_if_cancelled) = tokio::select! {
             biased;
-            result = sending => (result, PLANNED_CANCEL),
+            result = self.send(&mut reader) => (result, PLANNED_CANCEL),
             () = deadline => (Err(ApiError::cancelled()), PLANNED_CANCEL),
             () = interrupted => (Err(ApiError::cancelled()), INTERRUPTED),
         };
         let ended = Instant::now();
-        match (result, &self.prepared.request) {
-            (Ok(()), Some(request)) => {
-                self.prepared
-                    .served
-                    .count_missing_usage(request, self.call, &mut reader)
-                    .await;
-                if let Some(text) = reader.texts().unwrap_or_default().first() {
-                    record.output_digest = self.prepared.is_greedy.then(|| digest(text));
-                    record.loops = loops(text);
-                }
+
+        if let Err(error) = result {
+            record.fail(&error);
+            if error.kind == ErrorKind::Cancelled {
+                record.error_code = Some(code_if_cancelled.to_owned());
             }
-            (Ok(()), None) => {}
-            (Err(error), _) => {
-                record.fail(&error);
-                if error.kind == ErrorKind::Cancelled {
-                    record.error_code = Some(ended_by_us.to_owned());
-                }
+        } else if let Some(request) = &self.prepared.request {
+            let served = &self.prepared.served;
+            served
+                .count_missing_usage(request, self.call, &mut reader)
+                .await;
+            if let Some(text) = reader.texts().unwrap_or_default().first() {
+                record.output_digest = self.prepared.is_greedy.then(|| digest(text));
+                record.loops = loops(text);
             }
         }
         record.prompt_tokens_sent = self.call.prompt_tokens_sent;
         record.output_tokens_asked = self.call.output_tokens_asked;
         reader.write_to(record, ended);
+    }
+
+    fn reader(&self, start: Instant) -> Reader {
+        Reader::new(self.call, start, self.config.limits.reply())
+    }
+
+    /// Sends it again for as long as the engine refuses fields that the bench has added.
+    async fn send(&self, reader: &mut Reader) -> Result<(), ApiError> {
+        let served = &self.prepared.served;
+        let timeouts = &self.config.timeouts;
+        let leaves_early = matches!(self.cancel, Cancel::AtFirstToken);
+        let is_added = |field: &str| !self.extra.contains_key(field);
+        loop {
+            let omitted = served.omitted_fields().len();
+            let result = served
+                .send(self.call, reader, timeouts, leaves_early, |_| Ok(()))
+                .await;
+            match result {
+                // The refusal was of our own making, so its time is not the engine's.
+                Err(error) if served.omits_after(&error, omitted, is_added) => {
+                    *reader = self.reader(Instant::now())
+                }
+                result => return result,
+            }
+        }
     }
 }
 
@@ -118,11 +113,9 @@ fn digest(text: &str) -> String {
 
 /// Whether a third of the output's end repeats what it has said before.
 fn loops(text: &str) -> bool {
-    let phrases = text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..].windows(PHRASE_BYTES);
-    let mut seen = HashSet::new();
-    3 * phrases
-        .clone()
-        .filter(|phrase| !seen.insert(*phrase))
-        .count()
-        > phrases.len()
+    let end = &text.as_bytes()[text.len().saturating_sub(LOOP_BYTES)..];
+    let phrases = end.windows(PHRASE_BYTES);
+    let distinct: HashSet<&[u8]> = phrases.clone().collect();
+    let repeated = phrases.len() - distinct.len();
+    3 * repeated > phrases.len()
 }

@@ -12,9 +12,9 @@ use paceline_workload::Place;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::client::Prepared;
 use super::lookahead::Ready;
 use super::measurement::{Halt, Measurement, Purpose};
+use super::prepared::Prepared;
 use super::send::{Cancel, Sending};
 
 /// Without it, a closed loop on a dead engine would fill the disk with refusals.
@@ -99,10 +99,7 @@ impl ConversationSender {
             }
             let is_endless = measurement.conversations.is_none() || !is_counted;
             if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
-                measurement
-                    .stop
-                    .run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_FAILURE))
-                    .await;
+                measurement.pause(PAUSE_AFTER_FAILURE).await;
             }
         }
     }
@@ -128,10 +125,9 @@ impl ConversationSender {
             .request
             .as_ref()
             .map_or(1, |request| request.choices());
-        self.peak_sequences.fetch_max(
-            self.sequences.fetch_add(choices, Relaxed) + choices,
-            Relaxed,
-        );
+        let sequences = self.sequences.fetch_add(choices, Relaxed) + choices;
+        self.peak_sequences.fetch_max(sequences, Relaxed);
+
         // Its own token, so that streams do not contend for one lock.
         let stop = measurement.stop.child_token();
         let sends = calls.iter().enumerate().map(async |(number, call)| {
@@ -153,20 +149,21 @@ impl ConversationSender {
         records
     }
 
+    /// Stops the measurement if this machine is at fault, or if the backend keeps failing.
     fn judge(&self, ticket: u64, record: &Record, is_counted: bool) {
         let mut streak = self.measurement.streak.lock();
         let gives_up = streak.end_request(ticket, record, is_counted);
+        let ends_the_warm_up = self.measurement.purpose != Purpose::Measure
+            && record.error_kind == Some(ErrorKind::Timeout)
+            && streak.is_failing();
+
         if record.error_kind == Some(ErrorKind::Local) {
             self.stop(BenchError::Failed(format!(
                 "{}. That is no failure of `{}`: raise `ulimit -n`, or lower the load",
                 record.error.as_deref().unwrap_or_default(),
                 record.backend
             )));
-        } else if gives_up
-            || (self.measurement.purpose != Purpose::Measure
-                && record.error_kind == Some(ErrorKind::Timeout)
-                && streak.is_failing())
-        {
+        } else if gives_up || ends_the_warm_up {
             self.stop(Halt::BackendFailing);
         }
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use statrs::statistics::Statistics;
 
 use super::measurement::{Halt, Measurement, Purpose};
-use super::pace;
+use super::watch;
 
 const MAX_BATCHES: u64 = 8;
 /// A batch that takes at least this share of the last one's time is no quicker.
@@ -50,7 +50,7 @@ pub(super) async fn run(
             }
             Ok(())
         });
-        if let Err(Halt::Run(error)) = pace::run(batch).await {
+        if let Err(Halt::Run(error)) = watch::run(batch).await {
             return Err(error);
         }
         let mean = times.lock().iter().mean();

@@ -7,6 +7,7 @@ use paceline_protocol::{Endpoint, PromptForm};
 use paceline_run::BenchError;
 use paceline_run::profile::{Profile, Shape, WorkloadSpec};
 use paceline_run::store::CacheUse;
+use serde_json::json;
 
 use crate::conversation::{CacheScope, Conversation, count_chat, fields};
 use crate::file::{Content, DataFile, Row, demand};
@@ -47,94 +48,73 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// Without a `file`, all prompts are made up.
     pub async fn build(
         profile: &Profile,
         file: Option<DataFile>,
         limits: &Constraints,
     ) -> Result<Self, BenchError> {
-        let spec = profile.workload.clone();
-        let tokenizer = limits.tokenizer.as_ref();
-        let invents = file.as_ref().is_none_or(|file| {
-            file.rows
-                .iter()
-                .any(|row| matches!(row.content, Content::Sizes(_)))
-        });
-        let words = match tokenizer.filter(|_| invents) {
-            Some(tokenizer) => Words::find(tokenizer, limits.vocabulary).await?,
-            None => None,
-        };
-        let mut words = words.unwrap_or_else(|| Words::ids_only(limits.vocabulary));
-        let needs_text = match spec.default_endpoint() {
-            Endpoint::Chat => Some("chat messages are text".to_owned()),
-            Endpoint::Rerank => Some("documents are text".to_owned()),
-            _ => spec.corpus.as_ref().map(|_| "a corpus is text".to_owned()),
-        };
-        let needs_text = limits
-            .text_only
+        let spec = &profile.workload;
+        let has_only_a_length = |row: &Row| matches!(row.content, Content::Sizes(_));
+        let invents_prompts = file
             .as_ref()
-            .map(|name| format!("backend `{name}` takes only text"))
-            .or(needs_text);
-        if let Some(cause) = needs_text.filter(|_| invents && !words.has_text()) {
-            let problem = format!(
-                "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, \
-                 or set `models.NAME.tokenizer`"
-            );
-            return Err(profile.error("workload", problem).into());
-        }
-        if let Some((corpus, tokenizer)) = read_corpus(&spec)?.zip(tokenizer).filter(|_| invents) {
-            let tokens = words.adopt(&corpus, tokenizer).await?;
-            if spec
-                .prompt_lengths()
-                .longest()
-                .saturating_mul(spec.turn_count())
-                > tokens
-            {
-                tracing::warn!(
-                    "the corpus has only {tokens} tokens, so a longer prompt repeats it, which flatters speculation"
-                );
-            }
-        }
-        let composer = Composer::new(words, &spec, tokenizer.filter(|_| invents)).await;
+            .is_none_or(|file| file.rows.iter().any(has_only_a_length));
+        let composer = if invents_prompts {
+            let words = words_to_invent_with(profile, limits).await?;
+            Composer::new(words, spec, limits.tokenizer.as_ref()).await
+        } else {
+            Composer::new(Words::ids_only(limits.vocabulary), spec, None).await
+        };
+
         let mut workload = Self {
-            spec,
+            spec: spec.clone(),
             rows: Vec::new(),
             composer,
-            image_folder: file.as_ref().and_then(|file| file.image_folder.clone()),
+            image_folder: None,
             template_tokens: 0,
             rows_per_round: 0,
             uncounted_rows: 0,
             skipped_rows: 0,
             cache_use: None,
         };
-        match file {
-            Some(file) => {
-                let usable = usable::usable_rows(file, profile, limits).await?;
-                workload.rows = usable.rows;
-                workload.skipped_rows = usable.skipped;
-                workload.cache_use = usable.cache_use;
-                let mut greeting = fields([(
-                    "messages",
-                    serde_json::json!([{"role": "user", "content": "Hi"}]),
-                )]);
-                workload.prefix_seed(Seed(0)).inspect(|&round| {
-                    round_prefix::put_before(Endpoint::Chat, &mut greeting, round)
-                });
-                workload.template_tokens = count_chat(tokenizer, &greeting["messages"])
-                    .await
-                    .unwrap_or(0);
-                // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
-                if workload.cache_use.is_some() && profile.load.replay.is_empty() {
-                    workload.rows_per_round = profile.base_requests().unwrap_or(0);
-                }
-                let count = workload.rows.len() as u64;
-                let spare = count.saturating_sub(demand::counted_rows(profile));
-                workload.uncounted_rows = if spare > 0 { spare } else { count };
+        if let Some(file) = file {
+            workload.take_rows(file, profile, limits).await?;
+        } else {
+            for shape in profile.load.each_shape() {
+                workload.check_lengths(&spec.shaped(shape), profile, limits)?;
             }
-            None => profile.load.each_shape().try_for_each(|shape| {
-                workload.check_lengths(&workload.spec.shaped(shape), profile, limits)
-            })?,
         }
         Ok(workload)
+    }
+
+    async fn take_rows(
+        &mut self,
+        file: DataFile,
+        profile: &Profile,
+        limits: &Constraints,
+    ) -> Result<(), BenchError> {
+        self.image_folder = file.image_folder.clone();
+        let usable = usable::usable_rows(file, profile, limits).await?;
+        self.rows = usable.rows;
+        self.skipped_rows = usable.skipped;
+        self.cache_use = usable.cache_use;
+
+        // The shortest chat is nearly all template.
+        let mut greeting = fields([("messages", json!([{"role": "user", "content": "Hi"}]))]);
+        if let Some(seed) = self.prefix_seed(Seed(0)) {
+            round_prefix::put_before(Endpoint::Chat, &mut greeting, seed);
+        }
+        let greeting_tokens = count_chat(limits.tokenizer.as_ref(), &greeting["messages"]).await;
+        self.template_tokens = greeting_tokens.unwrap_or(0);
+
+        // Each round gets new rows while the file lasts. A trace needs none: its words are new anyway.
+        if self.cache_use.is_some() && profile.load.replay.is_empty() {
+            self.rows_per_round = profile.base_requests().unwrap_or(0);
+        }
+        let count = self.rows.len() as u64;
+        let spare = count.saturating_sub(demand::counted_rows(profile));
+        self.uncounted_rows = if spare > 0 { spare } else { count };
+        Ok(())
     }
 
     fn check_lengths(
@@ -209,6 +189,7 @@ impl Workload {
         ))
     }
 
+    /// `form` is the kind of prompt that the backend takes. `shape` replaces the profile's lengths.
     pub fn conversation(
         &self,
         round: RoundSeeds,
@@ -216,75 +197,127 @@ impl Workload {
         form: PromptForm,
         shape: Option<Shape>,
     ) -> Result<Conversation, BenchError> {
-        let count = self.rows.len() as u64;
         let spec = &*self.spec.shaped(shape);
         let seq = match place {
             Place::Counted(seq) => seq,
             Place::Uncounted(number) => FIRST_UNCOUNTED + number,
         };
         // A file that is gone through again counts as new, as it would in another round.
-        let (row, pass) = match place {
-            _ if count == 0 => (None, 0),
-            Place::Counted(seq) => (
-                Some((round.stretch.wrapping_mul(self.rows_per_round) % count + seq) % count),
-                seq / count,
-            ),
-            Place::Uncounted(number) => {
-                let from_end = (round.stretch * self.uncounted_rows.div_ceil(8) + number)
-                    % self.uncounted_rows;
-                (
-                    Some(count - 1 - from_end),
-                    FIRST_UNCOUNTED + number / self.uncounted_rows,
-                )
-            }
-        };
-        let row = row.map(|row| &self.rows[row as usize]);
-        let shared = round.fresh.with("pass", pass);
+        let (row, pass) = self.row_at(place, round.stretch);
+        let seed_of_pass = round.fresh.with("pass", pass);
+
         let (mut turns, shares_prefix) = match row.map(|row| (&row.content, row.output)) {
             None => self.composer.invent(spec, round.prompts, seq, form)?,
-            Some((Content::Literal(literal), _)) => (
-                literal.turns(spec, self.prefix_seed(shared), self.template_tokens),
-                literal.overlap != Overlap::None,
-            ),
+            Some((Content::Literal(literal), _)) => {
+                let turns =
+                    literal.turns(spec, self.prefix_seed(seed_of_pass), self.template_tokens);
+                (turns, literal.overlap != Overlap::None)
+            }
             Some((Content::Sizes(sizes), output)) => {
-                let turn = self.composer.follow_trace(
-                    sizes,
-                    output,
-                    round.prompts.with("pass", pass),
-                    seq,
-                    form,
-                )?;
+                let seed = round.prompts.with("pass", pass);
+                let turn = self.composer.follow_trace(sizes, output, seed, seq, form)?;
                 (vec![turn], !sizes.blocks.is_empty())
             }
         };
         if let Some(folder) = &self.image_folder {
-            turns
-                .iter_mut()
-                .try_for_each(|turn| images::inline(&mut turn.fields, folder))?;
+            for turn in &mut turns {
+                images::inline(&mut turn.fields, folder)?;
+            }
         }
-        let own = shared.with("conversation", seq);
-        let scope = |turn: usize| match (spec.cache, self.cache_use) {
-            (Some(true), _) => None,
-            (_, Some(CacheUse::Off)) => Some(CacheScope {
-                id: own.with("turn", turn as u64),
-                is_shared: false,
-            }),
-            _ if shares_prefix => Some(CacheScope {
-                id: shared,
-                is_shared: true,
-            }),
-            _ => Some(CacheScope {
-                id: own,
-                is_shared: turn > 0,
-            }),
+
+        let own_seed = seed_of_pass.with("conversation", seq);
+        let cache_scope = |turn: usize| {
+            let (id, is_shared) = match self.cache_use {
+                _ if spec.cache == Some(true) => return None,
+                Some(CacheUse::Off) => (own_seed.with("turn", turn as u64), false),
+                _ if shares_prefix => (seed_of_pass, true),
+                _ => (own_seed, turn > 0),
+            };
+            Some(CacheScope { id, is_shared })
         };
+        let cache_scopes = (0..turns.len()).map(cache_scope).collect();
         Ok(Conversation {
-            cache_scopes: (0..turns.len()).map(scope).collect(),
             turns,
+            cache_scopes,
         })
     }
 
+    /// The row for a place in the round that takes this stretch of the file, and which pass through
+    /// the file that is. Counted conversations take rows from the start, and uncounted ones from the end.
+    fn row_at(&self, place: Place, stretch: u64) -> (Option<&Row>, u64) {
+        let count = self.rows.len() as u64;
+        if count == 0 {
+            return (None, 0);
+        }
+
+        let (position, pass) = match place {
+            Place::Counted(seq) => {
+                let first = stretch.wrapping_mul(self.rows_per_round) % count;
+                ((first + seq) % count, seq / count)
+            }
+            Place::Uncounted(number) => {
+                let first = stretch * self.uncounted_rows.div_ceil(8);
+                let from_end = (first + number) % self.uncounted_rows;
+                (
+                    count - 1 - from_end,
+                    FIRST_UNCOUNTED + number / self.uncounted_rows,
+                )
+            }
+        };
+        (Some(&self.rows[position as usize]), pass)
+    }
+
+    /// `round`, if each round puts a prefix of its own before the prompts.
     fn prefix_seed(&self, round: Seed) -> Option<Seed> {
         (self.cache_use == Some(CacheUse::WithinPrefixedRounds)).then_some(round)
     }
+}
+
+async fn words_to_invent_with(
+    profile: &Profile,
+    limits: &Constraints,
+) -> Result<Words, BenchError> {
+    let spec = &profile.workload;
+    let found = match &limits.tokenizer {
+        Some(tokenizer) => Words::find(tokenizer, limits.vocabulary).await?,
+        None => None,
+    };
+    let mut words = found.unwrap_or_else(|| Words::ids_only(limits.vocabulary));
+    if !words.has_text()
+        && let Some(cause) = why_text_is_needed(spec, limits)
+    {
+        let problem = format!(
+            "{cause}, and no tokenizer is at hand to make text of an exact length: pass --tokenizer, \
+             or set `models.NAME.tokenizer`"
+        );
+        return Err(profile.error("workload", problem).into());
+    }
+
+    if let Some((corpus, tokenizer)) = read_corpus(spec)?.zip(limits.tokenizer.as_ref()) {
+        let tokens = words.adopt(&corpus, tokenizer).await?;
+        let longest_prompt = spec
+            .prompt_lengths()
+            .longest()
+            .saturating_mul(spec.turn_count());
+        if longest_prompt > tokens {
+            tracing::warn!(
+                "the corpus has only {tokens} tokens, so a longer prompt repeats it, which flatters speculation"
+            );
+        }
+    }
+    Ok(words)
+}
+
+/// `None` if token ids will do.
+fn why_text_is_needed(spec: &WorkloadSpec, limits: &Constraints) -> Option<String> {
+    if let Some(backend) = &limits.text_only {
+        return Some(format!("backend `{backend}` takes only text"));
+    }
+    let cause = match spec.default_endpoint() {
+        Endpoint::Chat => "chat messages are text",
+        Endpoint::Rerank => "documents are text",
+        _ if spec.corpus.is_some() => "a corpus is text",
+        _ => return None,
+    };
+    Some(cause.to_owned())
 }

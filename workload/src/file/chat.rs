@@ -19,58 +19,31 @@ pub(super) fn messages(
     let written: Vec<Value> = main.parse("a list of messages")?;
     let mut messages = written.clone();
     let mut fields = request_fields(row);
+
     // A table gives every message every key.
-    messages
-        .iter_mut()
-        .filter_map(Value::as_object_mut)
-        .for_each(|message| message.retain(|key, value| key == "content" || !value.is_null()));
-    rows.images.check_in(&messages)?;
-    if let Some(first) = messages
-        .iter_mut()
-        .find(|message| message["role"] == "user")
-        .filter(|_| !images.is_empty())
-    {
-        let parts = first["content"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|part| part["text"].as_str());
-        first["content"] = literal::content(
-            &first["content"]
-                .as_str()
-                .into_iter()
-                .chain(parts)
-                .collect::<String>(),
-            &images,
-        );
+    for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+        message.retain(|key, value| key == "content" || !value.is_null());
     }
-    if let Some(system) = row.text(Role::System).filter(|_| {
-        messages
-            .first()
-            .is_some_and(|first| first["role"] != "system")
-    }) {
+    rows.images.check_in(&messages)?;
+    attach_images(&mut messages, &images);
+    let lacks_system = messages
+        .first()
+        .is_some_and(|first| first["role"] != "system");
+    if lacks_system && let Some(system) = row.text(Role::System) {
         messages.insert(0, json!({"role": "system", "content": system}));
     }
-    let is_reply = |position: usize| messages[position]["role"] == "assistant";
-    let mut ends: Vec<_> = (1..messages.len())
-        .filter(|&position| is_reply(position) && !is_reply(position - 1))
-        .collect();
-    let is_answered = !ends.is_empty() && is_reply(messages.len() - 1);
-    let has_steps = messages
-        .iter()
-        .any(|message| message["role"] == "tool" || message["tool_calls"][0].is_object());
-    if (is_answered || has_steps)
-        && fields
-            .get("continue_final_message")
-            .is_none_or(|value| value.get() != "true")
-    {
-        ends.extend((!is_answered).then_some(messages.len()));
+
+    let continues_reply = fields
+        .get("continue_final_message")
+        .is_some_and(|value| value.get() == "true");
+    if !continues_reply && let Some(ends) = ends_of_turns(&messages) {
         return Ok(Script::Transcript {
             fields: raw(&fields),
             messages: messages.iter().map(raw).collect(),
             ends,
         });
     }
+
     // In its own place and spelling, so that the file's fingerprint is that of what it says.
     let before = row
         .0
@@ -91,8 +64,45 @@ pub(super) fn messages(
     Ok(script)
 }
 
+/// Puts them in the user's first message.
+fn attach_images(messages: &mut [Value], images: &[String]) {
+    if images.is_empty() {
+        return;
+    }
+    let Some(first) = messages
+        .iter_mut()
+        .find(|message| message["role"] == "user")
+    else {
+        return;
+    };
+
+    let text: String = match &first["content"] {
+        Value::Array(parts) => parts
+            .iter()
+            .filter_map(|part| part["text"].as_str())
+            .collect(),
+        content => content.as_str().unwrap_or_default().to_owned(),
+    };
+    first["content"] = literal::content(&text, images);
+}
+
+/// How many of the messages each turn sends. `None` if they are only one request.
+fn ends_of_turns(messages: &[Value]) -> Option<Vec<usize>> {
+    let is_reply = |position: usize| messages[position]["role"] == "assistant";
+    let opens_a_reply = |&position: &usize| is_reply(position) && !is_reply(position - 1);
+    let mut ends: Vec<usize> = (1..messages.len()).filter(opens_a_reply).collect();
+    if !ends.is_empty() && is_reply(messages.len() - 1) {
+        return Some(ends);
+    }
+
+    ends.push(messages.len());
+    let is_agents_step =
+        |message: &Value| message["role"] == "tool" || message["tool_calls"][0].is_object();
+    messages.iter().any(is_agents_step).then_some(ends)
+}
+
 #[derive(Deserialize)]
-struct Said {
+struct ShareGptMessage {
     #[serde(alias = "role")]
     from: String,
     #[serde(alias = "content")]
@@ -101,12 +111,13 @@ struct Said {
 
 /// Real ShareGPT has conversations that open with a reply, or have two questions in a row.
 pub(super) fn share_gpt(main: Cell, images: Vec<String>) -> Result<Option<Script>, String> {
-    let messages: Vec<Said> = main.parse("a list of messages with `from` and `value`")?;
+    let messages: Vec<ShareGptMessage> =
+        main.parse("a list of messages with `from` and `value`")?;
     let mut system = None;
     let mut exchanges = Vec::<Exchange>::new();
-    for Said { from, value } in messages
+    for ShareGptMessage { from, value } in messages
         .into_iter()
-        .filter(|said| !said.value.trim().is_empty())
+        .filter(|message| !message.value.trim().is_empty())
     {
         match (from.trim().to_lowercase().as_str(), exchanges.last_mut()) {
             ("system", _) => system = Some(value),

@@ -4,6 +4,7 @@ mod blocks;
 mod chat;
 mod columns;
 pub(crate) mod demand;
+mod format;
 mod json;
 mod parquet;
 mod pictures;
@@ -27,7 +28,6 @@ use indexmap::IndexSet;
 use paceline_catalog::{HubFile, SetupError, decode_text};
 use paceline_protocol::Endpoint;
 use paceline_run::profile::{Profile, WorkloadSpec};
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -37,10 +37,10 @@ use columns::Columns;
 use pictures::Pictures;
 use time::Clock;
 
-/// A title or a few notes may stand above a header; this many lines are looked at to tell the format.
-const HEAD_LINES: usize = 20;
 const MAX_LINE_BYTES: u64 = 64 << 20;
 const MAX_UNPACKED_BYTES: u64 = 512 << 20;
+const PARQUET_MAGIC: &[u8] = b"PAR1";
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const NOT_UTF8: &str = "is not UTF-8 text; save the file as UTF-8";
 
 /// Kept small: a trace has millions.
@@ -118,7 +118,93 @@ struct Rows<'a> {
     sessions: HashMap<String, usize>,
 }
 
-impl Rows<'_> {
+/// How a file was read.
+struct Source {
+    format: &'static str,
+    /// Rows of a Parquet file that the run has no need of.
+    unread_rows: u64,
+    /// Where the file may not have been read to its end, a digest that does not depend on how far it was.
+    digest: Option<u64>,
+}
+
+impl<'a> Rows<'a> {
+    fn new(profile: &'a Profile, path: &Path) -> Self {
+        Self {
+            spec: &profile.workload,
+            needs_times: !profile.load.replay.is_empty(),
+            rows: Vec::new(),
+            empty: 0,
+            layout: None,
+            columns: Columns::default(),
+            clock: Clock::new(profile.workload.time_unit),
+            times: None,
+            images: Pictures {
+                folder: path.with_file_name(""),
+                checked: Default::default(),
+            },
+            models: IndexSet::new(),
+            sessions: HashMap::new(),
+        }
+    }
+
+    /// Reads all of a text file, or about `wanted` rows of a Parquet file. Messages call it `name`.
+    fn read_file(&mut self, path: &Path, name: &str, wanted: u64) -> Result<Source, SetupError> {
+        let at_line = |(line, problem)| SetupError::new(format!("{name}:{line}"), problem);
+        let file = File::open(path).map_err(|error| SetupError::new(name, error))?;
+        let mut file = BufReader::new(file);
+        let first_bytes = file
+            .fill_buf()
+            .map_err(|error| SetupError::new(name, error))?;
+
+        if first_bytes.starts_with(PARQUET_MAGIC) {
+            let (unread_rows, digest) =
+                parquet::read(file.into_inner(), wanted, self).map_err(at_line)?;
+            let may_be_partial = unread_rows > 0 || self.rows.len() >= parquet::ENOUGH_ROWS;
+            return Ok(Source {
+                format: "Parquet",
+                unread_rows,
+                digest: may_be_partial.then_some(digest),
+            });
+        }
+
+        let unpacked_name = PathBuf::from(name.to_lowercase().trim_end_matches(".gz"));
+        let extension = unpacked_name
+            .extension()
+            .unwrap_or_default()
+            .to_string_lossy();
+        let format = if first_bytes.starts_with(GZIP_MAGIC) {
+            let packed = read_archive(file).map_err(|problem| SetupError::new(name, problem))?;
+            format::read_text(
+                decode_text(MultiGzDecoder::new(&packed[..])),
+                &extension,
+                self,
+            )
+        } else {
+            format::read_text(decode_text(file), &extension, self)
+        };
+        Ok(Source {
+            format: format.map_err(at_line)?,
+            unread_rows: 0,
+            digest: None,
+        })
+    }
+
+    /// From the first row's time to the last's. `None` without times, or if their unit is unclear.
+    fn span(&self) -> Result<Option<Duration>, &'static str> {
+        let Some((first, last)) = self.times else {
+            return Ok(None);
+        };
+        if !self.clock.is_ambiguous(last - first, self.rows.len()) {
+            return Ok(Some(Duration::from_micros(last.abs_diff(first))));
+        }
+        if self.needs_times {
+            return Err(
+                "its times could be seconds or milliseconds; set `time_unit` to \"s\" or \"ms\"",
+            );
+        }
+        Ok(None)
+    }
+
     /// A time that cannot be read spoils only a replay.
     fn push(
         &mut self,
@@ -153,93 +239,43 @@ impl Rows<'_> {
 }
 
 impl DataFile {
+    /// `given` is a path, or the name of a dataset's file that has been fetched from the hub.
     pub fn read(given: &Path, profile: &Profile) -> Result<Self, SetupError> {
         let name = given.display().to_string();
         let spec = &profile.workload;
         let path = HubFile::of_dataset(given)?.map_or(given.to_owned(), |file| file.path());
-        let mut rows = Rows {
-            spec,
-            needs_times: !profile.load.replay.is_empty(),
-            rows: Vec::new(),
-            empty: 0,
-            layout: None,
-            columns: Columns::default(),
-            clock: Clock::new(spec.time_unit),
-            times: None,
-            images: Pictures {
-                folder: path.with_file_name(""),
-                checked: Default::default(),
-            },
-            models: IndexSet::new(),
-            sessions: HashMap::new(),
-        };
-        let whole = |problem: &dyn std::fmt::Display| SetupError::new(&name, problem);
-        let at_line = |(line, problem)| SetupError::new(format!("{name}:{line}"), problem);
-        let mut file = BufReader::new(File::open(&path).map_err(|error| whole(&error))?);
-        let lower = PathBuf::from(name.to_lowercase().trim_end_matches(".gz"));
-        let extension = lower.extension().unwrap_or_default().to_string_lossy();
-        let (format, partial) = match file.fill_buf().map_err(|error| whole(&error))? {
-            [b'P', b'A', b'R', b'1', ..] => {
-                let wanted = crate::file::demand::wanted_rows(profile)
-                    .saturating_mul(spec.batch_size().into());
-                let (unread, digest) =
-                    parquet::read(file.into_inner(), wanted, &mut rows).map_err(at_line)?;
-                (
-                    "Parquet",
-                    Some((unread, digest))
-                        .filter(|_| unread > 0 || rows.rows.len() >= parquet::ENOUGH_ROWS),
-                )
-            }
-            [0x1f, 0x8b, ..] => {
-                let packed = read_archive(file).map_err(|problem| whole(&problem))?;
-                (
-                    read_rows(
-                        decode_text(MultiGzDecoder::new(&packed[..])),
-                        &extension,
-                        &mut rows,
-                    )
-                    .map_err(at_line)?,
-                    None,
-                )
-            }
-            _ => (
-                read_rows(decode_text(file), &extension, &mut rows).map_err(at_line)?,
-                None,
-            ),
-        };
+
+        let mut rows = Rows::new(profile, &path);
+        let wanted = demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
+        let source = rows.read_file(&path, &name, wanted)?;
         if rows.rows.is_empty() {
-            return Err(whole(&"holds no request"));
+            return Err(SetupError::new(&name, "holds no request"));
         }
-        let span = rows.times.map(|(first, last)| last - first);
-        let is_ambiguous = span.is_some_and(|span| rows.clock.is_ambiguous(span, rows.rows.len()));
-        if is_ambiguous && rows.needs_times {
-            return Err(whole(
-                &"its times could be seconds or milliseconds; set `time_unit` to \"s\" or \"ms\"",
-            ));
-        }
+        let span = rows
+            .span()
+            .map_err(|problem| SetupError::new(&name, problem))?;
         let block_tokens = blocks::settle(&mut rows.rows, spec.block_tokens.map(u32::from))
-            .map_err(|problem| whole(&problem))?;
+            .map_err(|problem| SetupError::new(&name, problem))?;
+
         // A capture is written as requests end, not as they arrive.
         rows.rows
             .sort_unstable_by_key(|row| (row.at_micros, row.line));
         let kept = in_batches(rows.rows, spec.batch_size());
-        let of_blocks = block_tokens
-            .filter(|&size| size != blocks::USUAL)
-            .map_or(0, u64::from);
+
+        let of_rows = source.digest.unwrap_or_else(|| digest(&kept));
+        let unusual_block_tokens = block_tokens.filter(|&size| size != blocks::USUAL);
         Ok(Self {
-            digest: partial.map_or_else(|| digest(&kept), |(_, digest)| digest) ^ of_blocks,
+            digest: of_rows ^ unusual_block_tokens.map_or(0, u64::from),
             rows: kept,
             models: rows.models.into_iter().collect(),
             image_folder: (!rows.images.checked.is_empty()).then_some(rows.images.folder),
             layout: rows.layout.unwrap_or_default(),
             unused_columns: rows.columns.unused,
             empty_rows: rows.empty,
-            unread_rows: partial.map_or(0, |(unread, _)| unread),
-            span: span
-                .filter(|_| !is_ambiguous)
-                .map(|micros| Duration::from_micros(micros as u64)),
+            unread_rows: source.unread_rows,
+            format: source.format,
+            span,
             name,
-            format,
             block_tokens,
         })
     }
@@ -312,89 +348,6 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
         kept.push(row);
     }
     kept
-}
-
-fn read_rows(
-    mut reader: impl BufRead,
-    extension: &str,
-    rows: &mut Rows,
-) -> Result<&'static str, Fault> {
-    let mut head = Vec::new();
-    for line in 1..=HEAD_LINES {
-        // A JSON array may be all on one line, of any length; its start is enough here.
-        if reader
-            .by_ref()
-            .take(1 << 20)
-            .read_until(b'\n', &mut head)
-            .map_err(|error| (line as u32, error.to_string()))?
-            == 1 << 20
-        {
-            break;
-        }
-    }
-    if head.contains(&0) {
-        return Err((
-            1,
-            "is not a text file; save it as CSV, JSON, Parquet or plain text".to_owned(),
-        ));
-    }
-    let text = String::from_utf8_lossy(&head).into_owned();
-    let lines = || {
-        text.split(['\n', '\r'])
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-    };
-    let reader = io::Cursor::new(head).chain(reader);
-    let opening: String = text
-        .chars()
-        .filter(|character| !character.is_whitespace())
-        .take(3)
-        .collect();
-    let is_json = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
-
-    let chosen = rows.spec.column.as_deref();
-    let is_table = matches!(extension, "csv" | "tsv");
-    let is_json_lines = opening.starts_with("{\"")
-        || extension.starts_with("json")
-        || lines().any(|line| line.starts_with('{') && is_json(line));
-
-    if opening == "[{\""
-        || (matches!(lines().next(), Some("[" | "{")) && !opening.is_empty())
-        || (extension == "json" && opening.starts_with("[\""))
-    {
-        json::read(reader, rows).map(|()| "JSON")
-    } else if let Some(header) = sheet::Header::find(lines(), chosen)
-        .filter(|_| is_table || (chosen.is_some() && !is_json_lines))
-    {
-        sheet::read(reader, header, rows).map(|()| "CSV")
-    } else if let Some(layout) = lines()
-        .filter(|line| !line.starts_with('{') && chosen.is_none())
-        .find_map(table::Layout::from_header)
-    {
-        table::read(reader, &layout, rows).map(|()| "CSV trace")
-    } else if is_json_lines || lines().all(|line| line.starts_with(['[', '"']) && is_json(line)) {
-        each_line(reader, |number, line| rows.read_json(number, line.trim())).map(|()| "JSON lines")
-    } else if is_table || chosen.is_some() {
-        let wanted = chosen.map_or_else(
-            || {
-                "a prompt (choose one with --column), or lengths as `ContextTokens,GeneratedTokens` does"
-                    .to_owned()
-            },
-            |name| format!("`{name}`"),
-        );
-        Err((
-            1,
-            format!(
-                "has no header that names {wanted}. Its columns are: {}",
-                sheet::Header::guess(lines())
-            ),
-        ))
-    } else {
-        each_line(reader, |number, line| {
-            rows.read_prompt(number, raw(line.trim()))
-        })
-        .map(|()| "plain text")
-    }
 }
 
 /// Visits the lines that are not blank.

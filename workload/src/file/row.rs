@@ -148,86 +148,70 @@ impl Rows<'_> {
         Ok(script.map(Content::from))
     }
 
+    /// A row whose `main` column is one prompt, one query or one text to embed. `None` if that is blank.
     fn of_prompt(
         &mut self,
         row: &Cells,
         main: Cell,
         images: Vec<String>,
     ) -> Result<Option<Script>, String> {
-        let mut body = request_fields(row);
-        let answer = row.text(Role::Answer);
-        if let Some(documents) = row.get(Role::Documents) {
-            self.note_layout(|| format!("`{}` to rank against `{}`", documents.name, main.name));
-            body.extend(
-                [("query", main), ("documents", documents)]
-                    .map(|(key, cell)| (key.to_owned(), cell.value.to_owned())),
-            );
-            return Ok(Some(Script::request(
-                body,
-                Some(Endpoint::Rerank),
-                self.spec,
-            )));
+        if let Some(script) = self.of_encoder_input(row, main) {
+            return Ok(Some(script));
         }
-        let is_dataset = [Role::Answer, Role::Context, Role::OutputLength]
-            .iter()
-            .any(|&role| row.get(role).is_some());
-        if main.role == Role::Input
-            && !is_dataset
-            && matches!(self.spec.endpoint, None | Some(Api::Embeddings))
-        {
-            self.note_layout(|| format!("texts to embed in `{}`", main.name));
-            body.insert("input".to_owned(), main.value.to_owned());
-            return Ok(Some(Script::request(body, None, self.spec)));
-        }
-        let has_parts = matches!(main.role, Role::Question | Role::Input);
-        let is_part = |cell: &Cell| {
-            has_parts
-                && cell.role != main.role
-                && matches!(cell.role, Role::Context | Role::Input | Role::Choices)
-        };
-        self.note_layout(|| {
-            let used = row
-                .0
-                .iter()
-                .filter(|cell| is_part(cell) || matches!(cell.role, Role::System | Role::Images));
-            let names: Vec<_> = [&main]
-                .into_iter()
-                .chain(used)
-                .map(|cell| format!("`{}`", cell.name))
-                .collect();
-            let length = row
-                .get(Role::OutputLength)
-                .or(row.get(Role::Answer).filter(|_| answer.is_some()));
-            let length = length.map_or(String::new(), |cell| {
-                format!(", and the output's length from `{}`", cell.name)
-            });
-            format!("prompts from {}{length}", names.join(" and "))
-        });
+
+        self.note_layout(|| prompt_layout(row, main));
         let prompt = match main.text() {
-            Some(text) if has_parts => raw(&with_parts(text, row, main)),
+            Some(text) if has_parts(main) => raw(&with_parts(text, row, main)),
             _ => main.value.to_owned(),
         };
         if is_blank(&prompt) && images.is_empty() {
             return Ok(None);
         }
+
+        let mut body = request_fields(row);
         let system = row.text(Role::System);
         if system.is_some() || !images.is_empty() {
             let text: String = serde_json::from_str(prompt.get())
                 .map_err(|_| format!("`{}` must be text", main.name))?;
             let system = system.map(|text| json!({"role": "system", "content": text}));
             let user = json!({"role": "user", "content": literal::content(&text, &images)});
-            body.insert(
-                "messages".to_owned(),
-                raw(&system.into_iter().chain([user]).collect::<Vec<_>>()),
-            );
+            let messages: Vec<Value> = system.into_iter().chain([user]).collect();
+            body.insert("messages".to_owned(), raw(&messages));
         } else {
             body.insert("prompt".to_owned(), prompt);
         }
+
         let mut script = Script::request(body, None, self.spec);
-        if let Script::Request { answer: own, .. } = &mut script {
-            *own = answer.map(Into::into);
+        if let Script::Request { answer, .. } = &mut script {
+            *answer = row.text(Role::Answer).map(Into::into);
         }
         Ok(Some(script))
+    }
+
+    /// A request to rank or to embed, if the row is one.
+    fn of_encoder_input(&mut self, row: &Cells, main: Cell) -> Option<Script> {
+        if let Some(documents) = row.get(Role::Documents) {
+            self.note_layout(|| format!("`{}` to rank against `{}`", documents.name, main.name));
+            let mut body = request_fields(row);
+            body.insert("query".to_owned(), main.value.to_owned());
+            body.insert("documents".to_owned(), documents.value.to_owned());
+            return Some(Script::request(body, Some(Endpoint::Rerank), self.spec));
+        }
+
+        // Datasets of prompts have an `input` too, but with one of these beside it.
+        let signs_of_a_prompt = [Role::Answer, Role::Context, Role::OutputLength];
+        let is_prompt = signs_of_a_prompt
+            .iter()
+            .any(|&role| row.get(role).is_some());
+        let may_embed = matches!(self.spec.endpoint, None | Some(Api::Embeddings));
+        if main.role != Role::Input || is_prompt || !may_embed {
+            return None;
+        }
+
+        self.note_layout(|| format!("texts to embed in `{}`", main.name));
+        let mut body = request_fields(row);
+        body.insert("input".to_owned(), main.value.to_owned());
+        Some(Script::request(body, None, self.spec))
     }
 
     fn of_trace(&mut self, row: &Cells, output: Option<u32>) -> Result<Option<Content>, String> {
@@ -387,6 +371,29 @@ fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<
             row.names()
         )),
     }
+}
+
+/// Whether other columns can add to the prompt in `main`.
+fn has_parts(main: Cell) -> bool {
+    matches!(main.role, Role::Question | Role::Input)
+}
+
+/// In words, which columns give the prompt and the output's length.
+fn prompt_layout(row: &Cells, main: Cell) -> String {
+    let is_used = |cell: &&Cell| match cell.role {
+        Role::System | Role::Images => true,
+        Role::Context | Role::Input | Role::Choices => has_parts(main) && cell.role != main.role,
+        _ => false,
+    };
+    let used = [&main].into_iter().chain(row.0.iter().filter(is_used));
+    let names: Vec<String> = used.map(|cell| format!("`{}`", cell.name)).collect();
+    let mut layout = format!("prompts from {}", names.join(" and "));
+
+    let answer = row.text(Role::Answer).and(row.get(Role::Answer));
+    if let Some(cell) = row.get(Role::OutputLength).or(answer) {
+        layout += &format!(", and the output's length from `{}`", cell.name);
+    }
+    layout
 }
 
 /// A passage, the question, what it is asked about, and the answers to choose from.

@@ -128,7 +128,7 @@ fn text_ids_requests_and_conversations_are_told_apart() {
 }
 
 #[test]
-fn a_bad_row_is_named_by_file_line_and_cause() {
+fn a_bad_csv_row_is_named_by_file_line_and_cause() {
     let header = "TIMESTAMP,ContextTokens,GeneratedTokens";
     for (name, text, expected) in [
         (
@@ -171,6 +171,15 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
             "when,in,out\n1,2,3".to_owned(),
             "a.csv:1: has no header",
         ),
+    ] {
+        let error = read(name, &text, true).err().unwrap_or_default();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn a_bad_row_of_another_kind_is_named_by_file_line_and_cause() {
+    for (name, text, expected) in [
         (
             "a",
             "{\"prompt\": \"a\", \"at\": 1}\n{\"prompt\": \"b".to_owned(),

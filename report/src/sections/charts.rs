@@ -1,6 +1,9 @@
 //! Which charts a report has, and what is on them.
 
-use paceline_analysis::{Cell, Entry, Figures, Point, Summary};
+use std::iter::StepBy;
+use std::slice;
+
+use paceline_analysis::{Entry, Figures, Point, Sample, Summary};
 use paceline_run::metric::{Count, Latency, Metric};
 use paceline_run::profile::Step;
 
@@ -21,154 +24,37 @@ pub(crate) struct Charts<'a> {
 }
 
 impl Charts<'_> {
-    /// For each load, each latency as far into the tail as its samples reach.
+    /// For each load, a chart of each latency by percentile.
     pub(crate) fn by_percentile(&self, loads: &[Step]) -> Vec<(Step, Vec<Chart>)> {
-        let at_load = |(step, &load): (usize, &Step)| {
-            let cells = self
-                .entries
-                .iter()
-                .map(|entry| entry.cell)
-                .filter(|cell| cell.load == load);
-            let pooled: Vec<_> = cells.map(|cell| (&cell.backend, cell.pooled())).collect();
-            let chart = |latency: Latency| Chart {
-                name: format!("{}-by-percentile-{}", latency.name(), step + 1),
-                title: format!("{} by percentile", latency.label()),
-                x: Axis::Percentile,
-                y_label: "milliseconds".to_owned(),
-                has_lines: true,
-                series: self.series(|backend| {
-                    let Some((_, all)) = pooled.iter().find(|(name, _)| *name == backend) else {
-                        return Vec::new();
-                    };
-                    let sample = all.sample(latency);
-                    let reached = PERCENTILES
-                        .into_iter()
-                        .filter(|percentile| sample.count() as f64 * (100.0 - percentile) > 99.9);
-                    let mark = |percentile: f64| {
-                        let millis = sample.quantile(percentile / 100.0)?;
-                        Some(Mark::new(
-                            (nines(percentile), millis),
-                            format!("p{percentile} is {} ms", number(millis)),
-                        ))
-                    };
-                    let failed = self.results.iter().any(|figures| {
-                        figures.backend == backend && figures.load == load && figures.failed > 0
-                    });
-                    reached
-                        .filter_map(mark)
-                        .map(|mark| Mark { failed, ..mark })
-                        .collect()
-                }),
-            };
-            (load, Latency::ALL.map(chart).into())
-        };
-        loads
-            .iter()
-            .enumerate()
-            .step_by(loads.len().div_ceil(MAX_LOADS).max(1))
-            .map(at_load)
+        let stride = loads.len().div_ceil(MAX_LOADS).max(1);
+        let shown = loads.iter().zip(1..).step_by(stride);
+        shown
+            .map(|(&load, number)| (load, self.by_percentile_at(load, number)))
             .collect()
     }
 
-    /// A set for each shape.
-    pub(crate) fn sweeps(&self, loads: &[Step]) -> Vec<Chart> {
-        let unit = match loads.first() {
-            Some(Step { rate: Some(_), .. }) => "requests/s asked for",
-            Some(Step {
-                replay: Some(_), ..
-            }) => "speed of replay",
-            _ => "users at once",
+    /// `number` tells this load's files from the others'.
+    fn by_percentile_at(&self, load: Step, number: usize) -> Vec<Chart> {
+        let cells = self.entries.iter().map(|entry| entry.cell);
+        let at_load = cells.filter(|cell| cell.load == load);
+        let pooled: Vec<_> = at_load.map(|cell| (cell, cell.pooled())).collect();
+
+        let marks = |backend: &str, latency| match pooled
+            .iter()
+            .find(|(cell, _)| cell.backend == backend)
+        {
+            Some((cell, all)) => percentile_marks(all.sample(latency), cell.failed() > 0),
+            None => Vec::new(),
         };
-        let load: Reading = (unit, |figures| Some(figures.load.size()));
-        let tokens: Reading = ("output tokens/s", |figures| {
-            figures.get(Metric::per_second(Count::OutputTokens))
-        });
-        let per_user: Reading = ("tokens/s per user", |figures| {
-            figures.output_tokens_per_s_per_user
-        });
-        let ttft: Reading = ("TTFT p50, ms", |figures| {
-            figures.get(Metric::median(Latency::Ttft))
-        });
-        let requests: Reading = ("requests/s", |figures| {
-            figures.get(Metric::per_second(Count::Requests))
-        });
-        let e2e: Reading = ("end-to-end p50, ms", |figures| {
-            figures.get(Metric::median(Latency::E2e))
-        });
-        let cost: Reading = ("$ per million tokens", |figures| {
-            figures.get(Metric::cost_per_million(Count::OutputTokens))
-        });
-        let kinds = [
-            (
-                "throughput-against-load",
-                "Throughput at each load",
-                load,
-                tokens,
-            ),
-            ("ttft-against-load", "TTFT at each load", load, ttft),
-            (
-                "total-against-per-user",
-                "The frontier: total against per-user speed",
-                per_user,
-                tokens,
-            ),
-            (
-                "cost-against-per-user",
-                "The frontier: cost against per-user speed",
-                per_user,
-                cost,
-            ),
-            (
-                "throughput-against-latency",
-                "Throughput against latency",
-                requests,
-                e2e,
-            ),
-        ];
-        let mut charts = Vec::new();
-        for steps in loads.chunk_by(|a, b| a.shape == b.shape) {
-            let shape = steps[0].shape.map(String::from);
-            for (name, title, x, y) in kinds
-                .into_iter()
-                .filter(|(name, ..)| steps.len() > 1 || name.ends_with("per-user"))
-            {
-                let is_by_load = x.0 == unit;
-                let marks = |backend: &str| {
-                    let own = self.results.iter().filter(|figures| {
-                        figures.backend == backend && steps.contains(&figures.load)
-                    });
-                    let marks: Vec<_> = own
-                        .filter_map(|figures| sweep_mark(figures, x, y, is_by_load))
-                        .collect();
-                    if self.results.iter().any(|figures| y.1(figures).is_some()) {
-                        marks
-                    } else {
-                        Vec::new()
-                    }
-                };
-                let labels = if is_by_load {
-                    String::new()
-                } else {
-                    format!(", by {unit}")
-                };
-                charts.push(Chart {
-                    name: shape.as_ref().map_or(name.to_owned(), |shape| {
-                        format!("{name}-{}", shape.replace(':', "x"))
-                    }),
-                    title: format!(
-                        "{title}{labels}{}",
-                        shape
-                            .as_ref()
-                            .map_or(String::new(), |shape| format!(", {shape} tokens"))
-                    ),
-                    x: Axis::Linear(x.0),
-                    y_label: y.0.to_owned(),
-                    has_lines: true,
-                    series: self.series(marks),
-                });
-            }
-        }
-        charts
+        let chart = |latency: Latency| Chart {
+            name: format!("{}-by-percentile-{number}", latency.name()),
+            title: format!("{} by percentile", latency.label()),
+            x: Axis::Percentile,
+            y_label: "milliseconds".to_owned(),
+            has_lines: true,
+            series: self.series(|backend| marks(backend, latency)),
+        };
+        Latency::ALL.map(chart).into()
     }
 
     /// At the heaviest load. The baseline is at no distance from itself.
@@ -206,92 +92,58 @@ impl Charts<'_> {
         }]
     }
 
+    /// The charts that have a point for each request.
     pub(crate) fn requests(&self) -> Vec<Chart> {
-        let stride = self
-            .entries
-            .iter()
-            .map(|entry| entry.cell.scatter.points.len())
-            .sum::<usize>()
-            .div_ceil(MAX_MARKS)
-            .max(1);
-        let scatter = |place: &dyn Fn(&Cell, &Point, i64) -> Option<Mark>| {
-            self.series(|backend| {
-                let own = self
-                    .entries
-                    .iter()
-                    .filter(|entry| entry.cell.backend == backend);
-                let marks = own.flat_map(|entry| {
-                    // Each run has its own start, so that runs of different days lie side by side.
-                    let start = entry
-                        .run
-                        .cells
-                        .iter()
-                        .flat_map(|cell| &cell.scatter.points)
-                        .map(|point| point.started_micros)
-                        .min()
-                        .unwrap_or(0);
-                    entry
-                        .cell
-                        .scatter
-                        .points
-                        .iter()
-                        .step_by(stride)
-                        .filter_map(move |point| place(entry.cell, point, start))
-                });
-                marks.collect()
-            })
-        };
-        let by_length = scatter(&|cell, point, _| {
-            let tokens = point.prompt_tokens?;
-            let ttft = point.ttft_ms.filter(|_| !point.failed)?;
-            Some(Mark::new(
-                (tokens.into(), ttft),
-                format!("{tokens} tokens, {} ms ({})", number(ttft), cell.load),
-            ))
-        });
-        let timeline = scatter(&|_, point, start| {
-            let at = (
-                (point.started_micros - start) as f64 / 1e6,
-                point.e2e_ms.unwrap_or(0.0),
-            );
-            let tooltip = format!(
-                "at {} s, {} {} ms",
-                number(at.0),
-                if point.failed { "failed after" } else { "took" },
-                number(at.1)
-            );
-            Some(Mark {
-                failed: point.failed,
-                ..Mark::new(at, tooltip)
-            })
-        });
-        let chart = |name: &str, title: &str, x, y_label: &str, series| Chart {
-            name: name.to_owned(),
-            title: title.to_owned(),
-            x: Axis::Linear(x),
-            y_label: y_label.to_owned(),
+        let by_length = Chart {
+            name: "ttft-against-prompt-length".to_owned(),
+            title: "TTFT against prompt length".to_owned(),
+            x: Axis::Linear("prompt tokens"),
+            y_label: "TTFT, ms".to_owned(),
             has_lines: false,
-            series,
+            series: self.scatter(|entry, points| {
+                points
+                    .filter_map(|point| length_mark(point, entry.cell.load))
+                    .collect()
+            }),
         };
-        vec![
-            chart(
-                "ttft-against-prompt-length",
-                "TTFT against prompt length",
-                "prompt tokens",
-                "TTFT, ms",
-                by_length,
-            ),
-            chart(
-                "timeline",
-                "Timeline of requests (× failed)",
-                "start, seconds into the run",
-                "end-to-end, ms",
-                timeline,
-            ),
-        ]
+        let timeline = Chart {
+            name: "timeline".to_owned(),
+            title: "Timeline of requests (× failed)".to_owned(),
+            x: Axis::Linear("start, seconds into the run"),
+            y_label: "end-to-end, ms".to_owned(),
+            has_lines: false,
+            series: self.scatter(|entry, points| {
+                // Each run has its own start, so that runs of different days lie side by side.
+                let all = entry.run.cells.iter().flat_map(|cell| &cell.scatter.points);
+                let start = all.map(|point| point.started_micros).min().unwrap_or(0);
+                points.map(|point| timeline_mark(point, start)).collect()
+            }),
+        };
+        vec![by_length, timeline]
     }
 
-    fn series(&self, marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
+    /// `marks` gets each entry, with as many of its requests as a page has room for.
+    fn scatter(
+        &self,
+        marks: impl Fn(Entry, StepBy<slice::Iter<Point>>) -> Vec<Mark>,
+    ) -> Vec<Series> {
+        let counts = self
+            .entries
+            .iter()
+            .map(|entry| entry.cell.scatter.points.len());
+        let stride = counts.sum::<usize>().div_ceil(MAX_MARKS).max(1);
+        self.series(|backend| {
+            let own = self
+                .entries
+                .iter()
+                .filter(|entry| entry.cell.backend == backend);
+            own.flat_map(|&entry| marks(entry, entry.cell.scatter.points.iter().step_by(stride)))
+                .collect()
+        })
+    }
+
+    /// A series for each backend that has any marks.
+    pub(super) fn series(&self, marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
         let all = self
             .backends
             .iter()
@@ -305,46 +157,46 @@ impl Charts<'_> {
     }
 }
 
-/// An axis: its label, and how a result gives its value.
-type Reading = (&'static str, fn(&Figures) -> Option<f64>);
-
-/// A load at which everything failed has no figures, and is a cross at zero.
-fn sweep_mark(
-    figures: &Figures,
-    (x_label, x): Reading,
-    (y_label, y): Reading,
-    is_by_load: bool,
-) -> Option<Mark> {
-    let failed = figures.failed > 0;
-    let load = figures.load;
-    let at = (
-        x(figures).or(failed.then_some(0.0))?,
-        y(figures).or(failed.then_some(0.0))?,
-    );
-    let tooltip = match figures.failed {
-        0 => format!(
-            "{load}: {} {x_label}, {} {y_label}",
-            number(at.0),
-            number(at.1)
-        ),
-        count => format!("{load}: {count} of {} requests failed", figures.requests),
-    };
-    let label = (!is_by_load).then(|| load.size().to_string());
-    Some(crossed_if_ineligible(
-        Mark {
-            at,
-            tooltip,
-            failed,
-            label,
-        },
-        figures,
-    ))
-}
-
-fn crossed_if_ineligible(mut mark: Mark, figures: &Figures) -> Mark {
+pub(super) fn crossed_if_ineligible(mut mark: Mark, figures: &Figures) -> Mark {
     if let Some(exclusion) = figures.ineligible.as_ref().filter(|_| !mark.failed) {
         mark.failed = true;
         mark.tooltip += &format!("; not eligible, since {}", exclusion.why);
     }
     mark
+}
+
+/// As far into the tail as has a sample beyond it.
+fn percentile_marks(sample: Sample, failed: bool) -> Vec<Mark> {
+    let is_reached = |percentile: &f64| sample.count() as f64 * (100.0 - percentile) > 99.9;
+    let mark = |percentile: f64| {
+        let millis = sample.quantile(percentile / 100.0)?;
+        let tooltip = format!("p{percentile} is {} ms", number(millis));
+        Some(Mark {
+            failed,
+            ..Mark::new((nines(percentile), millis), tooltip)
+        })
+    };
+    PERCENTILES
+        .into_iter()
+        .filter(is_reached)
+        .filter_map(mark)
+        .collect()
+}
+
+fn length_mark(point: &Point, load: Step) -> Option<Mark> {
+    let tokens = point.prompt_tokens?;
+    let ttft_ms = point.ttft_ms.filter(|_| !point.failed)?;
+    let tooltip = format!("{tokens} tokens, {} ms ({load})", number(ttft_ms));
+    Some(Mark::new((tokens.into(), ttft_ms), tooltip))
+}
+
+fn timeline_mark(point: &Point, run_start_micros: i64) -> Mark {
+    let seconds = (point.started_micros - run_start_micros) as f64 / 1e6;
+    let e2e_ms = point.e2e_ms.unwrap_or(0.0);
+    let verb = if point.failed { "failed after" } else { "took" };
+    let tooltip = format!("at {} s, {verb} {} ms", number(seconds), number(e2e_ms));
+    Mark {
+        failed: point.failed,
+        ..Mark::new((seconds, e2e_ms), tooltip)
+    }
 }

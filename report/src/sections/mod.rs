@@ -8,4 +8,5 @@ pub(crate) mod gate;
 pub(crate) mod notes;
 pub(crate) mod overview;
 pub(crate) mod setup;
+mod sweeps;
 pub(crate) mod warnings;

@@ -72,8 +72,8 @@ impl fmt::Display for Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Shape {
-    pub(crate) prompt: u32,
-    pub(crate) output: u32,
+    pub prompt: u32,
+    pub output: u32,
 }
 
 impl FromStr for Shape {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::dialect::{Dialect, Refusal, refuse};
 use crate::engine::Engine;
-use crate::{Fault, language, words};
+use crate::{Fault, Options, language, words};
 
 /// Where the pretend model stops by itself when nothing limits it.
 const NATURAL_LENGTH: usize = 40;
@@ -56,135 +56,51 @@ pub(crate) struct Generation {
 impl Generation {
     pub(crate) fn read(engine: &Engine, api: Api, body: &Value) -> Result<Self, Refusal> {
         let options = &engine.options;
-        let dialect = engine.options.dialect;
+        let dialect = options.dialect;
         let number = engine.requests.fetch_add(1, Relaxed) + 1;
         let model = body["model"].as_str().unwrap_or(&options.model);
-        if matches!(dialect, Dialect::Vllm | Dialect::Ollama)
-            && model.trim_end_matches(":latest") != options.model
-            && !engine
-                .pulled
-                .lock()
-                .iter()
-                .any(|name| name == model.trim_end_matches(":latest"))
-        {
-            return refuse(404, "the model does not exist");
-        }
-        if let Some(field) = options
-            .refuses
-            .iter()
-            .find(|field| body.get(field).is_some())
-        {
-            return refuse(
-                400,
-                &format!("Unsupported parameter: '{field}' is not supported with this model"),
-            );
-        }
-        let messages = || {
-            body["messages"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|_| dialect == Dialect::Llama)
-        };
-        if let Some(message) = messages().find(|message| message["role"].is_null()) {
-            return refuse(
-                500,
-                &format!("Failed to parse messages: Missing 'role' in message: {message}"),
-            );
-        } else if !options.vision
-            && messages().any(|message| message["content"].to_string().contains("\"image_url\""))
-        {
-            return refuse(500, "image input is not supported");
-        }
+        check_model(engine, model)?;
+        check_fields(options, body)?;
         let prompts = read_prompts(engine, api, body)?;
-        let asked_for = prompts[0]
-            .text
-            .split_whitespace()
-            .find_map(|word| Fault::from_str(word.strip_prefix('!')?, true).ok());
-        let fault = asked_for.or(options.fault.filter(|_| number % options.fault_every == 0));
+        let n = choice_count(dialect, body)?;
+        let fault = fault_of(options, number, &prompts[0]);
+        check_refusals(dialect, body, fault, &prompts[0])?;
+
         let settings = if api == Api::OllamaGenerate {
             &body["options"]
         } else {
             body
         };
-        let n = match (
-            body["n"].as_u64().unwrap_or(1).clamp(1, 4096) as usize,
-            dialect,
-        ) {
-            (2.., Dialect::OldLlama) => return refuse(500, "only one choice is allowed"),
-            (_, Dialect::Ollama | Dialect::AiToolkit) => 1,
-            (n, _) => n,
-        };
-        match fault {
-            _ if dialect == Dialect::OldLlama && body["echo"] == true => {
-                return refuse(500, "echo is not supported");
-            }
-            Some(Fault::ServerError) => {
-                return refuse(
-                    500,
-                    &format!("simulated failure on {:.40}", prompts[0].text),
-                );
-            }
-            Some(Fault::Busy) => return refuse(429, "simulated overload"),
-            _ => {}
-        }
-
-        let newer_limit = body["max_completion_tokens"]
-            .as_u64()
-            .filter(|_| !dialect.is_text_only());
-        let limit = ["max_tokens", "num_predict", "max_output_tokens"]
-            .iter()
-            .find_map(|key| settings[key].as_u64());
-        let by_default =
-            (api == Api::Completions && dialect.is_complete() && body.get("max_tokens").is_none())
-                .then_some(16);
-        let limit = newer_limit
-            .or(limit)
-            .or(by_default)
-            .map(|limit| limit as usize);
+        let limit = output_limit(dialect, api, settings);
         let length = match limit {
             None => NATURAL_LENGTH,
             Some(limit) if fault == Some(Fault::ShortOutput) => limit.div_ceil(2),
             Some(limit) if dialect == Dialect::Ollama => limit.min(OLLAMA_LENGTH),
             Some(limit) => limit,
         };
-        let structured = structured(body, fault);
-        let has_structure = structured.is_some();
-        let is_still_thinking = has_structure && length < options.think;
-        let seed = settings["seed"].as_u64().unwrap_or(number);
-        let samples = prompts
-            .iter()
-            .flat_map(|prompt| (0..n).map(move |sample| (&prompt.ids, sample)));
-        let seeds = samples.map(|(ids, sample)| {
-            words::hash((
-                ids,
-                (settings["temperature"] != 0.0).then_some((seed, sample)),
-            ))
-        });
-        let mut prefix = prompts[0].ids.clone();
-        let distributions = (0..length)
-            .filter(|_| body["top_logprobs"].as_u64().or(body["logprobs"].as_u64()) >= Some(5))
-            .map(|_| {
-                let next = language::next_tokens(
-                    &prefix,
-                    if prefix.len() < options.distort_from {
-                        0.0
-                    } else {
-                        options.distort
-                    },
-                );
-                prefix.push(next[0].0);
-                next
-            });
+
+        let mut structured = structured(body, fault);
+        let is_still_thinking = structured.is_some() && length < options.think;
+        if is_still_thinking {
+            structured = Some(
+                json!({"role": "assistant", "content": null, "reasoning_content": "Let me think."}),
+            );
+        }
+        let finish_reason = match fault {
+            Some(Fault::ToolCall) => "tool_calls",
+            _ if is_still_thinking => "length",
+            _ if structured.is_none() && limit == Some(length) => "length",
+            _ => "stop",
+        };
+        let stream = match fault {
+            Some(Fault::AlwaysStream) => true,
+            Some(Fault::NeverStream) => false,
+            _ => body["stream"]
+                .as_bool()
+                .unwrap_or(api == Api::OllamaGenerate),
+        };
+
         Ok(Self {
-            distributions: distributions.collect(),
-            structured: if is_still_thinking {
-                Some(
-                    json!({"role": "assistant", "content": null, "reasoning_content": "Let me think."}),
-                )
-            } else {
-                structured
-            },
             api,
             dialect,
             model: model.to_owned(),
@@ -193,28 +109,16 @@ impl Generation {
             length,
             tokens_per_event: options.tokens_per_event.get(),
             reports_cache: !dialect.is_text_only() && !options.no_cache_report,
-            finish_reason: match fault {
-                Some(Fault::ToolCall) => "tool_calls",
-                _ if is_still_thinking => "length",
-                _ if has_structure => "stop",
-                _ if limit == Some(length) => "length",
-                _ => "stop",
-            },
-            stream: match fault {
-                Some(Fault::AlwaysStream) => true,
-                Some(Fault::NeverStream) => false,
-                _ => body["stream"]
-                    .as_bool()
-                    .unwrap_or(api == Api::OllamaGenerate),
-            },
+            finish_reason,
+            stream,
             include_usage: body["stream_options"]["include_usage"] == true
                 || fault == Some(Fault::AlwaysStream),
             echo: body["echo"] == true && dialect.is_complete(),
-            logprobs: (body["logprobs"] == true || body["logprobs"].is_u64())
-                && (dialect, api) != (Dialect::Ollama, Api::Completions)
-                && dialect != Dialect::AiToolkit,
+            logprobs: gives_logprobs(dialect, api, body),
             fault,
-            seeds: seeds.collect(),
+            seeds: seeds(&prompts, n, settings, number),
+            distributions: distributions(options, body, &prompts[0], length),
+            structured,
             prompts,
         })
     }
@@ -259,6 +163,140 @@ impl Generation {
         }
         usage
     }
+}
+
+/// Only vLLM and Ollama look at the name.
+fn check_model(engine: &Engine, model: &str) -> Result<(), Refusal> {
+    let name = model.trim_end_matches(":latest");
+    let is_known =
+        || name == engine.options.model || engine.pulled.lock().iter().any(|pulled| pulled == name);
+    if matches!(engine.options.dialect, Dialect::Vllm | Dialect::Ollama) && !is_known() {
+        return refuse(404, "the model does not exist");
+    }
+    Ok(())
+}
+
+fn check_fields(options: &Options, body: &Value) -> Result<(), Refusal> {
+    if let Some(field) = options
+        .refuses
+        .iter()
+        .find(|field| body.get(field).is_some())
+    {
+        let message = format!("Unsupported parameter: '{field}' is not supported with this model");
+        return refuse(400, &message);
+    }
+
+    // llama.cpp answers these mistakes of the client's with a 500.
+    let (Dialect::Llama, Some(messages)) = (options.dialect, body["messages"].as_array()) else {
+        return Ok(());
+    };
+    if let Some(message) = messages.iter().find(|message| message["role"].is_null()) {
+        let message = format!("Failed to parse messages: Missing 'role' in message: {message}");
+        return refuse(500, &message);
+    }
+    let has_image = |message: &Value| message["content"].to_string().contains("\"image_url\"");
+    if !options.vision && messages.iter().any(has_image) {
+        return refuse(500, "image input is not supported");
+    }
+    Ok(())
+}
+
+fn choice_count(dialect: Dialect, body: &Value) -> Result<usize, Refusal> {
+    let asked = body["n"].as_u64().unwrap_or(1).clamp(1, 4096) as usize;
+    match dialect {
+        Dialect::OldLlama if asked > 1 => refuse(500, "only one choice is allowed"),
+        Dialect::Ollama | Dialect::AiToolkit => Ok(1),
+        _ => Ok(asked),
+    }
+}
+
+/// The fault that a word of the prompt asks for, such as `!busy`, or else the one that `--fault` gives
+/// the request with this `number`.
+fn fault_of(options: &Options, number: u64, prompt: &Prompt) -> Option<Fault> {
+    let mut words = prompt.text.split_whitespace();
+    let asked_for = words.find_map(|word| Fault::from_str(word.strip_prefix('!')?, true).ok());
+    let scheduled = options.fault.filter(|_| number % options.fault_every == 0);
+    asked_for.or(scheduled)
+}
+
+fn check_refusals(
+    dialect: Dialect,
+    body: &Value,
+    fault: Option<Fault>,
+    prompt: &Prompt,
+) -> Result<(), Refusal> {
+    if dialect == Dialect::OldLlama && body["echo"] == true {
+        return refuse(500, "echo is not supported");
+    }
+    match fault {
+        Some(Fault::ServerError) => {
+            refuse(500, &format!("simulated failure on {:.40}", prompt.text))
+        }
+        Some(Fault::Busy) => refuse(429, "simulated overload"),
+        _ => Ok(()),
+    }
+}
+
+/// `settings` is the request, or its `options` in Ollama's own API.
+fn output_limit(dialect: Dialect, api: Api, settings: &Value) -> Option<usize> {
+    let newer_name = settings["max_completion_tokens"]
+        .as_u64()
+        .filter(|_| !dialect.is_text_only());
+    let older_names = ["max_tokens", "num_predict", "max_output_tokens"];
+    let stated = newer_name.or(older_names.iter().find_map(|key| settings[key].as_u64()));
+
+    let has_default =
+        api == Api::Completions && dialect.is_complete() && settings.get("max_tokens").is_none();
+    stated
+        .map(|limit| limit as usize)
+        .or(has_default.then_some(16))
+}
+
+fn gives_logprobs(dialect: Dialect, api: Api, body: &Value) -> bool {
+    let are_asked_for = body["logprobs"] == true || body["logprobs"].is_u64();
+    let are_dropped =
+        dialect == Dialect::AiToolkit || (dialect == Dialect::Ollama && api == Api::Completions);
+    are_asked_for && !are_dropped
+}
+
+/// One for each choice. A greedy choice depends on its prompt alone.
+fn seeds(prompts: &[Prompt], n: usize, settings: &Value, request_number: u64) -> Vec<u64> {
+    let is_sampled = settings["temperature"] != 0.0;
+    let seed = settings["seed"].as_u64().unwrap_or(request_number);
+
+    let mut seeds = Vec::new();
+    for prompt in prompts {
+        for sample in 0..n {
+            let luck = is_sampled.then_some((seed, sample));
+            seeds.push(words::hash((&prompt.ids, luck)));
+        }
+    }
+    seeds
+}
+
+/// Along the greedy reply. Empty unless the request asks for five alternatives or more.
+fn distributions(
+    options: &Options,
+    body: &Value,
+    prompt: &Prompt,
+    length: usize,
+) -> Vec<Vec<(u32, f64)>> {
+    let alternatives = body["top_logprobs"].as_u64().or(body["logprobs"].as_u64());
+    if alternatives < Some(5) {
+        return Vec::new();
+    }
+
+    let mut prefix = prompt.ids.clone();
+    let mut distributions = Vec::new();
+    for _ in 0..length {
+        let is_distorted = prefix.len() >= options.distort_from;
+        let distortion = if is_distorted { options.distort } else { 0.0 };
+        let next = language::next_tokens(&prefix, distortion);
+        let (likeliest, _) = next[0];
+        prefix.push(likeliest);
+        distributions.push(next);
+    }
+    distributions
 }
 
 /// The message of a whole reply to a request with tools or a schema.

@@ -75,116 +75,141 @@ async fn handle(
     }
 }
 
+/// The routes that generate nothing.
 fn answer_at_once(engine: &Engine, path: &str, body: &Value) -> Result<Value, Refusal> {
-    use Dialect::{AiToolkit, Llama, OldLlama, Ollama, Sglang};
+    use Dialect::{AiToolkit, Llama, OldLlama, Ollama};
     let options = &engine.options;
-    let dialect = engine.options.dialect;
-    let tagged = format!("{}:latest", options.model);
+    let dialect = options.dialect;
     let render = || words::render(&body["messages"], !dialect.is_text_only());
+    let stored_response = format!("/v1/responses/resp_{}", std::process::id());
+
     Ok(match (path, dialect) {
-        ("/sim/state", _) => {
-            let (headers, body) = &*engine.latest.lock();
-            json!({
-                "requests": engine.requests.load(Relaxed), "running": engine.running.load(Relaxed),
-                "headers": headers, "body": String::from_utf8_lossy(body),
-            })
-        }
-        ("/v1/models", _) => {
-            let mut model = json!({"id": options.model, "object": "model", "created": 1, "owned_by": dialect.owner()});
-            match dialect {
-                Llama => {
-                    model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_ctx": options.context, "n_params": options.parameters})
-                }
-                OldLlama => {
-                    model["meta"] =
-                        json!({"n_vocab": words::VOCABULARY, "n_params": options.parameters})
-                }
-                Ollama => model["id"] = tagged.into(),
-                AiToolkit => {}
-                _ => model["max_model_len"] = options.context.into(),
-            }
-            let pulled = engine
-                .pulled
-                .lock()
-                .clone()
-                .into_iter()
-                .map(|name| json!({"id": name, "owned_by": dialect.owner()}));
-            let models: Vec<_> = [model].into_iter().chain(pulled).collect();
-            json!({"object": "list", "data": models})
-        }
+        ("/sim/state", _) => state(engine),
+        ("/v1/models", _) => models(engine),
         ("/api/pull", Ollama) => {
-            engine
-                .pulled
-                .lock()
-                .extend(body["model"].as_str().map(str::to_owned));
+            let name = body["model"].as_str().map(str::to_owned);
+            engine.pulled.lock().extend(name);
             json!({"status": "success"})
         }
         ("/api/version", Ollama) => json!({"version": "sim"}),
         ("/api/ps", Ollama) => {
-            json!({"models": [{"name": tagged, "context_length": options.context}]})
+            let name = format!("{}:latest", options.model);
+            json!({"models": [{"name": name, "context_length": options.context}]})
         }
-        ("/v1/embeddings", _) if dialect != AiToolkit => {
-            let inputs = generation::split(engine, &body["input"])?;
-            let vector = |(index, input): (usize, &generation::Prompt)| {
-                let embedding = [
-                    input.ids.len() as f64,
-                    input.ids.first().copied().unwrap_or(0).into(),
-                ];
-                json!({"object": "embedding", "index": index, "embedding": embedding})
-            };
-            let tokens: usize = inputs.iter().map(|input| input.ids.len()).sum();
-            let data: Vec<Value> = inputs.iter().enumerate().map(vector).collect();
-            json!({"object": "list", "model": options.model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
-        }
-        ("/v1/rerank", _) if !dialect.is_text_only() => {
-            let query = generation::split(engine, &body["query"])?;
-            let documents = generation::split(engine, &body["documents"])?;
-            let tokens: usize = documents
-                .iter()
-                .map(|document| query[0].ids.len() + document.ids.len())
-                .sum();
-            let results = (0..documents.len())
-                .map(|index| json!({"index": index, "relevance_score": 1.0 / (index + 1) as f64}));
-            match dialect {
-                Sglang => results.collect(),
-                _ => {
-                    json!({"model": options.model, "results": results.collect::<Vec<_>>(), "usage": {"total_tokens": tokens}})
-                }
-            }
-        }
+        ("/v1/embeddings", _) if dialect != AiToolkit => embeddings(engine, body)?,
+        ("/v1/rerank", _) if !dialect.is_text_only() => rerank(engine, body)?,
         (_, Ollama | AiToolkit) => return refuse(404, "not found"),
         ("/v1/messages/count_tokens", _) => json!({"input_tokens": words::encode(&render()).len()}),
-        (_, _)
-            if path.strip_prefix("/v1/responses/")
-                == Some(&format!("resp_{}", std::process::id())) =>
-        {
-            json!({"object": "response", "status": "completed"})
-        }
         ("/health", _) => json!({"status": "ok"}),
-        ("/props", Llama | OldLlama) => {
-            json!({"default_generation_settings": {"n_ctx": options.context}, "total_slots": options.slots, "modalities": {"vision": options.vision}})
-        }
+        ("/props", Llama | OldLlama) => json!({
+            "default_generation_settings": {"n_ctx": options.context},
+            "total_slots": options.slots,
+            "modalities": {"vision": options.vision},
+        }),
         ("/apply-template", Llama | OldLlama) => json!({"prompt": render()}),
         ("/tokenize", Llama | OldLlama) => {
-            json!({"tokens": words::encode(body["content"].as_str().unwrap_or_default())})
+            let text = body["content"].as_str().unwrap_or_default();
+            json!({"tokens": words::encode(text)})
         }
         ("/tokenize", _) => {
-            json!({"tokens": words::encode(&body["prompt"].as_str().map_or_else(render, str::to_owned))})
+            let text = body["prompt"].as_str().map_or_else(render, str::to_owned);
+            json!({"tokens": words::encode(&text)})
         }
-        ("/detokenize", _) => {
-            let ids: Vec<u32> = serde_json::from_value(body["tokens"].clone()).unwrap_or_default();
-            if ids.iter().any(|&id| id >= words::VOCABULARY) {
-                return refuse(400, "a token id is outside the vocabulary");
-            }
-            let key = match dialect {
-                Llama | OldLlama => "content",
-                Sglang => "text",
-                _ => "prompt",
-            };
-            json!({key: words::decode(&ids)})
-        }
+        ("/detokenize", _) => detokenize(dialect, body)?,
+        _ if path == stored_response => json!({"object": "response", "status": "completed"}),
         _ => return refuse(404, "not found"),
     })
+}
+
+/// What the simulator has been sent, for tests to look at.
+fn state(engine: &Engine) -> Value {
+    let (headers, body) = &*engine.latest.lock();
+    json!({
+        "requests": engine.requests.load(Relaxed),
+        "running": engine.running.load(Relaxed),
+        "headers": headers,
+        "body": String::from_utf8_lossy(body),
+    })
+}
+
+fn models(engine: &Engine) -> Value {
+    let options = &engine.options;
+    let owner = options.dialect.owner();
+    let mut model =
+        json!({"id": options.model, "object": "model", "created": 1, "owned_by": owner});
+    match options.dialect {
+        Dialect::Llama => {
+            model["meta"] = json!({
+                "n_vocab": words::VOCABULARY,
+                "n_ctx": options.context,
+                "n_params": options.parameters,
+            });
+        }
+        Dialect::OldLlama => {
+            model["meta"] = json!({"n_vocab": words::VOCABULARY, "n_params": options.parameters});
+        }
+        Dialect::Ollama => model["id"] = format!("{}:latest", options.model).into(),
+        Dialect::AiToolkit => {}
+        _ => model["max_model_len"] = options.context.into(),
+    }
+
+    let mut models = vec![model];
+    for name in engine.pulled.lock().iter() {
+        models.push(json!({"id": name, "owned_by": owner}));
+    }
+    json!({"object": "list", "data": models})
+}
+
+/// A text's vector is its length and its first token.
+fn embeddings(engine: &Engine, body: &Value) -> Result<Value, Refusal> {
+    let mut data = Vec::new();
+    let mut tokens = 0;
+    for (index, input) in generation::split(engine, &body["input"])?
+        .iter()
+        .enumerate()
+    {
+        let first_token = input.ids.first().copied().unwrap_or(0);
+        let embedding = [input.ids.len() as f64, first_token.into()];
+        data.push(json!({"object": "embedding", "index": index, "embedding": embedding}));
+        tokens += input.ids.len();
+    }
+
+    let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
+    Ok(json!({"object": "list", "model": engine.options.model, "data": data, "usage": usage}))
+}
+
+/// The documents keep their order.
+fn rerank(engine: &Engine, body: &Value) -> Result<Value, Refusal> {
+    let query = generation::split(engine, &body["query"])?;
+    let mut results = Vec::new();
+    let mut tokens = 0;
+    for (index, document) in generation::split(engine, &body["documents"])?
+        .iter()
+        .enumerate()
+    {
+        results.push(json!({"index": index, "relevance_score": 1.0 / (index + 1) as f64}));
+        tokens += query[0].ids.len() + document.ids.len();
+    }
+
+    if engine.options.dialect == Dialect::Sglang {
+        return Ok(results.into());
+    }
+    let usage = json!({"total_tokens": tokens});
+    Ok(json!({"model": engine.options.model, "results": results, "usage": usage}))
+}
+
+fn detokenize(dialect: Dialect, body: &Value) -> Result<Value, Refusal> {
+    let ids: Vec<u32> = serde_json::from_value(body["tokens"].clone()).unwrap_or_default();
+    if ids.iter().any(|&id| id >= words::VOCABULARY) {
+        return refuse(400, "a token id is outside the vocabulary");
+    }
+
+    let key = match dialect {
+        Dialect::Llama | Dialect::OldLlama => "content",
+        Dialect::Sglang => "text",
+        _ => "prompt",
+    };
+    Ok(json!({key: words::decode(&ids)}))
 }
 
 fn metrics(engine: &Engine) -> String {

@@ -74,36 +74,29 @@ pub(crate) async fn answer(
             }
             Err(error) => error,
         };
-        // After a timeout the client has waited long enough.
-        let is_fault = error.kind == ErrorKind::Busy
-            || (error.kind.blames_backend() && error.kind != ErrorKind::Timeout);
-        let is_misfit = error.kind == ErrorKind::Unsupported
-            || (inbound.seeks_stored && error.kind == ErrorKind::Client);
-        let may_retry =
-            !client.has_events() && (is_misfit || (is_fault && retry < inbound.config().retries));
+
+        let is_fault = is_worth_a_retry(&error);
+        let is_misfit = is_for_another_backend(&error, inbound);
         let was_stale = error.code == STALE_CONNECTION && !error.from_engine;
-        // If one backend was down and the next lacks a feature, the outage is the real cause.
-        let error = failure
-            .take()
-            .filter(|earlier| is_misfit && earlier.kind != ErrorKind::Unsupported)
-            .unwrap_or(error);
-        let Some(next) = may_retry
-            .then(|| {
-                inbound
-                    .fleet
-                    .pick(&mut route, &inbound.request)
-                    .ok()
-                    .or(was_stale.then(|| node.clone()))
-            })
-            .flatten()
-        else {
+        let error = match failure.take() {
+            // If one backend was down and the next lacks a feature, the outage is the real cause.
+            Some(earlier) if is_misfit && earlier.kind != ErrorKind::Unsupported => earlier,
+            _ => error,
+        };
+
+        let has_retry = is_fault && retry < inbound.config().retries;
+        if client.has_events() || !(is_misfit || has_retry) {
             return Err(error);
+        }
+        let next = match inbound.fleet.pick(&mut route, &inbound.request) {
+            Ok(other) => other,
+            Err(_) if was_stale => node.clone(),
+            Err(_) => return Err(error),
         };
         if is_fault {
             retry += 1;
-            inbound
-                .shared
-                .metrics
+            let metrics = &inbound.shared.metrics;
+            metrics
                 .series(node.name(), &inbound.model, false)
                 .retries
                 .inc();
@@ -111,6 +104,22 @@ pub(crate) async fn answer(
         node = next;
         failure = Some(error);
     }
+}
+
+/// After a timeout the client has waited long enough.
+fn is_worth_a_retry(error: &ApiError) -> bool {
+    match error.kind {
+        ErrorKind::Busy => true,
+        ErrorKind::Timeout => false,
+        kind => kind.blames_backend(),
+    }
+}
+
+/// Whether this backend lacks a feature or a stored response that another may have. Going on to that one
+/// uses up no retry.
+fn is_for_another_backend(error: &ApiError, inbound: &Inbound) -> bool {
+    error.kind == ErrorKind::Unsupported
+        || (inbound.seeks_stored && error.kind == ErrorKind::Client)
 }
 
 fn describe_fit(client: &mut Client, fitted: &Fitted) {
@@ -177,16 +186,10 @@ async fn finish(inbound: &Inbound, mut calls: Vec<FinishedCall>, client: &mut Cl
         .map(|call| (call.part, call.reserved))
         .unzip();
     let ending = inbound.reply.finish(parts);
-    match inbound.request.stream {
-        true => client.end_stream(&ending).await,
-        false => {
-            client
-                .respond(
-                    200,
-                    content_type.as_deref().unwrap_or(JSON),
-                    ending.as_bytes(),
-                )
-                .await
-        }
+    if inbound.request.stream {
+        client.end_stream(&ending).await;
+    } else {
+        let content_type = content_type.as_deref().unwrap_or(JSON);
+        client.respond(200, content_type, ending.as_bytes()).await;
     }
 }

@@ -1,5 +1,7 @@
 //! The routes. Only these reach an engine, so its admin routes stay closed.
 
+use std::sync::Arc;
+
 use http::Method;
 use paceline_protocol::{ApiError, Endpoint};
 use serde_json::json;
@@ -11,7 +13,8 @@ use super::{status, ui};
 use crate::client::{Client, JSON};
 use crate::route::{Fleet, Status};
 
-enum Page {
+/// What a path names.
+enum Resource {
     Generate(Endpoint),
     Tokenize,
     Detokenize,
@@ -25,7 +28,7 @@ enum Page {
     Root,
 }
 
-impl Page {
+impl Resource {
     fn at(path: &str) -> Option<Self> {
         Some(match path {
             "/tokenize" => Self::Tokenize,
@@ -47,104 +50,115 @@ impl Page {
             },
         })
     }
+
+    fn takes_body(&self) -> bool {
+        matches!(self, Self::Generate(_) | Self::Tokenize | Self::Detokenize)
+    }
+
+    fn needs_no_key(&self) -> bool {
+        matches!(self, Self::Health | Self::Ready | Self::Root)
+    }
+
+    fn allows(&self, method: &Method) -> bool {
+        match self {
+            Self::Generate(Endpoint::StoredResponse) => {
+                matches!(*method, Method::POST | Method::GET | Method::DELETE)
+            }
+            _ if self.takes_body() => method == Method::POST,
+            _ => matches!(*method, Method::GET | Method::HEAD),
+        }
+    }
 }
 
+/// Answers one request. An error is left for the caller to send.
 pub(super) async fn handle(
     state: &State,
     active: &ActiveConfig,
     client: &mut Client,
 ) -> Result<(), ApiError> {
-    let shared = &state.shared;
-    let fleet = &active.fleet;
-    let method = client.head().method.clone();
-    let page = Page::at(client.head().uri.path());
-    if method == Method::OPTIONS
-        && client
+    let is_allowed_origin = || {
+        client
             .reply_headers
             .contains_key("access-control-allow-origin")
-    {
+    };
+    if client.head().method == Method::OPTIONS && is_allowed_origin() {
         return preflight(client).await;
     }
-    let takes_body = matches!(
-        page,
-        Some(Page::Generate(_) | Page::Tokenize | Page::Detokenize)
-    );
-    if !matches!(page, Some(Page::Health | Page::Ready | Page::Root))
-        && let Err(refusal) = active.keys.admit(client, takes_body)
-    {
+
+    // The key comes first, so that a stranger cannot learn which paths there are.
+    let resource = Resource::at(client.head().uri.path());
+    let takes_body = resource.as_ref().is_some_and(Resource::takes_body);
+    let is_open = resource.as_ref().is_some_and(Resource::needs_no_key);
+    if !is_open && let Err(refusal) = active.keys.admit(client, takes_body) {
+        // A browser gets the live page all the same, which then asks for a key.
         let is_browser = client
             .header("accept")
             .is_some_and(|types| types.contains("text/html"));
-        if !(is_browser && matches!(page, Some(Page::Ui))) {
-            return Err(refusal);
+        if is_browser && matches!(resource, Some(Resource::Ui)) {
+            ui::respond(client, refusal.status).await;
+            return Ok(());
         }
-        ui::respond(client, refusal.status).await;
-        return Ok(());
+        return Err(refusal);
     }
-    let page = page.ok_or_else(|| {
-        ApiError::new(
-            404,
-            "not_found",
-            format!("there is no route {:.200}", client.head().uri.path()),
-        )
-    })?;
-    let allowed = if takes_body {
-        Method::POST
-    } else {
-        Method::GET
+
+    let Some(resource) = resource else {
+        let message = format!("there is no route {:.200}", client.head().uri.path());
+        return Err(ApiError::new(404, "not_found", message));
     };
-    let is_stored = matches!(page, Page::Generate(Endpoint::StoredResponse))
-        && matches!(method, Method::GET | Method::DELETE);
-    if method != allowed && (takes_body || method != Method::HEAD) && !is_stored {
-        client.set_header("allow", allowed.as_str());
-        return Err(ApiError::new(
-            405,
-            "method_not_allowed",
-            format!("this route takes {allowed}"),
-        ));
+    if !resource.allows(&client.head().method) {
+        let allowed = if takes_body { "POST" } else { "GET" };
+        client.set_header("allow", allowed);
+        let message = format!("this route takes {allowed}");
+        return Err(ApiError::new(405, "method_not_allowed", message));
     }
-    let answer = match page {
-        Page::Generate(endpoint) => return generate(shared, fleet, client, endpoint).await,
-        Page::Ui => {
+    serve(resource, state, &active.fleet, client).await
+}
+
+async fn serve(
+    resource: Resource,
+    state: &State,
+    fleet: &Arc<Fleet>,
+    client: &mut Client,
+) -> Result<(), ApiError> {
+    let shared = &state.shared;
+    // The rarer routes are boxed, or their futures would enlarge that of every open stream.
+    let answer = match resource {
+        Resource::Generate(endpoint) => return generate(shared, fleet, client, endpoint).await,
+        Resource::Ui => {
             ui::respond(client, 200).await;
             return Ok(());
         }
-        Page::Root => {
+        Resource::Root => {
             client.set_header("location", "ui");
             client.respond(302, "text/plain", b"See /ui\n").await;
             return Ok(());
         }
-        Page::Metrics => {
+        Resource::Metrics => {
+            let page = status::metrics(shared, fleet);
             client
-                .respond(
-                    200,
-                    prometheus::TEXT_FORMAT,
-                    status::metrics(shared, fleet).as_bytes(),
-                )
+                .respond(200, prometheus::TEXT_FORMAT, page.as_bytes())
                 .await;
             return Ok(());
         }
-        Page::Tokenize | Page::Detokenize => {
-            Box::pin(tokenize(
-                shared,
-                fleet,
-                client,
-                matches!(page, Page::Tokenize),
-            ))
-            .await?
+        Resource::Tokenize | Resource::Detokenize => {
+            let encodes = matches!(resource, Resource::Tokenize);
+            Box::pin(tokenize(shared, fleet, client, encodes)).await?
         }
-        Page::Models => json!({"object": "list", "data": Box::pin(status::models(fleet)).await}),
-        Page::Model(name) => Box::pin(status::model(fleet, &name)).await?,
-        Page::Stats => status::stats(shared, fleet),
-        Page::Health => json!({"status": "ok"}),
-        Page::Ready if !state.draining.is_cancelled() && is_ready(fleet) => {
+        Resource::Models => {
+            let models = Box::pin(status::models(fleet)).await;
+            json!({"object": "list", "data": models})
+        }
+        Resource::Model(name) => Box::pin(status::model(fleet, &name)).await?,
+        Resource::Stats => status::stats(shared, fleet),
+        Resource::Health => json!({"status": "ok"}),
+        Resource::Ready if !state.draining.is_cancelled() && is_ready(fleet) => {
             json!({"status": "ready"})
         }
-        Page::Ready => return Err(ApiError::new(503, "not_ready", "no backend can serve")),
+        Resource::Ready => return Err(ApiError::new(503, "not_ready", "no backend can serve")),
     };
-    client
-        .respond(200, JSON, answer.to_string().as_bytes())
-        .await;
+
+    let body = answer.to_string();
+    client.respond(200, JSON, body.as_bytes()).await;
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! What is kept of requests: Prometheus metrics, percentiles and logs.
 
+mod families;
 mod journal;
 mod metrics;
 mod stats;

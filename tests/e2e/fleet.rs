@@ -306,54 +306,40 @@ async fn a_pulled_model_is_served_and_a_silent_backend_holds_nothing_up() {
     );
 }
 
+/// A gateway before two llama.cpp simulators, whose client sends the key that is named `search`.
+async fn with_a_named_key() -> (Server, [Server; 2]) {
+    let engines = [(); 2].map(|()| sim("--dialect llama.cpp --model /a.gguf"));
+    let mut config = "api_keys = [{ key = 'hidden', name = 'search' }]\n".to_owned();
+    for (name, engine) in ["a", "b"].iter().zip(&engines) {
+        config += &(probed(name, engine) + "model = 'm'\n");
+    }
+    let mut gateway = up(&config, 2).await;
+
+    let mut headers = reqwest::header::HeaderMap::new();
+    headers.insert("authorization", "Bearer hidden".parse().unwrap());
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .default_headers(headers);
+    gateway.client = client.build().unwrap();
+    (gateway, engines)
+}
+
 #[tokio::test]
 async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
-    let first = sim("--dialect llama.cpp --model /a.gguf");
-    let second = sim("--dialect llama.cpp --model /a.gguf");
-    let backends = [("a", &first), ("b", &second)]
-        .map(|(name, engine)| probed(name, engine) + "model = 'm'\n")
-        .concat();
-    let mut gateway = up(
-        &format!("api_keys = [{{ key = 'hidden', name = 'search' }}]\n{backends}"),
-        2,
-    )
-    .await;
-    let key = [(
-        "authorization".parse().unwrap(),
-        "Bearer hidden".parse().unwrap(),
-    )]
-    .into_iter()
-    .collect();
-    gateway.client = reqwest::Client::builder()
-        .no_proxy()
-        .default_headers(key)
-        .build()
-        .unwrap();
-    assert_eq!(
-        gateway
-            .post(
-                "/v1/messages/count_tokens",
-                json!({"messages": user("a b")})
-            )
-            .await
-            .json(),
-        json!({"input_tokens": 7})
-    );
-    assert_eq!(
-        gateway
-            .post("/rerank", json!({"query": "a", "documents": ["b"]}))
-            .await
-            .json()["model"],
-        "m"
-    );
-    let native = gateway
-        .post("/completion", json!({"prompt": "a", "stream": true}))
-        .await
-        .text;
-    assert!(
-        native.contains("\"stop\":true") && !native.contains("gguf"),
-        "{native}"
-    );
+    let (gateway, engines) = with_a_named_key().await;
+
+    let body = json!({"messages": user("a b")});
+    let counted = gateway.post("/v1/messages/count_tokens", body).await;
+    assert_eq!(counted.json(), json!({"input_tokens": 7}));
+
+    let body = json!({"query": "a", "documents": ["b"]});
+    assert_eq!(gateway.post("/rerank", body).await.json()["model"], "m");
+
+    let body = json!({"prompt": "a", "stream": true});
+    let native = gateway.post("/completion", body).await.text;
+    assert!(native.contains("\"stop\":true"), "{native}");
+    assert!(!native.contains("gguf"), "{native}");
+
     let form = |model: &str| {
         format!("--x\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\n{model}\r\n--x--\r\n")
     };
@@ -362,53 +348,34 @@ async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
         .post(format!("{}/v1/audio/transcriptions", gateway.url))
         .header("content-type", "multipart/form-data; boundary=x");
     let heard = Reply::of(upload.body(form("m"))).await;
+    assert_eq!(heard.text, form("/a.gguf"));
     assert_eq!(
-        (&heard.text, heard.header("content-type")),
-        (&form("/a.gguf"), Some("text/plain; charset=utf-8"))
+        heard.header("content-type"),
+        Some("text/plain; charset=utf-8")
     );
 
     let made = gateway
         .pinned("b", "/v1/responses", json!({"input": "a"}))
-        .await
-        .json();
-    for id in [
-        made["id"].as_str().unwrap(),
-        &format!("resp_{}", first.process.child.id()),
-    ] {
-        assert_eq!(
-            gateway.get(&format!("/v1/responses/{id}")).await.json()["status"],
-            "completed"
-        );
+        .await;
+    let held_by_the_other = format!("resp_{}", engines[0].process.child.id());
+    for id in [made.json()["id"].as_str().unwrap(), &held_by_the_other] {
+        let stored = gateway.get(&format!("/v1/responses/{id}")).await;
+        assert_eq!(stored.json()["status"], "completed");
     }
-    let refusal: Value = serde_json::from_str(
-        &gateway
-            .post("/v1/messages", json!({"model": "x"}))
-            .await
-            .text,
-    )
-    .unwrap();
-    assert_eq!(
-        (&refusal["type"], &refusal["error"]["type"]),
-        (&json!("error"), &json!("not_found_error"))
-    );
+
+    let refused = gateway.post("/v1/messages", json!({"model": "x"})).await;
+    let refusal: Value = serde_json::from_str(&refused.text).unwrap();
+    assert_eq!(refusal["type"], "error");
+    assert_eq!(refusal["error"]["type"], "not_found_error");
     assert!(gateway.get("/").await.text.contains("<title>Paceline"));
 
     let records = gateway.records(7).await;
+    assert_eq!(records[2]["key"], "search");
+    assert_eq!(records[2]["endpoint"], "/completion");
+    assert_eq!(records[2]["output_tokens"], 1);
+    let labels = ["key=\"search\"", "/v1/rerank", "prompt"];
     assert_eq!(
-        [
-            &records[2]["key"],
-            &records[2]["endpoint"],
-            &records[2]["output_tokens"]
-        ],
-        [&json!("search"), &json!("/completion"), &json!(1)]
-    );
-    assert_eq!(
-        gateway
-            .metric(
-                "paceline_key_tokens_total",
-                &["key=\"search\"", "/v1/rerank", "prompt"]
-            )
-            .await,
+        gateway.metric("paceline_key_tokens_total", &labels).await,
         2.0
     );
     assert!(!gateway.place.read("log.jsonl").contains("hidden"));

@@ -1,5 +1,7 @@
 //! A backend's `vary`: its table once for each combination, with the values filled in.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 use toml::{Table, Value};
 
@@ -18,58 +20,87 @@ const BUNDLED_KEYS: [&str; 6] = [
 
 type Settings = IndexMap<String, Value>;
 
-/// The first has each name's first value. `order` is that of the names in the file.
+/// Each combination of a backend's `vary`, with a name of its own. The first has each setting's first
+/// value. `order` is that of the settings in the file.
 pub(super) fn combinations(
     name: &str,
     mut table: Table,
     order: &[&String],
 ) -> Result<Vec<(String, Written)>, String> {
-    let mut all = vec![Settings::new()];
     let vary = match table.remove("vary") {
         Some(Value::Table(vary)) => vary,
         Some(_) => return Err("must be a table, such as { slots = [1, 4] }".to_owned()),
         None => Table::new(),
     };
-    for (key, values) in order.iter().filter_map(|&key| Some((key, vary.get(key)?))) {
-        let values = values
-            .as_array()
-            .map_or(std::slice::from_ref(values), Vec::as_slice);
-        let is_new = |(at, value): (usize, &Value)| {
-            !values[..at]
-                .iter()
-                .any(|earlier| text(earlier) == text(value))
+
+    let mut all = vec![Settings::new()];
+    for &key in order {
+        let Some(values) = vary.get(key).map(as_list) else {
+            continue;
         };
         if all.len() * values.len() > MAX_COMBINATIONS {
             return Err(format!(
                 "has more than the limit of {MAX_COMBINATIONS} combinations"
             ));
-        } else if values.is_empty()
-            || values
-                .iter()
-                .any(|value| value.is_array() || value.is_table())
-            || !values.iter().enumerate().all(is_new)
-        {
-            return Err(format!(
-                "`{key}` must be a list of different strings, numbers or booleans"
-            ));
         }
-        let with_each = |settings: &Settings| {
-            values
-                .iter()
-                .map(|value| {
-                    settings
-                        .clone()
-                        .into_iter()
-                        .chain([(key.clone(), value.clone())])
-                        .collect()
-                })
-                .collect::<Vec<_>>()
+        check_setting(key, values, &table)?;
+        all = with_each_value(&all, key, values);
+    }
+
+    let combination = |settings: Settings| {
+        let own_name = name_with(name, &settings, &vary);
+        let written = Written {
+            name: name.to_owned(),
+            table: fill(&table, &settings),
+            settings,
         };
-        all = all.iter().flat_map(with_each).collect();
-        if fill(&table, &Settings::from([(key.clone(), "\0".into())])) == table {
-            return Err(format!("`{key}` is not used: write {{{key}}} in `command`"));
+        (own_name, written)
+    };
+    Ok(all.into_iter().map(combination).collect())
+}
+
+/// A lone value is a list of one.
+fn as_list(value: &Value) -> &[Value] {
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn check_setting(key: &str, values: &[Value], table: &Table) -> Result<(), String> {
+    let is_nested = |value: &Value| value.is_array() || value.is_table();
+    let distinct: HashSet<String> = values.iter().map(text).collect();
+    if values.is_empty() || values.iter().any(is_nested) || distinct.len() < values.len() {
+        return Err(format!(
+            "`{key}` must be a list of different strings, numbers or booleans"
+        ));
+    }
+
+    // No table holds this value already, so filling it in changes any table that uses the key.
+    let probe = Settings::from([(key.to_owned(), "\0".into())]);
+    if fill(table, &probe) == *table {
+        return Err(format!("`{key}` is not used: write {{{key}}} in `command`"));
+    }
+    Ok(())
+}
+
+fn with_each_value(combinations: &[Settings], key: &str, values: &[Value]) -> Vec<Settings> {
+    let mut longer = Vec::new();
+    for settings in combinations {
+        for value in values {
+            let mut settings = settings.clone();
+            settings.insert(key.to_owned(), value.clone());
+            longer.push(settings);
         }
     }
+    longer
+}
+
+/// Such as `llama[quant=f16 slots=4]`. A path is cut to its file name, where that tells it from the others.
+fn name_with(name: &str, settings: &Settings, vary: &Table) -> String {
+    if settings.is_empty() {
+        return name.to_owned();
+    }
+
     let file_name = |value: &Value| {
         text(value)
             .rsplit('/')
@@ -77,43 +108,20 @@ pub(super) fn combinations(
             .unwrap_or_default()
             .to_owned()
     };
-    let label = |(key, value): (&String, &Value)| {
-        let alike = vary[key]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|other| file_name(other) == file_name(value));
-        format!(
-            "{key}={}",
-            if alike.count() > 1 {
-                text(value)
-            } else {
-                file_name(value)
-            }
-        )
-    };
-    let written = |settings: Settings| {
-        let labels = settings
+    let mut labels = Vec::new();
+    for (key, value) in settings {
+        let short = file_name(value);
+        let alike = as_list(&vary[key])
             .iter()
-            .map(label)
-            .collect::<Vec<_>>()
-            .join(" ")
-            .replace(char::is_control, " ");
-        let own = if labels.is_empty() {
-            name.to_owned()
+            .filter(|other| file_name(other) == short);
+        let shown = if alike.count() > 1 {
+            text(value)
         } else {
-            format!("{name}[{labels}]")
+            short
         };
-        (
-            own,
-            Written {
-                name: name.to_owned(),
-                table: fill(&table, &settings),
-                settings,
-            },
-        )
-    };
-    Ok(all.into_iter().map(written).collect())
+        labels.push(format!("{key}={shown}").replace(char::is_control, " "));
+    }
+    format!("{name}[{}]", labels.join(" "))
 }
 
 fn fill(table: &Table, settings: &Settings) -> Table {
@@ -171,7 +179,7 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
             let quoted = format!("'{}'", value.replace('\'', r"'\''"));
             filled += &match quote {
                 _ if is_plain || !is_shell => value,
-                Some(mark) => format!("{mark}{quoted}{mark}"),
+                Some(quote) => format!("{quote}{quoted}{quote}"),
                 None => quoted,
             };
             rest = after;

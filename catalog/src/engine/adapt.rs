@@ -33,7 +33,7 @@ pub struct Fitted {
     pub drift: Option<i64>,
     /// Who put a chat template on the prompt, where that is not simply the model's own.
     pub template: Option<&'static str>,
-    /// The kinds of mending that the request needed.
+    /// The kinds of repair that the request needed.
     pub repairs: Vec<&'static str>,
 }
 
@@ -50,34 +50,13 @@ impl Served {
         }
     }
 
+    /// Plans the calls that give `request` its answer on this backend, or refuses it.
     pub async fn fit(&self, request: &Request, always_stream: bool) -> Result<Fitted, ApiError> {
         let target = self.target(always_stream);
         let wire = Wire::choose(request, &target)?;
         let details = self.details().await?;
-        let key = request.endpoint.input_key();
-        if let Some(size) = details.vocabulary {
-            check_vocabulary(key, &request.prompts, size)?;
-        }
-        let others = if self.dialect.quirks.trusts_ids {
-            &ID_FIELDS[..]
-        } else {
-            &ID_FIELDS[..1]
-        };
-        others
-            .iter()
-            .try_for_each(|key| check_id_field(&request.fields, key, details.vocabulary))?;
+        self.check_ids(request, details.vocabulary)?;
 
-        let renders = request.endpoint == Endpoint::Chat && !wire.is_chat();
-        let rendered = match &self.model.tokenizer {
-            Some(local) if renders => {
-                vec![Prompt::Tokens(
-                    Tokenizer::Local(local.clone())
-                        .encode_chat(&request.fields)
-                        .await?,
-                )]
-            }
-            _ => Vec::new(),
-        };
         let mut fitting = Fitting {
             served: self,
             details,
@@ -85,57 +64,39 @@ impl Served {
             wire,
             drift: None,
         };
-        let mut inputs = Vec::with_capacity(request.prompts.len());
-        for (position, prompt) in request.prompts.iter().chain(&rendered).enumerate() {
-            let input = fitting.input(prompt).await;
-            inputs.push(input.map_err(|error| match request.prompts.len() {
-                0 | 1 => error,
-                _ => error.within(format_args!("{key}[{position}]")),
-            })?);
-        }
-        if inputs.is_empty() {
-            fitting.check_chat_length().await?;
-            inputs.push(Input::default());
+        let inputs = fitting.inputs().await?;
+
+        // A chat has no limit by default, but the completion that stands in for it may have one.
+        let mut max_tokens = request.max_tokens;
+        if fitting.renders_chat()
+            && let Some((context, used)) = details.context.zip(inputs[0].tokens)
+        {
+            max_tokens.get_or_insert(context.saturating_sub(used));
         }
 
-        let room = details
-            .context
-            .zip(inputs[0].tokens)
-            .map(|(context, used)| context.saturating_sub(used));
-        let max_tokens = request.max_tokens.or(room.filter(|_| renders));
-        let template = match (request.endpoint, wire.is_chat()) {
-            (Endpoint::Completions, true) => Some("added"),
-            (Endpoint::Chat, false) => Some("gateway"),
-            (Endpoint::Chat, true) if self.dialect.quirks.own_template => Some("engine"),
-            _ => None,
-        };
-        let repairs = [
-            (
-                "batch",
-                inputs.len() > 1 && request.endpoint == Endpoint::Completions,
-            ),
-            ("samples", request.n > 1 && !self.dialect.quirks.samples),
-            (
-                "detokenize",
-                inputs[0].tokens.is_some()
-                    && self.dialect.prompts != PromptForm::Tokens
-                    && matches!(request.prompts.first(), None | Some(Prompt::Tokens(_))),
-            ),
-            ("echo", inputs[0].echo.is_some()),
-            ("template", matches!(template, Some("added" | "gateway"))),
-            ("raw_prompt", wire == Wire::OllamaGenerate),
-        ];
-        let repairs = repairs
-            .into_iter()
-            .filter_map(|(kind, needed)| needed.then_some(kind))
-            .collect();
-        let plan = Plan::new(request, &target, wire, inputs, max_tokens, rand::random());
+        let repairs = fitting.repairs(&inputs);
         Ok(Fitted {
-            plan,
+            plan: Plan::new(request, &target, wire, inputs, max_tokens, rand::random()),
             drift: fitting.drift,
-            template,
+            template: fitting.template(),
             repairs,
         })
+    }
+
+    fn check_ids(&self, request: &Request, vocabulary: Option<u32>) -> Result<(), ApiError> {
+        if let Some(size) = vocabulary {
+            check_vocabulary(request.endpoint.input_key(), &request.prompts, size)?;
+        }
+
+        let other_fields = if self.dialect.quirks.trusts_ids {
+            &ID_FIELDS[..]
+        } else {
+            &ID_FIELDS[..1]
+        };
+        for key in other_fields {
+            check_id_field(&request.fields, key, vocabulary)?;
+        }
+        Ok(())
     }
 
     /// Counts with the tokenizer, if the engine reported no usage and there is one.
@@ -220,6 +181,7 @@ fn check_id_field(fields: &Object, key: &str, vocabulary: Option<u32>) -> Result
     })
 }
 
+/// One request, while it is being fitted to one backend.
 struct Fitting<'a> {
     served: &'a Served,
     details: &'a Details,
@@ -229,9 +191,85 @@ struct Fitting<'a> {
 }
 
 impl Fitting<'_> {
+    /// Whether we apply the chat template, and the engine gets a completion.
+    fn renders_chat(&self) -> bool {
+        self.request.endpoint == Endpoint::Chat && !self.wire.is_chat()
+    }
+
+    /// One for each prompt, and so at least one.
+    async fn inputs(&mut self) -> Result<Vec<Input>, ApiError> {
+        let request = self.request;
+        let mut rendered = None;
+        if self.renders_chat()
+            && let Some(local) = &self.served.model.tokenizer
+        {
+            let tokenizer = Tokenizer::Local(local.clone());
+            rendered = Some(Prompt::Tokens(
+                tokenizer.encode_chat(&request.fields).await?,
+            ));
+        }
+
+        let key = request.endpoint.input_key();
+        let mut inputs = Vec::with_capacity(request.prompts.len());
+        for (position, prompt) in request.prompts.iter().chain(&rendered).enumerate() {
+            match self.input(prompt).await {
+                Ok(input) => inputs.push(input),
+                Err(error) if request.prompts.len() > 1 => {
+                    return Err(error.within(format_args!("{key}[{position}]")));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+
+        // The engine gets the messages as they are.
+        if inputs.is_empty() {
+            self.check_chat_length().await?;
+            inputs.push(Input::default());
+        }
+        Ok(inputs)
+    }
+
+    /// Who puts a chat template on the prompt, where that is not simply the model's own.
+    fn template(&self) -> Option<&'static str> {
+        match (self.request.endpoint, self.wire.is_chat()) {
+            (Endpoint::Completions, true) => Some("added"),
+            (Endpoint::Chat, false) => Some("gateway"),
+            (Endpoint::Chat, true) if self.served.dialect.quirks.own_template => Some("engine"),
+            _ => None,
+        }
+    }
+
+    /// The names under which the metrics count what this request needed.
+    fn repairs(&self, inputs: &[Input]) -> Vec<&'static str> {
+        let request = self.request;
+        let dialect = &self.served.dialect;
+        let is_batch = inputs.len() > 1 && request.endpoint == Endpoint::Completions;
+        let had_ids = inputs[0].tokens.is_some()
+            && matches!(request.prompts.first(), None | Some(Prompt::Tokens(_)));
+
+        let repairs = [
+            ("batch", is_batch),
+            ("samples", request.n > 1 && !dialect.quirks.samples),
+            (
+                "detokenize",
+                had_ids && dialect.prompts != PromptForm::Tokens,
+            ),
+            ("echo", inputs[0].echo.is_some()),
+            (
+                "template",
+                matches!(self.template(), Some("added" | "gateway")),
+            ),
+            ("raw_prompt", self.wire == Wire::OllamaGenerate),
+        ];
+        repairs
+            .into_iter()
+            .filter_map(|(kind, is_needed)| is_needed.then_some(kind))
+            .collect()
+    }
+
     async fn input(&mut self, prompt: &Prompt) -> Result<Input, ApiError> {
         let dialect = &self.served.dialect;
-        let mends_echo = Plan::mends_echo(self.request, self.wire, dialect);
+        let repairs_echo = Plan::mends_echo(self.request, self.wire, dialect);
         let ids = match prompt {
             Prompt::Tokens(ids) => ids,
             Prompt::Text(text) => {
@@ -239,12 +277,12 @@ impl Fitting<'_> {
                 return Ok(Input {
                     prompt: Some(prompt.clone()),
                     tokens: None,
-                    echo: mends_echo.then(|| text.clone()),
+                    echo: repairs_echo.then(|| text.clone()),
                 });
             }
         };
         self.check_length(ids.len())?;
-        let echo = match mends_echo {
+        let echo = match repairs_echo {
             true => Some(self.served.tokenizer(self.details)?.decode(ids).await?),
             false => None,
         };

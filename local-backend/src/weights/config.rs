@@ -16,8 +16,9 @@ const ARCHITECTURES: [&str; 9] = [
     "qwen3_moe",
     "granite",
     "granitemoe",
-    "gemma3_text",
+    GEMMA,
 ];
+const GEMMA: &str = "gemma3_text";
 /// Every sixth layer of Gemma 3 sees the whole context.
 const GEMMA_PATTERN: usize = 6;
 
@@ -36,55 +37,17 @@ struct Sizes {
 
 pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, String> {
     let architecture = config["model_type"].as_str().unwrap_or("unnamed");
-    if !ARCHITECTURES.contains(&architecture) {
-        return Err(format!(
-            "the architecture is `{architecture}`; the bundled engine runs {}",
-            ARCHITECTURES.join(", ")
-        ));
-    }
-    for (key, is_asked) in [
-        (
-            "hidden_act",
-            config["hidden_act"]
-                .as_str()
-                .is_some_and(|name| name != "silu"),
-        ),
-        (
-            "hidden_activation",
-            config["hidden_activation"]
-                .as_str()
-                .is_some_and(|name| name != "gelu_pytorch_tanh"),
-        ),
-        (
-            "quantization_config",
-            config["quantization_config"].is_object(),
-        ),
-        ("use_sliding_window", config["use_sliding_window"] == true),
-        (
-            "use_bidirectional_attention",
-            config["use_bidirectional_attention"] == true,
-        ),
-        (
-            "final_logit_softcapping",
-            config["final_logit_softcapping"].as_f64() > Some(0.0),
-        ),
-    ] {
-        if is_asked {
-            return Err(format!("the bundled engine does not support this `{key}`"));
-        }
-    }
+    check_support(config, architecture)?;
+
     let sizes = Sizes::deserialize(config).map_err(|error| error.to_string())?;
-    let hidden = sizes.hidden_size;
     let heads = sizes.num_attention_heads;
-    let kv_heads = sizes.num_key_value_heads.unwrap_or(heads);
-    let head_dim = sizes.head_dim.unwrap_or(hidden / heads.max(1));
     let plain = Shape::llama([
         sizes.num_hidden_layers,
-        hidden,
+        sizes.hidden_size,
         sizes.intermediate_size,
         heads,
-        kv_heads,
-        head_dim,
+        sizes.num_key_value_heads.unwrap_or(heads),
+        sizes.head_dim.unwrap_or(sizes.hidden_size / heads.max(1)),
         sizes.vocab_size,
     ]);
     let mut shape = Shape {
@@ -93,65 +56,108 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
         stop_tokens,
         ..plain
     };
-    let whole = |key: &str| config[key].as_u64().map(|number| number as usize);
-    let is_gemma = architecture == "gemma3_text";
 
-    let settings = if config["rope_scaling"].is_null() {
-        &config["rope_parameters"]
-    } else {
-        &config["rope_scaling"]
-    };
-    shape.ropes = vec![rope(
-        &shape,
-        number(config, "rope_theta"),
-        settings.get("full_attention").unwrap_or(settings),
-    )?];
+    let is_gemma = architecture == GEMMA;
     if is_gemma {
-        shape.ropes.push(rope(
-            &shape,
-            number(config, "rope_local_base_freq"),
-            &settings["sliding_attention"],
-        )?);
         shape.activation = Activation::Gelu;
-        shape.scales.embedding = (hidden as f32).sqrt();
+        shape.scales.embedding = (sizes.hidden_size as f32).sqrt();
     }
+    shape.ropes = ropes(&shape, config, is_gemma)?;
+    set_scales(&mut shape, config);
+    set_attention(&mut shape, config, architecture);
+    set_experts(&mut shape, config, architecture, sizes.intermediate_size);
+    shape.checked()
+}
+
+/// Refuses what the engine would otherwise compute wrongly, in silence.
+fn check_support(config: &Value, architecture: &str) -> Result<(), String> {
+    if !ARCHITECTURES.contains(&architecture) {
+        return Err(format!(
+            "the architecture is `{architecture}`; the bundled engine runs {}",
+            ARCHITECTURES.join(", ")
+        ));
+    }
+
+    for (key, value) in config.as_object().into_iter().flatten() {
+        let is_unsupported = match key.as_str() {
+            "hidden_act" => value.is_string() && value != "silu",
+            "hidden_activation" => value.is_string() && value != "gelu_pytorch_tanh",
+            "quantization_config" => value.is_object(),
+            "use_sliding_window" | "use_bidirectional_attention" => value == true,
+            "final_logit_softcapping" => value.as_f64() > Some(0.0),
+            _ => false,
+        };
+        if is_unsupported {
+            return Err(format!("the bundled engine does not support this `{key}`"));
+        }
+    }
+    Ok(())
+}
+
+/// The one for layers that see the whole context, and for Gemma a second for those with a window.
+fn ropes(shape: &Shape, config: &Value, is_gemma: bool) -> Result<Vec<Rope>, String> {
+    let settings = match &config["rope_scaling"] {
+        Value::Null => &config["rope_parameters"],
+        older_name => older_name,
+    };
+    let global = settings.get("full_attention").unwrap_or(settings);
+    let mut ropes = vec![rope(shape, number(config, "rope_theta"), global)?];
+    if is_gemma {
+        let theta = number(config, "rope_local_base_freq");
+        ropes.push(rope(shape, theta, &settings["sliding_attention"])?);
+    }
+    Ok(ropes)
+}
+
+fn set_scales(shape: &mut Shape, config: &Value) {
     let scales = &mut shape.scales;
-    scales.attention = number(config, "query_pre_attn_scalar")
-        .map_or(scales.attention, |size| size.sqrt().recip());
+    if let Some(size) = number(config, "query_pre_attn_scalar") {
+        scales.attention = size.sqrt().recip();
+    }
     scales.attention = number(config, "attention_multiplier").unwrap_or(scales.attention);
     scales.embedding = number(config, "embedding_multiplier").unwrap_or(scales.embedding);
     scales.residual = number(config, "residual_multiplier").unwrap_or(1.0);
     scales.logits = number(config, "logits_scaling").map_or(1.0, f32::recip);
+}
 
-    let experts = whole("num_local_experts")
-        .or(whole("num_experts"))
-        .filter(|&count| count > 0)
-        .map(|count| Experts {
-            count,
-            used: whole("num_experts_per_tok").unwrap_or(0),
-            intermediate: whole("moe_intermediate_size").unwrap_or(sizes.intermediate_size),
-            renormalizes: architecture != "qwen3_moe" || config["norm_topk_prob"] == true,
-        });
+/// Gives each layer its window, its RoPE and its norms.
+fn set_attention(shape: &mut Shape, config: &Value, architecture: &str) {
+    let is_gemma = architecture == GEMMA;
+    let are_all_windowed = matches!(architecture, "mistral" | "mixtral");
+    let pattern = whole(config, "sliding_window_pattern").unwrap_or(GEMMA_PATTERN);
     for (place, layer) in shape.layers.iter_mut().enumerate() {
-        let by_pattern =
-            !(place + 1).is_multiple_of(whole("sliding_window_pattern").unwrap_or(GEMMA_PATTERN));
-        let is_local = is_gemma
-            && config["layer_types"][place]
-                .as_str()
-                .map_or(by_pattern, |kind| kind == "sliding_attention");
-        let is_listed_dense = config["mlp_only_layers"]
-            .as_array()
-            .is_some_and(|dense| dense.contains(&place.into()));
-        layer.window = whole("sliding_window")
-            .filter(|_| is_local || matches!(architecture, "mistral" | "mixtral"));
+        let is_local = match config["layer_types"][place].as_str() {
+            _ if !is_gemma => false,
+            Some(kind) => kind == "sliding_attention",
+            None => !(place + 1).is_multiple_of(pattern),
+        };
+        layer.window = whole(config, "sliding_window").filter(|_| is_local || are_all_windowed);
         layer.rope = is_local.into();
         layer.has_post_norms = is_gemma;
-        layer.experts = experts.filter(|_| {
-            !is_listed_dense
-                && (place + 1).is_multiple_of(whole("decoder_sparse_step").unwrap_or(1))
-        });
     }
-    shape.checked()
+}
+
+/// An expert is as wide as a dense layer, `dense_size`, unless the config says otherwise.
+fn set_experts(shape: &mut Shape, config: &Value, architecture: &str, dense_size: usize) {
+    let count = whole(config, "num_local_experts").or(whole(config, "num_experts"));
+    let experts = count.filter(|&count| count > 0).map(|count| Experts {
+        count,
+        used: whole(config, "num_experts_per_tok").unwrap_or(0),
+        intermediate: whole(config, "moe_intermediate_size").unwrap_or(dense_size),
+        renormalizes: architecture != "qwen3_moe" || config["norm_topk_prob"] == true,
+    });
+
+    let step = whole(config, "decoder_sparse_step").unwrap_or(1);
+    let dense_layers = config["mlp_only_layers"].as_array();
+    for (place, layer) in shape.layers.iter_mut().enumerate() {
+        let is_listed_dense = dense_layers.is_some_and(|dense| dense.contains(&place.into()));
+        let is_sparse = !is_listed_dense && (place + 1).is_multiple_of(step);
+        layer.experts = experts.filter(|_| is_sparse);
+    }
+}
+
+fn whole(settings: &Value, key: &str) -> Option<usize> {
+    settings[key].as_u64().map(|value| value as usize)
 }
 
 fn number(settings: &Value, key: &str) -> Option<f32> {

@@ -50,69 +50,54 @@ fn every_engines_stream_comes_out_the_same_way() {
             None,
         ),
     ] {
-        let mut seen = chunks(
-            &replay(
-                recording,
-                case,
-                json!({"stream_options": {"include_usage": true}}),
-            )
-            .unwrap(),
-        );
-        assert!(seen.iter().all(|chunk| chunk["id"] == seen[0]["id"]
-            && chunk["model"] == "mine"
-            && chunk["object"].is_string()));
+        let replayed = |changes| replay(recording, case, changes).unwrap();
+        let mut seen = chunks(&replayed(
+            json!({"stream_options": {"include_usage": true}}),
+        ));
+        for chunk in &seen {
+            assert_eq!(chunk["id"], seen[0]["id"]);
+            assert_eq!(chunk["model"], "mine");
+            assert!(chunk["object"].is_string());
+        }
+
         if let Some((prompt, output)) = tokens {
             let last = seen.pop().unwrap();
-            assert_eq!(
-                (
-                    &last["choices"],
-                    &last["usage"]["prompt_tokens"],
-                    &last["usage"]["completion_tokens"]
-                ),
-                (&json!([]), &json!(prompt), &json!(output))
-            );
+            assert_eq!(last["choices"], json!([]));
+            assert_eq!(last["usage"]["prompt_tokens"], prompt);
+            assert_eq!(last["usage"]["completion_tokens"], output);
         }
-        let choices: Vec<&Value> = seen.iter().map(|chunk| &chunk["choices"][0]).collect();
-        assert!(
-            seen.iter().all(|chunk| chunk.get("usage").is_none())
-                && choices
-                    .iter()
-                    .all(|choice| choice["index"] == 0 && choice.get("message").is_none())
-        );
+        assert!(seen.iter().all(|chunk| chunk.get("usage").is_none()));
+        assert_is_one_choice(&seen, text, case == "chat-stream");
+
+        let without_usage = chunks(&replayed(json!({"stream_options": null})));
+        assert_eq!(without_usage, seen);
+
+        let whole = json_of(replayed(json!({"stream": false})));
+        let choice = &whole["choices"][0];
         assert_eq!(
-            choices
-                .iter()
-                .filter_map(|choice| choice["text"]
-                    .as_str()
-                    .or(choice["delta"]["content"].as_str()))
-                .collect::<String>(),
+            choice.get("text").unwrap_or(&choice["message"]["content"]),
             text
         );
-        assert_eq!(
-            choices
-                .iter()
-                .filter(|choice| choice["delta"]["role"].is_string())
-                .count(),
-            usize::from(case == "chat-stream")
-        );
-        assert_eq!(
-            choices
-                .iter()
-                .filter(|choice| choice["finish_reason"].is_string())
-                .count(),
-            1
-        );
-
-        let unasked = chunks(&replay(recording, case, json!({"stream_options": null})).unwrap());
-        assert_eq!(unasked, seen);
-        let whole = json_of(replay(recording, case, json!({"stream": false})).unwrap());
-        assert_eq!(
-            whole["choices"][0]["text"]
-                .as_str()
-                .or(whole["choices"][0]["message"]["content"].as_str()),
-            Some(text)
-        );
     }
+}
+
+fn assert_is_one_choice(chunks: &[Value], text: &str, is_chat: bool) {
+    let mut joined = String::new();
+    let mut roles = 0;
+    let mut finish_reasons = 0;
+    for choice in chunks.iter().map(|chunk| &chunk["choices"][0]) {
+        assert_eq!(choice["index"], 0);
+        assert!(choice.get("message").is_none());
+
+        let piece = choice.get("text").unwrap_or(&choice["delta"]["content"]);
+        joined += piece.as_str().unwrap_or_default();
+        roles += usize::from(choice["delta"]["role"].is_string());
+        finish_reasons += usize::from(choice["finish_reason"].is_string());
+    }
+
+    assert_eq!(joined, text);
+    assert_eq!(roles, usize::from(is_chat));
+    assert_eq!(finish_reasons, 1);
 }
 
 #[test]

@@ -36,12 +36,13 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     Bundled::default().start(&mut config).await?;
     let catalog = Catalog::load(config, args.backends.tokenizer.as_deref()).await?;
     let (diagnoses, agreement) = diagnose(&catalog.backends).await;
-    match args.json {
-        true => print(&format!(
+    if args.json {
+        print(&format!(
             "{:#}\n",
             serde_json::json!({"format": 1, "backends": diagnoses, "agreement": agreement})
-        )),
-        false => print(&describe(&diagnoses, &agreement)),
+        ));
+    } else {
+        print(&describe(&diagnoses, &agreement));
     }
     let errors: Vec<&str> = diagnoses
         .iter()

@@ -101,10 +101,9 @@ impl Progress for Display {
     }
 
     fn turn_measured(&self, throughput: &Throughput) {
-        self.state()
-            .measurement
-            .iter_mut()
-            .for_each(|measurement| measurement.throughput = Some(*throughput));
+        if let Some(measurement) = &mut self.state().measurement {
+            measurement.throughput = Some(*throughput);
+        }
     }
 
     fn turn_finished(&self) {

@@ -56,9 +56,9 @@ impl Machine {
         let mut noise = |size: f64| (size * rng.sample::<f64, _>(StandardNormal)).exp();
         let mut timing = 100.0 * noise(self.run_noise);
         let mut luck = vec![[0.0; ROUNDS as usize]; slowdowns.len()];
-        luck.iter_mut()
-            .flatten()
-            .for_each(|start| *start = noise(self.start_noise));
+        for start in luck.iter_mut().flatten() {
+            *start = noise(self.start_noise);
+        }
 
         let mut run = Run {
             manifest: Some(MANIFEST.clone()),

@@ -61,11 +61,9 @@ impl<'a> Object<'a> {
 
     /// Unlike setting it, this leaves a member where it stands.
     pub(crate) fn replace(&mut self, key: &str, raw: &'a str) {
-        self.0
-            .iter_mut()
-            .rfind(|(name, _)| name == key)
-            .into_iter()
-            .for_each(|(_, old)| *old = raw.into());
+        if let Some((_, old)) = self.0.iter_mut().rfind(|(name, _)| name == key) {
+            *old = raw.into();
+        }
     }
 
     /// Removes a member and returns it, unless it was `null`.

@@ -71,9 +71,10 @@ async fn ids_that_change_as_text_are_told_of_or_refused() {
         let drifting = gateway
             .post(COMPLETIONS, json!({"prompt": [1, 0, 1]}))
             .await;
-        match strict {
-            true => drifting.assert_error(400, &["strict_tokens", "position 1"]),
-            false => assert_eq!(drifting.header("x-paceline-prompt-drift"), Some("-1")),
+        if strict {
+            drifting.assert_error(400, &["strict_tokens", "position 1"]);
+        } else {
+            assert_eq!(drifting.header("x-paceline-prompt-drift"), Some("-1"));
         }
     }
 }

@@ -228,9 +228,9 @@ impl Subject<'_> {
         let endless = self
             .ask(json!({"messages": user("Say hi"), "ignore_eos": true, "max_tokens": 48}))
             .await;
-        self.unless_refused(endless, "ignore_eos")
-            .into_iter()
-            .for_each(|reply| assert_eq!(output(reply), 48));
+        if let Some(reply) = self.unless_refused(endless, "ignore_eos") {
+            assert_eq!(output(reply), 48);
+        }
     }
 
     async fn echo_and_logprobs(&self, ids: &Value) {

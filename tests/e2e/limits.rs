@@ -13,9 +13,9 @@ fn exchange(gateway: &Server, parts: &[&[u8]]) -> String {
     socket
         .set_read_timeout(Some(std::time::Duration::from_secs(30)))
         .unwrap();
-    parts
-        .iter()
-        .for_each(|part| socket.write_all(part).unwrap());
+    for part in parts {
+        socket.write_all(part).unwrap();
+    }
     std::io::read_to_string(socket.take(1 << 20)).unwrap()
 }
 

@@ -113,13 +113,11 @@ fn every_config_and_profile_that_we_ship_loads() {
         .collect();
     assert!(texts.len() >= 10);
     for text in texts {
-        let checked =
-            match text.contains("[backends.") {
-                true => paceline_catalog::Config::parse(&text, "config")
-                    .and_then(|config| config.check()),
-                false => paceline_bench::Profile::parse(&text, "profile")
-                    .and_then(|profile| profile.check()),
-            };
+        let checked = if text.contains("[backends.") {
+            paceline_catalog::Config::parse(&text, "config").and_then(|config| config.check())
+        } else {
+            paceline_bench::Profile::parse(&text, "profile").and_then(|profile| profile.check())
+        };
         assert!(checked.is_ok(), "{text}\n{checked:?}");
     }
 }

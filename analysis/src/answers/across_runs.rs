@@ -25,7 +25,7 @@ pub(crate) fn across_runs(
             format: FORMAT,
             backend: backend.to_owned(),
             answer,
-        })
+        });
     };
 
     for old in references(earlier_lines) {

@@ -186,12 +186,14 @@ impl Run {
             .iter_mut()
             .map(|incident| &mut incident.backend);
         let answering = self.answers.iter_mut().map(|line| &mut line.backend);
-        cells
+        for name in cells
             .chain(listed)
             .chain(involved)
             .chain(answering)
             .filter(|name| *name == from)
-            .for_each(|name| to.clone_into(name));
+        {
+            to.clone_into(name);
+        }
         self.fidelity = assess(&self.answers, &self.examined());
     }
 

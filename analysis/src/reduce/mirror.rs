@@ -87,7 +87,9 @@ fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
             cell.add(record, None, None);
         }
     }
-    cells.iter_mut().for_each(|cell| cell.finish(None));
+    for cell in &mut cells {
+        cell.finish(None);
+    }
     cells
 }
 

@@ -221,7 +221,7 @@ impl CandidateResult {
                 }
                 TrialResult::Failed { why } => result.rule_out(CandidateStatus::Failed, why),
                 TrialResult::FarAnswers { why } => {
-                    result.rule_out(CandidateStatus::FarAnswers, why)
+                    result.rule_out(CandidateStatus::FarAnswers, why);
                 }
             }
         }

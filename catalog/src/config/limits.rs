@@ -63,15 +63,16 @@ impl Timeouts {
     }
 
     fn expired(&self, has_token: bool) -> ApiError {
-        ApiError::timeout(match has_token {
-            true => format!(
+        ApiError::timeout(if has_token {
+            format!(
                 "the stream was silent for {:?} (`timeouts.idle`)",
                 self.idle
-            ),
-            false => format!(
+            )
+        } else {
+            format!(
                 "no first token within {:?} (`timeouts.first_token`)",
                 self.first_token
-            ),
+            )
         })
     }
 }

@@ -137,9 +137,9 @@ impl Config {
                 .values()
                 .any(|backend| backend.model.as_ref().is_none_or(|model| model == name))
         });
-        self.models
-            .values_mut()
-            .for_each(|model| model.mirror.clear());
+        for model in self.models.values_mut() {
+            model.mirror.clear();
+        }
     }
 
     /// Puts every combination in place of each backend that has `vary`.
@@ -165,129 +165,114 @@ impl Config {
                     .map_or(source.clone(), |path| path.display().to_string()),
             )
         };
-        let mut file = self.shared_tables.clone();
+
         let mut table = backend.written.table.clone();
-        table.extend(
-            backend
-                .weights
-                .as_ref()
-                .map(|weights| ("weights".to_owned(), absolute(weights))),
-        );
-        table.extend(
-            backend
-                .url
-                .clone()
-                .filter(|_| backend.weights.is_none() && backend.api_base.is_none())
-                .map(|url| ("url".to_owned(), url.into())),
-        );
-        let tokenizers = self
-            .models
-            .iter()
-            .filter(|(name, _)| backend.model.as_ref().is_none_or(|own| own == *name));
-        let models: toml::Table = tokenizers
-            .filter_map(|(name, model)| {
-                Some((
+        if let Some(weights) = &backend.weights {
+            table.insert("weights".to_owned(), absolute(weights));
+        } else if backend.api_base.is_none()
+            && let Some(url) = &backend.url
+        {
+            table.insert("url".to_owned(), url.clone().into());
+        }
+
+        let mut models = toml::Table::new();
+        for (name, model) in &self.models {
+            let is_served = backend.model.as_ref().is_none_or(|own| own == name);
+            if is_served && let Some(tokenizer) = &model.tokenizer {
+                models.insert(
                     name.clone(),
-                    toml::Table::from_iter([(
-                        "tokenizer".to_owned(),
-                        absolute(model.tokenizer.as_ref()?),
-                    )])
-                    .into(),
-                ))
-            })
-            .collect();
-        file.extend((!models.is_empty()).then(|| ("models".to_owned(), models.into())));
-        file.insert(
-            "backends".to_owned(),
-            toml::Table::from_iter([(backend.written.name.clone(), table.into())]).into(),
-        );
+                    table_of("tokenizer", absolute(tokenizer)).into(),
+                );
+            }
+        }
+
+        let mut file = self.shared_tables.clone();
+        if !models.is_empty() {
+            file.insert("models".to_owned(), models.into());
+        }
+        file.extend(table_of("backends", table_of(&backend.written.name, table)));
         file.to_string()
     }
 
+    /// Reads a config's text, with the keys of `environment` laid over it. Messages call it `origin`.
     fn overlaid(text: &str, environment: Option<Env>, origin: String) -> Result<Self, SetupError> {
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Order {
-            backends: IndexMap<String, Order>,
-            vary: IndexMap<String, IgnoredAny>,
-        }
-
-        let read = |text: &str| {
-            let figment = environment
-                .iter()
-                .cloned()
-                .fold(Figment::from(Toml::string(text)), Figment::merge);
-            let mut config = extract::<Self>(&figment, &origin)?;
-            for (name, backend) in config
-                .backends
-                .iter_mut()
-                .filter(|(_, backend)| backend.api_base.is_some())
-            {
-                if std::mem::replace(&mut backend.url, backend.api_base.clone()).is_some() {
-                    return Err(SetupError::new(
-                        format!("{origin}: `backends.{name}.api_base`"),
-                        "stands in place of `url`; give only one",
-                    ));
-                }
-            }
-            Ok(config)
-        };
-        // figment sorts tables, but the first backend is the baseline and the first to fail over from.
+        let read = |text: &str| Self::read_as_written(text, environment.as_ref(), &origin);
         let order = toml::from_str::<Order>(text).unwrap_or_default().backends;
         let mut file = text.parse::<toml::Table>().unwrap_or_default();
-        let mut all = Vec::new();
-        for (name, table) in file
-            .get_mut("backends")
-            .and_then(toml::Value::as_table_mut)
-            .into_iter()
-            .flatten()
-        {
+
+        // A table with `vary` is read as its first combination, since `{name}` may stand for a number.
+        let mut combinations_by_backend = Vec::new();
+        let tables = file.get_mut("backends").and_then(toml::Value::as_table_mut);
+        for (name, table) in tables.into_iter().flatten() {
             let Some(table) = table.as_table_mut() else {
                 continue;
             };
-            let names: Vec<_> = order
-                .get(name)
-                .into_iter()
-                .flat_map(|own| own.vary.keys())
-                .collect();
+            let settings = order.get(name).into_iter().flat_map(|own| own.vary.keys());
             let combinations =
-                vary::combinations(name, table.clone(), &names).map_err(|problem| {
-                    SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem)
-                })?;
-            table.clone_from(&combinations[0].1.table);
-            all.push(combinations);
-        }
-        let mut config = if all.is_empty() {
-            read(text)
-        } else {
-            read(&file.to_string())
-        }?;
-        for combinations in all {
-            let name = combinations[0].1.name.clone();
-            let first = combinations[0].1.clone();
-            for (own, written) in combinations
-                .into_iter()
-                .filter(|_| !first.settings.is_empty())
-            {
-                let alone = toml::Table::from_iter([(name.clone(), written.table.clone().into())]);
-                let mut variant = read(
-                    &toml::Table::from_iter([("backends".to_owned(), alone.into())]).to_string(),
+                vary::combinations(name, table.clone(), &settings.collect::<Vec<_>>()).map_err(
+                    |problem| SetupError::new(format!("{origin}: `backends.{name}.vary`"), problem),
                 )?;
-                let variant = variant.backends.swap_remove(&name).unwrap_or_default();
-                config.backends[&name]
-                    .variants
-                    .push((own, BackendConfig { written, ..variant }));
-            }
-            config.backends[&name].written = first;
+            let (_, first) = &combinations[0];
+            table.clone_from(&first.table);
+            combinations_by_backend.push((name.clone(), combinations));
         }
-        config.shared_tables = file
-            .into_iter()
-            .filter(|(key, _)| ["timeouts", "limits"].contains(&key.as_str()))
-            .collect();
+        let mut config = if combinations_by_backend.is_empty() {
+            read(text)?
+        } else {
+            read(&file.to_string())?
+        };
+
+        for (name, combinations) in combinations_by_backend {
+            let backend = &mut config.backends[&name];
+            let (_, first) = &combinations[0];
+            backend.written = first.clone();
+            if first.settings.is_empty() {
+                continue;
+            }
+            for (own_name, written) in combinations {
+                let alone = table_of("backends", table_of(&name, written.table.clone()));
+                let variant = read(&alone.to_string())?
+                    .backends
+                    .swap_remove(&name)
+                    .unwrap_or_default();
+                backend
+                    .variants
+                    .push((own_name, BackendConfig { written, ..variant }));
+            }
+        }
+
+        file.retain(|key, _| matches!(key, "timeouts" | "limits"));
+        config.shared_tables = file;
         config.origin = origin;
+        let place_in_file = |name: &String| order.get_index_of(name).unwrap_or(usize::MAX);
         config
             .backends
-            .sort_by_cached_key(|name, _| order.get_index_of(name).unwrap_or(usize::MAX));
+            .sort_by_cached_key(|name, _| place_in_file(name));
+        Ok(config)
+    }
+
+    /// Takes no account of `vary`, or of the order of the backends.
+    fn read_as_written(
+        text: &str,
+        environment: Option<&Env>,
+        origin: &str,
+    ) -> Result<Self, SetupError> {
+        let mut figment = Figment::from(Toml::string(text));
+        if let Some(environment) = environment {
+            figment = figment.merge(environment);
+        }
+
+        let mut config = extract::<Self>(&figment, origin)?;
+        for (name, backend) in &mut config.backends {
+            if backend.api_base.is_some() && backend.url.is_some() {
+                let place = format!("{origin}: `backends.{name}.api_base`");
+                return Err(SetupError::new(
+                    place,
+                    "stands in place of `url`; give only one",
+                ));
+            }
+            backend.url = backend.url.take().or(backend.api_base.clone());
+        }
         Ok(config)
     }
 
@@ -335,4 +320,17 @@ pub struct CaptureConfig {
     /// Keep only lengths and prefix hashes.
     #[serde(default)]
     pub lengths_only: bool,
+}
+
+/// The order of the backends and of their `vary` in a file. figment sorts tables, but the first backend
+/// is the baseline and the first to fail over from.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Order {
+    backends: IndexMap<String, Order>,
+    vary: IndexMap<String, IgnoredAny>,
+}
+
+fn table_of(key: &str, value: impl Into<toml::Value>) -> toml::Table {
+    [(key.to_owned(), value.into())].into_iter().collect()
 }

@@ -282,9 +282,10 @@ impl Fitting<'_> {
             }
         };
         self.check_length(ids.len())?;
-        let echo = match repairs_echo {
-            true => Some(self.served.tokenizer(self.details)?.decode(ids).await?),
-            false => None,
+        let echo = if repairs_echo {
+            Some(self.served.tokenizer(self.details)?.decode(ids).await?)
+        } else {
+            None
         };
         let prompt = match dialect.prompts {
             PromptForm::Tokens if self.request.has_written_ids() => None,

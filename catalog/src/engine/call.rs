@@ -151,12 +151,12 @@ impl Served {
         let Some(mut body) = (!omitted.is_empty()).then(parse).flatten() else {
             return call.body.clone().into();
         };
-        omitted.iter().for_each(|&field| {
+        for &field in omitted.iter() {
             body.rename(
                 field,
                 (field == "max_tokens").then_some("max_completion_tokens"),
-            )
-        });
+            );
+        }
         body.to_json().into()
     }
 

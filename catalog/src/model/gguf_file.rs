@@ -67,9 +67,9 @@ impl GgufFile {
             .filter(|bytes| bytes.is_power_of_two());
         let start = (MAX_METADATA_BYTES - file.limit())
             .next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT));
-        tensors
-            .values_mut()
-            .for_each(|tensor| tensor.offset = tensor.offset.saturating_add(start));
+        for tensor in tensors.values_mut() {
+            tensor.offset = tensor.offset.saturating_add(start);
+        }
         Ok(Self { metadata, tensors })
     }
 }

@@ -66,18 +66,18 @@ pub(crate) async fn run(
         let _slot = attempt.node.slot(inbound.config(), number > 0).await?;
         let reader = recorder.sending(&call, queued.elapsed());
         exchange.converse(served, reader).await?;
-        reader.response_id().inspect(|id| {
+        if let Some(id) = reader.response_id() {
             inbound.shared.stored_responses.remember(
                 id,
                 &inbound.model,
                 attempt.node.lasting_name(),
-            )
-        });
+            );
+        }
         if reader.usage().is_none() {
             Box::pin(served.count_missing_usage(&inbound.request, &call, reader)).await;
-            reader
-                .usage()
-                .inspect(|_| inbound.shared.metrics.repaired(served, "usage"));
+            if reader.usage().is_some() {
+                inbound.shared.metrics.repaired(served, "usage");
+            }
         }
         exchange.part.set_usage(reader.usage().cloned());
         exchange.reserved.resize(exchange.part.buffered())
@@ -268,11 +268,16 @@ impl Exchange<'_> {
         );
         let hops = inbound.headers.iter().filter(|(name, _)| *name == "via");
         let own = backend.link.headers();
-        hops.for_each(|(_, earlier)| head.extend([earlier.as_bytes(), b", "].concat()));
+        for (_, earlier) in hops {
+            head.extend([earlier.as_bytes(), b", "].concat());
+        }
         let _ = write!(head, "1.1 {}\r\n", inbound.shared.name);
-        let may_pass = |name: &str| match KEY_HEADERS.contains(&name) {
-            true => backend.config.forward_client_key,
-            false => name != "via" && !own.contains_key(name),
+        let may_pass = |name: &str| {
+            if KEY_HEADERS.contains(&name) {
+                backend.config.forward_client_key
+            } else {
+                name != "via" && !own.contains_key(name)
+            }
         };
         let carried = inbound
             .headers

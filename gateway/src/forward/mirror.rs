@@ -59,7 +59,7 @@ pub(crate) fn copy(inbound: &Arc<Inbound>) {
                     inbound
                         .shared
                         .metrics
-                        .mirror_dropped(node.name(), &inbound.model, "unfit")
+                        .mirror_dropped(node.name(), &inbound.model, "unfit");
                 }
             }
         });

@@ -89,7 +89,9 @@ impl Metrics {
     }
 
     pub(crate) fn fitted(&self, served: &Served, fitted: &Fitted, overhead: Option<Duration>) {
-        overhead.inspect(|overhead| self.gateway.overhead.observe(overhead.as_secs_f64()));
+        if let Some(overhead) = overhead {
+            self.gateway.overhead.observe(overhead.as_secs_f64());
+        }
         for kind in &fitted.repairs {
             self.repaired(served, kind);
         }
@@ -253,11 +255,12 @@ impl Series {
             (tpot, record.tpot_ms),
             (duration, record.e2e_ms),
         ] {
-            millis.inspect(|millis| histogram.observe(millis / 1e3));
+            if let Some(millis) = millis {
+                histogram.observe(millis / 1e3);
+            }
         }
-        record
-            .gaps_ms
-            .iter()
-            .for_each(|&gap| itl.observe(f64::from(gap) / 1e3));
+        for &gap in &record.gaps_ms {
+            itl.observe(f64::from(gap) / 1e3);
+        }
     }
 }

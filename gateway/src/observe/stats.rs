@@ -87,18 +87,20 @@ impl Stats {
         }
         let [ttft, itl, tpot, e2e] = &mut self.current.times.0;
         let note = |histogram: &mut Histogram<u64>, millis: f64| {
-            _ = histogram.record((millis * 1e3).round() as u64)
+            _ = histogram.record((millis * 1e3).round() as u64);
         };
         for (histogram, millis) in [
             (ttft, record.ttft_ms),
             (tpot, record.tpot_ms),
             (e2e, record.e2e_ms),
         ] {
-            millis
-                .into_iter()
-                .for_each(|millis| note(histogram, millis));
+            if let Some(millis) = millis {
+                note(histogram, millis);
+            }
         }
-        record.gaps_ms.iter().for_each(|&gap| note(itl, gap.into()));
+        for &gap in &record.gaps_ms {
+            note(itl, gap.into());
+        }
     }
 
     /// Since the start, with the last minute under `recent` and the last five under `history`.
@@ -109,11 +111,9 @@ impl Stats {
         all.add(&self.current.times);
         for period in self.recent.iter().flatten() {
             recent.times.add(&period.times);
-            recent
-                .outcomes
-                .iter_mut()
-                .zip(period.outcomes)
-                .for_each(|(sum, count)| *sum += count);
+            for (sum, count) in recent.outcomes.iter_mut().zip(period.outcomes) {
+                *sum += count;
+            }
         }
         let mut all = all.to_json();
         all["recent"] = recent.times.to_json();
@@ -147,9 +147,9 @@ impl Stats {
                     .as_ref()
                     .map_or((0, None), |period| (period.output_tokens, median(period))),
             );
-            ended
-                .iter()
-                .for_each(|period| self.earlier.add(&period.times));
+            if let Some(period) = &ended {
+                self.earlier.add(&period.times);
+            }
             self.recent.push_back(ended);
             self.history
                 .drain(..self.history.len().saturating_sub(HISTORY_PERIODS));

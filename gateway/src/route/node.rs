@@ -126,9 +126,10 @@ impl Node {
         }
         let overloaded =
             |cause: String| ApiError::new(429, "overloaded", format!("it is overloaded: {cause}"));
-        let (limit, patience) = match admitted {
-            true => (usize::MAX, Duration::MAX),
-            false => (config.limits.queue, config.timeouts.queue),
+        let (limit, patience) = if admitted {
+            (usize::MAX, Duration::MAX)
+        } else {
+            (config.limits.queue, config.timeouts.queue)
         };
         let _place = self
             .queued

@@ -23,7 +23,7 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
         };
         match checked {
             Ok(identity) if node.health.check_passed() => {
-                announce(&metrics, node.name(), &identity)
+                announce(&metrics, node.name(), &identity);
             }
             Ok(_) => {}
             Err(error) if error.kind == ErrorKind::Local => {}

@@ -95,7 +95,7 @@ impl Sending<'_> {
             match result {
                 // The refusal was of our own making, so its time is not the engine's.
                 Err(error) if served.omits_after(&error, omitted, is_added) => {
-                    *reader = self.reader(Instant::now())
+                    *reader = self.reader(Instant::now());
                 }
                 result => return result,
             }

@@ -44,7 +44,7 @@ pub(super) async fn run(
                     tracing::warn!(
                         backend = record.backend,
                         "a warm-up request failed: {error}"
-                    )
+                    );
                 }),
                 None => kept.lock().extend(record.e2e_ms),
             }

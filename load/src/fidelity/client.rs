@@ -74,7 +74,7 @@ impl GreedyClient {
                     return Ok(Continuation::read(&reply));
                 }
                 Err(error) if is_refusal(&error) && attempt + 1 < TOP_LOGPROBS.len() => {
-                    attempt += 1
+                    attempt += 1;
                 }
                 Err(error) => return Err(error),
             }

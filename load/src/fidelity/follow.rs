@@ -45,11 +45,9 @@ pub(super) async fn follow(
 
     followed.choices.resize(reference.choices.len(), None);
     if !shares_ids {
-        followed
-            .choices
-            .iter_mut()
-            .flatten()
-            .for_each(|choice| choice.top_ids.clear());
+        for choice in followed.choices.iter_mut().flatten() {
+            choice.top_ids.clear();
+        }
     }
     Ok(followed)
 }

@@ -48,17 +48,19 @@ impl<C: Compute> Layer<C> {
         Ok(Self {
             attention_norm: vector(Role::AttentionNorm)?,
             query_key_value: linear(&[Role::Query, Role::Key, Role::Value])?,
-            head_norms: match checkpoint.has(Role::QueryNorm.of(layer)) {
-                true => Some([vector(Role::QueryNorm)?, vector(Role::KeyNorm)?]),
-                false => None,
+            head_norms: if checkpoint.has(Role::QueryNorm.of(layer)) {
+                Some([vector(Role::QueryNorm)?, vector(Role::KeyNorm)?])
+            } else {
+                None
             },
             cache: on.cache(&checkpoint.shape, blocks)?,
             attention_out: linear(&[Role::AttentionOut])?,
             mlp_norm: vector(Role::MlpNorm)?,
             mlp: Mlp::load(on, checkpoint, layer)?,
-            post_norms: match checkpoint.shape.layers[layer].has_post_norms {
-                true => Some([vector(Role::PostAttentionNorm)?, vector(Role::PostMlpNorm)?]),
-                false => None,
+            post_norms: if checkpoint.shape.layers[layer].has_post_norms {
+                Some([vector(Role::PostAttentionNorm)?, vector(Role::PostMlpNorm)?])
+            } else {
+                None
             },
             shape: checkpoint.shape.layers[layer],
         })

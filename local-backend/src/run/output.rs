@@ -72,9 +72,10 @@ impl Output {
 
     pub(crate) fn push(&mut self, token: u32, scores: Option<Scores>) -> Result<Step, ApiError> {
         self.count += 1;
-        let mut finish_reason = match self.rules.tokens.contains(&token) {
-            true => Some("stop"),
-            false => (self.count >= self.max_tokens).then_some("length"),
+        let mut finish_reason = if self.rules.tokens.contains(&token) {
+            Some("stop")
+        } else {
+            (self.count >= self.max_tokens).then_some("length")
         };
         if !self.tokenizer.is_special(token) && finish_reason != Some("stop") {
             self.undecoded.push(token);

@@ -82,9 +82,9 @@ pub(crate) fn start(
                 Err(error) => {
                     tracing::error!("inference failed: {error}");
                     let error = ApiError::new(500, "inference_failed", error.to_string());
-                    planned
-                        .iter_mut()
-                        .for_each(|sequence| sequence.state.send(Err(error.clone())));
+                    for sequence in &mut planned {
+                        sequence.state.send(Err(error.clone()));
+                    }
                 }
             }
         }

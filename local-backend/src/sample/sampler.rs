@@ -80,32 +80,29 @@ impl Sampler {
             chance: self.rng.random(),
         };
         if let Some(penalty) = settings.presence_penalty.filter(|&penalty| penalty != 0.0) {
-            output
-                .iter()
-                .for_each(|&token| next.adjust(token).change = -penalty);
+            for &token in output {
+                next.adjust(token).change = -penalty;
+            }
         }
         if let Some(penalty) = settings.frequency_penalty.filter(|&penalty| penalty != 0.0) {
-            output
-                .iter()
-                .for_each(|&token| next.adjust(token).change -= penalty);
+            for &token in output {
+                next.adjust(token).change -= penalty;
+            }
         }
         if let Some(penalty) = settings
             .repetition_penalty
             .filter(|&penalty| penalty != 1.0)
         {
-            prompt
-                .iter()
-                .chain(output)
-                .for_each(|&token| next.adjust(token).penalty = penalty);
+            for &token in prompt.iter().chain(output) {
+                next.adjust(token).penalty = penalty;
+            }
         }
-        settings
-            .logit_bias
-            .iter()
-            .flatten()
-            .for_each(|(&token, bias)| next.adjust(token).change += bias);
-        banned
-            .iter()
-            .for_each(|&token| next.adjust(token).change = f32::NEG_INFINITY);
+        for (&token, bias) in settings.logit_bias.iter().flatten() {
+            next.adjust(token).change += bias;
+        }
+        for &token in banned {
+            next.adjust(token).change = f32::NEG_INFINITY;
+        }
         next
     }
 }
@@ -136,14 +133,13 @@ impl SamplingParams {
         if self.is_greedy() {
             return weights.iter().position(|&logit| logit == peak).unwrap_or(0) as u32;
         }
-        weights
-            .iter_mut()
-            .for_each(|logit| *logit = ((*logit - peak) / self.temperature).exp());
+        for logit in &mut weights {
+            *logit = ((*logit - peak) / self.temperature).exp();
+        }
         let floor = self.floor(&weights).max(self.min_p);
-        weights
-            .iter_mut()
-            .filter(|weight| **weight < floor)
-            .for_each(|weight| *weight = 0.0);
+        for weight in weights.iter_mut().filter(|weight| **weight < floor) {
+            *weight = 0.0;
+        }
         land(&weights, self.chance).0 as u32
     }
 

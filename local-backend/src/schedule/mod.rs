@@ -123,9 +123,9 @@ impl<J> Scheduler<J> {
     fn even_out(&mut self) -> Option<()> {
         let mut counts = HashMap::<u64, usize>::new();
         self.waiting.front()?;
-        self.running
-            .iter()
-            .for_each(|sequence| *counts.entry(sequence.request).or_default() += 1);
+        for sequence in &self.running {
+            *counts.entry(sequence.request).or_default() += 1;
+        }
         let count = |sequence: &Sequence<J>| counts.get(&sequence.request).copied().unwrap_or(0);
         let (neediest, fewest) = self
             .waiting

@@ -83,9 +83,9 @@ impl<J> Sequence<J> {
         let already_full = self.computed / BLOCK_TOKENS;
         self.computed += std::mem::take(&mut self.scheduled);
         for index in already_full..self.prefixes(self.computed).len() {
-            self.table
-                .as_ref()
-                .inspect(|table| table.publish(index, self.prefixes[index]));
+            if let Some(table) = self.table.as_ref() {
+                table.publish(index, self.prefixes[index]);
+            }
         }
     }
 }

@@ -144,10 +144,9 @@ fn a_request_with_many_choices_makes_way_for_another() {
         prefill: 64,
     });
     scheduler.add((0..50).map(|_| Sequence::new("many", vec![1], None)));
-    scheduler
-        .plan()
-        .into_iter()
-        .for_each(|sequence| sequence.tokens.push(1));
+    for sequence in scheduler.plan() {
+        sequence.tokens.push(1);
+    }
     scheduler.finish_pass();
     scheduler.add([Sequence::new("one", vec![1], None)]);
     assert_eq!(

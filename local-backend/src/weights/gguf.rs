@@ -235,10 +235,12 @@ impl Gguf {
             }
             .to_floats()
         });
-        frequencies
+        for (frequency, divisor) in frequencies
             .iter_mut()
             .zip(divisors.map_err(|error| error.to_string())?)
-            .for_each(|(frequency, divisor)| *frequency /= divisor);
+        {
+            *frequency /= divisor;
+        }
         Ok(())
     }
 

@@ -44,11 +44,10 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// `place` is a hub id, a folder or a GGUF.
     pub(crate) async fn open(place: &str) -> Result<Self, SetupError> {
-        let checkpoint = match Path::new(place).is_file() {
-            true => {
-                gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))?
-            }
-            false => safetensors::open(place).await?,
+        let checkpoint = if Path::new(place).is_file() {
+            gguf::open(Path::new(place)).map_err(|problem| SetupError::new(place, problem))?
+        } else {
+            safetensors::open(place).await?
         };
         let layers = checkpoint.shape.layers.len();
         if checkpoint.has(Role::Query.of(layers)) {

@@ -154,9 +154,9 @@ impl Part {
                 .next()
                 .and_then(|hole| Stencil::cut(&event, hole));
         }
-        self.stencil
-            .iter()
-            .for_each(|stencil| stencil.fill(text, out));
+        if let Some(stencil) = &self.stencil {
+            stencil.fill(text, out);
+        }
         Ok(())
     }
 

@@ -26,7 +26,7 @@ pub(super) fn rewrite(body: &mut Object) {
     for (ours, theirs) in OPTIONS {
         match body.take(ours) {
             Some(stop) if ours == "stop" && stop.starts_with('"') => {
-                options.set_raw(theirs, format!("[{stop}]"))
+                options.set_raw(theirs, format!("[{stop}]"));
             }
             Some(value) => options.set_raw(theirs, value),
             None => {}
@@ -42,7 +42,7 @@ pub(super) fn rewrite(body: &mut Object) {
     match body.get::<Value>("response_format") {
         Some(format) if format["type"] == "json_object" => body.set("format", "json"),
         Some(format) if format["type"] == "json_schema" => {
-            body.set("format", &format["json_schema"]["schema"])
+            body.set("format", &format["json_schema"]["schema"]);
         }
         _ => {}
     }

@@ -112,6 +112,8 @@ impl Stopwatch {
         times.sort();
         self.last_token[0] = None;
         self.decoding_ms = 0.0;
-        times.into_iter().for_each(|at| self.token(0, at));
+        for at in times {
+            self.token(0, at);
+        }
     }
 }

@@ -259,7 +259,7 @@ impl Tracker {
         match event.get::<&str>("type").unwrap_or_default() {
             "error" | "response.failed" => return Err(ApiError::from_engine(200, data.as_bytes())),
             "response.completed" | "response.incomplete" | "message_stop" => {
-                self.choices[0].finished = true
+                self.choices[0].finished = true;
             }
             kind if kind == "content_block_delta" || kind.ends_with(".delta") => {
                 let inner: Object = event.get("delta").unwrap_or_default();
@@ -318,12 +318,15 @@ fn parse(text: &str) -> Result<Object<'_>, ApiError> {
 }
 
 fn checked(parsed: serde_json::Result<Object>) -> Result<Object, ApiError> {
-    let body = parsed.map_err(|error| match error.is_eof() {
-        true => ApiError::truncated("the reply broke off in the middle of its JSON"),
-        false => ApiError::bad_reply(format!(
-            "the reply is not a JSON object (at column {})",
-            error.column()
-        )),
+    let body = parsed.map_err(|error| {
+        if error.is_eof() {
+            ApiError::truncated("the reply broke off in the middle of its JSON")
+        } else {
+            ApiError::bad_reply(format!(
+                "the reply is not a JSON object (at column {})",
+                error.column()
+            ))
+        }
     })?;
     if body.is_set("error") || body.raw("object") == Some("\"error\"") {
         return Err(ApiError::from_engine(200, body.to_json().as_bytes()));

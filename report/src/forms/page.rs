@@ -146,9 +146,12 @@ fn describe(run: &Run) -> Value {
         .backends
         .iter()
         .zip(&manifest.backends)
-        .map(|(name, backend)| match manifest.through_gateway {
-            true => ["--gateway".to_owned(), backend.url.clone()],
-            false => ["--backend".to_owned(), format!("{name}={}", backend.url)],
+        .map(|(name, backend)| {
+            if manifest.through_gateway {
+                ["--gateway".to_owned(), backend.url.clone()]
+            } else {
+                ["--backend".to_owned(), format!("{name}={}", backend.url)]
+            }
         });
     let model = manifest
         .profile
@@ -195,7 +198,7 @@ fn markdown_text(text: &str) -> String {
     for character in text.chars() {
         match character {
             '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '#' | '!' | '$' => {
-                escaped.extend(['\\', character])
+                escaped.extend(['\\', character]);
             }
             '@' => escaped.push_str("@\u{2060}"),
             _ if character.is_control() => escaped.push(' '),

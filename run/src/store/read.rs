@@ -190,7 +190,7 @@ pub fn each_line<T: DeserializeOwned + HasFormat>(
                 if line.starts_with('{')
                     && serde_json::from_str::<serde::de::IgnoredAny>(&line).is_err() =>
             {
-                broken.push(index + 1)
+                broken.push(index + 1);
             }
             Err(problem) => return Err(at_line(&problem)),
         }

@@ -351,7 +351,7 @@ fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, 
         match engine.options.context {
             Some(context) if prompt.ids.len() < context => {}
             Some(context) if dialect.is_text_only() && body["truncate"] != false => {
-                prompt.ids.truncate(context / 2)
+                prompt.ids.truncate(context / 2);
             }
             Some(_) => return refuse(400, "the prompt exceeds the context length"),
             None => {}

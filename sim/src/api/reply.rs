@@ -148,7 +148,7 @@ impl Generation {
                 let calls = json!([{"id": "call_1", "type": "function", "function": function}]);
                 choice["message"] = json!({"role": "assistant", "content": null, "reasoning": self.token(index, 0), "tool_calls": calls});
             }
-            self.structured.iter().for_each(|message| choice["message"] = message.clone());
+            if let Some(message) = &self.structured {choice["message"] = message.clone();}
             choice
         });
         let mut reply = self.envelope(choices.collect(), 0);
@@ -346,9 +346,9 @@ impl Generation {
 
     fn envelope(&self, mut choices: Vec<Value>, position: usize) -> Value {
         if self.dialect == Dialect::AiToolkit {
-            choices
-                .iter_mut()
-                .for_each(|choice| choice["index"] = position.into());
+            for choice in &mut choices {
+                choice["index"] = position.into();
+            }
             return json!({"id": format!("chat.id.{position}"), "created": 1, "choices": choices, "usage": null});
         }
         let object = match (self.api, self.stream) {

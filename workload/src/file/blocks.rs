@@ -28,7 +28,9 @@ pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32
         },
         Ok,
     )?;
-    open.iter_mut().for_each(|sizes| sizes.block_tokens = size);
+    for sizes in &mut open {
+        sizes.block_tokens = size;
+    }
     Ok(Some(size))
 }
 

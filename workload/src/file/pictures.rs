@@ -37,7 +37,7 @@ impl Pictures {
                 {
                     "" => {}
                     data if let Some(kind) = media_type_of_base64(data) => {
-                        urls.push(format!("data:{kind};base64,{data}"))
+                        urls.push(format!("data:{kind};base64,{data}"));
                     }
                     url => urls.push(self.check(url).map(|()| url.to_owned())?),
                 }

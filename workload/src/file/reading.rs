@@ -197,7 +197,7 @@ fn spread(mut values: Vec<u32>) -> Option<String> {
 fn shorten(value: &mut Value) {
     match value {
         Value::String(text) if text.chars().nth(SHORT_CHARACTERS).is_some() => {
-            *text = format!("{text:.SHORT_CHARACTERS$}…")
+            *text = format!("{text:.SHORT_CHARACTERS$}…");
         }
         Value::Array(items) => {
             if items.len() > 8 {

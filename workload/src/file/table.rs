@@ -159,7 +159,7 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
         match groups[..] {
             [_, "000"] if cell.contains('.') => return None,
             [_, .., zeros] if zeros.len() != 3 && zeros.bytes().all(|digit| digit == b'0') => {
-                _ = groups.pop()
+                _ = groups.pop();
             }
             _ => {}
         }

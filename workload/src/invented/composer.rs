@@ -128,10 +128,9 @@ impl Composer {
                     &pictures,
                 );
                 // A shared prefix must come first to be one.
-                content
-                    .as_array_mut()
-                    .into_iter()
-                    .for_each(|parts| parts.rotate_right(usize::from(shared > 0)));
+                if let Some(parts) = content.as_array_mut() {
+                    parts.rotate_right(usize::from(shared > 0));
+                }
                 messages[0]["content"] = content;
                 // Only an engine knows how many tokens it makes of a picture.
                 turn.fields = fields([("messages", messages)]);

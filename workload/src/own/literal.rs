@@ -194,14 +194,13 @@ impl Script {
                 {
                     let stated = (output.is_some() || delay.is_some())
                         .then(|| format!("{output:?}{delay:?}"));
-                    reply
-                        .iter()
-                        .chain([question])
-                        .chain(images)
-                        .chain(&stated)
-                        .for_each(|text| visit(text));
+                    for text in reply.iter().chain([question]).chain(images).chain(&stated) {
+                        visit(text);
+                    }
                 }
-                system.iter().for_each(|text| visit(text));
+                if let Some(text) = system {
+                    visit(text);
+                }
             }
         }
     }
@@ -315,7 +314,9 @@ impl Literal {
         prefix_seed: Option<Seed>,
     ) -> (Endpoint, Fields) {
         let (endpoint, mut body) = self.as_written(turn, spec);
-        prefix_seed.inspect(|&round| round_prefix::put_before(endpoint, &mut body, round));
+        if let Some(round) = prefix_seed {
+            round_prefix::put_before(endpoint, &mut body, round);
+        }
         (endpoint, body)
     }
 

@@ -105,10 +105,9 @@ fn settle_cache_use(
         literals.iter().map(|literal| literal.script.leading_text()),
         is_thorough,
     );
-    literals
-        .iter_mut()
-        .zip(overlaps)
-        .for_each(|(literal, overlap)| literal.overlap = overlap);
+    for (literal, overlap) in literals.iter_mut().zip(overlaps) {
+        literal.overlap = overlap;
+    }
     let shares = literals
         .iter()
         .any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);

@@ -111,9 +111,9 @@ impl FeatureChecks<'_> {
     pub(super) async fn replies(&mut self) {
         let ask = |extra: &[(&str, Value)]| {
             let mut body = json!({"prompt": TEXT, "max_tokens": 1, "temperature": 0});
-            extra
-                .iter()
-                .for_each(|(key, value)| body[key] = value.clone());
+            for (key, value) in extra {
+                body[key] = value.clone();
+            }
             body
         };
         let echo = ("echo", json!(true));

@@ -79,7 +79,7 @@ impl Style<'_> {
             }
             ValueKind::String => self.write_text(value.as_str().unwrap_or_default(), out),
             ValueKind::Number if !value.is_integer() => {
-                *out += &float(f64::try_from(value.clone()).unwrap_or_default())
+                *out += &float(f64::try_from(value.clone()).unwrap_or_default());
             }
             kind @ (ValueKind::Map | ValueKind::Seq | ValueKind::Iterable) => {
                 let is_map = kind == ValueKind::Map;
@@ -124,12 +124,13 @@ impl Style<'_> {
             ]);
         }
         for character in json.chars() {
-            match character.is_ascii() || !self.is_ascii {
-                true => out.push(character),
-                false => character
+            if character.is_ascii() || !self.is_ascii {
+                out.push(character);
+            } else {
+                character
                     .encode_utf16(&mut [0; 2])
                     .iter()
-                    .for_each(|unit| _ = write!(out, "\\u{unit:04x}")),
+                    .for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
             }
         }
     }

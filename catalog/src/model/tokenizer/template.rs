@@ -120,9 +120,9 @@ impl ChatTemplate {
         let rendered = template.render(&context).or_else(|_| {
             // Clients send no content with a tool call, which many templates cannot take.
             let messages = context["messages"].as_array_mut().into_iter().flatten();
-            messages
-                .filter(|message| message["content"].is_null())
-                .for_each(|message| message["content"] = "".into());
+            for message in messages.filter(|message| message["content"].is_null()) {
+                message["content"] = "".into();
+            }
             template.render(&context)
         });
         rendered.map_err(|error| refused(&error))

@@ -70,7 +70,7 @@ impl<E: Element> Pages<E> {
                 places,
                 output,
                 units,
-            })
+            });
         });
         values
     }

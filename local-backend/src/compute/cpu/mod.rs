@@ -114,9 +114,10 @@ impl Compute for Cpu {
     }
 
     fn cache(&self, shape: &Shape, blocks: usize) -> Result<Cache> {
-        Ok(match self.caches_f32 {
-            true => Cache::F32(Pages::new(shape, blocks)),
-            false => Cache::F16(Pages::new(shape, blocks)),
+        Ok(if self.caches_f32 {
+            Cache::F32(Pages::new(shape, blocks))
+        } else {
+            Cache::F16(Pages::new(shape, blocks))
         })
     }
 
@@ -190,7 +191,7 @@ impl Compute for Cpu {
             0
         };
         share(loads.len(), cost, |range| {
-            range.for_each(|at| _ = outputs[at].set(run(&loads[at])))
+            range.for_each(|at| _ = outputs[at].set(run(&loads[at])));
         });
         let mut values = vec![0.0; like.values.len()];
         for (load, output) in loads
@@ -221,7 +222,7 @@ impl Compute for Cpu {
             values
                 .iter_mut()
                 .zip(other.row(row % other.count()))
-                .for_each(|(value, other)| *value += other)
+                .for_each(|(value, other)| *value += other);
         });
         Ok(rows)
     }
@@ -229,7 +230,7 @@ impl Compute for Cpu {
     fn normalize(&self, rows: &Rows, weights: &Rows, epsilon: f32) -> Result<Rows> {
         let mut values = rows.values.clone();
         each_row(&mut values, rows.width, |_, row| {
-            math::rms_norm(row, &weights.values, epsilon)
+            math::rms_norm(row, &weights.values, epsilon);
         });
         Ok(Rows {
             values,
@@ -280,7 +281,7 @@ impl Compute for Cpu {
                 input: rows.row(row),
                 output,
                 activation,
-            })
+            });
         });
         Ok(Rows { values, width })
     }

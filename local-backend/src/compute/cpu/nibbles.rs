@@ -111,7 +111,7 @@ pub(super) fn quantize<const N: usize>(
             input: &input[token * width..],
             output,
             zero,
-        })
+        });
     });
     output.into()
 }

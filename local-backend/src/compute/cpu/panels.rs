@@ -137,7 +137,7 @@ impl<B: Block> super::Matrix for Panels<B> {
                 input,
                 output,
                 panels,
-            })
+            });
         });
         // SAFETY: the panels cover every row, and each has been written for every token.
         unsafe { values.set_len(length) };

@@ -27,7 +27,7 @@ struct Task<'a> {
 }
 
 /// The task under way, or null. A helper counts as a visitor before it looks.
-static JOB: AtomicPtr<Task> = AtomicPtr::new(std::ptr::null_mut());
+static TASK: AtomicPtr<Task> = AtomicPtr::new(std::ptr::null_mut());
 static VISITORS: AtomicUsize = AtomicUsize::new(0);
 static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
 /// Locked by the thread whose task it is. Engines in one process take turns at it, so each gets all the cores.
@@ -53,11 +53,11 @@ pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync
         count,
         taken: AtomicUsize::new(0),
     };
-    JOB.store(std::ptr::from_ref(&task).cast_mut().cast(), SeqCst);
+    TASK.store(std::ptr::from_ref(&task).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
     helpers.iter().for_each(Thread::unpark);
     task.work();
-    JOB.store(std::ptr::null_mut(), SeqCst);
+    TASK.store(std::ptr::null_mut(), SeqCst);
     while VISITORS.load(SeqCst) > 0 {
         thread::yield_now();
     }
@@ -74,8 +74,9 @@ impl Task<'_> {
             })
         };
         let working = || {
-            std::iter::from_fn(|| take().ok())
-                .for_each(|start| (self.run)(start..end_of_piece(start)))
+            for start in std::iter::from_fn(|| take().ok()) {
+                (self.run)(start..end_of_piece(start));
+            }
         };
         IS_IN_A_JOB.set(true);
         // Unwinding would free the task under the other threads.
@@ -91,15 +92,17 @@ fn help() {
         let idle_since = Instant::now();
         while JOBS_POSTED.load(SeqCst) == seen {
             if idle_since.elapsed() < SPIN_FOR {
-                thread::yield_now()
+                thread::yield_now();
             } else {
-                thread::park()
+                thread::park();
             }
         }
         seen = JOBS_POSTED.load(SeqCst);
         VISITORS.fetch_add(1, SeqCst);
         // SAFETY: `share` withdraws its task, and then keeps it alive until there are no visitors.
-        unsafe { JOB.load(SeqCst).as_ref() }.inspect(|task| task.work());
+        if let Some(task) = unsafe { TASK.load(SeqCst).as_ref() } {
+            task.work();
+        }
         VISITORS.fetch_sub(1, SeqCst);
     }
 }
@@ -114,7 +117,9 @@ pub(super) fn each_row<T: Send>(
     let output = Disjoint::new(values);
     share(rows, cost, |rows| {
         // SAFETY: each row is in one range only.
-        rows.for_each(|row| task(row, unsafe { output.part(row * width..(row + 1) * width) }))
+        for row in rows {
+            task(row, unsafe { output.part(row * width..(row + 1) * width) });
+        }
     });
 }
 

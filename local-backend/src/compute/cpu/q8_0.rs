@@ -52,7 +52,7 @@ impl Block for Q8_0 {
             dispatch(Quantize {
                 input: &input[token * blocks_per_token..],
                 output,
-            })
+            });
         });
         output.into()
     }

@@ -85,7 +85,7 @@ pub(super) fn dispatch(kernel: impl Kernel) {
         // SAFETY: the processor has the instructions.
         return unsafe { run(kernel) };
     }
-    kernel.run::<Portable>()
+    kernel.run::<Portable>();
 }
 
 /// Runs a kernel in each way that this processor can, and gives each result with the way's name.
@@ -104,7 +104,7 @@ pub(super) fn in_every_way<T, K: Kernel>(run: impl Fn(&dyn Fn(K)) -> T) -> Vec<(
                 _ = writeln!(
                     std::io::stderr(),
                     "SKIPPED: this processor has no {name}, so that is not tested"
-                )
+                );
             }
         }
     }
@@ -213,9 +213,10 @@ impl Lanes for Portable {
     fn mul_add(self, factor: Self, sum: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
         Self(std::array::from_fn(|lane| {
-            match cfg!(target_arch = "aarch64") {
-                true => self.0[lane].mul_add(factor.0[lane], sum.0[lane]),
-                false => self.0[lane] * factor.0[lane] + sum.0[lane],
+            if cfg!(target_arch = "aarch64") {
+                self.0[lane].mul_add(factor.0[lane], sum.0[lane])
+            } else {
+                self.0[lane] * factor.0[lane] + sum.0[lane]
             }
         }))
     }
@@ -271,8 +272,8 @@ mod tests {
             run(Probe(found.clone()));
             found.get()
         };
-        in_every_way(probe)
-            .into_iter()
-            .for_each(|(way, found)| assert_eq!(found, expected, "{way}"));
+        for (way, found) in in_every_way(probe) {
+            assert_eq!(found, expected, "{way}");
+        }
     }
 }

@@ -28,17 +28,17 @@ pub(super) fn ways<K: Kernel>() -> [Way<K>; 3] {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2(kernel: impl Kernel) {
-    kernel.run::<Avx2>()
+    kernel.run::<Avx2>();
 }
 
 #[target_feature(enable = "avx512bw")]
 fn with_avx512(kernel: impl Kernel) {
-    kernel.run::<Avx512<false>>()
+    kernel.run::<Avx512<false>>();
 }
 
 #[target_feature(enable = "avx512bw,avx512vnni")]
 fn with_vnni(kernel: impl Kernel) {
-    kernel.run::<Avx512<true>>()
+    kernel.run::<Avx512<true>>();
 }
 
 #[derive(Clone, Copy)]
@@ -153,10 +153,7 @@ impl<const VNNI: bool> Lanes for Avx512<VNNI> {
         fn add_byte_products(sums: __m512i, weights: __m512i, inputs: [i8; 4]) -> __m512i {
             let inputs = _mm512_set1_epi32(bytemuck::cast(inputs));
             let ones = _mm512_set1_epi16(1);
-            match VNNI {
-                true => _mm512_dpbusd_epi32(sums, weights, inputs),
-                false => _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, inputs), ones)),
-            }
+            if VNNI { _mm512_dpbusd_epi32(sums, weights, inputs) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, inputs), ones)) }
         }
         fn from_i8(values: &[i8; LANES]) -> Self {
             Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast()))))
@@ -177,10 +174,7 @@ impl<const VNNI: bool> Lanes for Avx512<VNNI> {
         fn add_products(sums: __m512i, weights: &[[i8; 2]; LANES], inputs: [i16; 2]) -> __m512i {
             let weights = _mm512_cvtepi8_epi16(_mm256_loadu_si256(weights.as_ptr().cast()));
             let inputs = _mm512_set1_epi32(bytemuck::cast(inputs));
-            match VNNI {
-                true => _mm512_dpwssd_epi32(sums, weights, inputs),
-                false => _mm512_add_epi32(sums, _mm512_madd_epi16(weights, inputs)),
-            }
+            if VNNI { _mm512_dpwssd_epi32(sums, weights, inputs) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(weights, inputs)) }
         }
         fn from_products(sums: __m512i) -> Self { Self(_mm512_cvtepi32_ps(sums)) }
         fn prefetch(address: *const u8) { _mm_prefetch(address.cast(), _MM_HINT_T0) }

@@ -64,10 +64,8 @@ async fn ids_that_change_as_text_are_told_of_or_refused() {
             ),
         );
         let exact = gateway.post(COMPLETIONS, json!({"prompt": [2, 0]})).await;
-        assert_eq!(
-            (exact.status, exact.header("x-paceline-prompt-drift")),
-            (200, None)
-        );
+        assert_eq!(exact.status, 200);
+        assert_eq!(exact.header("x-paceline-prompt-drift"), None);
         let drifting = gateway
             .post(COMPLETIONS, json!({"prompt": [1, 0, 1]}))
             .await;
@@ -97,13 +95,8 @@ async fn embeddings_take_token_arrays_on_any_backend() {
             column(items(&reply["data"]), "embedding"),
             json!([[3.0, 5.0], [1.0, 9.0]])
         );
-        assert_eq!(
-            (
-                &reply["model"],
-                &gateway.records(1).await[0]["prompt_tokens"]
-            ),
-            (&json!("mine"), &json!(4))
-        );
+        assert_eq!(reply["model"], "mine");
+        assert_eq!(gateway.records(1).await[0]["prompt_tokens"], 4);
     }
 }
 
@@ -121,12 +114,12 @@ async fn a_stream_that_fails_ends_in_an_error_event_and_is_recorded() {
     ] {
         let reply = Reply::read(gateway.open_stream(&format!("!{fault}"), 9).await).await;
         let chunks = reply.chunks();
+        assert!(chunks.len() == 3, "{chunks:?}");
         assert!(
-            chunks.len() == 3
-                && chunks[2]["error"]["message"]
-                    .as_str()
-                    .unwrap()
-                    .contains("backend `a`"),
+            chunks[2]["error"]["message"]
+                .as_str()
+                .unwrap()
+                .contains("backend `a`"),
             "{chunks:?}"
         );
         let is_ours = |record: &Value| record["id"].as_str() == reply.header("x-request-id");
@@ -191,12 +184,10 @@ async fn whatever_form_the_engine_answers_in_the_client_gets_the_one_it_asked_fo
             .iter()
             .filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str())
             .collect();
+        assert_eq!(streamed.split_whitespace().count(), 4, "{fault}");
         assert_eq!(
-            (
-                streamed.split_whitespace().count(),
-                &whole["choices"][0]["message"]["content"]
-            ),
-            (4, &json!(streamed)),
+            whole["choices"][0]["message"]["content"],
+            json!(streamed),
             "{fault}"
         );
     }
@@ -267,18 +258,14 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
     ]
     .map(|key| record[key].as_u64());
     assert_eq!(counts, [1, 2, 2, 0, 6, 6].map(Some));
+    assert_eq!(items(&record["gaps_ms"]).len(), 5);
     assert_eq!(
-        (
-            items(&record["gaps_ms"]).len(),
-            record["started_at"].as_str().unwrap().len()
-        ),
-        (5, "2026-01-01T00:00:00.000000Z".len())
+        record["started_at"].as_str().unwrap().len(),
+        "2026-01-01T00:00:00.000000Z".len()
     );
     let ttft = record["ttft_ms"].as_f64().unwrap();
-    assert!(
-        ttft >= 50.0 && record["e2e_ms"].as_f64() >= Some(100.0),
-        "{record}"
-    );
+    assert!(ttft >= 50.0, "{record}");
+    assert!(record["e2e_ms"].as_f64() >= Some(100.0), "{record}");
 
     let labels = ["backend=\"a\"", "model=\"sim\""];
     assert!(
@@ -323,10 +310,8 @@ async fn a_model_is_found_by_name_alias_or_default() {
         let reply = plain
             .post(COMPLETIONS, json!({"model": model, "prompt": "a"}))
             .await;
-        assert_eq!(
-            (reply.backend(), &reply.json()["model"]),
-            (expected, &json!(model))
-        );
+        assert_eq!(reply.backend(), expected);
+        assert_eq!(reply.json()["model"], json!(model));
     }
     assert_eq!(y.last_body().await["options"]["top_k"], 7);
     plain

@@ -59,7 +59,8 @@ fn unequal_work_is_named_and_gets_no_verdict() {
 #[test]
 fn few_samples_and_a_late_client_are_told_of() {
     let (kinds, verdict) = audit("", "--requests 3");
-    assert!(kinds == json!(["few-samples"]) && verdict != "not-comparable");
+    assert!(kinds == json!(["few-samples"]));
+    assert!(verdict != "not-comparable");
     assert_eq!(
         audit("", "--rate 100000 --concurrency 2 --requests 60").0[0],
         "client-lag"
@@ -81,13 +82,8 @@ fn an_engine_that_answers_nothing_fails_the_job_and_does_not_look_fast() {
             .contains("backend `b` answered nothing")
     );
     let summary = place.json("out/summary.json");
-    assert_eq!(
-        (
-            &summary["results"][1]["failures"],
-            &summary["results"][1]["e2e_ms"]["p50"]
-        ),
-        (&json!({"engine_500": 12}), &Value::Null)
-    );
+    assert_eq!(summary["results"][1]["failures"], json!({"engine_500": 12}));
+    assert_eq!(summary["results"][1]["e2e_ms"]["p50"], Value::Null);
     assert_eq!(
         column(items(&summary["comparisons"]), "verdict"),
         json!(vec!["not-comparable"; 4])

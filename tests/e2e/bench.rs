@@ -30,24 +30,16 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
     ] {
         let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
         let results = items(&summary["results"]);
-        assert_eq!(
-            (
-                column(results, "backend"),
-                column(results, "exact"),
-                &summary["seed"]
-            ),
-            (json!(["z", "a"]), json!([16, 16]), &json!(7))
-        );
+        assert_eq!(column(results, "backend"), json!(["z", "a"]));
+        assert_eq!(column(results, "exact"), json!([16, 16]));
+        assert_eq!(summary["seed"], 7);
         // The bounds above are loose because tests share the machine; `docs/performance.md` has the real accuracy.
-        assert!(
-            (50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"]))
-                && (5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"]))
-        );
+        assert!((50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"])));
+        assert!((5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"])));
         let ttft = &summary["comparisons"][0];
-        assert_eq!(
-            (&ttft["metric"], &ttft["baseline"], &ttft["verdict"]),
-            (&json!("ttft_p50"), &json!("z"), &json!("worse"))
-        );
+        assert_eq!(ttft["metric"], "ttft_p50");
+        assert_eq!(ttft["baseline"], "z");
+        assert_eq!(ttft["verdict"], "worse");
         // The simulator's output is a hash of its prompt's ids: so the text backend got the same tokens.
         assert_eq!(summary["agreement"][0]["identical"], 16);
 
@@ -69,13 +61,8 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             .await,
         sent as f64
     );
-    assert_eq!(
-        (
-            &fast.last_body().await["temperature"],
-            &slow.last_body().await["top_k"]
-        ),
-        (&json!(0), &json!(0))
-    );
+    assert_eq!(fast.last_body().await["temperature"], 0);
+    assert_eq!(slow.last_body().await["top_k"], 0);
 }
 
 #[tokio::test]
@@ -99,13 +86,8 @@ async fn conversations_are_exact_after_the_template_and_the_same_everywhere() {
     );
     assert!(number(&summary["results"][0]["cached_tokens"]) > 0.0);
     assert_eq!(summary["agreement"][0]["identical"], 18);
-    assert_eq!(
-        (
-            items(&a.last_body().await["messages"]).len(),
-            &b.last_body().await["user"]
-        ),
-        (5, &json!("me"))
-    );
+    assert_eq!(items(&a.last_body().await["messages"]).len(), 5);
+    assert_eq!(b.last_body().await["user"], "me");
 }
 
 #[test]
@@ -162,15 +144,10 @@ fn a_stall_shows_in_p99_while_the_schedule_is_kept() {
     );
     let result = &summary["results"][0];
     assert_eq!(result["requests"], 200);
-    assert!(
-        number(&result["ttft_ms"]["p99"]) > 1800.0 && number(&result["ttft_ms"]["p50"]) < 500.0,
-        "{result}"
-    );
-    assert!(
-        number(&result["lag_ms"]["max"]) < 1000.0
-            && number(&result["engine"]["running_max"]) > 30.0,
-        "{result}"
-    );
+    assert!(number(&result["ttft_ms"]["p99"]) > 1800.0, "{result}");
+    assert!(number(&result["ttft_ms"]["p50"]) < 500.0, "{result}");
+    assert!(number(&result["lag_ms"]["max"]) < 1000.0, "{result}");
+    assert!(number(&result["engine"]["running_max"]) > 30.0, "{result}");
 }
 
 #[test]
@@ -198,13 +175,8 @@ fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
             large.url, small.url
         ),
     );
-    assert_eq!(
-        (
-            &summary["skipped_rows"],
-            column(items(&summary["results"]), "exact")
-        ),
-        (&json!(1), json!([4, 4]))
-    );
+    assert_eq!(summary["skipped_rows"], 1);
+    assert_eq!(column(items(&summary["results"]), "exact"), json!([4, 4]));
     let records = of_backend(&place.lines("out/requests.jsonl"), "small");
     assert_eq!(column(&records, "cached_tokens"), json!([0, 512, 0, 512]));
     let micros = |record: &Value| {
@@ -239,12 +211,10 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
     assert_eq!(vllm.state().await["requests"], 0);
     let summary = place.bench("out", &format!("--file prompts.txt --rounds 3 {backends}"));
     assert_eq!(
-        (
-            column(items(&summary["results"]), "cached_tokens"),
-            column(items(&summary["results"]), "exact")
-        ),
-        (json!([0, 0]), json!([3, 3]))
+        column(items(&summary["results"]), "cached_tokens"),
+        json!([0, 0])
     );
+    assert_eq!(column(items(&summary["results"]), "exact"), json!([3, 3]));
     assert_eq!(llama.last_body().await["prompt"], prompt);
     assert_eq!(llama.state().await["headers"]["connection"], "close");
 }
@@ -263,10 +233,8 @@ fn a_share_of_requests_is_cancelled_alike_on_each_backend_and_is_no_failure() {
         column(&of_backend(&records, "a"), "outcome"),
         column(&of_backend(&records, "b"), "outcome")
     );
-    assert!(
-        (5.0..20.0).contains(&number(&summary["results"][0]["cancelled"]))
-            && summary["results"][0]["failed"] == 0
-    );
+    assert!((5.0..20.0).contains(&number(&summary["results"][0]["cancelled"])));
+    assert!(summary["results"][0]["failed"] == 0);
     assert_ne!(summary["comparisons"][0]["verdict"], "not-comparable");
 }
 
@@ -278,14 +246,10 @@ fn the_search_finds_the_rate_that_an_engine_can_keep_up() {
     place.write("p.toml", "rounds = 1\n[workload]\noutput_tokens = 1\n[load]\nrequests = 5\nsearch = { min = 8, max = 80 }\n[slo]\nttft = '300ms'");
     let summary = place.bench("out", &format!("p.toml --backend a={}", engine.url));
     let [rate, failed_at] = ["rate", "failed_at"].map(|key| number(&summary["capacity"][0][key]));
-    assert!(
-        (8.0..=11.0).contains(&rate) && failed_at / rate <= 1.1,
-        "{rate} to {failed_at}"
-    );
-    assert!(
-        summary["results"][0]["slo_attainment"] == 1.0
-            && number(&summary["results"][0]["goodput_per_s"]) > 0.0
-    );
+    assert!((8.0..=11.0).contains(&rate), "{rate} to {failed_at}");
+    assert!(failed_at / rate <= 1.1, "{rate} to {failed_at}");
+    assert!(summary["results"][0]["slo_attainment"] == 1.0);
+    assert!(number(&summary["results"][0]["goodput_per_s"]) > 0.0);
 }
 
 #[test]
@@ -310,12 +274,9 @@ fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
     let place = Place::new();
     let backend = format!("--backend a={}", unused_address());
     let plan = place.run(&format!("bench sweep --dry-run --rounds 2 {backend}"), 0);
-    assert!(
-        plan.contains("256 prompt tokens")
-            && plan.contains("concurrency 32")
-            && plan.contains("768 requests"),
-        "{plan}"
-    );
+    assert!(plan.contains("256 prompt tokens"), "{plan}");
+    assert!(plan.contains("concurrency 32"), "{plan}");
+    assert!(plan.contains("768 requests"), "{plan}");
     for (profile, key) in [
         ("round = 3", "`round`"),
         ("backends = ['b']", "`backends`"),
@@ -335,10 +296,8 @@ fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
         let output = place
             .write("p.toml", profile)
             .run(&format!("bench p.toml {backend}"), 2);
-        assert!(
-            output.contains("p.toml") && output.contains(key),
-            "{output}"
-        );
+        assert!(output.contains("p.toml"), "{output}");
+        assert!(output.contains(key), "{output}");
     }
     assert!(
         place

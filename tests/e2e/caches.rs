@@ -46,19 +46,15 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
             number(&summary["results"][0]["e2e_ms"]["p50"]) < 80.0,
             "uncached, it takes 105 ms"
         );
-        assert!(
-            !warnings(&summary).contains(&"cache-hits") && summary["results"][0]["exact"] == 60,
-            "{summary}"
-        );
+        assert!(!warnings(&summary).contains(&"cache-hits"), "{summary}");
+        assert!(summary["results"][0]["exact"] == 60, "{summary}");
 
         let printed = place.write("off.toml", "[workload]\ncache = false").run(
             &format!("bench off.toml --out off {replay} --rounds 1").replace(" --rounds 3", ""),
             0,
         );
-        assert!(
-            printed.contains("`cache = false`")
-                && place.json("off/summary.json")["results"][0]["cached_tokens"] == 0
-        );
+        assert!(printed.contains("`cache = false`"));
+        assert!(place.json("off/summary.json")["results"][0]["cached_tokens"] == 0);
     }
 }
 
@@ -82,10 +78,8 @@ fn a_conversations_later_turns_are_cached_and_its_first_is_not() {
         column(&place.lines("out/requests.jsonl"), "cached_tokens"),
         json!([0, 64].repeat(6))
     );
-    assert_eq!(
-        (warnings(&summary), &summary["agreement"][0]["identical"]),
-        (vec![], &json!(6))
-    );
+    assert!(warnings(&summary).is_empty());
+    assert_eq!(summary["agreement"][0]["identical"], 6);
 }
 
 #[test]

@@ -105,13 +105,8 @@ impl Subject<'_> {
             "ai-toolkit" => assert_eq!(single.header("x-paceline-template"), Some("added")),
             _ => assert_eq!(prompt_tokens, items(ids).len() as u64),
         }
-        assert_eq!(
-            (
-                &expected["object"],
-                &expected["choices"][0]["finish_reason"]
-            ),
-            (&json!("text_completion"), &json!("length"))
-        );
+        assert_eq!(expected["object"], "text_completion");
+        assert_eq!(expected["choices"][0]["finish_reason"], "length");
         for (prompt, prompts, n) in [
             (ids.clone(), 1, 1),
             (json!([self.text, self.text]), 2, 1),
@@ -165,9 +160,10 @@ impl Subject<'_> {
                     && chunk["object"] == object
                     && chunk["model"] == whole["model"]));
                 if let Some(last) = chunks.pop_if(|_| wants_usage) {
+                    assert_eq!(last["choices"], json!([]));
                     assert_eq!(
-                        (&last["choices"], &last["usage"]["total_tokens"]),
-                        (&json!([]), &whole["usage"]["total_tokens"])
+                        last["usage"]["total_tokens"],
+                        whole["usage"]["total_tokens"]
                     );
                 }
                 assert!(
@@ -278,10 +274,8 @@ impl Subject<'_> {
             && let Some(reply) = self.unless_refused(scored, "prompt logprobs")
         {
             let scores = reply.json()["choices"][0]["logprobs"]["token_logprobs"].take();
-            assert_eq!(
-                (items(&scores).len(), &scores[0]),
-                (items(ids).len() + 1, &Value::Null)
-            );
+            assert_eq!(items(&scores).len(), items(ids).len() + 1);
+            assert_eq!(scores[0], Value::Null);
         }
     }
 
@@ -303,10 +297,8 @@ impl Subject<'_> {
             else {
                 continue;
             };
-            assert!(
-                reply.text.contains(last_event) && !reply.text.contains("event: error"),
-                "{reply:?}"
-            );
+            assert!(reply.text.contains(last_event), "{reply:?}");
+            assert!(!reply.text.contains("event: error"), "{reply:?}");
             let is_ours =
                 |record: &&Value| record["request_id"].as_str() == reply.header("x-request-id");
             let record = eventually("it is logged", async || {
@@ -318,12 +310,9 @@ impl Subject<'_> {
                     .cloned()
             })
             .await;
-            assert!(
-                record["outcome"] == "ok"
-                    && record["ttft_ms"].is_f64()
-                    && record["output_tokens"].as_u64() > Some(0),
-                "{record}"
-            );
+            assert!(record["outcome"] == "ok", "{record}");
+            assert!(record["ttft_ms"].is_f64(), "{record}");
+            assert!(record["output_tokens"].as_u64() > Some(0), "{record}");
         }
     }
 }
@@ -397,12 +386,9 @@ async fn with_the_gateways_template_every_engine_gets_the_same_tokens() {
         json!({"messages": user("hi you"), "max_tokens": 2, "logprobs": true, "top_logprobs": 1});
     for name in &DIALECTS[..6] {
         let reply = gateway.pinned(name, CHAT, body.clone()).await.json();
+        assert_eq!(reply["usage"]["prompt_tokens"], 7, "{name}");
         assert_eq!(
-            (
-                &reply["usage"]["prompt_tokens"],
-                &reply["choices"][0]["message"]["role"]
-            ),
-            (&json!(7), &json!("assistant")),
+            reply["choices"][0]["message"]["role"], "assistant",
             "{name}"
         );
         assert_eq!(
@@ -456,11 +442,8 @@ fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
         ("prompt past the context", "refused"),
         ("the model's chat template", "unmended"),
     ] {
-        assert_eq!(
-            (status(0, feature), status(1, feature)),
-            (json!("works"), json!(expected)),
-            "{feature}"
-        );
+        assert_eq!(status(0, feature), json!("works"), "{feature}");
+        assert_eq!(status(1, feature), json!(expected), "{feature}");
     }
     assert_eq!(
         report["agreement"],

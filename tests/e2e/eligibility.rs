@@ -160,17 +160,16 @@ fn a_tune_whose_candidates_all_miss_the_slo_has_no_winner() {
     );
     let printed =
         unwrapped(&place.run(&format!("tune {SHORT_TUNE} --slo-ttft 300ms --rounds 3"), 1));
-    assert!(
-        printed.contains("No candidate is eligible") && printed.contains("75.0% of requests met"),
-        "{printed}"
-    );
+    assert!(printed.contains("No candidate is eligible"), "{printed}");
+    assert!(printed.contains("75.0% of requests met"), "{printed}");
 
     let tune = tune_of(&place);
     assert_eq!(
         [&tune["outcome"], &tune["winner"]],
         [&json!("none-eligible"), &Value::Null]
     );
-    assert!(!place.path("out/best.toml").exists() && !printed.contains("★ winner"));
+    assert!(!place.path("out/best.toml").exists());
+    assert!(!printed.contains("★ winner"));
 }
 
 #[test]
@@ -193,10 +192,8 @@ fn a_tune_confirms_its_winner_at_one_load_even_if_asked_for_one_round_and_claims
     for rounds in [2, 1, 0] {
         cut_short(&place, "out", rounds);
         let printed = unwrapped(&place.run("report out", 0));
-        assert!(
-            printed.starts_with("Not finished") && printed.contains("--resume"),
-            "{printed}"
-        );
+        assert!(printed.starts_with("Not finished"), "{printed}");
+        assert!(printed.contains("--resume"), "{printed}");
         let tune = tune_of(&place);
         assert_eq!([&tune["winner"], &tune["best"]], [&Value::Null; 2]);
     }
@@ -215,10 +212,8 @@ fn a_tune_that_ran_out_of_time_says_how_few_it_tried() {
         printed.starts_with("Not finished: only 2 of 8 candidates were tried"),
         "{printed}"
     );
-    assert!(
-        tune_of(&place)["winner"].is_null() && !printed.contains("★ winner"),
-        "{printed}"
-    );
+    assert!(tune_of(&place)["winner"].is_null(), "{printed}");
+    assert!(!printed.contains("★ winner"), "{printed}");
 }
 
 #[test]

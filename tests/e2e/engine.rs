@@ -137,20 +137,13 @@ async fn echo_scores_a_prompt_as_generating_it_did_and_the_cache_can_be_off() {
         .await
         .json();
     let logprobs = items(&scored["choices"][0]["logprobs"]["token_logprobs"]);
+    assert_eq!(logprobs[0], Value::Null);
     assert_eq!(
-        (&logprobs[0], &logprobs[2..]),
-        (
-            &Value::Null,
-            items(&generated["logprobs"]["token_logprobs"])
-        )
+        &logprobs[2..],
+        items(&generated["logprobs"]["token_logprobs"])
     );
-    assert_eq!(
-        (
-            &scored["choices"][0]["text"],
-            &scored["usage"]["completion_tokens"]
-        ),
-        (&json!(text), &json!(0))
-    );
+    assert_eq!(scored["choices"][0]["text"], json!(text));
+    assert_eq!(scored["usage"]["completion_tokens"], 0);
     let again = engine.post(COMPLETIONS, greedy(text, 1)).await.json();
     assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
 }
@@ -182,7 +175,8 @@ async fn requests_stop_and_sample_as_asked_or_are_refused_by_name() {
         )
     };
     let texts = seeded().await;
-    assert!(texts == seeded().await && texts[0] != texts[1]);
+    assert!(texts == seeded().await);
+    assert!(texts[0] != texts[1]);
     for (more, word) in [
         (json!({"tools": [{}]}), "`tools`"),
         (
@@ -234,13 +228,8 @@ fn the_bench_is_exact_on_it_and_reads_its_metrics() {
         "out",
         &format!("--backend a={} --rounds 1 --requests 2", engine.url),
     );
-    assert_eq!(
-        (
-            &summary["results"][0]["exact"],
-            &summary["results"][0]["engine"]["cache_hit_tokens"]
-        ),
-        (&json!(2), &json!(0.0))
-    );
+    assert_eq!(summary["results"][0]["exact"], 2);
+    assert_eq!(summary["results"][0]["engine"]["cache_hit_tokens"], 0.0);
 }
 
 #[test]

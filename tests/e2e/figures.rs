@@ -26,10 +26,8 @@ fn one_request_per_user_gives_the_figures_of_a_sustained_load() {
         comparison(&summary, "output_tokens_per_s")["verdict"],
         "better"
     );
-    assert_eq!(
-        (&b["requests"], place.lines("out/requests.jsonl").len()),
-        (&json!(96), 192)
-    );
+    assert_eq!(b["requests"], 96);
+    assert_eq!(place.lines("out/requests.jsonl").len(), 192);
 }
 
 #[test]
@@ -91,7 +89,8 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
         };
         items(&summary["comparisons"]).iter().find(at_28).unwrap()["verdict"] == "not-comparable"
     };
-    assert!(voided("ttft_p50") && !voided("requests_per_s"));
+    assert!(voided("ttft_p50"));
+    assert!(!voided("requests_per_s"));
 }
 
 #[test]
@@ -168,10 +167,8 @@ async fn requests_that_the_bench_did_not_send_withhold_the_verdict() {
             two(&quiet, &shared)
         ),
     );
-    assert_eq!(
-        (warnings(&summary), &summary["comparisons"][0]["verdict"]),
-        (vec!["other-traffic"], &json!("not-comparable"))
-    );
+    assert_eq!(warnings(&summary), vec!["other-traffic"]);
+    assert_eq!(summary["comparisons"][0]["verdict"], "not-comparable");
 }
 
 #[test]

@@ -239,12 +239,9 @@ async fn pings_do_not_defeat_the_idle_timeout_and_a_stream_kept_alive_can_still_
     let reply = gateway
         .post(COMPLETIONS, json!({"prompt": "a", "stream": true}))
         .await;
-    assert!(
-        reply.text.starts_with(": keep-alive\n\n")
-            && reply.text.contains("\"length\"")
-            && !reply.text.contains("error"),
-        "{reply:?}"
-    );
+    assert!(reply.text.starts_with(": keep-alive\n\n"), "{reply:?}");
+    assert!(reply.text.contains("\"length\""), "{reply:?}");
+    assert!(!reply.text.contains("error"), "{reply:?}");
     let reply = gateway
         .pinned("b", COMPLETIONS, json!({"prompt": "!ping", "stream": true}))
         .await;
@@ -409,9 +406,7 @@ async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fie
             "out",
             "-c c.toml --endpoint chat --file prompts --rounds 1 --warmup 0",
         );
-    assert_eq!(
-        (&summary["results"][0]["failed"], warnings(&summary)),
-        (&json!(0), vec!["refused-fields"])
-    );
+    assert_eq!(summary["results"][0]["failed"], 0);
+    assert_eq!(warnings(&summary), vec!["refused-fields"]);
     assert!(!place.read("out/run.json").contains("secret"));
 }

@@ -94,10 +94,8 @@ fn a_gate_against_a_format_1_run_measures_as_that_did() {
             .all(|check| check["ratio"].is_number()),
         "{summary}"
     );
-    assert!(
-        !place.path("cold/uncounted.jsonl").exists()
-            && place.json("cold/run.json")["profile"]["warmup"] == 2
-    );
+    assert!(!place.path("cold/uncounted.jsonl").exists());
+    assert!(place.json("cold/run.json")["profile"]["warmup"] == 2);
 
     place.bench("steady", &flags);
     let printed = place.run(&format!("report {} steady --out both", stored("run")), 0);

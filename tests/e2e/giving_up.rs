@@ -3,7 +3,6 @@
 use std::net::TcpStream;
 
 use rustix::process::Signal;
-use serde_json::json;
 
 use crate::harness::*;
 
@@ -22,19 +21,14 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
     );
     let printed = unwrapped(&place.run("bench -c c.toml --positions 0 --out out", 1));
     assert!(
-        printed.contains("backend `b` was given up on at concurrency 1")
-            && printed.contains("no first token"),
+        printed.contains("backend `b` was given up on at concurrency 1"),
         "{printed}"
     );
+    assert!(printed.contains("no first token"), "{printed}");
     assert_eq!(hung.state().await["requests"], 3);
     let summary = place.json("out/summary.json");
-    assert_eq!(
-        (
-            &summary["results"][0]["exact"],
-            &summary["results"][1]["failed"]
-        ),
-        (&json!(100), &json!(2))
-    );
+    assert_eq!(summary["results"][0]["exact"], 100);
+    assert_eq!(summary["results"][1]["failed"], 2);
     assert!(!warnings(&summary).contains(&"incomplete"));
 }
 
@@ -100,10 +94,8 @@ fn our_own_lack_of_descriptors_is_no_failure_of_the_engine() {
         .output()
         .unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(1) && said.contains("raise `ulimit -n`"),
-        "{said}"
-    );
+    assert!(output.status.code() == Some(1), "{said}");
+    assert!(said.contains("raise `ulimit -n`"), "{said}");
     place.run("report out", 0);
     assert_eq!(place.json("out/summary.json")["results"][0]["failed"], 0);
 }

@@ -70,10 +70,8 @@ fn http_1_0_and_expect_continue_are_understood() {
             body,
         ],
     );
-    assert!(
-        old.ends_with("data: [DONE]\n\n") && !old.contains("chunked"),
-        "{old}"
-    );
+    assert!(old.ends_with("data: [DONE]\n\n"), "{old}");
+    assert!(!old.contains("chunked"), "{old}");
     let polite = exchange(
         &gateway,
         &[
@@ -82,10 +80,8 @@ fn http_1_0_and_expect_continue_are_understood() {
             body,
         ],
     );
-    assert!(
-        polite.starts_with("HTTP/1.1 100") && polite.contains("[DONE]"),
-        "{polite}"
-    );
+    assert!(polite.starts_with("HTTP/1.1 100"), "{polite}");
+    assert!(polite.contains("[DONE]"), "{polite}");
 }
 
 #[tokio::test]

@@ -58,10 +58,9 @@ fn a_bad_config_exits_2_and_names_the_file_and_key() {
         let output = place
             .write("c.toml", &config)
             .run("serve --check -c c.toml", 2);
-        assert!(
-            output.contains("c.toml") && output.contains(expected) && !output.contains("hunter2"),
-            "{config}\n{output}"
-        );
+        assert!(output.contains("c.toml"), "{config}\n{output}");
+        assert!(output.contains(expected), "{config}\n{output}");
+        assert!(!output.contains("hunter2"), "{config}\n{output}");
     }
     assert!(place.run("serve -c gone.toml", 2).contains("gone.toml"));
 }
@@ -272,13 +271,8 @@ async fn a_capture_replays_with_its_text_or_with_only_its_lengths() {
             ),
         );
         let records = gateway.place.lines("out/requests.jsonl");
-        assert_eq!(
-            (
-                column(&records, "prompt_tokens"),
-                column(&records, "output_tokens")
-            ),
-            (json!([138, 138, 7]), json!([4, 4, 40]))
-        );
+        assert_eq!(column(&records, "prompt_tokens"), json!([138, 138, 7]));
+        assert_eq!(column(&records, "output_tokens"), json!([4, 4, 40]));
         assert_eq!(records[1]["cached_tokens"], 128);
     }
 }
@@ -297,7 +291,7 @@ fn init_writes_files_that_work_and_never_overwrites_and_completions_know_the_fla
         place
             .run("init new", 2)
             .contains("profile.toml: already exists")
-            && !place.path("new/paceline.toml").exists()
     );
+    assert!(!place.path("new/paceline.toml").exists());
     assert!(place.run("completions bash", 0).contains("--turn-every"));
 }

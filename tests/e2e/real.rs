@@ -58,14 +58,8 @@ async fn every_engine_conforms_with_only_its_own_tokenizer() {
             )
             .await
             .json();
-        assert_eq!(
-            (
-                &reply["choices"][0]["text"],
-                &reply["usage"]["prompt_tokens"]
-            ),
-            (&json!(" Paris. Paris"), &json!(5)),
-            "{name}"
-        );
+        assert_eq!(reply["choices"][0]["text"], " Paris. Paris", "{name}");
+        assert_eq!(reply["usage"]["prompt_tokens"], 5, "{name}");
         Subject {
             gateway: &gateway,
             name,
@@ -91,13 +85,10 @@ async fn with_the_gateways_template_hi_is_31_tokens_everywhere() {
             .await
             .json();
         assert_eq!(
-            (
-                &reply["choices"][0]["message"]["content"],
-                &reply["usage"]["prompt_tokens"]
-            ),
-            (&json!("Hello! How"), &json!(31)),
+            reply["choices"][0]["message"]["content"], "Hello! How",
             "{name}"
         );
+        assert_eq!(reply["usage"]["prompt_tokens"], 31, "{name}");
     }
 }
 
@@ -119,11 +110,8 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
         .iter()
         .filter(|result| result["backend"] != "ollama")
     {
-        assert_eq!(
-            (&result["requests"], &result["exact"]),
-            (&json!(8), &json!(8)),
-            "{result}"
-        );
+        assert_eq!(result["requests"], 8, "{result}");
+        assert_eq!(result["exact"], 8, "{result}");
     }
     if names.iter().any(|name| name == "ollama") {
         // A row for each round: Ollama would have a repeated one in its cache.
@@ -142,12 +130,12 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
             .iter()
             .find(|warning| warning["kind"] == "output-length")
             .unwrap();
+        assert!(warning["backend"] == "ollama");
         assert!(
-            warning["backend"] == "ollama"
-                && warning["message"]
-                    .as_str()
-                    .unwrap()
-                    .contains("ignores `ignore_eos`")
+            warning["message"]
+                .as_str()
+                .unwrap()
+                .contains("ignores `ignore_eos`")
         );
         assert_eq!(comparison(&summary, "e2e_p50")["verdict"], "not-comparable");
         assert_ne!(
@@ -171,10 +159,8 @@ async fn a_ggufs_tokenizer_matches_llama_cpps() {
         .json()["tokens"]
         .take();
     let ids = tokenizer.encode(&text, true).unwrap();
-    assert_eq!(
-        (Value::from(ids.clone()), tokenizer.decode(&ids).unwrap()),
-        (theirs, text)
-    );
+    assert_eq!(Value::from(ids.clone()), theirs);
+    assert_eq!(tokenizer.decode(&ids).unwrap(), text);
 }
 
 #[tokio::test]

@@ -24,10 +24,10 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
         printed
             .lines()
             .filter(|line| !line.starts_with("round "))
-            .all(|line| line.chars().count() <= 100)
-            && !printed.contains('\x1b'),
+            .all(|line| line.chars().count() <= 100),
         "{printed}"
     );
+    assert!(!printed.contains('\x1b'), "{printed}");
 
     let ttft = place.json("out/summary.json")["results"][1]["ttft_ms"]["p50"]
         .as_f64()
@@ -49,7 +49,8 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
         "charts/timeline.svg",
     ] {
         let text = place.read(&format!("out/{name}"));
-        assert!(text.contains("&lt;img") && !text.contains("<img"), "{name}");
+        assert!(text.contains("&lt;img"), "{name}");
+        assert!(!text.contains("<img"), "{name}");
     }
     assert!(
         !place.read("out/report.html").contains("&lt;b"),

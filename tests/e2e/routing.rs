@@ -69,7 +69,8 @@ async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
     ];
     for form in forms {
         let homes = sequence(&gateway, (0..12).map(|prefix| form(prefix, 1))).await;
-        assert!(homes.contains('a') && homes.contains('b'), "{homes}");
+        assert!(homes.contains('a'), "{homes}");
+        assert!(homes.contains('b'), "{homes}");
         assert_eq!(
             sequence(&replica, (0..12).map(|prefix| form(prefix, 2))).await,
             homes
@@ -125,9 +126,10 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
     assert_eq!(gateway.post(COMPLETIONS, large).await.backend(), "good");
     let records = gateway.records(3).await;
     assert_eq!(
-        (column(&records, "backend"), column(&records, "retry")),
-        (json!(["broken", "busy", "good"]), json!([null, 1, 2]))
+        column(&records, "backend"),
+        json!(["broken", "busy", "good"])
     );
+    assert_eq!(column(&records, "retry"), json!([null, 1, 2]));
 
     gateway
         .pinned("dead", COMPLETIONS, hello())
@@ -142,10 +144,8 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
         .until_logged("backend `dead` is not available", 1)
         .await;
     let refused = frugal.post(COMPLETIONS, hello()).await;
-    assert_eq!(
-        (refused.status, refused.header("retry-after")),
-        (429, Some("7"))
-    );
+    assert_eq!(refused.status, 429);
+    assert_eq!(refused.header("retry-after"), Some("7"));
     assert_eq!(good.state().await["requests"], 1);
 }
 
@@ -168,10 +168,8 @@ async fn a_retry_is_timed_from_its_own_start() {
             &["backend=\"a\""],
         )
         .await;
-    assert!(
-        (0.02..0.25).contains(&ttft) && retry["queue_ms"].as_f64() >= Some(500.0),
-        "{ttft}: {retry}"
-    );
+    assert!((0.02..0.25).contains(&ttft), "{ttft}: {retry}");
+    assert!(retry["queue_ms"].as_f64() >= Some(500.0), "{ttft}: {retry}");
 }
 
 #[tokio::test]
@@ -197,13 +195,8 @@ async fn a_backend_may_start_late_die_and_come_back_as_another_engine() {
         Place::new(),
         &format!("serve --listen 127.0.0.1:0 --backend a={address}"),
     );
-    assert_eq!(
-        (
-            gateway.get("/health").await.status,
-            gateway.get("/ready").await.status
-        ),
-        (200, 503)
-    );
+    assert_eq!(gateway.get("/health").await.status, 200);
+    assert_eq!(gateway.get("/ready").await.status, 503);
     gateway
         .post(COMPLETIONS, hello())
         .await
@@ -216,15 +209,13 @@ async fn a_backend_may_start_late_die_and_come_back_as_another_engine() {
             engine
         );
         assert_eq!(
-            (
-                gateway
-                    .post(COMPLETIONS, json!({"prompt": [1]}))
-                    .await
-                    .backend(),
-                gateway.get("/ready").await.status
-            ),
-            ("a", 200)
+            gateway
+                .post(COMPLETIONS, json!({"prompt": [1]}))
+                .await
+                .backend(),
+            "a"
         );
+        assert_eq!(gateway.get("/ready").await.status, 200);
         drop(running);
         gateway.until_metric("paceline_backend_up", &[], 0.0).await;
     }
@@ -241,13 +232,8 @@ async fn health_checks_generate_nothing_and_failed_requests_eject() {
     ));
     gateway.until_metric("paceline_backend_up", &[], 2.0).await;
     assert_eq!(sequence(&gateway, vec![hello(); 8]).await, "y".repeat(8));
-    assert_eq!(
-        (
-            &broken.state().await["requests"],
-            &good.state().await["requests"]
-        ),
-        (&json!(3), &json!(8))
-    );
+    assert_eq!(broken.state().await["requests"], 3);
+    assert_eq!(good.state().await["requests"], 8);
 }
 
 #[tokio::test]
@@ -308,13 +294,8 @@ async fn past_the_cap_requests_queue_and_past_the_queue_they_get_429() {
         .await;
     let refused = gateway.post(COMPLETIONS, hello()).await;
     refused.assert_error(429, &["queue"]);
-    assert_eq!(
-        (
-            refused.header("retry-after"),
-            &engine.state().await["requests"]
-        ),
-        (Some("1"), &json!(1))
-    );
+    assert_eq!(refused.header("retry-after"), Some("1"));
+    assert_eq!(engine.state().await["requests"], 1);
     drop(holder);
     assert_eq!(items(&waiting.await.unwrap().json()["choices"]).len(), 5);
 }
@@ -389,8 +370,6 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
         .iter()
         .find(|comparison| comparison["backend"] == "slow" && comparison["metric"] == "ttft_p50")
         .unwrap();
-    assert_eq!(
-        (&ttft["baseline"], &ttft["verdict"]),
-        (&json!("live"), &json!("worse"))
-    );
+    assert_eq!(ttft["baseline"], "live");
+    assert_eq!(ttft["verdict"], "worse");
 }

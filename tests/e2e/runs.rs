@@ -25,10 +25,8 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
             .contains("never overwritten")
     );
     assert_eq!(place.read("first/requests.jsonl"), records);
-    assert!(
-        place.json("first/run.json")["hardware"]["cores"].as_u64() > Some(0)
-            && !place.read("first/run.json").contains("secret")
-    );
+    assert!(place.json("first/run.json")["hardware"]["cores"].as_u64() > Some(0));
+    assert!(!place.read("first/run.json").contains("secret"));
 
     place.run("report first --out again", 0);
     assert_eq!(place.json("again/summary.json"), summary);
@@ -40,13 +38,8 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
     );
     place.run("report first second --out both", 0);
     let both = place.json("both/summary.json");
-    assert_eq!(
-        (
-            &both["agreement"][0]["identical"],
-            &both["comparisons"][0]["backend"]
-        ),
-        (&json!(8), &json!("a@second"))
-    );
+    assert_eq!(both["agreement"][0]["identical"], 8);
+    assert_eq!(both["comparisons"][0]["backend"], "a@second");
 }
 
 #[test]
@@ -65,22 +58,15 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
         ),
         1,
     );
-    assert!(
-        missed.contains("gate missed") && missed.contains("ttft_p50"),
-        "{missed}"
-    );
+    assert!(missed.contains("gate missed"), "{missed}");
+    assert!(missed.contains("ttft_p50"), "{missed}");
     let passes = place.bench(
         "passes",
         &format!("{SHORT} --gate slow --backend a={}", fast.url),
     );
     place.run("report slow passes --out reseeded", 0);
-    assert_eq!(
-        (
-            &passes["gate"]["outcome"],
-            &place.json("reseeded/summary.json")["agreement"]
-        ),
-        (&json!("pass"), &json!([]))
-    );
+    assert_eq!(passes["gate"]["outcome"], "pass");
+    assert_eq!(place.json("reseeded/summary.json")["agreement"], json!([]));
     let other = place.run(
         &format!(
             "bench {SHORT} --prompt-tokens 9 --out other --gate slow --backend a={}",
@@ -122,10 +108,8 @@ async fn after_a_kill_the_report_reads_what_is_there() {
         place.read("out/requests.jsonl") + "{\"format\":1,\"id\":\"t",
     );
     let output = place.run("report out", 0);
-    assert!(
-        output.contains("stopped early") && output.contains("1 incomplete line"),
-        "{output}"
-    );
+    assert!(output.contains("stopped early"), "{output}");
+    assert!(output.contains("1 incomplete line"), "{output}");
     let summary = place.json("out/summary.json");
     assert_eq!(
         items(&summary["results"])

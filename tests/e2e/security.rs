@@ -79,18 +79,11 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
         )
         .await;
         let seen = engine.state().await["headers"].take();
-        assert_eq!(
-            (&seen["authorization"], &seen["cookie"]),
-            (&expected, &Value::Null)
-        );
-        assert_eq!(
-            (
-                &seen["x-request-id"],
-                &seen["traceparent"],
-                reply.header("x-request-id")
-            ),
-            (&json!("r-1"), &json!(trace), Some("r-1"))
-        );
+        assert_eq!(seen["authorization"], expected);
+        assert_eq!(seen["cookie"], Value::Null);
+        assert_eq!(seen["x-request-id"], "r-1");
+        assert_eq!(seen["traceparent"], json!(trace));
+        assert_eq!(reply.header("x-request-id"), Some("r-1"));
     }
     gateway.records(3).await;
     let log = gateway.process.log();
@@ -149,12 +142,10 @@ async fn cors_is_off_until_an_origin_is_listed() {
                 .header("origin", origin),
         )
         .await;
+        assert_eq!(reply.status == 204, is_allowed);
         assert_eq!(
-            (
-                reply.status == 204,
-                reply.header("access-control-allow-origin")
-            ),
-            (is_allowed, is_allowed.then_some(origin))
+            reply.header("access-control-allow-origin"),
+            is_allowed.then_some(origin)
         );
     }
 }

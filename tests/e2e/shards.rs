@@ -75,10 +75,8 @@ async fn a_schedulers_tasks_send_together_what_one_process_would() {
         .map(|record| record["e2e_ms"].as_f64().unwrap())
         .collect();
     times.sort_by(f64::total_cmp);
-    assert_eq!(
-        (&merged["exact"], &merged["rounds"]),
-        (&json!(14), &json!(2))
-    );
+    assert_eq!(merged["exact"], 14);
+    assert_eq!(merged["rounds"], 2);
     assert!((merged["e2e_ms"]["p50"].as_f64().unwrap() - (times[6] + times[7]) / 2.0).abs() < 2e-3);
     // No turn begins before its time.
     for (turn, due) in shards.iter().flat_map(|folder| {
@@ -114,10 +112,8 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
         (place.json("merged/summary.json"), text)
     };
     let (alone, text) = report("s1");
-    assert!(
-        warnings(&alone) == ["missing-shard"] && text.contains("1 of 2 shards missing (0)"),
-        "{text}"
-    );
+    assert!(warnings(&alone) == ["missing-shard"], "{text}");
+    assert!(text.contains("1 of 2 shards missing (0)"), "{text}");
     assert_eq!(alone["comparisons"][0]["verdict"], "not-comparable");
     assert!(place.run("report s0 s0", 2).contains("given already"));
 
@@ -150,10 +146,8 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
             warnings(&both),
             said.map(|_| "clock-skew").into_iter().collect::<Vec<_>>()
         );
-        assert!(
-            text.contains(said.unwrap_or_default()) && both["results"][0]["requests"] == 14,
-            "{text}"
-        );
+        assert!(text.contains(said.unwrap_or_default()), "{text}");
+        assert!(both["results"][0]["requests"] == 14, "{text}");
     }
 }
 

@@ -30,10 +30,8 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
         "slots = [1, 4], flaw = ['--noise=0', '--distort=2', '--crash-after=0']",
     );
     let plan = place.run("tune -c c.toml --dry-run", 0);
-    assert!(
-        plan.contains("6 candidates") && plan.contains("sim[slots=4 flaw=--distort=2]"),
-        "{plan}"
-    );
+    assert!(plan.contains("6 candidates"), "{plan}");
+    assert!(plan.contains("sim[slots=4 flaw=--distort=2]"), "{plan}");
 
     let (mut tune, _) = Process::start(place.command(&format!("tune -c c.toml --out out {SHORT}")));
     let is_up = || std::net::TcpStream::connect(&address).is_ok();
@@ -69,9 +67,9 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
             .to_string()
             .contains("out of memory")
     );
+    assert!(printed.contains("--slots 4 '--noise=0'"), "{printed}");
     assert!(
-        printed.contains("--slots 4 '--noise=0'")
-            && !place.read("out/run.json").contains("--listen"),
+        !place.read("out/run.json").contains("--listen"),
         "{printed}"
     );
     let best = &place.bench("best", &format!("-c out/best.toml {SHORT}"))["results"][0];
@@ -143,10 +141,8 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
     let finished = place.lines("runs/one/turns.jsonl");
     let printed = unwrapped(&place.run("bench --resume runs/one", 0));
     assert!(printed.contains("a has 1 slots under 2 users"), "{printed}");
-    assert!(
-        place.lines("runs/one/turns.jsonl").starts_with(&finished)
-            && place.lines("runs/one/turns.jsonl").len() == 6
-    );
+    assert!(place.lines("runs/one/turns.jsonl").starts_with(&finished));
+    assert!(place.lines("runs/one/turns.jsonl").len() == 6);
     let results = place.json("runs/one/summary.json")["results"].take();
     assert_eq!(
         results[1]["load"],
@@ -195,9 +191,9 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         [&json!("ttft_p50"), &json!(["c", "b"]), &json!("c")]
     );
     let lead = unwrapped(&printed.lines().take(10).collect::<Vec<_>>().join(" "));
+    assert!(lead.contains("★ c 0."), "{printed}");
     assert!(
-        lead.contains("★ c 0.")
-            && lead.contains("a at concurrency 1: 12 of its 12 requests failed"),
+        lead.contains("a at concurrency 1: 12 of its 12 requests failed"),
         "{printed}"
     );
     assert_eq!(

@@ -54,19 +54,17 @@ fn each_distortion_gets_its_true_divergence_and_its_grade() {
     );
     for (entry, nats) in items(&fidelity).iter().zip([0.1, 0.3, 1.0]) {
         assert_near(&entry["kl"], true_kl(nats), 0.1);
+        assert!(entry["positions"] == 512, "{entry}");
         assert!(
-            entry["positions"] == 512 && number(&entry["kl_interval"][1]) > number(&entry["kl"]),
+            number(&entry["kl_interval"][1]) > number(&entry["kl"]),
             "{entry}"
         );
     }
     // At a nat either way, the first token loses where it goes down and the second or third goes up.
     assert_near(&fidelity[2]["top1"], 1.0 - 0.5 * 0.75, 0.1);
-    assert!(
-        printed.contains("`d` is not shown")
-            && !printed.contains("`c` is not shown")
-            && printed.contains("on arithmetic"),
-        "{printed}"
-    );
+    assert!(printed.contains("`d` is not shown"), "{printed}");
+    assert!(!printed.contains("`c` is not shown"), "{printed}");
+    assert!(printed.contains("on arithmetic"), "{printed}");
     assert_eq!(items(&fidelity[2]["worst"]).len(), 3);
 
     place.run("report out --out again", 1);
@@ -271,22 +269,19 @@ fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_
         0,
     ));
     let summary = place.json("out/summary.json");
-    assert_eq!(
-        (&summary["comparisons"][0]["verdict"], warnings(&summary)),
-        (&json!("better"), vec!["fidelity"])
-    );
+    assert_eq!(summary["comparisons"][0]["verdict"], "better");
+    assert_eq!(warnings(&summary), vec!["fidelity"]);
     assert!(
-        printed.contains("but its answers differ from f16's: ") && !printed.contains("Greedy"),
+        printed.contains("but its answers differ from f16's: "),
         "{printed}"
     );
+    assert!(!printed.contains("Greedy"), "{printed}");
     let ranking = &summary["rankings"][0];
     assert_eq!(
         [&ranking["winner"], &ranking["order"]],
         [&Value::Null, &json!(["f16"])]
     );
     assert_eq!(ranking["left_out"][0]["cause"], "far-answers");
-    assert!(
-        place.path("out/charts/speed-against-distance.svg").exists()
-            && !place.read("out/answers.jsonl").contains("secret")
-    );
+    assert!(place.path("out/charts/speed-against-distance.svg").exists());
+    assert!(!place.read("out/answers.jsonl").contains("secret"));
 }

@@ -136,14 +136,10 @@ async fn an_agents_transcript_is_replayed_step_by_step() {
     );
     let records = place.lines("out/requests.jsonl");
     let last = engine.last_body().await;
-    assert_eq!(
-        (column(&records, "turn"), column(&records, "output_tokens")),
-        (json!([0, 1]), json!([1, 3]))
-    );
-    assert_eq!(
-        (items(&last["messages"]), &last["tools"]),
-        (&items(&messages)[..3], &tools)
-    );
+    assert_eq!(column(&records, "turn"), json!([0, 1]));
+    assert_eq!(column(&records, "output_tokens"), json!([1, 3]));
+    assert_eq!(items(&last["messages"]), &items(&messages)[..3]);
+    assert_eq!(last["tools"], tools);
 }
 
 #[tokio::test]
@@ -180,10 +176,8 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
         &format!("--file seen.jsonl --gateway {} {ONCE}", gateway.url),
     );
     let records = place.lines("out/requests.jsonl");
-    assert_eq!(
-        (column(&records, "model"), column(&records, "output_tokens")),
-        (json!(["small", "large"]), json!([3, 5]))
-    );
+    assert_eq!(column(&records, "model"), json!(["small", "large"]));
+    assert_eq!(column(&records, "output_tokens"), json!([3, 5]));
 }
 
 #[tokio::test]
@@ -199,21 +193,14 @@ async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warn
         "out",
         &format!("--corpus builtin --requests 4 --rounds 2 --warmup 0 {backends}"),
     );
-    assert_eq!(
-        (
-            column(items(&summary["results"]), "exact"),
-            warnings(&summary)
-        ),
-        (json!([8, 8]), vec!["looping-output"])
-    );
+    assert_eq!(column(items(&summary["results"]), "exact"), json!([8, 8]));
+    assert_eq!(warnings(&summary), vec!["looping-output"]);
     let prompt = plain.last_body().await["prompt"]
         .as_str()
         .unwrap()
         .to_owned();
-    assert!(
-        prompt.contains(" the ") && prompt.contains(". "),
-        "{prompt}"
-    );
+    assert!(prompt.contains(" the "), "{prompt}");
+    assert!(prompt.contains(". "), "{prompt}");
 }
 
 #[tokio::test]
@@ -268,11 +255,8 @@ fn encoders_report_inputs_and_input_tokens_a_second() {
             engine.url
         );
         let printed = place.run(&format!("bench --out {endpoint} {arguments}"), 0);
-        assert!(
-            printed.matches("inputs/s").count() == 2
-                && printed.matches("input tokens/s").count() == 2,
-            "{printed}"
-        );
+        assert!(printed.matches("inputs/s").count() == 2, "{printed}");
+        assert!(printed.matches("input tokens/s").count() == 2, "{printed}");
         let figures = &place.json(&format!("{endpoint}/summary.json"))["results"][0];
         assert_near(
             &figures["inputs_per_s"],
@@ -328,8 +312,8 @@ fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
     }
     let head = asked.join().unwrap();
     assert!(
-        head.contains("GET /datasets/me/set/resolve/main/main/test.jsonl")
-            && head.contains("Bearer secret"),
+        head.contains("GET /datasets/me/set/resolve/main/main/test.jsonl"),
         "{head}"
     );
+    assert!(head.contains("Bearer secret"), "{head}");
 }

@@ -247,7 +247,8 @@ mod tests {
         // Prompt means of 0.1, 0.2 and 0.3: s is 0.1, and t(2) is 4.3027.
         let totals = [1.0, 2.0, 3.0].map(|sum| PromptTotal { sum, positions: 10 });
         let [low, high] = interval(&totals, 0.2).unwrap();
-        assert!(low == 0.0 && (high - 0.448_41).abs() < 1e-4, "{high}");
+        assert!(low == 0.0, "{high}");
+        assert!((high - 0.448_41).abs() < 1e-4, "{high}");
         assert_eq!(interval(&totals[..1], 0.1), None);
     }
 }

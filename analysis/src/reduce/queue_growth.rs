@@ -83,7 +83,8 @@ mod tests {
 
     #[test]
     fn a_queue_that_grows_is_told_from_one_that_only_wanders() {
-        assert!(rising_rounds(100.0 / 0.6) <= 4 && rising_rounds(100.0 / 1.4) >= 190);
+        assert!(rising_rounds(100.0 / 0.6) <= 4);
+        assert!(rising_rounds(100.0 / 1.4) >= 190);
         let stalled: Vec<_> = (0..100)
             .map(|at| Point {
                 start_ms: f64::from(at) * 25.0,

@@ -110,13 +110,8 @@ mod tests {
         let page = "# HELP vllm:num_requests_waiting 9\nvllm:num_requests_waiting{engine=\"0\",model=\"a b\"} 2.0\n\
                     vllm:num_requests_waiting{engine=\"1\"} 3 1700000000\nvllm:num_requests_waiting_by_reason{r=\"x\"} 50\n";
         let page = MetricsPage(page.to_owned());
-        assert_eq!(
-            (
-                page.sum(|names| names.waiting),
-                page.sum(|names| names.running)
-            ),
-            (Some(5.0), None)
-        );
+        assert_eq!(page.sum(|names| names.waiting), Some(5.0));
+        assert_eq!(page.sum(|names| names.running), None);
     }
 
     #[test]

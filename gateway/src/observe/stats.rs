@@ -174,27 +174,12 @@ mod tests {
             stats.record(&record, start + Duration::from_secs(seconds));
         }
         let soon = stats.describe(start + Duration::from_secs(70));
-        assert_eq!(
-            (
-                &soon["ttft_ms"]["count"],
-                &soon["recent"]["ttft_ms"]["count"]
-            ),
-            (&json!(3), &json!(2))
-        );
-        assert_eq!(
-            (
-                &soon["recent"]["ttft_ms"]["mean"],
-                &soon["recent"]["requests"]["ok"]
-            ),
-            (&json!(2.0), &json!(2))
-        );
+        assert_eq!(soon["ttft_ms"]["count"], 3);
+        assert_eq!(soon["recent"]["ttft_ms"]["count"], 2);
+        assert_eq!(soon["recent"]["ttft_ms"]["mean"], 2.0);
+        assert_eq!(soon["recent"]["requests"]["ok"], 2);
         let later = stats.describe(start + Duration::from_secs(500));
-        assert_eq!(
-            (
-                &later["ttft_ms"]["count"],
-                &later["recent"]["ttft_ms"]["p50"]
-            ),
-            (&json!(3), &Value::Null)
-        );
+        assert_eq!(later["ttft_ms"]["count"], 3);
+        assert_eq!(later["recent"]["ttft_ms"]["p50"], Value::Null);
     }
 }

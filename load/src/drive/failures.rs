@@ -97,7 +97,8 @@ mod tests {
                 let ticket = streak.begin_request();
                 streak.end_request(ticket, record, true)
             };
-            assert!(!end(&failure(&error)) && !end(&Record::default()));
+            assert!(!end(&failure(&error)));
+            assert!(!end(&Record::default()));
             assert_eq!((1..).find(|_| end(&failure(&error))), Some(limit));
         }
     }

@@ -110,10 +110,9 @@ mod tests {
             (0..20).flat_map(|seed| [(Arrivals::Poisson, seed), (Arrivals::Bursty, seed)])
         {
             let times = times(arrivals, seed, 11);
-            assert!(
-                times.is_sorted() && times[0] == 0.0 && (times[10] - 0.2).abs() < 1e-6,
-                "{times:?}"
-            );
+            assert!(times.is_sorted(), "{times:?}");
+            assert!(times[0] == 0.0, "{times:?}");
+            assert!((times[10] - 0.2).abs() < 1e-6, "{times:?}");
         }
     }
 }

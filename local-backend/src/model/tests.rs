@@ -130,8 +130,9 @@ fn our_kernels_and_candles_tensor_operations_agree() {
         let checkpoint = checkpoint(GgmlDType::F32, heads, window);
         let ours = in_one_pass(&mut on_cpu(&checkpoint), &tokens());
         let gap = distance(&ours, &in_company(&mut as_tensors(&checkpoint), &tokens()));
+        assert!(gap < 1e-4, "{heads} heads: {gap}");
         assert!(
-            gap < 1e-4 && distance(&ours[..101], &ours[101..202]) > 0.5,
+            distance(&ours[..101], &ours[101..202]) > 0.5,
             "{heads} heads: {gap}"
         );
     }
@@ -154,9 +155,10 @@ fn each_dtype_is_near_f32_but_not_the_same() {
             &in_one_pass(&mut as_tensors(&checkpoint), &tokens()),
         );
         assert!(
-            (1e-5..bound).contains(&gap) && gap_as_tensors < bound,
+            (1e-5..bound).contains(&gap),
             "{kind:?}: {gap}, {gap_as_tensors}"
         );
+        assert!(gap_as_tensors < bound, "{kind:?}: {gap}, {gap_as_tensors}");
     }
 }
 
@@ -184,7 +186,8 @@ async fn assert_matches(weights: &Path, file: &Path) {
     println!(
         "{weights}: logits differ by at most {ours:.1e}, and by {tensors:.1e} with the GPU's code"
     );
-    assert!(ours < 1e-3 && tensors < 1e-3, "{weights}");
+    assert!(ours < 1e-3, "{weights}");
+    assert!(tensors < 1e-3, "{weights}");
 }
 
 #[tokio::test]

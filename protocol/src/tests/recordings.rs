@@ -108,10 +108,8 @@ fn ai_toolkits_whole_reply_loses_its_duplicate_delta() {
         reply["choices"],
         json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}])
     );
-    assert_eq!(
-        (&reply["object"], &reply["prompt_filter_results"]),
-        (&json!("chat.completion"), &json!([]))
-    );
+    assert_eq!(reply["object"], "chat.completion");
+    assert_eq!(reply["prompt_filter_results"], json!([]));
 }
 
 #[test]
@@ -121,17 +119,10 @@ fn completions_logprobs_have_the_legacy_shape_and_real_offsets() {
             .take()
     };
     let llama = logprobs(LLAMA, json!({"echo": false}));
-    assert_eq!(
-        (&llama["tokens"], &llama["text_offset"]),
-        (&json!([",", " where", " the"]), &json!([0, 1, 7]))
-    );
-    assert_eq!(
-        (&llama["token_logprobs"][0], &llama["top_logprobs"][0]),
-        (
-            &json!(-1.8059000968933105),
-            &json!({",": -1.8059000968933105})
-        )
-    );
+    assert_eq!(llama["tokens"], json!([",", " where", " the"]));
+    assert_eq!(llama["text_offset"], json!([0, 1, 7]));
+    assert_eq!(llama["token_logprobs"][0], -1.8059000968933105);
+    assert_eq!(llama["top_logprobs"][0], json!({",": -1.8059000968933105}));
     assert_eq!(
         logprobs(SGLANG, json!({}))["text_offset"],
         json!([0, 5, 11, 12, 16])
@@ -146,10 +137,8 @@ fn completions_logprobs_have_the_legacy_shape_and_real_offsets() {
 fn an_unknown_server_that_skips_the_prompts_logprobs_is_caught() {
     for recording in [LLAMA, OLLAMA] {
         let error = replay(recording, "echo-logprobs", json!({})).unwrap_err();
-        assert_eq!(
-            (error.status, error.code.as_str()),
-            (400, "unsupported_feature")
-        );
+        assert_eq!(error.status, 400);
+        assert_eq!(error.code.as_str(), "unsupported_feature");
     }
 }
 
@@ -176,8 +165,7 @@ fn each_engines_error_keeps_its_message_in_one_envelope() {
                 .starts_with(message),
             "{body}"
         );
-        assert!(
-            body["error"]["code"].is_string() && body["error"]["type"] == "invalid_request_error"
-        );
+        assert!(body["error"]["code"].is_string());
+        assert!(body["error"]["type"] == "invalid_request_error");
     }
 }

@@ -65,10 +65,8 @@ fn bad_input_names_its_cause_and_position() {
         (&too_deep, "deeper than 128"),
     ] {
         let error = parse(Endpoint::Completions, body).unwrap_err();
-        assert!(
-            error.status == 400 && error.message.contains(cause),
-            "{body:.80}: {error}"
-        );
+        assert!(error.status == 400, "{body:.80}: {error}");
+        assert!(error.message.contains(cause), "{body:.80}: {error}");
     }
 }
 
@@ -152,14 +150,9 @@ fn defaults_fill_only_what_the_client_left_out() {
             .unwrap();
     let request =
         Request::new(Endpoint::Chat, fields, &defaults, &RequestLimits::default()).unwrap();
-    assert_eq!(
-        (
-            request.max_tokens,
-            request.fields.raw("top_k"),
-            request.fields.raw("temperature")
-        ),
-        (Some(3), Some("1"), Some("0.2"))
-    );
+    assert_eq!(request.max_tokens, Some(3));
+    assert_eq!(request.fields.raw("top_k"), Some("1"));
+    assert_eq!(request.fields.raw("temperature"), Some("0.2"));
 }
 
 #[test]
@@ -204,12 +197,9 @@ fn what_an_engine_would_ignore_is_refused_by_name() {
         ),
     ] {
         let error = plan(&parse(Endpoint::Completions, body).unwrap(), engine).unwrap_err();
-        assert!(
-            error.status == 400
-                && error.message.contains("backend `b`")
-                && error.message.contains(feature),
-            "{error}"
-        );
+        assert!(error.status == 400, "{error}");
+        assert!(error.message.contains("backend `b`"), "{error}");
+        assert!(error.message.contains(feature), "{error}");
     }
 }
 

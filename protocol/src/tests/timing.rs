@@ -68,22 +68,14 @@ fn only_events_with_tokens_are_timed_and_usage_does_the_counting() {
             (97, "data: [DONE]"),
         ],
     );
-    assert_eq!(
-        (record.ttft_ms, record.tpot_ms, record.e2e_ms),
-        (Some(50.0), Some(10.0), Some(97.0))
-    );
-    assert_eq!(
-        (record.gaps_ms, record.outcome),
-        (vec![10.0, 30.0], Outcome::Ok)
-    );
-    assert_eq!(
-        (
-            record.prompt_tokens,
-            record.output_tokens,
-            record.cached_tokens
-        ),
-        (Some(9), Some(5), None)
-    );
+    assert_eq!(record.ttft_ms, Some(50.0));
+    assert_eq!(record.tpot_ms, Some(10.0));
+    assert_eq!(record.e2e_ms, Some(97.0));
+    assert_eq!(record.gaps_ms, vec![10.0, 30.0]);
+    assert_eq!(record.outcome, Outcome::Ok);
+    assert_eq!(record.prompt_tokens, Some(9));
+    assert_eq!(record.output_tokens, Some(5));
+    assert_eq!(record.cached_tokens, None);
 }
 
 #[test]
@@ -100,10 +92,9 @@ fn empty_completion_text_is_a_token_unless_it_finishes() {
             ),
         ],
     );
-    assert_eq!(
-        (record.ttft_ms, record.gaps_ms, record.outcome),
-        (Some(20.0), vec![10.0], Outcome::Ok)
-    );
+    assert_eq!(record.ttft_ms, Some(20.0));
+    assert_eq!(record.gaps_ms, vec![10.0]);
+    assert_eq!(record.outcome, Outcome::Ok);
     assert_eq!((record.output_tokens, record.tpot_ms), (None, None));
 }
 
@@ -136,15 +127,10 @@ fn tokens_with_empty_content_are_timed_wherever_they_fall() {
         let record = paced("", |token| {
             Some(if shown.contains(&token) { " word" } else { "" }.to_owned())
         });
-        assert_eq!(
-            (record.ttft_ms, record.tpot_ms),
-            (Some(50.0), Some(10.0)),
-            "{shown:?}"
-        );
-        assert_eq!(
-            (record.gaps_ms, record.tokens_without_event),
-            (vec![10.0; 31], None)
-        );
+        assert_eq!(record.ttft_ms, Some(50.0), "{shown:?}");
+        assert_eq!(record.tpot_ms, Some(10.0), "{shown:?}");
+        assert_eq!(record.gaps_ms, vec![10.0; 31]);
+        assert_eq!(record.tokens_without_event, None);
     }
 }
 
@@ -195,10 +181,8 @@ fn interleaved_samples_do_not_shorten_each_others_gaps() {
             ),
         ],
     );
-    assert_eq!(
-        (record.gaps_ms, record.tpot_ms),
-        (vec![20.0, 20.0], Some(20.0))
-    );
+    assert_eq!(record.gaps_ms, vec![20.0, 20.0]);
+    assert_eq!(record.tpot_ms, Some(20.0));
 }
 
 #[test]

@@ -125,11 +125,8 @@ mod tests {
             let lengths = serde_json::from_str::<Lengths>(spec).unwrap();
             let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
             let drawn: Vec<f64> = (0..10_000).map(|_| lengths.draw(&mut rng).into()).collect();
-            assert!(
-                (drawn.iter().mean() - mean).abs() < 1.5
-                    && (drawn.iter().std_dev() - deviation).abs() < 1.5,
-                "{spec}"
-            );
+            assert!((drawn.iter().mean() - mean).abs() < 1.5, "{spec}");
+            assert!((drawn.iter().std_dev() - deviation).abs() < 1.5, "{spec}");
             assert!(
                 drawn
                     .iter()

@@ -305,12 +305,10 @@ fn a_sessions_rows_are_one_conversation_with_their_own_delays_and_lengths() {
         panic!("not text")
     };
     assert_eq!((file.rows.len(), first.turn_count()), (2, 2));
+    assert_eq!(first.script.stated_output(0), Some(5));
     assert_eq!(
-        (
-            first.script.stated_output(0),
-            first.script.delay(1).map(|delay| delay.as_millis())
-        ),
-        (Some(5), Some(20))
+        first.script.delay(1).map(|delay| delay.as_millis()),
+        Some(20)
     );
 }
 

@@ -131,10 +131,8 @@ async fn chat_gets_the_templates_bos_and_no_other() {
         .encode_chat(&Object::parse(image).unwrap())
         .await
         .unwrap_err();
-    assert!(
-        error.status == 400 && error.message.contains("image"),
-        "{error}"
-    );
+    assert!(error.status == 400, "{error}");
+    assert!(error.message.contains("image"), "{error}");
 }
 
 #[test]

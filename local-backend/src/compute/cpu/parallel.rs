@@ -146,7 +146,8 @@ impl<'a, T> Disjoint<'a, T> {
     /// No other part that is in use may overlap `range`.
     #[inline(always)]
     pub(super) unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
-        assert!(range.start <= range.end && range.end <= self.length);
+        assert!(range.start <= range.end);
+        assert!(range.end <= self.length);
         // SAFETY: in bounds, and the caller's alone.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
@@ -176,6 +177,7 @@ mod tests {
             let other = scope.spawn(pieces);
             (pieces(), other.join().unwrap())
         });
-        assert!(first > 1 && first == second);
+        assert!(first > 1);
+        assert!(first == second);
     }
 }

@@ -20,6 +20,7 @@ pub fn plan(choice: u8, body: &[u8]) -> Result<(Request, Plan), paceline_protoco
         Engine::AiToolkit,
         Engine::Openai,
     ];
+
     let limits = RequestLimits {
             choices: 8,
             ..RequestLimits::default()
@@ -31,6 +32,7 @@ let no_defaults = Object::default();
         &no_defaults,
         &limits,
     )?;
+
     let dialect = Dialect::new(engines[usize::from(choice) / 5 % 5], None);
     let target = Target {
         backend: "b",
@@ -49,6 +51,7 @@ let no_defaults = Object::default();
             echo: echo.clone(),
         })
         .collect();
+
     inputs.resize(inputs.len().max(1), Input::default());
     let plan = Plan::new(
         &request,

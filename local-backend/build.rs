@@ -10,6 +10,7 @@ fn main() {
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return;
     }
+
     // A driver compiles PTX for any later GPU.
     let architecture = format!(
         "-arch=sm_{}",
@@ -28,6 +29,7 @@ fn main() {
             &output,
             KERNEL,
         ];
+
         assert!(
             Command::new("nvcc")
                 .args(arguments)

@@ -56,6 +56,7 @@ impl Backends {
             backend.model = self.model.clone().or(backend.model.take());
             backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
         }
+
         config.upstream_ca = self.upstream_ca.clone().or(config.upstream_ca);
         let absolute = |path: &PathBuf| {
             std::path::absolute(path)
@@ -70,6 +71,7 @@ impl Backends {
                 source.clone()
             }
         });
+
         let flags = [
             ("--config", self.config.as_ref().map(absolute)),
             ("--model", self.model.clone()),
@@ -126,6 +128,7 @@ impl Backends {
                 "must name an environment variable that is set",
             )
         };
+
         let key = self
             .api_key_env
             .as_ref()
@@ -143,6 +146,7 @@ impl Backends {
         {
             bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
         }
+
         catalog.backends.retain(|backend| {
             names.is_empty() || names.contains(&backend.name) || named.contains(&backend.name)
         });

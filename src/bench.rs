@@ -119,6 +119,7 @@ async fn run(args: Args, request: Request) -> anyhow::Result<()> {
         Some(folder) => Prepared::resumed(folder, args.targets, request)?,
         None => Prepared::new(args, request).await?,
     };
+
     let describe = |names: &[String]| match &tune {
         Some(tune) => tune.describe(&bench, names),
         None => bench.describe(names),
@@ -142,6 +143,7 @@ async fn run(args: Args, request: Request) -> anyhow::Result<()> {
         }
         targets.backends.direct(config, bench.backends()).await?
     };
+
     if is_dry_run {
         let names: Vec<String> = catalog
             .backends
@@ -184,6 +186,7 @@ impl Prepared {
                 )
             }
         };
+
         Ok(Self {
             bench,
             tune,
@@ -202,6 +205,7 @@ impl Prepared {
                 std::iter::once(&program).chain(bench.backend_arguments()),
             )?;
         }
+
         let tune = bench.resumes_a_tune().then(|| match request {
             Request::Tune(tune) => tune,
             Request::Bench { .. } => Tune::default(),
@@ -305,6 +309,7 @@ pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
         ));
         return Ok(());
     }
+
     let own_folder = match &args.sources[..] {
         [only] if only.is_dir() => Some(only.clone()),
         _ => None,

@@ -115,6 +115,7 @@ fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
         .unwrap_or("auto")
         .parse()
         .map_err(at("dtype"))?;
+
     options.device = backend
         .device
         .as_deref()
@@ -134,6 +135,7 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
     if names.is_empty() {
         return Ok(());
     }
+
     let program = std::env::current_exe()?;
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     for name in names {
@@ -153,6 +155,7 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
             ),
             ("--listen", Some(address.to_string())),
         ];
+
         backend.command = vec![program.display().to_string(), "local".to_owned()];
         backend.command.extend(
             flags

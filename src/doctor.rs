@@ -44,6 +44,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     } else {
         print(&describe(&diagnoses, &agreement));
     }
+
     let errors: Vec<&str> = diagnoses
         .iter()
         .filter_map(|diagnosis| diagnosis.error.as_deref())
@@ -86,6 +87,7 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
         });
         table.add_row([label.to_owned()].into_iter().chain(cells));
     };
+
     row("engine", &|diagnosis| {
         Some(format!(
             "{} {}",
@@ -113,6 +115,7 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
                 .map(in_words)
         });
     }
+
     row("tokens in a fixed sample", &|diagnosis| {
         Some(diagnosis.sample_tokens?.to_string())
     });

@@ -33,6 +33,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             .and_then(|()| File::create_new(path)?.write_all(text.as_bytes()));
         written.map_err(|error| SetupError::new(path.display(), error))?;
     }
+
     let [config, profile] = paths.each_ref().map(|path| path.display());
     crate::print(&format!(
         "Wrote {config} and {profile}. Put your engines' addresses in the first, then:\n  \

@@ -21,6 +21,7 @@ pub(crate) fn start(format: Format, shows_progress: bool) {
         }
         .to_owned(),
     );
+
     // At their finer levels these write out whole requests, with their keys and prompts.
     let filter = EnvFilter::builder().parse_lossy(format!(
         "{asked},pingora_core=off,tokenizers=off,rustls=off"

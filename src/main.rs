@@ -119,6 +119,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
         runtime.worker_threads(args.config()?.threads.map_or(by_default, usize::from));
     }
+
     let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(async {
         // Past a limit on a file's size, a write then fails, where the signal would end the process.

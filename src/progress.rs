@@ -85,6 +85,7 @@ impl Progress for Display {
             Outcome::Cancelled => {}
             _ => measurement.failed += 1,
         }
+
         if measurement.drawn.elapsed() >= REDRAW && stderr().is_terminal() {
             measurement.drawn = Instant::now();
             let done = measurement.share_done().max(1e-3);
@@ -121,6 +122,7 @@ impl Progress for Display {
             rounds,
             ..
         } = &measurement.plan;
+
         let _ = writeln!(
             stderr(),
             "round {round}/{rounds}, {load}, {backend}: {}",
@@ -167,6 +169,7 @@ impl Measurement {
                         .filter(|_| self.generates)
                         .map(|rate| format!("{rate:.0} tok/s")),
                 );
+
                 let read = if self.generates { "prompt" } else { "input" };
                 parts.extend(
                     throughput
@@ -174,6 +177,7 @@ impl Measurement {
                         .map(|rate| format!("{rate:.0} {read} tokens/s")),
                 );
             }
+
             let wait = if self.generates { "TTFT" } else { "time" };
             parts.push(format!(
                 "mean {wait} {:.0} ms",

@@ -39,6 +39,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     if args.check {
         return check(&args).await;
     }
+
     let mut hangups = signal(SignalKind::hangup())?;
     let mut bundled = Bundled::default();
     let mut catalog = args.catalog(&mut bundled).await?;
@@ -63,6 +64,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
             }
         }
     };
+
     let serving = async {
         terminated.run_until_cancelled(reloading).await;
         tracing::info!("draining: no new connections, and those under way may finish");

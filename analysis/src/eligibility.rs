@@ -74,6 +74,7 @@ impl Entry<'_> {
             let why = "it finished no round";
             return Exclusion::new(Cause::Unfinished, why, why.to_owned());
         }
+
         if let Some(difference) = self.run.objection_to_answers(&self.cell.backend) {
             let why = "its answers are too far from the baseline's";
             return Exclusion::new(Cause::FarAnswers, why, difference);

@@ -59,6 +59,7 @@ impl Summary {
                 .unwrap_or(0),
             ..Self::default()
         };
+
         summary
             .warnings
             .extend(runs.iter().flat_map(audit::whole_run));
@@ -73,6 +74,7 @@ impl Summary {
         for run in runs {
             summary.add_mirrors(run);
         }
+
         for load in summary.loads() {
             summary.add_rankings(&at_load(&measured, load));
         }
@@ -122,6 +124,7 @@ impl Summary {
             }
             return;
         }
+
         self.add_pair(baseline, entry, Metric::at_least(Prominence::Compared));
 
         // A baseline that failed must not keep the others from being compared.
@@ -185,6 +188,7 @@ impl Summary {
                     comparison.sentence += &format!(" But {price}.");
                 }
             }
+
             // A tune lists what became of each candidate itself.
             if fidelity.overall.grade == Grade::Far && self.tune.is_none() {
                 let message = format!("{}: {price}", fidelity.backend);

@@ -27,6 +27,7 @@ pub(crate) fn of_workload(
             workload.cache.unwrap_or(false),
         )
     });
+
     let prefixes = (
         workload.prefix_tokens,
         workload.prefix_hit_rate.unwrap_or(1.0),
@@ -38,6 +39,7 @@ pub(crate) fn of_workload(
         workload.think_time,
         &workload.extra,
     );
+
     let schedule = (
         load.arrivals,
         load.burstiness,

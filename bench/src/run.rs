@@ -88,6 +88,7 @@ impl Bench {
         if bench.fingerprint != manifest.fingerprint {
             return Err(refuse("its file or corpus has changed"));
         }
+
         Ok(Self {
             resumed: Some(manifest),
             ..bench
@@ -224,6 +225,7 @@ impl Bench {
         if self.profile.backends.is_empty() {
             return Ok(all.to_vec());
         }
+
         let unknown = |wanted: &str| {
             let known: Vec<&str> = all.iter().map(|backend| name(backend).as_str()).collect();
             let problem = format!(
@@ -358,6 +360,7 @@ fn refuse_other_commands(earlier: &Manifest, config: &Config) -> Result<(), Setu
         }
         return Ok(());
     };
+
     match earlier
         .profile
         .backends

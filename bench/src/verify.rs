@@ -103,6 +103,7 @@ impl Verify {
         let Some(path) = &self.file else {
             return Ok(Question::built_in());
         };
+
         let questions = Question::from_file(
             DataFile::read(path, profile)?
                 .openings()
@@ -121,6 +122,7 @@ impl Verify {
         let Some(path) = &self.reference else {
             return Ok(None);
         };
+
         let no_answers = || {
             let problem = "holds no baseline's answers; `paceline verify --out` saves them";
             SetupError::new(path.display(), problem)

@@ -40,6 +40,7 @@ impl Catalog {
                 models.clone(),
             )));
         }
+
         Ok(Self {
             config,
             configured: backends.clone(),
@@ -65,6 +66,7 @@ impl Catalog {
             key.as_deref(),
         )
         .map_err(|problem| SetupError::new("--gateway", problem))?;
+
         let models = load_models(&config, tokenizer).await?;
         let backends = backends_behind(&link, &models).await;
         Ok(backends.map(|backends| Self {
@@ -93,6 +95,7 @@ impl Catalog {
         {
             return None;
         }
+
         let gateway = Backend::new(
             "gateway",
             first.config.clone(),
@@ -110,6 +113,7 @@ impl Catalog {
                 found.listed.clone(),
             ))
         };
+
         let served: Vec<_> = models.iter().map(again).collect::<Option<_>>()?;
         gateway.identity.store(Some(Arc::new(Identity {
             dialect: served[0].dialect,

@@ -30,6 +30,7 @@ impl Catalog {
                 found
             });
         }
+
         has_changed.then(|| Self {
             backends,
             ..self.clone()
@@ -41,6 +42,7 @@ impl Catalog {
         if !backend.config.discover {
             return Vec::new();
         }
+
         let lookup =
             tokio::time::timeout(self.config.timeouts.connect, backend.link.addresses()).await;
         let addresses: BTreeSet<_> = lookup.into_iter().flatten().flatten().collect();
@@ -54,6 +56,7 @@ impl Catalog {
                 self.models.clone(),
             )
         };
+
         addresses
             .into_iter()
             .filter(|address| address.is_ipv4() == is_ipv4)

@@ -47,6 +47,7 @@ impl Link {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
+
         let url = config.url.as_deref().unwrap_or_default();
         let Address {
             base,
@@ -137,6 +138,7 @@ impl Link {
         } else {
             "?"
         };
+
         [
             self.base.path().trim_end_matches('/'),
             path,

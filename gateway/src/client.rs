@@ -109,6 +109,7 @@ impl Client {
         if declared > limit {
             return Err(too_large());
         }
+
         if self
             .header("content-encoding")
             .is_some_and(|encoding| !encoding.eq_ignore_ascii_case("identity"))
@@ -119,6 +120,7 @@ impl Client {
                 "a compressed body is not supported",
             ));
         }
+
         reserved.check_room(declared)?;
         let patience = self.timeouts.body;
         let waits = self
@@ -131,6 +133,7 @@ impl Client {
                 "the body broke off, or its framing is not valid HTTP",
             )
         };
+
         let reading = async {
             if waits {
                 self.session
@@ -138,6 +141,7 @@ impl Client {
                     .await
                     .map_err(broken)?;
             }
+
             // Reserved memory is not resident until the bytes come.
             let mut body = Vec::with_capacity(declared);
             while let Some(bytes) = self.session.read_body_bytes().await.map_err(broken)? {
@@ -149,6 +153,7 @@ impl Client {
             }
             Ok(body)
         };
+
         let late = || {
             ApiError::new(
                 408,
@@ -231,11 +236,13 @@ impl Client {
                 }
                 self.session.write_response_header(Box::new(head)).await?;
             }
+
             if !events.is_empty() {
                 self.session.write_body(events.as_bytes()).await?;
             }
             Ok::<_, pingora_core::BError>(())
         };
+
         self.gone = self.gone || sending.await.is_err();
         if self.gone {
             Err(ApiError::cancelled())

@@ -72,6 +72,7 @@ impl Readings {
             {
                 readings.joules.add_power(Timestamp::now(), reading);
             }
+
             if is_last {
                 break;
             }

@@ -114,6 +114,7 @@ fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
             .filter_map(|descriptor| inode(descriptor.target))
             .collect()
     };
+
     for own in members(ours)
         .into_iter()
         .filter_map(|id| Process::new(id as i32).ok())

@@ -60,6 +60,7 @@ impl Supervisor {
         let Some((program, arguments)) = backend.config.command.split_first() else {
             return Ok(false);
         };
+
         if let Err(problem) = self.start(backend, program, arguments).await {
             self.stop().await;
             return Err(LaunchError {

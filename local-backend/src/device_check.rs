@@ -68,6 +68,7 @@ impl DeviceCheck {
             Size::Qwen3 => [28, 1024, 3072, 16, 8, 128, 151_936],
             Size::Llama3 => [32, 4096, 14_336, 32, 8, 128, 128_256],
         };
+
         let shape = Shape::llama([
             most_layers.min(layers),
             hidden,
@@ -107,6 +108,7 @@ impl DeviceCheck {
                 .zip(&expected)
                 .map(|(found, expected)| found - expected),
         );
+
         let error = (differences / squares(&mut expected.into_iter())).sqrt();
         let allowed = if kind == GgmlDType::F32 { 1e-4 } else { 5e-2 };
         say(format!(
@@ -122,6 +124,7 @@ impl DeviceCheck {
         if capacity.blocks < STREAMS * BLOCKS_EACH {
             candle_core::bail!("there is too little memory for the KV cache of {STREAMS} streams");
         }
+
         let prompt: Vec<_> = (0..PROMPT_TOKENS as u32).collect();
         let started = Instant::now();
         (0..STREAMS).try_for_each(|stream| step(&mut *model, &[chunk(stream, 0, &prompt)]))?;
@@ -141,6 +144,7 @@ impl DeviceCheck {
             }
             Ok::<_, Error>((streams * OUTPUT_TOKENS) as f64 / started.elapsed().as_secs_f64())
         };
+
         let alone = decode(1)?;
         let together = decode(STREAMS)?;
         // Of the embedding, which comes first, a token reads only its own row.

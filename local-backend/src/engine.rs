@@ -46,6 +46,7 @@ impl Engine {
             let kind = checkpoint.main_kind()?;
             placement::load(&checkpoint, &device, &options).map(|loaded| (loaded, parameters, kind))
         });
+
         let loaded = loading
             .await
             .map_err(|error| SetupError::new(weights, error))?;

@@ -68,6 +68,7 @@ pub(crate) fn load(
             kind
         }
     };
+
     let weight_bytes = matrices
         .iter()
         .map(|&(kind, numbers)| byte_count(held_as(kind), numbers))
@@ -83,6 +84,7 @@ pub(crate) fn load(
             widened.into_iter().collect::<Vec<_>>().join(" or ")
         );
     }
+
     let asked = options
         .kv_cache_mib
         .map(|mib| mib.get().saturating_mul(MIB));
@@ -95,6 +97,7 @@ pub(crate) fn load(
         blocks * block_bytes / MIB,
         blocks * BLOCK_TOKENS,
     );
+
     let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);
     let (mut model, prefill): (Box<dyn Model>, _) = match device {
         Device::Cpu => (
@@ -110,6 +113,7 @@ pub(crate) fn load(
             GPU_PREFILL,
         ),
     };
+
     model.try_out()?;
     Ok((
         model,
@@ -132,6 +136,7 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
         shape.head_dim,
         256,
     ]);
+
     small.layers[1].window = Some(150);
     let checkpoint = Checkpoint::seeded(small, false, Some(kind));
     let tokens: Vec<_> = (0..200).collect();
@@ -149,6 +154,7 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
         let logits = model.logits(&[0, 20])?;
         Ok::<_, Error>([logits.row(0)?, logits.row(1)?].concat())
     };
+
     let gap = || {
         Ok::<_, Error>(
             logits(true)?
@@ -159,6 +165,7 @@ fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensor
                 / 512.0,
         )
     };
+
     let fault = match gpu.has_kernel.then(gap) {
         None | Some(Ok(..MAX_KERNEL_GAP)) => return gpu,
         Some(Ok(gap)) => format!("is off by {gap:.1e} in the logits"),
@@ -234,6 +241,7 @@ mod tests {
             ],
             [Ok(2048), Ok(100), Ok(150)]
         );
+
         assert!(
             blocks(1200, Some(300))
                 .unwrap_err()

@@ -183,6 +183,7 @@ impl Shape {
                 "the number of layers is over {MAX_LAYERS}, which cannot be right"
             ));
         }
+
         let of_experts = self
             .layers
             .iter()
@@ -199,6 +200,7 @@ impl Shape {
                     ("experts' size", experts.intermediate, BLOCK_COLUMNS),
                 ]
             });
+
         let windows = self
             .layers
             .iter()
@@ -218,6 +220,7 @@ impl Shape {
             ("vocabulary", self.vocabulary, 1),
             ("context length", self.context, 1),
         ];
+
         for (name, size, multiple) in sizes.into_iter().chain(of_experts).chain(windows) {
             if !(1..=MAX_DIMENSION).contains(&size) {
                 return Err(format!("the {name} is {size}, which cannot be right"));

@@ -347,6 +347,7 @@ impl Dialect {
             settings: &[],
             ..VLLM
         };
+
         Self {
             prompts,
             quirks,

@@ -180,6 +180,7 @@ impl ApiError {
             _ if text.trim().is_empty() => "the engine failed and gave no reason",
             _ => text.trim(),
         };
+
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         let kind = match status {
             _ if error["code"] == "context_length_exceeded" => ErrorKind::Unsupported,
@@ -189,6 +190,7 @@ impl ApiError {
             501 | 508 => ErrorKind::Unsupported,
             _ => ErrorKind::of_status(status),
         };
+
         // A code goes into logs, so it must be a word and no quotation.
         let is_word = |code: &&str| code.len() <= 64 && !code.contains(char::is_whitespace);
         Self {

@@ -234,6 +234,7 @@ pub(crate) fn nests_deeper_than(json: &[u8], limit: usize) -> bool {
     if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
         return false;
     }
+
     let mut depth = 0usize;
     let mut in_string = false;
     let mut bytes = json.iter();

@@ -49,6 +49,7 @@ fn loads(load: &LoadSpec) -> String {
             range.min, range.max
         ));
     }
+
     if load.arrivals != Arrivals::Constant {
         parts.push(format!("{:?} arrivals", load.arrivals));
     }
@@ -147,6 +148,7 @@ pub(crate) fn workload(profile: &Profile) -> String {
             images.count, images.width, images.height
         ));
     }
+
     if spec.batch_size() > 1 {
         parts.push(format!("in batches of {}", spec.batch_size()));
     }

@@ -126,6 +126,7 @@ impl Report {
                     .map(|check| format!("gate missed: {}", check.sentence)),
             );
         }
+
         let max_kl = self
             .runs
             .iter()

@@ -135,6 +135,7 @@ fn tracks(runs: &[Run]) -> Vec<Track> {
         let Some(manifest) = &entry.run.manifest else {
             continue;
         };
+
         let load = entry.cell.load;
         let key = (
             &manifest.fingerprint,
@@ -240,6 +241,7 @@ impl Track {
                 ..mark
             })
         };
+
         let series =
             self.by_backend()
                 .into_iter()

@@ -135,6 +135,7 @@ impl Slot {
             let _ = generated.wait_for(|&generated| generated > position).await;
             return;
         }
+
         let options = &self.engine.options;
         let mut due = self.first_token + self.itl * position as u32;
         if let Some((first, after)) = self.engine.first_request.get().zip(options.stall_after) {

@@ -17,6 +17,7 @@ pub(crate) fn next_tokens(prefix: &[u32], distortion: f64) -> Vec<(u32, f64)> {
         };
         -f64::from(rank) * std::f64::consts::LN_2 + sign * distortion
     };
+
     let total = (0..CANDIDATES)
         .map(|rank| logit(rank).exp())
         .sum::<f64>()

@@ -30,6 +30,7 @@ async fn ids_reach_a_token_backend_unchanged_and_a_text_backend_as_text() {
             3
         );
         assert_eq!(engine.last_body().await["prompt"], expected);
+
         // With no tokenizer configured, the vocabulary's size was learned from the engine.
         gateway
             .post(COMPLETIONS, json!({"prompt": [[1], [269_999, 270_000]]}))
@@ -63,6 +64,7 @@ async fn ids_that_change_as_text_are_told_of_or_refused() {
                 engine.url
             ),
         );
+
         let exact = gateway.post(COMPLETIONS, json!({"prompt": [2, 0]})).await;
         assert_eq!(exact.status, 200);
         assert_eq!(exact.header("x-paceline-prompt-drift"), None);
@@ -91,6 +93,7 @@ async fn embeddings_take_token_arrays_on_any_backend() {
             )
             .await
             .json();
+
         assert_eq!(
             column(items(&reply["data"]), "embedding"),
             json!([[3.0, 5.0], [1.0, 9.0]])
@@ -122,6 +125,7 @@ async fn a_stream_that_fails_ends_in_an_error_event_and_is_recorded() {
                 .contains("backend `a`"),
             "{chunks:?}"
         );
+
         let is_ours = |record: &Value| record["id"].as_str() == reply.header("x-request-id");
         assert_eq!(
             eventually("it is logged", async || gateway
@@ -133,6 +137,7 @@ async fn a_stream_that_fails_ends_in_an_error_event_and_is_recorded() {
             outcome
         );
     }
+
     Reply::read(gateway.open_stream("!hang", 9).await)
         .await
         .assert_error(504, &["first_token"]);
@@ -142,6 +147,7 @@ async fn a_stream_that_fails_ends_in_an_error_event_and_is_recorded() {
             .await,
         0.0
     );
+
     // A stream that keeps flowing outlasts both timeouts.
     assert_eq!(
         Reply::read(gateway.open_stream("a", 500).await)
@@ -184,6 +190,7 @@ async fn whatever_form_the_engine_answers_in_the_client_gets_the_one_it_asked_fo
             .iter()
             .filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str())
             .collect();
+
         assert_eq!(streamed.split_whitespace().count(), 4, "{fault}");
         assert_eq!(
             whole["choices"][0]["message"]["content"],
@@ -257,12 +264,14 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
         "output_tokens",
     ]
     .map(|key| record[key].as_u64());
+
     assert_eq!(counts, [1, 2, 2, 0, 6, 6].map(Some));
     assert_eq!(items(&record["gaps_ms"]).len(), 5);
     assert_eq!(
         record["started_at"].as_str().unwrap().len(),
         "2026-01-01T00:00:00.000000Z".len()
     );
+
     let ttft = record["ttft_ms"].as_f64().unwrap();
     assert!(ttft >= 50.0, "{record}");
     assert!(record["e2e_ms"].as_f64() >= Some(100.0), "{record}");
@@ -277,6 +286,7 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
             .abs()
             < 1e-6
     );
+
     for (name, value) in [
         ("inter_token_latency_seconds_count", 5.0),
         ("requests_total", 1.0),
@@ -288,6 +298,7 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
             .until_metric(&format!("paceline_{name}"), &labels, value)
             .await;
     }
+
     let stats = &gateway.get("/stats").await.json()["backends"][0];
     assert!(
         (stats["ttft_ms"]["p50"].as_f64().unwrap() / ttft - 1.0).abs() < 0.002,
@@ -313,6 +324,7 @@ async fn a_model_is_found_by_name_alias_or_default() {
         assert_eq!(reply.backend(), expected);
         assert_eq!(reply.json()["model"], json!(model));
     }
+
     assert_eq!(y.last_body().await["options"]["top_k"], 7);
     plain
         .post(COMPLETIONS, json!({"model": "z", "prompt": "a"}))

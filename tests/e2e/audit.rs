@@ -20,6 +20,7 @@ fn audit(options: &str, arguments: &str) -> (Value, Value) {
             warning["kind"].as_str(),
             Some("few-samples" | "client-lag" | "load-not-reached" | "overloaded")
         )));
+
     let mut kinds: Vec<Value> = warnings
         .iter()
         .map(|warning| warning["kind"].clone())
@@ -81,6 +82,7 @@ fn an_engine_that_answers_nothing_fails_the_job_and_does_not_look_fast() {
             .run("bench smoke -c c.toml --out out", 1)
             .contains("backend `b` answered nothing")
     );
+
     let summary = place.json("out/summary.json");
     assert_eq!(summary["results"][1]["failures"], json!({"engine_500": 12}));
     assert_eq!(summary["results"][1]["e2e_ms"]["p50"], Value::Null);

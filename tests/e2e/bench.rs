@@ -33,6 +33,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
         assert_eq!(column(results, "backend"), json!(["z", "a"]));
         assert_eq!(column(results, "exact"), json!([16, 16]));
         assert_eq!(summary["seed"], 7);
+
         // The bounds above are loose because tests share the machine; `docs/performance.md` has the real accuracy.
         assert!((50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"])));
         assert!((5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"])));
@@ -40,6 +41,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
         assert_eq!(ttft["metric"], "ttft_p50");
         assert_eq!(ttft["baseline"], "z");
         assert_eq!(ttft["verdict"], "worse");
+
         // The simulator's output is a hash of its prompt's ids: so the text backend got the same tokens.
         assert_eq!(summary["agreement"][0]["identical"], 16);
 
@@ -48,12 +50,14 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             column(records.iter().step_by(4), "backend"),
             json!(["z", "a", "a", "z", "z", "a", "a", "z"])
         );
+
         let outputs: std::collections::HashSet<_> = records
             .iter()
             .map(|record| record["output_digest"].to_string())
             .collect();
         assert_eq!(outputs.len(), 16, "each round has fresh prompts");
     }
+
     let sent = 36 + place.lines("through/uncounted.jsonl").len();
     assert_eq!(
         gateway
@@ -118,6 +122,7 @@ fn embeddings_sweeps_and_durations_run() {
             engine.url
         ),
     );
+
     let results = items(&summary["results"]);
     assert_eq!(
         column(results, "load"),
@@ -168,6 +173,7 @@ fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
         ]
         .join("\n"),
     );
+
     let summary = place.bench(
         "out",
         &format!(
@@ -177,6 +183,7 @@ fn a_trace_keeps_its_times_and_blocks_and_skips_what_is_too_long() {
     );
     assert_eq!(summary["skipped_rows"], 1);
     assert_eq!(column(items(&summary["results"]), "exact"), json!([4, 4]));
+
     let records = of_backend(&place.lines("out/requests.jsonl"), "small");
     assert_eq!(column(&records, "cached_tokens"), json!([0, 512, 0, 512]));
     let micros = |record: &Value| {
@@ -203,12 +210,14 @@ async fn a_files_prompts_go_as_written_with_caches_off_and_a_bad_row_stops_all()
             "{\"prompt\": \"a\"}\n{\"prompt\": [1, 999999]}",
         )
         .write("prompts.txt", &prompt);
+
     assert!(
         place
             .run(&format!("bench --file bad.jsonl --out out {backends}"), 2)
             .contains("bad.jsonl:2: token id 999999")
     );
     assert_eq!(vllm.state().await["requests"], 0);
+
     let summary = place.bench("out", &format!("--file prompts.txt --rounds 3 {backends}"));
     assert_eq!(
         column(items(&summary["results"]), "cached_tokens"),
@@ -277,6 +286,7 @@ fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
     assert!(plan.contains("256 prompt tokens"), "{plan}");
     assert!(plan.contains("concurrency 32"), "{plan}");
     assert!(plan.contains("768 requests"), "{plan}");
+
     for (profile, key) in [
         ("round = 3", "`round`"),
         ("backends = ['b']", "`backends`"),
@@ -299,6 +309,7 @@ fn a_dry_run_shows_the_plan_and_a_bad_profile_exits_2() {
         assert!(output.contains("p.toml"), "{output}");
         assert!(output.contains(key), "{output}");
     }
+
     assert!(
         place
             .run(&format!("bench smoke --out out {backend}"), 1)

@@ -30,6 +30,7 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
                 .await
                 .json();
         }
+
         let place = &gateway.place;
         eventually("all are captured", async || {
             (place.lines("capture.jsonl").len() == 20).then_some(())
@@ -40,6 +41,7 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
             engine.url
         );
         let summary = place.bench("out", &replay);
+
         // Nineteen of twenty prompts find 480 of their 526 tokens.
         assert_near(&cached_share(&summary["results"][0]), 0.867, 0.03);
         assert!(
@@ -74,6 +76,7 @@ fn a_conversations_later_turns_are_cached_and_its_first_is_not() {
             vllm.url, llama.url
         ),
     );
+
     assert_eq!(
         column(&place.lines("out/requests.jsonl"), "cached_tokens"),
         json!([0, 64].repeat(6))

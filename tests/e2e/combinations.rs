@@ -60,6 +60,7 @@ fn every_combination_runs_or_is_refused_with_a_reason() {
     let engines = DIALECTS.map(|dialect| sim(&format!("--dialect {dialect}")));
     let rng = &mut rand_chacha::ChaCha8Rng::seed_from_u64(1);
     let mut runs = 0;
+
     // Every endpoint meets every file, each time with other loads and dialects.
     for (endpoint, (name, text)) in ENDPOINTS.iter().flat_map(|endpoint| {
         FILES

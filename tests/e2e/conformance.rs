@@ -85,6 +85,7 @@ impl Subject<'_> {
         self.ask(json!({"prompt": "a", "model": "nope"}))
             .await
             .assert_error(404, &["nope"]);
+
         // A real model makes eleven tokens of each word, so it takes a tokenizer to see the length.
         let digits = "1234567890 ".repeat(if self.text == SIM_TEXT { 9000 } else { 900 });
         for body in [
@@ -107,6 +108,7 @@ impl Subject<'_> {
         }
         assert_eq!(expected["object"], "text_completion");
         assert_eq!(expected["choices"][0]["finish_reason"], "length");
+
         for (prompt, prompts, n) in [
             (ids.clone(), 1, 1),
             (json!([self.text, self.text]), 2, 1),
@@ -118,6 +120,7 @@ impl Subject<'_> {
                 .ask(json!({"prompt": prompt, "n": n, "temperature": if n > 1 { 0.02 } else { 0.0 }}))
                 .await;
             assert_eq!(reply.header("x-paceline-prompt-drift"), None);
+
             let reply = reply.json();
             assert_eq!(
                 column(items(&reply["choices"]), "index"),
@@ -133,6 +136,7 @@ impl Subject<'_> {
             assert_eq!(reply["usage"]["prompt_tokens"], prompts * prompt_tokens);
             assert_eq!(reply["usage"]["completion_tokens"], prompts * n * 3);
         }
+
         let sampled = self
             .ask(json!({"prompt": "a", "n": 4, "temperature": 1.5, "max_tokens": 6}))
             .await
@@ -159,6 +163,7 @@ impl Subject<'_> {
                 assert!(chunks.iter().all(|chunk| chunk["id"] == chunks[0]["id"]
                     && chunk["object"] == object
                     && chunk["model"] == whole["model"]));
+
                 if let Some(last) = chunks.pop_if(|_| wants_usage) {
                     assert_eq!(last["choices"], json!([]));
                     assert_eq!(
@@ -171,6 +176,7 @@ impl Subject<'_> {
                         |chunk| chunk["usage"].is_null() && items(&chunk["choices"]).len() == 1
                     )
                 );
+
                 for expected in items(&whole["choices"]) {
                     let pieces: Vec<&Value> = chunks
                         .iter()
@@ -185,6 +191,7 @@ impl Subject<'_> {
                                 .or(piece["delta"]["content"].as_str())
                         })
                         .collect();
+
                     assert_eq!(
                         Some(text.as_str()),
                         expected["text"]
@@ -198,6 +205,7 @@ impl Subject<'_> {
                             .collect::<Vec<_>>(),
                         ["length"]
                     );
+
                     assert_eq!(
                         pieces
                             .iter()
@@ -221,6 +229,7 @@ impl Subject<'_> {
             16
         );
         assert_eq!(output(self.ask(json!({"messages": user("Count to twenty"), "max_tokens": null, "max_completion_tokens": 2})).await), 2);
+
         let endless = self
             .ask(json!({"messages": user("Say hi"), "ignore_eos": true, "max_tokens": 48}))
             .await;
@@ -244,6 +253,7 @@ impl Subject<'_> {
                 format!("{}{plain}", self.text)
             );
         }
+
         for top in [0, 2] {
             let Some(reply) = self.unless_refused(
                 self.ask(json!({"prompt": ids, "logprobs": top})).await,
@@ -251,6 +261,7 @@ impl Subject<'_> {
             ) else {
                 continue;
             };
+
             let logprobs = &reply.json()["choices"][0]["logprobs"];
             let tokens: Vec<&str> = items(&logprobs["tokens"])
                 .iter()
@@ -267,6 +278,7 @@ impl Subject<'_> {
                     .all(|score| score.as_f64() < Some(0.0) && score.is_f64())
             );
         }
+
         let scored = self
             .ask(json!({"prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 1}))
             .await;
@@ -299,6 +311,7 @@ impl Subject<'_> {
             };
             assert!(reply.text.contains(last_event), "{reply:?}");
             assert!(!reply.text.contains("event: error"), "{reply:?}");
+
             let is_ours =
                 |record: &&Value| record["request_id"].as_str() == reply.header("x-request-id");
             let record = eventually("it is logged", async || {
@@ -338,6 +351,7 @@ fn all_dialects(model_settings: &str) -> (Vec<Server>, Server) {
         .map(|(name, sim)| format!("[backends.'{name}']\nurl = '{}'\n", sim.url));
     let place = Place::new();
     place.write_sim_tokenizer();
+
     // AI Toolkit, the last, does not say what its context is.
     let config = format!(
         "[models.sim]\ntokenizer = 'words'\n{model_settings}\n{}context = 2048",
@@ -362,12 +376,14 @@ async fn every_simulated_dialect_is_identified_and_conforms() {
             "ai-toolkit"
         ])
     );
+
     assert_eq!(
         column(items(&listed), "prompts"),
         json!([
             "tokens", "tokens", "text", "tokens", "tokens", "text", "chat"
         ])
     );
+
     for name in DIALECTS {
         Subject {
             gateway: &gateway,
@@ -397,11 +413,13 @@ async fn with_the_gateways_template_every_engine_gets_the_same_tokens() {
             "{name}"
         );
     }
+
     let unlimited = gateway
         .pinned("vllm", CHAT, json!({"messages": user("hi you")}))
         .await
         .json();
     assert_eq!(unlimited["usage"]["total_tokens"], 2048);
+
     gateway
         .pinned("ai-toolkit", CHAT, json!({"messages": user("hi")}))
         .await
@@ -427,6 +445,7 @@ fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
             .run(&format!("{arguments} --json"), 0),
     )
     .unwrap();
+
     let status = |backend: usize, feature: &str| {
         items(&report["backends"][backend]["findings"])
             .iter()
@@ -445,6 +464,7 @@ fn doctor_tells_what_works_what_is_mended_and_what_is_not() {
         assert_eq!(status(0, feature), json!("works"), "{feature}");
         assert_eq!(status(1, feature), json!(expected), "{feature}");
     }
+
     assert_eq!(
         report["agreement"],
         json!({"tokenizer": true, "template": false, "greedy_output": true})

@@ -69,6 +69,7 @@ fn a_capacity_lies_between_the_loads_on_which_all_rounds_agree() {
             50.0
         }
     });
+
     let printed = unwrapped(&place.run("report out", 0));
     let capacity = &place.json("out/summary.json")["capacity"][0];
     assert_eq!(
@@ -79,6 +80,7 @@ fn a_capacity_lies_between_the_loads_on_which_all_rounds_agree() {
         ],
         [&json!(2), &json!(3.0), &json!([1.0, 4.0])]
     );
+
     assert!(
         printed.contains("Every round passed at 1, and none at 4."),
         "{printed}"
@@ -113,6 +115,7 @@ async fn a_search_that_is_stopped_claims_no_miss() {
         summary["results"][1]["cancelled"].as_u64() > Some(0),
         "{summary}"
     );
+
     let capacity = &summary["capacity"][0];
     assert_eq!(
         [
@@ -183,6 +186,7 @@ fn a_tune_confirms_its_winner_at_one_load_even_if_asked_for_one_round_and_claims
     );
     let tune = tune_of(&place);
     assert_eq!(tune["winner"]["settings"]["step"], "10ms", "{tune}");
+
     let finals = place.lines("out/turns.jsonl");
     assert_eq!(
         column(&finals, "load"),

@@ -76,6 +76,7 @@ fn dcgm_gives_the_counters_of_the_engines_own_gpus_with_mig_slices_counted_once(
         ),
         running("gauges", &exporter(with_gauges_only)),
     ];
+
     let summary = place
         .write("c.toml", config.concat())
         .bench("out", &format!("-c c.toml {SHORT}"));
@@ -112,6 +113,7 @@ fn rapls_counter_may_start_over_and_what_cannot_be_read_is_null() {
         )?;
         std::fs::rename(&next, &counter)
     };
+
     std::thread::spawn(move || {
         while update().is_ok() {
             std::thread::sleep(Duration::from_millis(2));

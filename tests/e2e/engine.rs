@@ -32,6 +32,7 @@ fn write_model(place: &Place) -> &Place {
             ["input", "post_attention"].map(|name| (format!("{layer}.{name}_layernorm"), vec![64])),
         );
     }
+
     let mut header = json!({});
     let mut data = Vec::new();
     let mut state = 1u32;
@@ -45,6 +46,7 @@ fn write_model(place: &Place) -> &Place {
         header[name + ".weight"] =
             json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
     }
+
     let header = header.to_string().into_bytes();
     (place
         .write_sim_tokenizer()
@@ -90,12 +92,14 @@ async fn output_is_the_same_alone_in_a_batch_from_the_cache_and_after_preemption
             reply["usage"]["prompt_tokens_details"]["cached_tokens"].take(),
         )
     };
+
     let (alone, cached) = ask(greedy(prompt(100, 220), 100)).await;
     assert_eq!((items(&alone["tokens"]).len(), cached), (100, json!(0)));
     assert_eq!(
         ask(greedy(prompt(100, 220), 100)).await,
         (alone.clone(), json!(208))
     );
+
     let salted = |body, salt| with(body, json!({"cache_salt": salt}));
     assert_eq!(
         ask(salted(
@@ -117,6 +121,7 @@ async fn output_is_the_same_alone_in_a_batch_from_the_cache_and_after_preemption
         .collect();
     assert_eq!(ask(salted(greedy(crowd, 100), "b")).await.0, alone);
     assert!(engine.metric("paceline_local_preemptions_total", &[]).await > 0.0);
+
     engine
         .post(COMPLETIONS, greedy(prompt(1, 1024), 1))
         .await
@@ -168,6 +173,7 @@ async fn requests_stop_and_sample_as_asked_or_are_refused_by_name() {
             tokens
         );
     }
+
     let seeded = async || {
         column(
             items(&ask(json!({"seed": 5, "n": 2})).await.json()["choices"]),
@@ -177,6 +183,7 @@ async fn requests_stop_and_sample_as_asked_or_are_refused_by_name() {
     let texts = seeded().await;
     assert!(texts == seeded().await);
     assert!(texts[0] != texts[1]);
+
     for (more, word) in [
         (json!({"tools": [{}]}), "`tools`"),
         (
@@ -188,6 +195,7 @@ async fn requests_stop_and_sample_as_asked_or_are_refused_by_name() {
     ] {
         ask(more).await.assert_error(400, &[word]);
     }
+
     let picture = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     engine
         .post(CHAT, json!({"messages": picture}))
@@ -243,6 +251,7 @@ fn a_model_that_cannot_be_run_is_refused_with_the_cause() {
     };
     let config = write_model(&place).read("words/config.json");
     assert!(refusal("words --kv-cache-mib 99999999").contains("too little memory"));
+
     for (from, to, cause) in [
         ("llama", "gpt2", "the architecture is `gpt2`"),
         (
@@ -265,11 +274,13 @@ fn a_model_that_cannot_be_run_is_refused_with_the_cause() {
         place.write("words/config.json", config.replace(from, to));
         assert!(refusal("words").contains(cause), "{}", refusal("words"));
     }
+
     let weights = std::fs::read(place.path("words/model.safetensors")).unwrap();
     place
         .write("words/config.json", config)
         .write("words/model.safetensors", &weights[..9000]);
     assert!(refusal("words").contains("model.safetensors: is a damaged safetensors file"));
+
     place.write(
         "cut.gguf",
         b"GGUF\x03\0\0\0\xff\xff\xff\xff\xff\xff\xff\x0f",

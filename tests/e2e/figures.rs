@@ -16,6 +16,7 @@ fn one_request_per_user_gives_the_figures_of_a_sustained_load() {
     let workload = "prompt_tokens = 16\noutput_tokens = { min = 8, max = 120 }";
     place.write("p.toml", format!("rounds = 3\nwarmup = 0\nseed = 1\n[workload]\n{workload}\n[load]\nconcurrency = 32\nrequests = 32"));
     let summary = place.bench("out", &format!("p.toml {}", two(&a, &b)));
+
     // About 31.2 streams run and 0.49 start in each step: 19.0 ms on one engine, and 13.8 on the other.
     let [a, b] = [0, 1].map(|backend| &summary["results"][backend]);
     assert_near(&a["output_tokens_per_s"], 1640.0, 0.03);
@@ -43,6 +44,7 @@ fn each_load_of_a_sweep_is_reached_or_gets_no_verdict() {
         assert_eq!(result["requests"], 2 * users);
         assert_near(&result["in_flight_mean"], users.into(), 0.1);
     }
+
     let summary = place.bench(
         "cold",
         &format!("--concurrency 256 --requests 20 --burst {arguments}"),
@@ -82,6 +84,7 @@ fn a_queue_that_grows_is_overloaded_and_passes_no_slo() {
         "outcome": "found", "ineligible": null,
         })
     );
+
     assert_near(&summary["results"][2]["requests_per_s"], 20.0, 0.15);
     let voided = |metric| {
         let at_28 = |comparison: &&serde_json::Value| {
@@ -105,6 +108,7 @@ fn tpot_is_true_with_blank_and_packed_tokens_and_itl_is_not_compared_across_pack
             two(&blank, &packed)
         ),
     );
+
     for result in items(&summary["results"]) {
         assert_near(&result["tpot_ms"]["p50"], 10.0, 0.1);
     }
@@ -128,6 +132,7 @@ fn a_slow_start_is_warmed_away_or_warned_of() {
             ),
         )
     };
+
     let summary = run("");
     assert!(
         (25.0..100.0).contains(&number(&summary["results"][0]["ttft_ms"]["p90"])),

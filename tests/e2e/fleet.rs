@@ -33,6 +33,7 @@ async fn a_clients_mistake_ejects_nobody_and_no_engines_words_reach_the_log() {
     ] {
         gateway.post(CHAT, body).await.assert_error(400, &[]);
     }
+
     gateway
         .post(COMPLETIONS, json!({"prompt": "!server-error my secret"}))
         .await
@@ -66,6 +67,7 @@ async fn images_and_long_prompts_go_to_a_backend_that_can_take_them() {
         2,
     )
     .await;
+
     assert_eq!(gateway.post(CHAT, image()).await.backend(), "b");
     assert_eq!(gateway.records(1).await.len(), 1, "it was not tried first");
     assert_eq!(
@@ -91,6 +93,7 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
             2,
         )
         .await;
+
         let mut before = 0.0;
         for pauses in [3, 5] {
             before = number(&bad.state().await["requests"]);
@@ -103,6 +106,7 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         }
+
         assert_eq!(
             number(&bad.state().await["requests"]) - before,
             2.0,
@@ -132,6 +136,7 @@ async fn running_out_of_descriptors_is_not_held_against_a_backend() {
             &format!("ulimit -n 64; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0"),
         ])
         .current_dir(place.path(""));
+
     let gateway = Server::from_command(place, command);
     gateway.until_logged(" up backend", 1).await;
     for _ in 0..4 {
@@ -175,6 +180,7 @@ async fn a_request_is_never_sent_again_unrecorded() {
             });
         }
     });
+
     for (retries, status, outcomes) in [
         (0, 502, json!(["ok", "error"])),
         (1, 200, json!(["ok", "error", "ok"])),
@@ -216,6 +222,7 @@ async fn ids_in_any_field_are_checked_for_sglang() {
             .await
             .assert_error(400, &[key]);
     }
+
     gateway
         .post(
             CHAT,
@@ -242,6 +249,7 @@ async fn pings_do_not_defeat_the_idle_timeout_and_a_stream_kept_alive_can_still_
     assert!(reply.text.starts_with(": keep-alive\n\n"), "{reply:?}");
     assert!(reply.text.contains("\"length\""), "{reply:?}");
     assert!(!reply.text.contains("error"), "{reply:?}");
+
     let reply = gateway
         .pinned("b", COMPLETIONS, json!({"prompt": "!ping", "stream": true}))
         .await;
@@ -263,6 +271,7 @@ async fn a_limit_on_file_size_costs_lines_and_not_the_process() {
             &format!("ulimit -f 1; exec {BINARY} serve -c c.toml --listen 127.0.0.1:0"),
         ])
         .current_dir(place.path(""));
+
     let gateway = Server::from_command(place, command);
     for _ in 0..5 {
         gateway.post(COMPLETIONS, hello()).await.json();
@@ -290,6 +299,7 @@ async fn a_pulled_model_is_served_and_a_silent_backend_holds_nothing_up() {
             .backend(),
         "a"
     );
+
     let arguments = format!(
         "--gateway {} --model new --endpoint chat --file prompts --rounds 1 --warmup 0",
         gateway.url
@@ -370,6 +380,7 @@ async fn the_other_routes_are_carried_timed_and_counted_by_the_keys_name() {
     assert_eq!(records[2]["key"], "search");
     assert_eq!(records[2]["endpoint"], "/completion");
     assert_eq!(records[2]["output_tokens"], 1);
+
     let labels = ["key=\"search\"", "/v1/rerank", "prompt"];
     assert_eq!(
         gateway.metric("paceline_key_tokens_total", &labels).await,
@@ -394,11 +405,13 @@ async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fie
         )
         .await
         .json();
+
     let headers = engine.state().await["headers"].take();
     assert_eq!(
         [&headers["x-team"], &headers["api-key"]],
         ["a", "upstream-secret"]
     );
+
     let summary = place
         .write("c.toml", config)
         .write("prompts", "a\nb")

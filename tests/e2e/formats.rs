@@ -34,6 +34,7 @@ fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
     let now = place.json("run/summary.json");
     let then = place.json("old/run/summary.json");
     assert!(holds(&now["results"], &then["results"]), "{now}");
+
     for key in ["ratio", "interval", "verdict"] {
         assert_eq!(
             column(items(&now["comparisons"]), key),
@@ -49,6 +50,7 @@ fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
         ),
         json!([3, 3])
     );
+
     place.run("serve -c old/gateway.toml --check", 0);
 
     let backends = format!("--backend fast={0} --backend slow={0}", engine.url);
@@ -67,6 +69,7 @@ fn a_run_a_log_a_config_and_captures_of_format_1_open_whole() {
         place.json("again/run.json")["fingerprint"],
         place.json("old/run/run.json")["fingerprint"]
     );
+
     for capture in ["capture", "capture-lengths"] {
         let summary = place.bench(
             capture,
@@ -94,6 +97,7 @@ fn a_gate_against_a_format_1_run_measures_as_that_did() {
             .all(|check| check["ratio"].is_number()),
         "{summary}"
     );
+
     assert!(!place.path("cold/uncounted.jsonl").exists());
     assert!(place.json("cold/run.json")["profile"]["warmup"] == 2);
 

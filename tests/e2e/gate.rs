@@ -79,6 +79,7 @@ fn a_gate_fails_on_what_is_shown_and_says_what_would_settle_the_rest() {
         assert!(comment.starts_with(opening), "{comment}");
         assert!(comment.contains(&said.replace('_', "\\_")), "{comment}");
     }
+
     let row =
         "| a, concurrency 1: TTFT p50, ms | 100 | 130 | 110 | 1.30× \\[1.28, 1.32\\] | ✗ FAIL |";
     assert!(
@@ -131,6 +132,7 @@ fn a_folder_of_earlier_runs_shows_how_much_runs_differ_and_a_regression_does_not
     place.run("report usual --gate runs/6", 1);
     place.run("report usual --gate runs --margin 40%", 0);
     assert_eq!(gate_of(&place, "usual")["outcome"], "pass");
+
     place.run("report usual --gate runs", 0);
 
     for name in ["runs/slow", "runs/still-slow"] {
@@ -154,6 +156,7 @@ fn one_command_repeats_the_saved_work_and_checks_its_answers_too() {
         );
         unwrapped(&place.run(&arguments, status))
     };
+
     // Far slower than the others, so that speed decides nothing.
     let slow = sim("--ttft 100ms --itl 20ms");
     place.bench(

@@ -19,6 +19,7 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
             backend("b", &hung.url)
         ),
     );
+
     let printed = unwrapped(&place.run("bench -c c.toml --positions 0 --out out", 1));
     assert!(
         printed.contains("backend `b` was given up on at concurrency 1"),
@@ -26,6 +27,7 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
     );
     assert!(printed.contains("no first token"), "{printed}");
     assert_eq!(hung.state().await["requests"], 3);
+
     let summary = place.json("out/summary.json");
     assert_eq!(summary["results"][0]["exact"], 100);
     assert_eq!(summary["results"][1]["failed"], 2);
@@ -48,6 +50,7 @@ fn a_command_that_dies_is_named_with_its_log() {
             backend("sound", &sound.url)
         ),
     );
+
     let printed = unwrapped(&place.run("bench -c c.toml --out out --rounds 2 --warmup 0", 1));
     assert!(
         printed.contains("its `command` died (exit status: 3); its output is in out/dies.log"),
@@ -67,6 +70,7 @@ async fn a_killed_bench_leaves_no_engine_running() {
             backend("a", &address)
         ),
     );
+
     let (bench, _) =
         Process::start(place.command("bench -c c.toml --warmup 0 --requests 9999 --out out"));
     eventually("a request is recorded", async || {

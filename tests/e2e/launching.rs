@@ -29,6 +29,7 @@ fn an_old_engine_that_is_still_loading_is_refused_whether_it_says_so_or_is_silen
                 }
             });
         }
+
         assert!(
             place
                 .run("bench -c c.toml", 1)

@@ -28,6 +28,7 @@ async fn a_body_past_32_mib_is_refused_declared_or_chunked() {
         exchange(&gateway, &[POST, b"content-length: 33554433\r\n\r\n"])
             .starts_with("HTTP/1.1 413")
     );
+
     let chunk = [b"100000\r\n", &vec![b' '; 1 << 20][..], b"\r\n"].concat();
     assert!(
         exchange(
@@ -70,6 +71,7 @@ fn http_1_0_and_expect_continue_are_understood() {
             body,
         ],
     );
+
     assert!(old.ends_with("data: [DONE]\n\n"), "{old}");
     assert!(!old.contains("chunked"), "{old}");
     let polite = exchange(
@@ -118,6 +120,7 @@ async fn configured_limits_hold_on_requests_and_on_replies() {
             .await
             .assert_error(status, &[cause]);
     }
+
     let large = format!("!stall {}", "a".repeat(30_000));
     let holder = gateway.open_stream(&large, 9).await;
     Reply::read(gateway.open_stream(&large, 1).await)

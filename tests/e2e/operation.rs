@@ -106,11 +106,13 @@ fn every_config_and_profile_that_we_ship_loads() {
             .map(|rest| rest.split("```").next().unwrap().to_owned())
             .collect::<Vec<_>>()
     };
+
     let texts: Vec<String> = files
         .map(|path| std::fs::read_to_string(path).unwrap())
         .chain(pages.flat_map(blocks))
         .collect();
     assert!(texts.len() >= 10);
+
     for text in texts {
         let checked = if text.contains("[backends.") {
             paceline_catalog::Config::parse(&text, "config").and_then(|config| config.check())
@@ -132,6 +134,7 @@ async fn flags_override_the_environment_which_overrides_the_file() {
             backend("a", &unused_address())
         ),
     );
+
     let mut command = place.command(&format!("serve -c c.toml --backend a={}", engine.url));
     command.envs([
         ("PACELINE_LISTEN", "127.0.0.1:0"),
@@ -140,6 +143,7 @@ async fn flags_override_the_environment_which_overrides_the_file() {
     ]);
     let gateway = Server::from_command(place, command);
     assert_eq!(gateway.post(COMPLETIONS, hello()).await.backend(), "a");
+
     gateway
         .post(COMPLETIONS, json!({"prompt": ["a", "b"]}))
         .await
@@ -158,6 +162,7 @@ async fn a_reload_drops_no_stream_and_a_bad_file_changes_nothing() {
         .until_logged("keeping the old config: config.toml: `bakends`", 1)
         .await;
     assert_eq!(gateway.post(COMPLETIONS, hello()).await.backend(), "old");
+
     gateway.place.write("config.toml", backend("new", &new.url));
     gateway.process.signal(Signal::HUP);
     gateway.until_logged("reloaded", 1).await;
@@ -201,6 +206,7 @@ async fn the_log_rotates_and_keeps_its_newest_files() {
             .await
             .json();
     }
+
     gateway.process.signal(Signal::TERM);
     gateway.process.exit_code().await;
     let kept = ["", ".1", ".2"].map(|suffix| {
@@ -246,6 +252,7 @@ async fn a_capture_replays_with_its_text_or_with_only_its_lengths() {
                 .await
                 .json();
         }
+
         gateway
             .post(CHAT, json!({"messages": user("private words")}))
             .await
@@ -286,6 +293,7 @@ fn init_writes_files_that_work_and_never_overwrites_and_completions_know_the_fla
             .run("bench new/profile.toml -c new/paceline.toml --dry-run", 0)
             .contains("second")
     );
+
     std::fs::remove_file(place.path("new/paceline.toml")).unwrap();
     assert!(
         place

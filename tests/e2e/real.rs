@@ -60,6 +60,7 @@ async fn every_engine_conforms_with_only_its_own_tokenizer() {
             .json();
         assert_eq!(reply["choices"][0]["text"], " Paris. Paris", "{name}");
         assert_eq!(reply["usage"]["prompt_tokens"], 5, "{name}");
+
         Subject {
             gateway: &gateway,
             name,
@@ -103,6 +104,7 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
         "-c c.toml --prompt-tokens 128 --output-tokens 32 --rounds 2 --requests 4 --concurrency 2 --warmup 1",
     );
     assert_eq!(column(items(&summary["results"]), "backend"), json!(names));
+
     for record in place.lines("out/requests.jsonl") {
         assert_eq!(record["prompt_tokens"], 128, "{record}");
     }
@@ -113,6 +115,7 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
         assert_eq!(result["requests"], 8, "{result}");
         assert_eq!(result["exact"], 8, "{result}");
     }
+
     if names.iter().any(|name| name == "ollama") {
         // A row for each round: Ollama would have a repeated one in its cache.
         let rows = ["hi", "no"].map(|word| {
@@ -137,6 +140,7 @@ fn the_bench_is_exact_on_every_engine_but_ollama_and_says_why_not_there() {
                 .unwrap()
                 .contains("ignores `ignore_eos`")
         );
+
         assert_eq!(comparison(&summary, "e2e_p50")["verdict"], "not-comparable");
         assert_ne!(
             comparison(&summary, "ttft_p50")["verdict"],
@@ -199,6 +203,7 @@ fn three_ggufs_are_graded_same_close_and_far() {
         );
         format!("[backends.{kind}]\nurl = '{address}'\nmodel = 'smol'\ncommand = 'exec {server}'\n")
     };
+
     let bundled = format!(
         "[backends.bundled]\nengine = 'local'\nweights = '{}'",
         variable("ENGINE_GGUF")

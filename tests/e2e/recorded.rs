@@ -16,6 +16,7 @@ pub(crate) fn retime(place: &Place, template: &str, name: &str, ttft_ms: impl Fn
             );
         }
     }
+
     // So that a folder of them has the order in which they were written.
     let mut manifest = place.json(&format!("{template}/run.json"));
     manifest["started_at"] = humantime::format_rfc3339_micros(std::time::SystemTime::now())

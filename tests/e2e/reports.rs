@@ -27,6 +27,7 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
             .all(|line| line.chars().count() <= 100),
         "{printed}"
     );
+
     assert!(!printed.contains('\x1b'), "{printed}");
 
     let ttft = place.json("out/summary.json")["results"][1]["ttft_ms"]["p50"]
@@ -42,6 +43,7 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
             .read("out/report.md")
             .contains("| a | =\\<img/src=x\\>\\|@\u{2060}me |")
     );
+
     for name in [
         "report.html",
         "charts/throughput-against-latency.svg",
@@ -52,6 +54,7 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
         assert!(text.contains("&lt;img"), "{name}");
         assert!(!text.contains("<img"), "{name}");
     }
+
     assert!(
         !place.read("out/report.html").contains("&lt;b"),
         "our own markup was escaped"
@@ -78,6 +81,7 @@ fn a_long_log_gives_exact_percentiles_and_a_small_page() {
         });
         writeln!(log, "{record}").unwrap();
     }
+
     place
         .write("log.jsonl", log)
         .run("report log.jsonl --out out", 0);

@@ -43,6 +43,7 @@ async fn each_policy_spreads_requests_its_own_way() {
         )
         .await
     };
+
     assert_eq!(twenty("Round-Robin").await, "ba".repeat(10));
     assert_eq!(twenty("failover").await, "b".repeat(20));
     assert_eq!(twenty("weighted").await.matches('b').count(), 15);
@@ -76,10 +77,12 @@ async fn a_shared_prefix_stays_on_one_backend_until_that_is_overloaded() {
             homes
         );
     }
+
     let mut streams = Vec::new();
     for _ in 0..8 {
         streams.push(gateway.open_stream("!stall", 9).await);
     }
+
     let spilled = |stream: &&reqwest::Response| {
         stream.headers()["x-paceline-backend"] != streams[0].headers()["x-paceline-backend"]
     };
@@ -116,6 +119,7 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
         backend("good", &good.url),
     ]
     .concat();
+
     let settings = "[models.sim]\npolicy = 'failover'\n[health]\nfailures = 100\n";
     let gateway = gateway(&format!("{settings}{backends}"));
     gateway.until_metric("paceline_backend_up", &[], 3.0).await;
@@ -124,6 +128,7 @@ async fn a_failure_before_the_first_byte_is_retried_elsewhere_at_any_size() {
         .await;
     let large = json!({"prompt": vec![12_345; 100_000], "max_tokens": 1});
     assert_eq!(gateway.post(COMPLETIONS, large).await.backend(), "good");
+
     let records = gateway.records(3).await;
     assert_eq!(
         column(&records, "backend"),
@@ -161,6 +166,7 @@ async fn a_retry_is_timed_from_its_own_start() {
             .backend(),
         "a"
     );
+
     let retry = &gateway.records(2).await[1];
     let ttft = gateway
         .metric(
@@ -197,6 +203,7 @@ async fn a_backend_may_start_late_die_and_come_back_as_another_engine() {
     );
     assert_eq!(gateway.get("/health").await.status, 200);
     assert_eq!(gateway.get("/ready").await.status, 503);
+
     gateway
         .post(COMPLETIONS, hello())
         .await
@@ -262,6 +269,7 @@ async fn a_client_that_leaves_closes_all_its_upstream_requests() {
                 .await;
             recorded += 1;
         }
+
         client.abort();
         engine.until_running(0).await;
         recorded += calls as usize;
@@ -270,6 +278,7 @@ async fn a_client_that_leaves_closes_all_its_upstream_requests() {
             json!(vec!["cancelled"; recorded])
         );
     }
+
     gateway
         .until_metric("paceline_requests_in_flight", &[], 0.0)
         .await;
@@ -309,6 +318,7 @@ async fn a_slow_reader_holds_up_only_its_own_upstream() {
     ));
     let _unread = gateway.open_stream("a", 100_000_000).await;
     assert_eq!(gateway.post(COMPLETIONS, hello()).await.backend(), "a");
+
     // It is cut off once the sockets are full, having drawn far less than it asked for.
     let slow = gateway
         .records(2)
@@ -331,6 +341,7 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
         backend("dead", &unused_address()),
         backend("live", &live.url),
     ];
+
     let gateway = gateway(&format!(
         "[limits]\nmirrors_in_flight = 20\n[models.sim]\nmirror = ['slow', 'stuck', 'dead']\n{}",
         backends.concat()
@@ -343,6 +354,7 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
         );
         tokio::time::sleep(Duration::from_millis(30)).await;
     }
+
     gateway
         .until_metric(
             "paceline_requests_total",
@@ -356,6 +368,7 @@ async fn a_mirror_gets_copies_and_never_touches_the_reply() {
             .await,
         5.0
     );
+
     body["prompt"] = "pinned".into();
     assert_eq!(
         gateway.pinned("live", COMPLETIONS, body).await.backend(),

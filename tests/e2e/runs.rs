@@ -36,6 +36,7 @@ fn a_run_is_never_overwritten_and_can_be_repeated_from_its_folder() {
             .run("report first --out second", 2)
             .contains("holds a run")
     );
+
     place.run("report first second --out both", 0);
     let both = place.json("both/summary.json");
     assert_eq!(both["agreement"][0]["identical"], 8);
@@ -58,6 +59,7 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
         ),
         1,
     );
+
     assert!(missed.contains("gate missed"), "{missed}");
     assert!(missed.contains("ttft_p50"), "{missed}");
     let passes = place.bench(
@@ -67,6 +69,7 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
     place.run("report slow passes --out reseeded", 0);
     assert_eq!(passes["gate"]["outcome"], "pass");
     assert_eq!(place.json("reseeded/summary.json")["agreement"], json!([]));
+
     let other = place.run(
         &format!(
             "bench {SHORT} --prompt-tokens 9 --out other --gate slow --backend a={}",
@@ -78,6 +81,7 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
         other.contains("cannot be compared with the saved run"),
         "{other}"
     );
+
     for (second, verdict) in [("slow", "worse"), ("other", "not-comparable")] {
         let output = place.run(&format!("report fast {second} --out both"), 0);
         assert_eq!(
@@ -110,6 +114,7 @@ async fn after_a_kill_the_report_reads_what_is_there() {
     let output = place.run("report out", 0);
     assert!(output.contains("stopped early"), "{output}");
     assert!(output.contains("1 incomplete line"), "{output}");
+
     let summary = place.json("out/summary.json");
     assert_eq!(
         items(&summary["results"])
@@ -150,6 +155,7 @@ fn engines_with_a_command_run_one_at_a_time() {
         column(items(&summary["results"]), "exact"),
         json!([6, 6, 6, 6])
     );
+
     // Once each to learn what they serve, which is also the first turn's start; then once a round.
     assert_eq!(place.read("started").replace('\n', ""), "babbaab");
     assert!(TcpStream::connect(&address).is_err());

@@ -23,6 +23,7 @@ async fn keys_guard_every_route_but_health_and_ready() {
     ] {
         gateway.get(path).await.assert_error(401, &[]);
     }
+
     assert_eq!(gateway.get("/health").await.status, 200);
     assert_ne!(gateway.get("/ready").await.status, 401);
     let with_key =
@@ -78,6 +79,7 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
                 .header("cookie", "c"),
         )
         .await;
+
         let seen = engine.state().await["headers"].take();
         assert_eq!(seen["authorization"], expected);
         assert_eq!(seen["cookie"], Value::Null);
@@ -85,6 +87,7 @@ async fn only_chosen_headers_go_upstream_and_no_secret_is_written_down() {
         assert_eq!(seen["traceparent"], json!(trace));
         assert_eq!(reply.header("x-request-id"), Some("r-1"));
     }
+
     gateway.records(3).await;
     let log = gateway.process.log();
     assert!(
@@ -111,6 +114,7 @@ async fn an_engines_other_routes_stay_closed_and_requests_make_no_labels() {
     ] {
         gateway.post(path, hello()).await.assert_error(404, &[]);
     }
+
     gateway.get(COMPLETIONS).await.assert_error(405, &["POST"]);
     gateway
         .post(COMPLETIONS, json!({"model": "made-up", "prompt": "a"}))
@@ -142,6 +146,7 @@ async fn cors_is_off_until_an_origin_is_listed() {
                 .header("origin", origin),
         )
         .await;
+
         assert_eq!(reply.status == 204, is_allowed);
         assert_eq!(
             reply.header("access-control-allow-origin"),
@@ -166,6 +171,7 @@ async fn tls_works_on_both_sides_and_is_verified() {
             backend("a", &engine.url)
         ),
     );
+
     let by_name = inner.url.replace("127.0.0.1", "localhost");
     assert!(by_name.starts_with("https://"));
     for (trusted, url, status) in [
@@ -190,6 +196,7 @@ async fn tls_works_on_both_sides_and_is_verified() {
         &format!("upstream_ca = 'ca.pem'\n{}", backend("a", &by_name)),
     );
     assert_eq!(outer.post(COMPLETIONS, hello()).await.status, 200);
+
     outer.place.write("ca.pem", stranger.cert.pem());
     outer.process.signal(rustix::process::Signal::HUP);
     outer.until_logged("reloaded", 1).await;

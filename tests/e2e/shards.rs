@@ -32,6 +32,7 @@ fn requests(place: &Place, folders: &[&str]) -> Vec<String> {
         "prompt_tokens",
         "output_digest",
     ];
+
     let mut requests: Vec<_> = records
         .map(|record| json!(keys.map(|key| &record[key])).to_string())
         .collect();
@@ -62,6 +63,7 @@ async fn a_schedulers_tasks_send_together_what_one_process_would() {
     }) {
         assert_eq!(task.exit_code().await, Some(0), "{}", task.log());
     }
+
     let shards = ["job/shard-0", "job/shard-1"];
     assert_eq!(requests(&place, &shards), requests(&place, &["one"]));
 
@@ -78,6 +80,7 @@ async fn a_schedulers_tasks_send_together_what_one_process_would() {
     assert_eq!(merged["exact"], 14);
     assert_eq!(merged["rounds"], 2);
     assert!((merged["e2e_ms"]["p50"].as_f64().unwrap() - (times[6] + times[7]) / 2.0).abs() < 2e-3);
+
     // No turn begins before its time.
     for (turn, due) in shards.iter().flat_map(|folder| {
         place
@@ -103,6 +106,7 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
     for shard in 0..2 {
         place.run(&format!("{RUN} --shard {shard}/2 --out s{shard}"), 0);
     }
+
     let report = |folders: &str| {
         let text = place
             .run(&format!("report {folders} --out merged"), 0)
@@ -127,6 +131,7 @@ fn a_missing_shard_a_late_start_and_a_wrong_clock_are_each_reported() {
             });
         place.write(&format!("{shard}/turns.jsonl"), turns.collect::<String>());
     };
+
     let set_clock = |shard: &str, offset_ms: u32| {
         let mut manifest = place.json(&format!("{shard}/run.json"));
         assert!(std::mem::replace(&mut manifest["clock_offset_ms"], offset_ms.into()).is_number());

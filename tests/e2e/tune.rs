@@ -53,6 +53,7 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
             .count(),
         6
     );
+
     assert_eq!(
         summary["tune"]["winner"]["settings"],
         json!({"slots": 4, "flaw": "--noise=0"})
@@ -72,6 +73,7 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
         !place.read("out/run.json").contains("--listen"),
         "{printed}"
     );
+
     let best = &place.bench("best", &format!("-c out/best.toml {SHORT}"))["results"][0];
     assert_near(
         &best["cost_per_million_output_tokens"],
@@ -98,6 +100,7 @@ fn the_users_that_an_engine_carries_are_found_and_priced() {
             engine.url
         ),
     );
+
     let arguments = "--search-users 4:32 --slo-tpot 14.5ms --slo-attainment 80% --rounds 1 --warmup 0 --prompt-tokens 16 --output-tokens 16";
     let printed = unwrapped(&place.run(&format!("bench -c c.toml --out out {arguments}"), 0));
     let capacity = &place.json("out/summary.json")["capacity"][0];
@@ -143,6 +146,7 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
     assert!(printed.contains("a has 1 slots under 2 users"), "{printed}");
     assert!(place.lines("runs/one/turns.jsonl").starts_with(&finished));
     assert!(place.lines("runs/one/turns.jsonl").len() == 6);
+
     let results = place.json("runs/one/summary.json")["results"].take();
     assert_eq!(
         results[1]["load"],
@@ -185,11 +189,13 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         ),
         1,
     );
+
     let ranking = &place.json("out/summary.json")["rankings"][0];
     assert_eq!(
         [&ranking["metric"], &ranking["order"], &ranking["winner"]],
         [&json!("ttft_p50"), &json!(["c", "b"]), &json!("c")]
     );
+
     let lead = unwrapped(&printed.lines().take(10).collect::<Vec<_>>().join(" "));
     assert!(lead.contains("★ c 0."), "{printed}");
     assert!(
@@ -213,6 +219,7 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         .split_once('<')
         .unwrap()
         .0;
+
     place.run(&format!("{command} --out again"), 1);
     assert_eq!(
         place.json("again/summary.json")["rankings"][0]["order"],

@@ -33,6 +33,7 @@ fn each_round_at_a_load_is_a_start_of_its_own_and_the_loads_are_interleaved() {
         .map(|turn| &turn["load"]["concurrency"])
         .collect();
     assert_eq!(loads, [1, 2, 2, 1, 1, 2]);
+
     let starts: HashSet<_> = turns
         .iter()
         .map(|turn| (round_of(turn), turn["engine_start"].as_u64().unwrap()))
@@ -52,6 +53,7 @@ fn equal_too_noisy_and_not_finished_are_three_results_in_every_form() {
             engine.url
         ),
     );
+
     let noisy = [25.0, 200.0, 30.0, 75.0];
     for (name, times, rounds, outcome, words) in [
         (
@@ -88,6 +90,7 @@ fn equal_too_noisy_and_not_finished_are_three_results_in_every_form() {
             json!(null)
         };
         assert_eq!(summary["rankings"][0]["winner"], winner);
+
         for (file, text) in [
             ("report.md", words),
             ("report.html", words),

@@ -52,6 +52,7 @@ fn each_distortion_gets_its_true_divergence_and_its_grade() {
         column(items(&fidelity), "grade"),
         json!(["same", "close", "far"])
     );
+
     for (entry, nats) in items(&fidelity).iter().zip([0.1, 0.3, 1.0]) {
         assert_near(&entry["kl"], true_kl(nats), 0.1);
         assert!(entry["positions"] == 512, "{entry}");
@@ -60,6 +61,7 @@ fn each_distortion_gets_its_true_divergence_and_its_grade() {
             "{entry}"
         );
     }
+
     // At a nat either way, the first token loses where it goes down and the second or third goes up.
     assert_near(&fidelity[2]["top1"], 1.0 - 0.5 * 0.75, 0.1);
     assert!(printed.contains("`d` is not shown"), "{printed}");
@@ -85,6 +87,7 @@ fn every_dialect_completes_alike_directly_and_through_a_gateway_and_other_templa
         "openai",
         "ai-toolkit",
     ];
+
     let engines = dialects.map(|dialect| sim(&format!("--dialect {dialect}")));
     let all = backends(&dialects.into_iter().zip(&engines).collect::<Vec<_>>());
     let gateway = Server::start(Place::new(), &format!("serve --listen 127.0.0.1:0 {all}"));
@@ -96,6 +99,7 @@ fn every_dialect_completes_alike_directly_and_through_a_gateway_and_other_templa
         );
         let grades = json!(["same", "far", "same", "far", "same", "unknown"]);
         assert_eq!(column(items(&fidelity), "grade"), grades, "{fidelity}");
+
         for entry in &items(&fidelity)[..5] {
             assert_eq!([&entry["kl"], &entry["top1"]], [0.0, 1.0]);
             assert_eq!(entry["under_load"]["grade"], "same");
@@ -234,6 +238,7 @@ fn a_saved_baseline_stands_in_for_an_engine_and_holds_only_the_prompts_that_were
         0,
     );
     assert!(place.read("saved/answers.jsonl").contains("secret"));
+
     let (fidelity, _) = verify(
         place.write("c.toml", engine("--distort 1")),
         "-c c.toml --reference saved",
@@ -247,6 +252,7 @@ fn a_saved_baseline_stands_in_for_an_engine_and_holds_only_the_prompts_that_were
         ],
         [&json!("a@reference"), &json!("far"), &json!(64)]
     );
+
     assert!(
         place
             .run("verify -c c.toml --reference mine.txt", 2)
@@ -268,6 +274,7 @@ fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_
         ),
         0,
     ));
+
     let summary = place.json("out/summary.json");
     assert_eq!(summary["comparisons"][0]["verdict"], "better");
     assert_eq!(warnings(&summary), vec!["fidelity"]);
@@ -276,6 +283,7 @@ fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_
         "{printed}"
     );
     assert!(!printed.contains("Greedy"), "{printed}");
+
     let ranking = &summary["rankings"][0];
     assert_eq!(
         [&ranking["winner"], &ranking["order"]],

@@ -101,6 +101,7 @@ fn a_trace_in_seconds_and_small_blocks_keeps_its_span_and_its_sharing() {
         .all(|phrase| plan.contains(phrase)),
         "{plan}"
     );
+
     place.bench("out", &arguments);
     let records = place.lines("out/requests.jsonl");
     assert_eq!(column(&records, "cached_tokens"), json!([0, 16, 16, 16]));
@@ -159,6 +160,7 @@ async fn a_capture_of_two_models_and_the_newer_apis_replays_through_a_gateway() 
         )
         .await
         .json();
+
     gateway
         .post(
             "/v1/responses",
@@ -195,6 +197,7 @@ async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warn
     );
     assert_eq!(column(items(&summary["results"]), "exact"), json!([8, 8]));
     assert_eq!(warnings(&summary), vec!["looping-output"]);
+
     let prompt = plain.last_body().await["prompt"]
         .as_str()
         .unwrap()
@@ -220,6 +223,7 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
                 engine.url
             ),
         );
+
         assert_eq!(warnings(&summary), [""; 0]);
         seen.extend(
             items(&engine.last_body().await["messages"][0]["content"])[..2]
@@ -227,11 +231,13 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
                 .map(|part| part["image_url"]["url"].to_string()),
         );
     }
+
     assert!(
         seen.iter()
             .enumerate()
             .all(|(at, url)| url.contains("image/png;base64,iVBOR") && !seen[..at].contains(url))
     );
+
     place
         .write("cat.gif", "GIF89a")
         .write("rows.csv", "question,image\nWhat is it?,cat.gif");
@@ -257,6 +263,7 @@ fn encoders_report_inputs_and_input_tokens_a_second() {
         let printed = place.run(&format!("bench --out {endpoint} {arguments}"), 0);
         assert!(printed.matches("inputs/s").count() == 2, "{printed}");
         assert!(printed.matches("input tokens/s").count() == 2, "{printed}");
+
         let figures = &place.json(&format!("{endpoint}/summary.json"))["results"][0];
         assert_near(
             &figures["inputs_per_s"],
@@ -289,6 +296,7 @@ fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
             .unwrap();
         head.join("\n")
     });
+
     place.write("token", "secret\n");
     for offline in ["0", "1"] {
         let mut command = place.command(
@@ -300,6 +308,7 @@ fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
             ("HF_TOKEN_PATH", "token"),
             ("HF_HUB_OFFLINE", offline),
         ]);
+
         let output = command
             .env_remove("HF_TOKEN")
             .env("NO_PROXY", "127.0.0.1")
@@ -310,6 +319,7 @@ fn a_dataset_on_the_hub_is_fetched_once_and_then_taken_from_the_cache() {
             "{output:?}"
         );
     }
+
     let head = asked.join().unwrap();
     assert!(
         head.contains("GET /datasets/me/set/resolve/main/main/test.jsonl"),

@@ -77,6 +77,7 @@ impl Workload {
             skipped_rows: 0,
             cache_use: None,
         };
+
         if let Some(file) = file {
             workload.take_rows(file, profile, limits).await?;
         } else {
@@ -104,6 +105,7 @@ impl Workload {
         if let Some(seed) = self.prefix_seed(Seed(0)) {
             round_prefix::put_before(Endpoint::Chat, &mut greeting, seed);
         }
+
         let greeting_tokens = count_chat(limits.tokenizer.as_ref(), &greeting["messages"]).await;
         self.template_tokens = greeting_tokens.unwrap_or(0);
 
@@ -111,6 +113,7 @@ impl Workload {
         if self.cache_use.is_some() && profile.load.replay.is_empty() {
             self.rows_per_round = profile.base_requests().unwrap_or(0);
         }
+
         let count = self.rows.len() as u64;
         let spare = count.saturating_sub(demand::counted_rows(profile));
         self.uncounted_rows = if spare > 0 { spare } else { count };
@@ -202,6 +205,7 @@ impl Workload {
             Place::Counted(seq) => seq,
             Place::Uncounted(number) => FIRST_UNCOUNTED + number,
         };
+
         // A file that is gone through again counts as new, as it would in another round.
         let (row, pass) = self.row_at(place, round.stretch);
         let seed_of_pass = round.fresh.with("pass", pass);
@@ -219,6 +223,7 @@ impl Workload {
                 (vec![turn], !sizes.blocks.is_empty())
             }
         };
+
         if let Some(folder) = &self.image_folder {
             for turn in &mut turns {
                 images::inline(&mut turn.fields, folder)?;
@@ -235,6 +240,7 @@ impl Workload {
             };
             Some(CacheScope { id, is_shared })
         };
+
         let cache_scopes = (0..turns.len()).map(cache_scope).collect();
         Ok(Conversation {
             turns,

@@ -32,6 +32,7 @@ pub(crate) fn across_runs(
         let Some(before) = choices_along(&earlier, old) else {
             continue;
         };
+
         let is_same_prompt = |new: &&Reference| {
             new.suite == old.suite && new.prompt == old.prompt && new.text == old.text
         };
@@ -48,6 +49,7 @@ pub(crate) fn across_runs(
             after.choices.truncate(choices.len());
             add(later_name, Answer::Choices(after));
         }
+
         let reference = Reference {
             choices,
             prompt_tokens: before.prompt_tokens,

@@ -107,6 +107,7 @@ fn keys<'a>(baseline: &'a Choice, other: &'a Choice) -> [Vec<TokenKey<'a>>; 2] {
         return [baseline, other]
             .map(|choice| choice.top_ids.iter().copied().map(TokenKey::Id).collect());
     }
+
     let as_given = |choice: &'a Choice| -> Vec<TokenKey<'a>> {
         choice
             .top
@@ -121,6 +122,7 @@ fn keys<'a>(baseline: &'a Choice, other: &'a Choice) -> [Vec<TokenKey<'a>>; 2] {
             .map(|(token, _)| token.strip_prefix(' ').unwrap_or(token));
         texts.map(TokenKey::Text).collect()
     };
+
     let matches = |[first, second]: &[Vec<TokenKey>; 2]| {
         first.iter().filter(|key| second.contains(key)).count()
     };
@@ -143,6 +145,7 @@ pub(super) fn divergence(baseline: &Choice, other: &Choice) -> Option<f64> {
     if !baseline.is_scored() || !other.is_scored() {
         return None;
     }
+
     let [baseline_keys, other_keys] = keys(baseline, other);
     let is_ambiguous = |key: &TokenKey| {
         [&baseline_keys, &other_keys]

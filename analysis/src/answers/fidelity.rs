@@ -128,6 +128,7 @@ impl Fidelity {
                 None => {}
             }
         }
+
         if let Some(Similarity { cosine_mean, .. }) = self.embeddings {
             let why = format!("its embeddings have a cosine similarity of {cosine_mean:.4}");
             self.parts.push(PartGrade::explained(
@@ -143,6 +144,7 @@ impl Fidelity {
         let Some(failure) = own.failures().find(|failure| failure.is_unanswered) else {
             return;
         };
+
         let part = match failure.suite {
             Suite::Plain => Part::Completions,
             Suite::Chat => Part::Chat,
@@ -203,6 +205,7 @@ impl Fidelity {
                 .and_then(|distance| distance.top1);
             format!("{:.0}% same top token", top1.unwrap_or(0.0) * 100.0)
         };
+
         let evidence = self.overall.why.clone().unwrap_or_else(agreement);
         Some(format!(
             "its answers {how} from {}'s{}: {evidence}",
@@ -230,6 +233,7 @@ impl Fidelity {
                     format!("{}, {why}", place.trim_start())
                 });
             }
+
             let kl = self
                 .distance_in(graded.part)?
                 .kl

@@ -60,6 +60,7 @@ impl Graded {
         } else {
             graded.why = Some(graded.why_unknown(baseline, own, suite));
         }
+
         if suite == Suite::Chat {
             graded.note_other_lengths(&pairs);
         }
@@ -97,6 +98,7 @@ impl Graded {
                 None => "the baseline gave no text to compare with".to_owned(),
             };
         }
+
         if let Some(failure) = own.failure(suite) {
             format!("it failed: {}", failure.why)
         } else if positions > 0 && self.distance.kl.is_none() {
@@ -124,6 +126,7 @@ impl Graded {
         let Some([expected, seen]) = self.other_prompt_length else {
             return;
         };
+
         let differing = pairs.iter().filter_map(other_length).count();
         let all = pairs.len();
         let finding = if 2 * differing > all {
@@ -136,6 +139,7 @@ impl Graded {
                  {expected}, so its tokenizer or its template differs"
             )
         };
+
         self.grade = self.grade.max(Grade::Close);
         self.why = Some(match &self.why {
             Some(why) => format!("{why}; {finding}"),
@@ -199,6 +203,7 @@ pub(super) fn worst_positions(pairs: &[PromptPair]) -> Vec<Position> {
             }
         }
     }
+
     differing.sort_by(|first, second| second.0.unwrap_or(0.0).total_cmp(&first.0.unwrap_or(0.0)));
 
     let describe = |(kl, reference, at, own): (_, &Reference, usize, _)| Position {

@@ -45,6 +45,7 @@ impl TaskResults {
             compared: 0,
             differing: 0,
         };
+
         for pair in expected.into_iter().zip(seen) {
             let (Some(expected), Some(seen)) = pair else {
                 continue;
@@ -75,6 +76,7 @@ impl TaskResults {
             backend,
             ..
         } = self;
+
         let success = if part == Part::Tools {
             "were parsed and valid"
         } else {
@@ -92,6 +94,7 @@ impl TaskResults {
         if backend.valid == baseline.valid {
             why += ", but for other tasks";
         }
+
         if backend.left_in_text > 0 {
             why += &format!(", and {} were left in the text", backend.left_in_text);
         }

@@ -165,6 +165,7 @@ impl Task {
                     && self.accepts(function["arguments"].as_str().unwrap_or_default())
             }
         };
+
         let has_begun_json = self.suite == Suite::Schema && content.trim_start().starts_with('{');
 
         if is_right {

@@ -29,6 +29,7 @@ pub(super) fn warnings(entry: Entry) -> impl Iterator<Item = Warning> {
             )
         })
     };
+
     let growth = "its queue grew through the round, so its latencies depend on the round's length";
     [
         client_lag(cell),
@@ -60,6 +61,7 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
             .filter(|&offered| is_late && offered < REACHED * rate)?;
         return Some(format!("only {offered:.1} requests a second went out"));
     }
+
     let users = users(&cell.load).filter(|&users| users > 1)? as f64;
     let flow = cell.flow();
     if !cell.is_steady {
@@ -73,6 +75,7 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
             format!("a round had only {most} requests, so no more ran at once; raise `requests`")
         });
     }
+
     let manifest = run.manifest.as_ref()?;
     let pauses = if manifest.profile.thinks_between_conversations(cell.load) {
         flow.requests
@@ -84,6 +87,7 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
         .unwrap_or(manifest.profile.workload.think_time)
         .as_secs_f64()
         * pauses;
+
     // In a short window, how many pauses fall inside is chance.
     let busy = flow
         .rate_of(flow.busy_seconds + thinking)
@@ -104,6 +108,7 @@ fn slow_start(cell: &Cell) -> Option<String> {
     if cell.rounds.len() == 1 && starts_cold {
         return None;
     }
+
     let later = closing
         .iter()
         .chain(rounds.filter_map(Round::ends).flatten().flatten());
@@ -154,6 +159,7 @@ fn scraped_cache_hits(cell: &Cell) -> Option<String> {
                 + sent.prompt_tokens / 100,
         )
     };
+
     let planned = sent(cell)
         .map(|sent| sent.planned_cache)
         .sum::<Option<u64>>()?;

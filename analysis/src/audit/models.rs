@@ -55,6 +55,7 @@ fn family(name: &str) -> String {
             ]
             .contains(&word)
     };
+
     let words: Vec<&str> = name
         .split(|character: char| !character.is_alphanumeric())
         .collect();

@@ -53,6 +53,7 @@ fn other_workload(baseline: Entry, other: Entry) -> Option<Warning> {
     if std::ptr::eq(baseline.run, other.run) {
         return None;
     }
+
     let warn = |what: &str, withholds| {
         let message = format!("{} and {} {what}", baseline.run.label, other.run.label);
         Some(Warning::new(
@@ -74,6 +75,7 @@ fn other_workload(baseline: Entry, other: Entry) -> Option<Warning> {
                     different work";
         return warn(what, true);
     }
+
     if baseline.cell.is_steady != other.cell.is_steady {
         let what =
             "are not paired: one measured a steady load and the other a cold burst (`load.steady`)";
@@ -84,6 +86,7 @@ fn other_workload(baseline: Entry, other: Entry) -> Option<Warning> {
             "are not paired: only one let the engine reuse what the rows share (`workload.cache`)";
         return warn(what, true);
     }
+
     if first.profile.seed != second.profile.seed {
         let what = "have the same workload fingerprint but different seeds, so their prompts are alike \
                     and not the same";

@@ -75,6 +75,7 @@ impl Estimate {
             }
             Samples::Unpaired { baseline, other } => unpaired_error(baseline, other, scale),
         };
+
         Some(Self {
             ratio: ratio.is_finite().then_some(ratio),
             samples: baseline.len().min(other.len()),

@@ -39,6 +39,7 @@ pub(crate) fn compare_with_history(
     if !applies(metric, baseline, other) {
         return None;
     }
+
     let (samples, coverage) = Samples::between(history, baseline, other, metric);
     let estimate = Estimate::from_samples(&samples);
     let objection = objection(baseline, other, metric);

@@ -101,6 +101,7 @@ impl Samples {
                 .collect(),
             pilot: adds_rounds.map(|profile| profile.rounds as usize),
         };
+
         let counts_starts = restarts == [Restarts::EveryRound; 2];
         (
             samples,

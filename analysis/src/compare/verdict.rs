@@ -89,6 +89,7 @@ impl Margin {
                 (most, 0.0..=most)
             }
         };
+
         if best > worse_above {
             Verdict::Worse
         } else if worst < 1.0 / (1.0 + SMALLEST_DIFFERENCE) {
@@ -117,10 +118,12 @@ impl Decision {
             coverage,
             rounds_to_settle: None,
         };
+
         let risk = margin.risk_at_each_end();
         let Some(estimate) = estimate else {
             return decision;
         };
+
         let Some(bounds) = estimate.bounds(risk) else {
             return decision;
         };

@@ -11,6 +11,7 @@ pub(super) fn checks(saved: &Run, now: &Run) -> Result<Vec<GateCheck>, &'static 
     if now.answers.is_empty() {
         return Err("Answers were not compared, because this run asked for none.");
     }
+
     let limit = profile
         .and_then(|profile| profile.fidelity.max_kl)
         .unwrap_or(SAME_KL);
@@ -56,6 +57,7 @@ fn check(fidelity: &Fidelity, limit: f64) -> GateCheck {
             format!("does not give the saved run's answers: {why}"),
         ),
     };
+
     GateCheck {
         backend: Some(fidelity.backend.clone()),
         subject: Some("answers, KL divergence".to_owned()),

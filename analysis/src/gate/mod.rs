@@ -44,6 +44,7 @@ impl GateResult {
             checks: Vec::new(),
             notes: Vec::new(),
         };
+
         for now in runs {
             if now.stopped_early {
                 let sentence = "the run was not finished; --resume finishes it";
@@ -61,6 +62,7 @@ impl GateResult {
             }
             result.checks.extend(slo_checks(now));
         }
+
         if result.checks.is_empty() {
             let sentence = "there is neither a saved run nor an SLO to check";
             result
@@ -129,6 +131,7 @@ impl GateResult {
             }
             GateStatus::Fail => format!("{first}.{others}"),
         };
+
         let fails_for_doubt = self.strict && worst == GateStatus::Inconclusive;
         self.status = if fails_for_doubt {
             GateStatus::Fail
@@ -177,6 +180,7 @@ fn slo_check(entry: Entry) -> Option<GateCheck> {
     if !is_met && attained >= Some(required) {
         what += ", but it did not keep up with the load";
     }
+
     let status = if is_met {
         GateStatus::Pass
     } else {

@@ -26,6 +26,7 @@ pub(super) fn checks(gate: &Gate, history: &[Run], saved: &Run, now: &Run) -> Ve
             checks.extend(at_one_load(gate, &earlier, before, after));
         }
     }
+
     if !has_common_load {
         let sentence = "the saved run has no backend and load in common with this one";
         return vec![GateCheck::of_run(GateStatus::Fail, sentence)];
@@ -102,6 +103,7 @@ fn at_one_load(gate: &Gate, earlier: &[Entry], before: Entry, after: Entry) -> V
             None => {}
         }
     }
+
     checks.dedup_by(|later, earlier| later.sentence == earlier.sentence);
 
     if checks.is_empty() {
@@ -181,6 +183,7 @@ fn change_in_words(metric: Metric, decision: &Decision) -> String {
     let Some(ratio) = decision.ratio else {
         return format!("was zero in {saved}");
     };
+
     let worse_by = metric.worse_by(ratio) * 100.0;
     let direction = if worse_by > 0.0 { "worse" } else { "better" };
     let ends = decision.interval.map_or(String::new(), |[low, high]| {

@@ -165,6 +165,7 @@ impl Run {
         let Some(manifest) = &self.manifest else {
             return;
         };
+
         let profile = &manifest.profile;
         let mut loads = profile.load.steps();
         // A tune's final rounds are at the load that suited its leader.
@@ -189,6 +190,7 @@ impl Run {
                 rounds < profile.rounds as usize
             });
         }
+
         if is_short {
             let message = format!(
                 "the run stopped early, after {finished} measurements; only finished rounds are compared"

@@ -66,6 +66,7 @@ pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
         );
         warnings.push(Warning::of_run(Kind::MissingShard, message, true));
     }
+
     let clocks = spread(
         parts
             .iter()
@@ -77,6 +78,7 @@ pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
         );
         warnings.push(Warning::of_run(Kind::ClockSkew, message, true));
     }
+
     let starts = parts[0].measurements.iter().map(|measurement| {
         let is_same = |other: &&FinishedMeasurement| {
             (&other.backend, other.load, other.round)
@@ -87,6 +89,7 @@ pub(crate) fn audit(parts: &[StoredRun]) -> Vec<Warning> {
             .filter_map(|part| part.measurements.iter().find(is_same));
         spread(same.map(|measurement| measurement.started_at.as_millisecond() as f64))
     });
+
     let starts = starts.fold(0.0, f64::max);
     if starts > TOLERANCE_MS {
         let message = format!(

@@ -44,6 +44,7 @@ impl TokenCounts {
                 record.output_tokens,
             ),
         ];
+
         for (mismatches, planned, seen) in lengths {
             let Some(planned) = planned else { continue };
             match seen {

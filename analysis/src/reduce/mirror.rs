@@ -57,6 +57,7 @@ impl Pairing {
                 group.into_iter().partition(|record| record.mirror);
             // A batch, a retry or a reused id has several, and no one of them is the copy's twin.
             let [live] = &live[..] else { continue };
+
             // A client that hung up says nothing about either engine.
             for copy in copies.into_iter().filter(|copy| {
                 [live, copy]
@@ -87,6 +88,7 @@ fn cells(mut pairs: Vec<[Record; 2]>) -> [Cell; 2] {
             cell.add(record, None, None);
         }
     }
+
     for cell in &mut cells {
         cell.finish(None);
     }

@@ -33,6 +33,7 @@ impl Scatter {
                 failed,
             });
         }
+
         self.requests_seen += 1;
 
         if self.points.len() == 2 * MIN_POINTS {

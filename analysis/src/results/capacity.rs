@@ -125,6 +125,7 @@ fn extent(tried: &[Entry], next: Option<Entry>, bracket: Bracket, spec: &LoadSpe
             Extent::Unfinished
         };
     }
+
     let shape = tried[0].cell.load.shape;
     let planned = spec
         .steps()

@@ -114,6 +114,7 @@ impl Comparison {
             .map_or(String::new(), |rounds| {
                 format!(" About {rounds} rounds would settle it.")
             });
+
         format!(
             "{place}, {claim}{ratio} ({}).{advice}",
             self.decision.evidence()

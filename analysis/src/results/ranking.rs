@@ -55,6 +55,7 @@ pub(crate) fn rank(entries: &[Entry], metric: Metric) -> Option<Ranking> {
     if !entries.iter().any(has_figure) {
         return None;
     }
+
     let (eligible, left_out) = eligible_best_first(entries, metric);
 
     let mut decisions = Vec::new();
@@ -127,6 +128,7 @@ fn eligible_best_first<'a>(
             }),
         }
     }
+
     eligible.sort_by(|(_, first), (_, second)| match metric.better {
         Better::Lower => first.total_cmp(second),
         Better::Higher => second.total_cmp(first),

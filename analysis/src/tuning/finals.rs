@@ -116,6 +116,7 @@ impl<'a> Finals<'a> {
                 }),
             });
         }
+
         let challengers = &mut finalists[usize::from(baseline.is_some())..];
         challengers.sort_by(|first, second| {
             second
@@ -157,6 +158,7 @@ impl<'a> Finals<'a> {
                 challenger: Some(winner),
             };
         }
+
         let challenger = challengers.first().copied();
         let best = baseline.first().copied().or(challenger);
         let outcome = match (baseline.first(), challenger) {
@@ -168,6 +170,7 @@ impl<'a> Finals<'a> {
             _ if self.is_out_by_chance_alone() => TuneOutcome::TooNoisy,
             _ => TuneOutcome::BestEligible,
         };
+
         Choice {
             outcome,
             best,

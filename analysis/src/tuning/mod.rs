@@ -90,6 +90,7 @@ impl Tuning {
             candidates: manifest.candidates.iter().map(after_trials).collect(),
             margin: finals::margin(manifest),
         };
+
         tuning.note_those_given_up_on(run);
 
         if let Some(finals) = Finals::of(run, manifest) {
@@ -99,6 +100,7 @@ impl Tuning {
             tuning.outcome = TuneOutcome::NoneEligible;
             "No candidate got through, so none is chosen.".clone_into(&mut tuning.sentence);
         }
+
         let can_go_on = run.stopped_early || run.cells.is_empty();
         if tuning.outcome == TuneOutcome::Unfinished && can_go_on {
             tuning.sentence += " `paceline tune --resume` finishes it.";
@@ -161,6 +163,7 @@ impl Tuning {
             self.gain = decision.ratio.map(tidy);
             self.interval = decision.interval.map(|ends| ends.map(tidy));
         }
+
         if choice.outcome == TuneOutcome::Unfinished {
             return;
         }
@@ -186,6 +189,7 @@ impl Tuning {
         if tried == all {
             return;
         }
+
         let shortfall =
             format!("only {tried} of {all} candidates were tried before the budget ran out");
         let so_far = &self.sentence;
@@ -225,6 +229,7 @@ impl CandidateResult {
                 }
             }
         }
+
         result.trial_score = (!scores.is_empty()).then(|| tidy(scores.mean()));
 
         if trial_standings(&[&candidate.name], attempts)

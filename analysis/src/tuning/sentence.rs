@@ -10,6 +10,7 @@ pub(super) fn conclusion(finals: &Finals, choice: &Choice, objective: &str) -> S
     let Some(challenger) = choice.challenger else {
         return without_a_challenger(finals, choice.outcome);
     };
+
     let name = challenger.name;
     let figures = figures(finals, challenger, objective);
     let baseline_is_out =
@@ -36,12 +37,14 @@ pub(super) fn conclusion(finals: &Finals, choice: &Choice, objective: &str) -> S
             format!("{best} is the best of the eligible candidates; {name} has {figures}.")
         }
     }];
+
     sentences.extend(baseline_is_out);
     if best == name
         && let Some(other) = finals.level_with(challenger)
     {
         sentences.push(format!("{name} is not shown to beat {}.", other.name));
     }
+
     let rounds = challenger
         .over_baseline
         .as_ref()

@@ -60,6 +60,7 @@ pub fn trial_result(trial: &Run) -> TrialResult {
             (exclusion, _) => failure = failure.or(exclusion.map(|exclusion| exclusion.detail)),
         }
     }
+
     match best.or(lightest_ineligible) {
         Some((score, load)) => TrialResult::Measured {
             score,
@@ -102,6 +103,7 @@ fn standing<'a>(name: &'a str, attempts: &[Attempt]) -> Option<TrialStanding<'a>
         ineligible_trials += usize::from(is_ineligible);
         latest_load = Some(load);
     }
+
     Some(TrialStanding {
         name,
         load: latest_load?,

@@ -146,6 +146,7 @@ fn check(
             "has one candidate, so there is nothing to choose; add `vary`, or another backend";
         return Err(config.error("backends", problem));
     }
+
     let has_cost =
         |table: &&BackendConfig| table.cost_per_hour > Some(0.0) || table.price.is_some();
     if candidates.iter().any(has_cost)
@@ -159,6 +160,7 @@ fn check(
         let problem = "is for `bench`; give a tune a list of loads, and it finds the one that suits the leader";
         return Err(profile.error("load.search", problem));
     }
+
     if profile.load.shapes.len() > 1 {
         return Err(profile.error("load.shapes", "is for `bench`; a tune takes one workload"));
     }

@@ -70,6 +70,7 @@ impl<'a> Stages<'a> {
                 .await?;
             Ok::<_, BenchError>((prepared, first.failures))
         };
+
         let prepared = context.stop.run_until_cancelled(preparing).await;
         let ((plan, mut manifest), failures) = prepared.ok_or(BenchError::Interrupted)??;
 
@@ -209,6 +210,7 @@ impl<'a> Stages<'a> {
         let Some(leader) = trial_standings(&names, &self.attempts).first().copied() else {
             return Ok(());
         };
+
         let mut finalists = Vec::new();
         for name in &names {
             finalists.push(self.trials.probe(name).await?);
@@ -271,6 +273,7 @@ impl FirstStarts {
                 }
             }
         }
+
         if first.probed.is_empty() {
             let why = first.failures.first().map_or("", |(_, why)| why);
             return Err(BenchError::Failed(format!(

@@ -100,6 +100,7 @@ impl<'a> Trials<'a> {
         let Some(answer_check) = &mut self.answer_check else {
             return Ok(());
         };
+
         let greedy = client.greedy_client(&self.plan.config);
         let asking = async {
             match self.context.supervisor.switch_to(&client.backend).await {

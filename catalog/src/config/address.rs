@@ -60,6 +60,7 @@ impl Address {
         if !matches!(base.scheme(), "http" | "https") {
             return Err("must start with http:// or https://".to_owned());
         }
+
         let has_other_query =
             !is_api_base && base.query_pairs().any(|(name, _)| name != "api-version");
         if !base.username().is_empty() || base.password().is_some() || has_other_query {
@@ -68,6 +69,7 @@ impl Address {
                     .to_owned(),
             );
         }
+
         let path = base.path().trim_end_matches('/').to_owned();
         let query = base.query().map(str::to_owned);
         // A prefix may well end in one of the shorter words.

@@ -27,6 +27,7 @@ impl Config {
                 "is empty, or its variable is not set",
             ));
         }
+
         if self
             .listen
             .rsplit_once(':')
@@ -37,6 +38,7 @@ impl Config {
                 "must be a host and a port, such as 127.0.0.1:8080",
             ));
         }
+
         let Timeouts {
             connect,
             first_token,
@@ -48,6 +50,7 @@ impl Config {
             drain: _,
             keep_alive,
         } = self.timeouts;
+
         let waits = [
             ("timeouts.connect", connect),
             ("timeouts.first_token", first_token),
@@ -59,6 +62,7 @@ impl Config {
             ("timeouts.keep_alive", keep_alive.unwrap_or(idle)),
             ("health.interval", self.health.interval),
         ];
+
         if let Some((key, _)) = waits
             .iter()
             .find(|(_, wait)| wait.is_zero() || *wait > LONGEST_WAIT)
@@ -69,6 +73,7 @@ impl Config {
             check_backend(name, backend)
                 .map_err(|(key, problem)| self.error(&format!("backends.{name}{key}"), problem))?;
         }
+
         for (name, model) in &self.models {
             self.check_model(name, model)
                 .map_err(|(key, problem)| self.error(&format!("models.{name}{key}"), problem))?;
@@ -110,6 +115,7 @@ impl Config {
         {
             return Err((".mirror", format!("there is no backend `{unknown}`")));
         }
+
         if let Some(other) = model.mirror.iter().find(|backend| {
             self.backends[*backend]
                 .model
@@ -118,6 +124,7 @@ impl Config {
         }) {
             return Err((".mirror", format!("backend `{other}` serves another model")));
         }
+
         let is_live = |(backend, config): (&String, &BackendConfig)| {
             !model.mirror.contains(backend)
                 && config.model.as_deref().is_none_or(|served| served == name)
@@ -131,12 +138,14 @@ impl Config {
         {
             return Err((".mirror_share", "must be between 0 and 1".to_owned()));
         }
+
         if model.template == TemplateOwner::Gateway && model.tokenizer.is_none() {
             return Err((
                 ".template",
                 "\"gateway\" needs a `tokenizer`, which holds the template".to_owned(),
             ));
         }
+
         let is_taken = |alias: &&String| {
             self.backends
                 .values()
@@ -160,6 +169,7 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
                 .to_owned(),
         ));
     }
+
     let is_local = backend.engine == Some(Engine::Local);
     let local_settings = [
         (".weights", backend.weights.is_some()),
@@ -175,6 +185,7 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
     {
         return Err((key, "is only for `engine = \"local\"`".to_owned()));
     }
+
     match (&backend.url, &backend.weights) {
         (Some(url), _) => {
             let is_api_base = backend.api_base.as_ref() == Some(url);
@@ -197,6 +208,7 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         (None, None) => return Err((".url", "is missing".to_owned())),
         (None, Some(_)) => {}
     }
+
     header_map(&backend.headers).map_err(|problem| (".headers", problem))?;
     let amounts = backend
         .price

@@ -42,6 +42,7 @@ pub fn read_toml(path: &Path) -> Result<String, SetupError> {
             "is larger than the limit of 4 MiB",
         ));
     }
+
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     if let Err(error) = text.parse::<toml::Table>() {
         // The line itself is left out: it may hold a key.

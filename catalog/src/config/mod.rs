@@ -216,6 +216,7 @@ impl Config {
             table.clone_from(&first.table);
             combinations_by_backend.push((name.clone(), combinations));
         }
+
         let mut config = if combinations_by_backend.is_empty() {
             read(text)?
         } else {
@@ -289,6 +290,7 @@ impl Config {
         {
             *path = folder.join(&path);
         }
+
         // These may be hub ids instead.
         let tokenizers = self
             .models
@@ -304,6 +306,7 @@ impl Config {
                     .chain(weights)
             },
         );
+
         for source in tokenizers.chain(weights) {
             if folder.join(&source).exists() {
                 *source = folder.join(&source).display().to_string();

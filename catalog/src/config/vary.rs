@@ -149,6 +149,7 @@ fn fill(table: &Table, settings: &Settings) -> Table {
         };
         (key.clone(), filled)
     };
+
     let mut filled: Table = table.iter().map(fill_key).collect();
     if !table.contains_key("command") && !table.contains_key("url") {
         let own = settings
@@ -185,6 +186,7 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
             rest = after;
             continue;
         }
+
         filled.push(character);
         match (character, quote) {
             _ if std::mem::take(&mut is_escaped) => {}

@@ -109,6 +109,7 @@ impl Served {
         else {
             return;
         };
+
         let Some(texts) = reader.texts() else { return };
         let counted = async {
             let prompt = match (call.prompt_tokens_sent, request.prompts.get(call.input)) {
@@ -157,6 +158,7 @@ fn check_id_field(fields: &Object, key: &str, vocabulary: Option<u32>) -> Result
     let Some(raw) = fields.raw(key) else {
         return Ok(());
     };
+
     let is_id = |text: &str| {
         text.trim()
             .parse()
@@ -169,6 +171,7 @@ fn check_id_field(fields: &Object, key: &str, vocabulary: Option<u32>) -> Result
             .find(|id| !id.trim().is_empty() && !is_id(id))
             .map(str::to_owned),
     };
+
     let size = vocabulary.map_or(String::new(), |size| format!(" of {size} tokens"));
     bad.map_or(Ok(()), |id| {
         Err(ApiError::invalid(
@@ -261,6 +264,7 @@ impl Fitting<'_> {
             ),
             ("raw_prompt", self.wire == Wire::OllamaGenerate),
         ];
+
         repairs
             .into_iter()
             .filter_map(|(kind, is_needed)| is_needed.then_some(kind))
@@ -281,6 +285,7 @@ impl Fitting<'_> {
                 });
             }
         };
+
         self.check_length(ids.len())?;
         let echo = if repairs_echo {
             Some(self.served.tokenizer(self.details)?.decode(ids).await?)
@@ -360,6 +365,7 @@ impl Fitting<'_> {
         if !self.wire.is_chat() || self.may_overflow(bytes + TEMPLATE_ALLOWANCE).is_none() {
             return Ok(());
         }
+
         let text = crate::chat_text(fields);
         self.check_text_length(&text).await?;
         match &self.details.tokenizer {

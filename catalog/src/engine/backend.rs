@@ -93,6 +93,7 @@ impl Backend {
                         served.upstream.clone(),
                         served.listed.clone(),
                     );
+
                     // A tokenizer from the config may have changed, and the vocabulary with it.
                     if let Some(learned) = served.details.get().filter(|_| {
                         served.model.tokenizer.is_some() == new.model.tokenizer.is_some()
@@ -112,6 +113,7 @@ impl Backend {
                     }
                     new
                 };
+
             let served = old.served.iter().map(again).collect();
             self.identity.store(Some(Arc::new(Identity {
                 dialect: old.dialect,

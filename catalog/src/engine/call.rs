@@ -46,6 +46,7 @@ impl Served {
             &no_defaults,
             &limits,
         )?;
+
         let plan = self.fit(&request, false).await?.plan;
         let reply = Reply::new(&request, "", &self.name, 0).keeping_logprobs();
         let mut parts = Vec::new();
@@ -67,6 +68,7 @@ impl Served {
             part.set_usage(reader.usage().cloned());
             parts.push(part);
         }
+
         let unreadable = |error| {
             ApiError::new(
                 502,
@@ -108,12 +110,14 @@ impl Served {
         {
             return false;
         }
+
         let words = || {
             error
                 .message
                 .split(|character: char| !character.is_alphanumeric() && character != '_')
                 .chain(error.param.as_deref())
         };
+
         // One that only finds the length too large has no newer name to offer.
         let is_named = |field: &str| {
             words().any(|word| word == field)
@@ -177,6 +181,7 @@ impl Served {
         if self.dialect.quirks.hangs_up {
             request = request.header(CONNECTION, "close");
         }
+
         let sending = request
             .header(CONTENT_TYPE, "application/json")
             .body(self.without_omitted(call))
@@ -193,6 +198,7 @@ impl Served {
                 return Err(ApiError::cancelled());
             }
         }
+
         if reading.reader.is_done() {
             tokio::spawn(timeout(TAIL_PATIENCE, response.bytes()));
         }

@@ -54,12 +54,14 @@ impl Backend {
         else {
             return;
         };
+
         let listing = self.link.get("/v1/models").await.unwrap_or_default();
         *listed_at = Some(Instant::now());
         let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
         let Ok(names) = choose_names(&self.config, listed) else {
             return;
         };
+
         let keep_or_add = |(name, upstream): (String, String)| match known
             .served
             .iter()
@@ -73,6 +75,7 @@ impl Backend {
                 as_listed(&self.config, listed, &upstream),
             ),
         };
+
         let served = names.into_iter().map(keep_or_add).collect();
         let version = known.version.clone();
         self.identity.compare_and_swap(
@@ -140,6 +143,7 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
         }
         listing => optional(listing)?.unwrap_or_default(),
     };
+
     let listed = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
     let names = choose_names(config, listed)?;
     let signed = listed
@@ -160,6 +164,7 @@ async fn identify(backend: &Backend) -> Result<Identity, ApiError> {
         Some(engine) => Dialect::new(engine, config.prompts),
         None => unsigned_dialect(config, link, &names[0].1).await?,
     };
+
     let served = names.into_iter().map(|(name, upstream)| {
         let listed = as_listed(config, listed, &upstream);
         backend.serve(dialect, name, upstream, listed)
@@ -226,6 +231,7 @@ fn choose_names(
             .map(|id| pair(id.strip_suffix(":latest").unwrap_or(id), id))
             .collect(),
     };
+
     if names.is_empty() {
         return Err(ApiError::unreachable(
             "it lists no model at /v1/models; name one with `model`",
@@ -256,6 +262,7 @@ async fn unsigned_dialect(
     {
         return Ok(Dialect::new(Engine::Ollama, config.prompts));
     }
+
     let prompts = match config.prompts {
         Some(prompts) => prompts,
         None => try_prompts(link, model, None).await?,
@@ -338,6 +345,7 @@ async fn details(served: &Served) -> Result<Details, ApiError> {
             .map(Arc::new)
             .map(Tokenizer::Engine);
     }
+
     if served.dialect.quirks.raw_generate {
         ask_ollama(served, &mut details).await?;
     } else if let Some((path, pointer)) = served.dialect.quirks.context {
@@ -387,6 +395,7 @@ async fn ask_ollama(served: &Served, details: &mut Details) -> Result<(), ApiErr
                 .map(|local| Tokenizer::Local(Arc::new(local)));
         }
     }
+
     for loaded_now in [false, true] {
         if details.context.is_some() {
             break;
@@ -426,6 +435,7 @@ pub(crate) async fn backends_behind(
                 );
                 continue;
             }
+
             let (backend, served, _) = found
                 .entry(entry["position"].as_u64().unwrap_or(0))
                 .or_insert_with(|| {
@@ -441,6 +451,7 @@ pub(crate) async fn backends_behind(
                         entry["version"].as_str().map(str::to_owned),
                     )
                 });
+
             let engine = serde_json::from_value(entry["engine"].clone()).unwrap_or(Engine::Openai);
             let direct = Dialect::new(
                 engine,
@@ -460,6 +471,7 @@ pub(crate) async fn backends_behind(
             served.push(backend.serve(dialect, id.to_owned(), id.to_owned(), listed));
         }
     }
+
     if found.is_empty() {
         return Err(ApiError::unreachable(
             "the gateway lists no backend: is it a Paceline gateway, and are its engines up?",

@@ -62,6 +62,7 @@ impl<'a> Reading<'a> {
                 .as_mut()
                 .reset(tokio::time::Instant::now() + self.timeouts.idle);
         }
+
         let bytes = self
             .timeouts
             .until(has_token, self.deadline.as_mut(), read)

@@ -24,6 +24,7 @@ impl Served {
                     .and_then(pick),
                 _ => self.link.get(route).await.ok().and_then(pick),
             };
+
             found.extend(
                 value
                     .filter(|value| !value.is_null())

@@ -53,6 +53,7 @@ impl GgufFile {
                 "version {version} is not supported"
             )));
         }
+
         let tensor_count = length(file)?;
         let entries = (0..length(file)?).map(|_| {
             let key = string(file)?;

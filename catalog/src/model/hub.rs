@@ -109,6 +109,7 @@ impl HubFile {
                     .to_owned(),
             )
         };
+
         let token = env::var("HF_TOKEN")
             .ok()
             .or_else(from_file)
@@ -138,6 +139,7 @@ impl HubFile {
         if !std::io::stderr().is_terminal() {
             tracing::info!("downloading {name} of {source}");
         }
+
         let folder = path.with_file_name("");
         std::fs::create_dir_all(&folder)?;
         // Under another name until it is whole, so that a broken download is never taken for the file.

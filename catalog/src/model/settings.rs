@@ -38,6 +38,7 @@ pub(crate) async fn load_models(
     if let Some(source) = for_all {
         other.tokenizer = Some(Arc::new(LocalTokenizer::load(source).await?));
     }
+
     let mut named = IndexMap::new();
     for (name, model) in &config.models {
         let tokenizer = match (&other.tokenizer, &model.tokenizer) {
@@ -49,6 +50,7 @@ pub(crate) async fn load_models(
             }
             (shared, _) => shared.clone(),
         };
+
         if model.template == TemplateOwner::Gateway
             && !tokenizer
                 .as_ref()
@@ -59,6 +61,7 @@ pub(crate) async fn load_models(
                 "the tokenizer has no chat template",
             ));
         }
+
         let defaults = serde_json::Value::Object(model.defaults.clone()).to_string();
         let defaults = Object::parse(&defaults).unwrap_or_default().into_owned();
         named.insert(
@@ -70,6 +73,7 @@ pub(crate) async fn load_models(
             }),
         );
     }
+
     Ok(Arc::new(Models {
         named,
         other: Arc::new(other),

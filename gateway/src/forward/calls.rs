@@ -26,6 +26,7 @@ impl Attempt<'_> {
                 self.node.name()
             ))
         };
+
         let result = tokio::time::timeout(inbound.config().timeouts.first_token, fitting)
             .await
             .unwrap_or_else(|_| Err(late()));
@@ -59,6 +60,7 @@ impl Attempt<'_> {
                     _ => error,
                 })
         };
+
         if plan.call_count() == 1 {
             return Ok(vec![one(0).await?]);
         }
@@ -69,6 +71,7 @@ impl Attempt<'_> {
             .config
             .max_in_flight
             .map_or(at_once, |cap| cap.min(at_once));
+
         stream::iter(0..plan.call_count())
             .map(one)
             .buffer_unordered(at_once.get())

@@ -83,6 +83,7 @@ async fn write_lengths(
     else {
         return;
     };
+
     let fields = &inbound.request.fields;
     let said = || {
         ["system", "instructions", "input"]
@@ -110,6 +111,7 @@ async fn write_lengths(
                 .map(|bytes| bytes.iter().fold(0, |id, &byte| id << 8 | u32::from(byte)))
                 .collect(),
         };
+
         // Each hash covers all that came before it. 48 bits survive any JSON reader.
         let hashes = ids.chunks(BLOCK_TOKENS).scan(0, |prefix, block| {
             *prefix = inbound.shared.capture_hasher.hash_one((*prefix, block)) >> 16;

@@ -58,6 +58,7 @@ pub(crate) async fn run(
         events,
         noted_header: None,
     };
+
     recorder.follow(&call);
     let result = async {
         let _assigned = (number > 0).then(|| attempt.node.assigned.one());
@@ -73,6 +74,7 @@ pub(crate) async fn run(
                 attempt.node.lasting_name(),
             );
         }
+
         if reader.usage().is_none() {
             Box::pin(served.count_missing_usage(&inbound.request, &call, reader)).await;
             if reader.usage().is_some() {
@@ -82,6 +84,7 @@ pub(crate) async fn run(
         exchange.part.set_usage(reader.usage().cloned());
         exchange.reserved.resize(exchange.part.buffered())
     };
+
     let error = result.await.err().map(|error| blame(attempt, error));
     let (prompt_tokens, output_tokens) = recorder.close(error.as_ref());
     match error {
@@ -141,6 +144,7 @@ impl Exchange<'_> {
         if status != 200 {
             health.heard_from();
         }
+
         let noted = if status >= 400 {
             Some("retry-after")
         } else {
@@ -157,6 +161,7 @@ impl Exchange<'_> {
             {
                 tokio::task::yield_now().await;
             }
+
             let read = session
                 .read_body_ref()
                 .map(|read| read.inspect_err(|_| is_broken = true).ok()?);
@@ -170,6 +175,7 @@ impl Exchange<'_> {
             }
             self.account(reading.reader)?;
         }
+
         let will_close = served.dialect.quirks.hangs_up && reading.reader.is_done();
         if !is_broken && !will_close {
             self.release(session).await;
@@ -196,6 +202,7 @@ impl Exchange<'_> {
             retry,
             ..
         } = self.attempt;
+
         // The other kept connections of an engine that has restarted are as dead as the first.
         let kept = (*retry == 0).then(|| node.pool.take()).flatten();
         let taken_at = kept.is_some().then(Instant::now);
@@ -211,12 +218,14 @@ impl Exchange<'_> {
                 .await?
             }
         };
+
         let body = inbound
             .verbatim
             .as_ref()
             .map_or([&self.call.body[..], &[], &[]], |verbatim| {
                 verbatim.with_model(&served.upstream)
             });
+
         // pingora would send the head by itself, which costs both sides a system call and a wake-up.
         let written = async {
             let head = self.head(body.iter().map(|piece| piece.len()).sum());
@@ -225,6 +234,7 @@ impl Exchange<'_> {
                 .await?;
             stream.flush().await
         };
+
         // An engine may refuse a body and close before it has read all; its reason is worth reading.
         let _ = written.await;
         let mut session = HttpSession::new(stream);
@@ -238,6 +248,7 @@ impl Exchange<'_> {
                 Err(error) => break cause_of(&error),
             }
         };
+
         let mut error =
             ApiError::unreachable(format!("the connection ended before a reply: {cause}"));
         if taken_at.is_some_and(|at| at.elapsed() < STALE_WITHIN) {
@@ -258,6 +269,7 @@ impl Exchange<'_> {
             ),
             None => ("POST", self.call.wire.path(), JSON),
         };
+
         let mut head = Vec::with_capacity(320);
         let _ = write!(
             head,
@@ -271,6 +283,7 @@ impl Exchange<'_> {
         for (_, earlier) in hops {
             head.extend([earlier.as_bytes(), b", "].concat());
         }
+
         let _ = write!(head, "1.1 {}\r\n", inbound.shared.name);
         let may_pass = |name: &str| {
             if KEY_HEADERS.contains(&name) {

@@ -17,6 +17,7 @@ pub(crate) fn copy(inbound: &Arc<Inbound>) {
     if !rand::random_bool(model.mirror_share.unwrap_or(1.0)) {
         return;
     }
+
     let shared = &inbound.shared;
     let limits = &inbound.config().limits;
     let best = |name: &String| {
@@ -40,6 +41,7 @@ pub(crate) fn copy(inbound: &Arc<Inbound>) {
                 .mirror_dropped(node.name(), &inbound.model, "behind");
             continue;
         };
+
         let inbound = inbound.clone();
         let node = node.clone();
         let assigned = node.assigned.one();

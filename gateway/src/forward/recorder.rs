@@ -84,6 +84,7 @@ impl<'a> Recorder<'a> {
         let Some(mut record) = self.record.take() else {
             return (None, None);
         };
+
         let Attempt {
             inbound,
             node,
@@ -95,6 +96,7 @@ impl<'a> Recorder<'a> {
             reader.write_to(&mut record, Instant::now());
             self.series.in_flight.dec();
         }
+
         match error {
             None => node.health.request_succeeded(),
             Some(error) => {
@@ -112,6 +114,7 @@ impl<'a> Recorder<'a> {
                         error.status
                     ));
                 }
+
                 let was_left_waiting = error.kind == ErrorKind::Cancelled
                     && self
                         .reader
@@ -132,6 +135,7 @@ impl<'a> Recorder<'a> {
                 }
             }
         }
+
         inbound.shared.metrics.count_for_key(&record);
         self.series.observe(&record);
         inbound

@@ -48,6 +48,7 @@ pub(crate) async fn answer(
             is_mirror: false,
             began,
         };
+
         client.set_header(PIN_HEADER, node.name());
         let tried = async {
             let (served, fitted) = tokio::select! {
@@ -64,6 +65,7 @@ pub(crate) async fn answer(
             }
             relay(&attempt, &served, &fitted.plan, client).await
         };
+
         let error = match tried.await {
             Ok(calls) => {
                 if let Some(captured) = captured {
@@ -88,6 +90,7 @@ pub(crate) async fn answer(
         if client.has_events() || !(is_misfit || has_retry) {
             return Err(error);
         }
+
         let next = match inbound.fleet.pick(&mut route, &inbound.request) {
             Ok(other) => other,
             Err(_) if was_stale => node.clone(),
@@ -167,6 +170,7 @@ async fn relay(
             }
             left = client.left() => return Err(left),
         };
+
         // What came before a failure still belongs to the client.
         std::mem::swap(&mut sending, &mut outbox.lock());
         if !sending.is_empty() {

@@ -55,6 +55,7 @@ impl Verbatim {
                 .trim()
                 .trim_matches('"')
         );
+
         let starts = memmem::find_iter(&self.body, &boundary).map(|start| start + boundary.len());
         starts.take(MAX_PARTS).find_map(|start| {
             let value = start + memmem::find(&self.body[start..], b"\r\n\r\n")? + 4;

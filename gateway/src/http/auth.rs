@@ -52,6 +52,7 @@ impl Keys {
         if self.0.is_empty() {
             return Ok(());
         }
+
         let bearer = client
             .header("authorization")
             .and_then(|value| value.split_once(' '))
@@ -66,6 +67,7 @@ impl Keys {
                 .flatten()
                 .any(|offered| offered.as_bytes().ct_eq(key.secret.as_bytes()).into())
         };
+
         // Every key is compared, so the time taken does not tell which came close.
         let Some(key) = self.0.iter().filter(matches).fold(None, |_, key| Some(key)) else {
             client.set_header("www-authenticate", "Bearer");
@@ -79,6 +81,7 @@ impl Keys {
         let Some(per_minute) = key.per_minute.filter(|_| counts) else {
             return Ok(());
         };
+
         spend(&mut key.replenished.lock(), per_minute, Instant::now()).map_err(|wait| {
             client.set_header("retry-after", wait.as_secs_f64().ceil().to_string());
             ApiError::new(
@@ -121,6 +124,7 @@ mod tests {
             )
             .map_err(|wait| wait.as_secs())
         };
+
         assert_eq!(
             [at(0), at(0), at(0), at(0), at(15), at(20), at(20)],
             [Ok(()), Ok(()), Ok(()), Err(20), Err(5), Ok(()), Err(20)]

@@ -33,6 +33,7 @@ pub(super) async fn generate(
             "the request came back to this gateway: two gateways list each other",
         ));
     }
+
     let mut body_bytes = shared
         .buffered_bytes
         .reserve_up_to(config.limits.buffered_bytes);
@@ -129,6 +130,7 @@ async fn forward(
         content_type: client.header("content-type").unwrap_or(JSON).to_owned(),
         body: body.clone(),
     });
+
     let (fields, asked) = match &verbatim {
         Some(verbatim) => (Object::default(), model.or_else(|| verbatim.model())),
         None => block_in_place_if_large(body.len(), || Request::open(&body, &limits))?,
@@ -171,6 +173,7 @@ async fn forward(
         body_size: body.len(),
         _body_bytes: body_bytes,
     });
+
     match forward::answer(&inbound, body, route, client).await {
         Err(error) if client.is_streaming() => {
             client.end_stream(&inbound.reply.error_event(&error)).await;

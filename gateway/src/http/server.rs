@@ -69,6 +69,7 @@ async fn converse(state: Arc<State>, socket: TcpStream) -> Option<()> {
             }
             _ => return None,
         }
+
         if draining.is_cancelled() {
             session.set_server_keepalive(None);
         }

@@ -32,6 +32,7 @@ pub(crate) async fn models(fleet: &Fleet) -> Vec<Value> {
                 "template": if settings.config.template == TemplateOwner::Gateway { "gateway" } else { "engine" },
             })
         };
+
         let mut own = entry(&name);
         own["backends"] = backends.as_slice().into();
         entries.push(own);
@@ -98,6 +99,7 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             "engines_up": nodes.iter().filter(|node| node.health.status() == Status::Up).count(),
             "queued": nodes.iter().map(|node| node.queue_length()).sum::<usize>(),
         });
+
         let before = backends.len();
         for series in all_series
             .iter()

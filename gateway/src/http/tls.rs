@@ -14,6 +14,7 @@ pub(crate) fn acceptor(config: &Config) -> Result<Option<Acceptor>, SetupError> 
     let Some(tls) = &config.tls else {
         return Ok(None);
     };
+
     let unusable = |cause: &dyn std::fmt::Display| {
         config.error(
             "tls",
@@ -24,6 +25,7 @@ pub(crate) fn acceptor(config: &Config) -> Result<Option<Acceptor>, SetupError> 
             ),
         )
     };
+
     let (chain, key) =
         load_certs_and_key_files(&tls.cert.to_string_lossy(), &tls.key.to_string_lossy())
             .map_err(|error| unusable(&error))?

@@ -36,6 +36,7 @@ pub(super) async fn tokenize(
                 )
             });
             let mut found = Err(ApiError::unreachable("no backend is left to try"));
+
             // One at a time: a backend may be a gateway that lists this one.
             for node in &route.nodes {
                 let asking = async {
@@ -51,6 +52,7 @@ pub(super) async fn tokenize(
             found?
         }
     };
+
     if to_ids {
         tokenizer.answer_tokenize(&fields).await
     } else {

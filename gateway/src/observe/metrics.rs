@@ -193,6 +193,7 @@ impl Metrics {
                 .with_label_values(&[engine.backend])
                 .add(engine.queued as i64);
         }
+
         self.gateway.buffered_bytes.set(buffered_bytes as i64);
         TextEncoder::new()
             .encode_to_string(&self.registry.gather())
@@ -243,6 +244,7 @@ impl Series {
         if record.outcome != Outcome::Ok {
             return;
         }
+
         let Self {
             ttft,
             itl,

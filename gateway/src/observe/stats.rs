@@ -85,6 +85,7 @@ impl Stats {
         if record.outcome != Outcome::Ok {
             return;
         }
+
         let [ttft, itl, tpot, e2e] = &mut self.current.times.0;
         let note = |histogram: &mut Histogram<u64>, millis: f64| {
             _ = histogram.record((millis * 1e3).round() as u64);
@@ -115,6 +116,7 @@ impl Stats {
                 *sum += count;
             }
         }
+
         let mut all = all.to_json();
         all["recent"] = recent.times.to_json();
         all["recent"]["requests"] = Outcome::ALL
@@ -150,6 +152,7 @@ impl Stats {
             if let Some(period) = &ended {
                 self.earlier.add(&period.times);
             }
+
             self.recent.push_back(ended);
             self.history
                 .drain(..self.history.len().saturating_sub(HISTORY_PERIODS));
@@ -173,6 +176,7 @@ mod tests {
             record.ttft_ms = Some(ttft_ms);
             stats.record(&record, start + Duration::from_secs(seconds));
         }
+
         let soon = stats.describe(start + Duration::from_secs(70));
         assert_eq!(soon["ttft_ms"]["count"], 3);
         assert_eq!(soon["recent"]["ttft_ms"]["count"], 2);

@@ -40,6 +40,7 @@ impl Fleet {
         if let Ok(route) = self.route_among(nodes, asked, pin.is_some()) {
             return Ok(route);
         }
+
         // An engine that has only just come up may have the model, and so may one that has just loaded it.
         let (failure, ()) =
             tokio::join!(Box::pin(self.identify(nodes)), Box::pin(list_again(nodes)));
@@ -69,6 +70,7 @@ impl Fleet {
                 .await
                 .unwrap_or_else(|_| Err(silent()))
         });
+
         futures::future::join_all(probes)
             .await
             .into_iter()
@@ -91,6 +93,7 @@ impl Fleet {
             };
             timeout(patience, node.backend.identify()).await
         });
+
         tokio::join!(
             futures::future::join_all(probes.collect::<Vec<_>>()),
             list_again(&self.nodes)
@@ -113,6 +116,7 @@ impl Fleet {
                 .concat()
                 .join(", ")
         };
+
         let only = asked
             .is_none()
             .then(|| <[String; 1]>::try_from(model_names(nodes)).ok())
@@ -129,6 +133,7 @@ impl Fleet {
                 ),
             ));
         };
+
         let aliased = config
             .models
             .iter()
@@ -158,6 +163,7 @@ impl Fleet {
             );
             return Err(ApiError::new(404, "model_not_found", message).with_param("model"));
         }
+
         Ok(Route {
             model,
             nodes: live,

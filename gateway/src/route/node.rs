@@ -34,6 +34,7 @@ impl Node {
         if let Some(earlier) = earlier {
             backend.inherit(&earlier.backend);
         }
+
         let kept = |count: fn(&Self) -> &Budget| earlier.map(count).cloned().unwrap_or_default();
         Self {
             health: earlier
@@ -124,6 +125,7 @@ impl Node {
         if let Ok(slot) = slots.clone().try_acquire_owned() {
             return Ok(Some(slot));
         }
+
         let overloaded =
             |cause: String| ApiError::new(429, "overloaded", format!("it is overloaded: {cause}"));
         let (limit, patience) = if admitted {

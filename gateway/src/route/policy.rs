@@ -35,6 +35,7 @@ impl Fleet {
                 _ => true,
             }
         });
+
         if route.nodes.len() == 1 {
             return Ok(route.nodes.remove(0));
         }
@@ -44,6 +45,7 @@ impl Fleet {
             .is_some_and(|input| IMAGE_PARTS.iter().any(|part| input.contains(part)));
         let has_tools = request.fields.is_set("tools");
         let latest = latest_answer(&route.nodes);
+
         // Ejected backends are the last resort: a try costs little, and one may be back.
         let rank = |node: &Node| {
             let lacks = (has_images || has_tools)
@@ -68,12 +70,14 @@ impl Fleet {
                 node.is_full(),
             )
         };
+
         let ranks: Vec<_> = route.nodes.iter().map(|node| rank(node)).collect();
         let Some(best) = ranks.iter().min() else {
             return Err(
                 refusal.unwrap_or_else(|| ApiError::unreachable("no backend is left to try"))
             );
         };
+
         let eligible: Vec<usize> = (0..ranks.len())
             .filter(|&position| ranks[position] == *best)
             .collect();
@@ -125,6 +129,7 @@ impl Fleet {
                         .prefix_tokens
                         .map_or(DEFAULT_PREFIX_TOKENS, usize::from),
                 );
+
                 // Rendezvous hashing: replicas agree, and a backend that leaves moves only its own prefixes.
                 let has_room =
                     |&position: &usize| loads[position] <= loads[idlest] * 3 / 2 + PREFIX_SLACK;

@@ -76,6 +76,7 @@ impl Pool {
                 Err(error) => cause = theirs(&error)?,
             }
         }
+
         let failed = |cause: &dyn std::fmt::Display| {
             ApiError::unreachable(format!("cannot connect: {cause}"))
         };
@@ -96,6 +97,7 @@ impl Pool {
             {
                 continue;
             }
+
             match connector.new_stream(&peer).await {
                 Ok(stream) => {
                     self.peer.store(Some(Arc::new(peer)));

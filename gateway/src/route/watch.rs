@@ -29,6 +29,7 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
             Err(error) if error.kind == ErrorKind::Local => {}
             Err(error) => node.health.check_failed(&config, &error),
         }
+
         if checks.is_multiple_of(CHECKS_PER_LISTING) && node.health.status() == Status::Up {
             node.backend.list_again().await;
         }
@@ -45,6 +46,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
         tracing::info!(backend, engine = %dialect.engine, model, takes = %dialect.prompts, "up");
         let model_key = toml_key(model);
         let backend_key = toml_key(backend);
+
         // Series exist from the start, so that the first request shows as an increase.
         metrics.series(
             backend,
@@ -56,6 +58,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
                 .iter()
                 .any(|name| name == backend),
         );
+
         if dialect.quirks.trusts_ids
             && details.vocabulary.is_none()
             && dialect.prompts == PromptForm::Tokens
@@ -66,6 +69,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
                  `models.{model_key}.tokenizer`"
             );
         }
+
         if dialect.quirks.own_template && served.model.config.template == TemplateOwner::Engine {
             let needs = if served.model.tokenizer.is_some() {
                 ""
@@ -78,6 +82,7 @@ fn announce(metrics: &Metrics, backend: &str, identity: &Identity) {
                  `models.{model_key}.template = \"gateway\"`{needs} gives every engine the same tokens"
             );
         }
+
         if !dialect.quirks.guards_context
             && dialect.engine != Engine::Openai
             && details.context.is_none()

@@ -64,6 +64,7 @@ impl EngineGpus {
                 own.extend(device.uuid().ok().map(|uuid| uuid.to_lowercase()));
             }
         }
+
         if !own.is_empty() {
             return Self::These(GpuList(own));
         }

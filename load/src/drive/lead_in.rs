@@ -30,6 +30,7 @@ impl LeadIn {
         else {
             return false;
         };
+
         let third = self.in_flight.len().div_ceil(3);
         let [last, earlier] = [0, 1].map(|back| {
             self.in_flight

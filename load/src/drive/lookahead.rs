@@ -87,6 +87,7 @@ impl Lookahead {
                 if room.available_permits() < cost {
                     filling.take();
                 }
+
                 let space = tokio::select! {
                     Ok(space) = room.clone().acquire_many_owned(cost as u32) => space,
                     () = built.closed() => return,
@@ -98,6 +99,7 @@ impl Lookahead {
                 }
             }
         };
+
         tokio::task::spawn_blocking(|| Handle::current().block_on(building));
         // Its sender is only ever dropped.
         let _ = is_filled.await;

@@ -115,6 +115,7 @@ impl Pacer {
                 slot = self.slot()?;
             }
         }
+
         let start = self.now();
         self.set_window(start, None);
         while measurement
@@ -126,6 +127,7 @@ impl Pacer {
             self.send(ready, Wave::Counted, None, slot);
             slot = self.slot()?;
         }
+
         while self.is_holding(start) {
             self.send_uncounted(Wave::Filler, None, slot)?;
             slot = self.slot()?;
@@ -184,6 +186,7 @@ impl Pacer {
                     break;
                 }
             }
+
             if seq % shards == shard.index as usize {
                 self.sleep_until(due)?;
                 let is_first = ((seq / shards) as u64) < FIRST_REQUESTS;
@@ -291,6 +294,7 @@ impl Pacer {
                     last_end: now,
                 };
             };
+
             // The first wave is over when its users have been spread over their pauses too.
             if wave != Wave::First {
                 end();
@@ -301,6 +305,7 @@ impl Pacer {
                     .run_until_cancelled(tokio::time::sleep(ready.rest))
                     .await;
             }
+
             if wave == Wave::First {
                 end();
             }

@@ -213,6 +213,7 @@ impl<'a> Runner<'a> {
             starts_in: measurement.starts_in(),
             turns_left: planned.measurements_left,
         });
+
         let result = watch::run(measurement).await;
         if let Ok(finished) = &result {
             progress.turn_measured(&throughput(*flow.lock(), finished.window));
@@ -272,6 +273,7 @@ impl<'a> Runner<'a> {
         let Some(answer_check) = self.answer_check.as_mut().filter(|_| !has_answered) else {
             return Ok(());
         };
+
         let client = &self.plan.clients[backend];
         let greedy = client.greedy_client(&self.plan.config);
         let asking = async {
@@ -298,6 +300,7 @@ impl<'a> Runner<'a> {
             let waiting = tokio::time::sleep(wait.try_into().unwrap_or_default());
             self.context.stop.run_until_cancelled(waiting).await;
         }
+
         for backend in 0..self.backends.len() {
             let state = &self.backends[backend];
             if state.has_answered || state.participation.was_ever_given_up_on() {
@@ -326,6 +329,7 @@ impl<'a> Runner<'a> {
             state.participation.complete(load);
             return Ok(());
         }
+
         let cause = state.streak.lock().cause();
         let extent = if state.participation.last_measurement_was_abandoned() {
             GiveUp::UntriedLoads
@@ -401,6 +405,7 @@ impl<'a> Runner<'a> {
         if is_warm || stated_requests == Some(0) || state.streak.lock().is_stuck() {
             return Ok(());
         }
+
         state.warm_for_users = own_users;
 
         let load_of_batch = Step {

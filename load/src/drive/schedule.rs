@@ -38,6 +38,7 @@ pub(super) fn arrivals(
     if spread == 0.0 {
         return Box::new((0u64..).map(move |seq| seconds(seq as f64 / rate)));
     }
+
     let gaps = Gamma::new(spread.powi(-2), spread.powi(2) / rate)
         .expect("the profile's check keeps both above zero");
     let mut gaps = seed.with("arrivals", 0).rng().sample_iter(gaps);
@@ -46,6 +47,7 @@ pub(super) fn arrivals(
             Some(seconds(std::mem::replace(elapsed, *elapsed + gap)))
         }));
     }
+
     let size = count.div_ceil(count.div_ceil(MAX_BLOCK).max(1)).max(1);
     Box::new((0u64..).flat_map(move |block| {
         let drawn = gaps
@@ -60,6 +62,7 @@ pub(super) fn arrivals(
                 Some(*sum)
             })
             .collect();
+
         let span = offsets[offsets.len() - 1].max(f64::MIN_POSITIVE);
         offsets.into_iter().map(move |offset| {
             seconds(((block * size) as f64 + offset / span * (size - 1) as f64) / rate)

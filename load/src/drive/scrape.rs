@@ -50,6 +50,7 @@ impl<'a> Scraper<'a> {
                     .filter(|&share| share > 0.0),
                 ..EngineLoad::default()
             });
+
             if is_last {
                 break page;
             }
@@ -60,6 +61,7 @@ impl<'a> Scraper<'a> {
             );
             pause = INTERVAL;
         };
+
         let rise = |names| {
             Some(after.sum(names)? - self.before.sum(names).unwrap_or(0.0))
                 .filter(|&rise| rise >= 0.0)

@@ -55,6 +55,7 @@ impl Sending<'_> {
             () = deadline => (Err(ApiError::cancelled()), PLANNED_CANCEL),
             () = interrupted => (Err(ApiError::cancelled()), INTERRUPTED),
         };
+
         let ended = Instant::now();
 
         if let Err(error) = result {

@@ -80,6 +80,7 @@ impl ConversationSender {
             {
                 return;
             }
+
             let sent = self.origin.elapsed();
             let start = due.filter(|_| position == 0).unwrap_or(sent);
             let blank = |call| self.blank_record(ready, position, call, start, sent);
@@ -97,6 +98,7 @@ impl ConversationSender {
             {
                 self.stop(error);
             }
+
             let is_endless = measurement.conversations.is_none() || !is_counted;
             if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
                 measurement.pause(PAUSE_AFTER_FAILURE).await;

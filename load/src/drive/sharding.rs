@@ -86,6 +86,7 @@ impl Sharding {
         if self.start_at.is_some_and(|start| start < Timestamp::now()) {
             return Err(SetupError::new("--start-at", "has passed already"));
         }
+
         let count = u64::from(self.shard().count.get());
         if count == 1 {
             return Ok(());
@@ -130,6 +131,7 @@ impl Sharding {
                 too_few,
             ),
         ];
+
         faults
             .into_iter()
             .find(|(_, holds, _)| *holds)
@@ -152,6 +154,7 @@ pub async fn clock_offset_ms(link: &Link) -> Option<f64> {
             .parse_timestamp(response.headers().get("date")?.as_bytes())
             .ok()
     };
+
     let began = Instant::now();
     let first = ask().await?;
     while began.elapsed() < PATIENCE {

@@ -50,6 +50,7 @@ pub(super) async fn run(
             }
             Ok(())
         });
+
         if let Err(Halt::Run(error)) = watch::run(batch).await {
             return Err(error);
         }

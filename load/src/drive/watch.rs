@@ -58,6 +58,7 @@ pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
         )
         .await
     };
+
     let (engine, readings, ()) = tokio::join!(scraping, metering, sending);
 
     if let Some(halt) = sender.halt.lock().take() {
@@ -66,6 +67,7 @@ pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
     if measurement.stop.is_cancelled() {
         return Err(BenchError::Interrupted.into());
     }
+
     let window = *sender.window.lock();
     Ok(Finished {
         started_at: sender.started_at,

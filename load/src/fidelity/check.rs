@@ -114,6 +114,7 @@ impl AnswerCheck {
             )
             .await?;
         }
+
         let has_plain = !references.is_empty();
         if self.scope.has_chat || !has_plain {
             references.extend(
@@ -153,6 +154,7 @@ impl AnswerCheck {
             (Suite::LongContext, takes_prompts && self.scope.is_thorough),
             (Suite::UnderLoad, takes_prompts && self.scope.is_thorough),
         ];
+
         for (suite, is_wanted) in suites {
             if is_wanted {
                 self.follow_suite(client, &mut recorder, suite).await?;

@@ -68,6 +68,7 @@ impl GreedyClient {
                 }
                 (top, _) => body["logprobs"] = top.into(),
             }
+
             match self.ask(endpoint, body).await {
                 Ok(reply) => {
                     self.accepted_logprobs.store(attempt, Relaxed);

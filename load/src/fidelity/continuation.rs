@@ -52,6 +52,7 @@ impl Continuation {
                     .count(),
             );
         }
+
         Self {
             text,
             choices,
@@ -114,6 +115,7 @@ fn from_lists(logprobs: &Value, position: usize) -> Choice {
             id: None,
         })
     };
+
     let listed = logprobs["top_logprobs"][position]
         .as_object()
         .into_iter()

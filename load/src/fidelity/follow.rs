@@ -65,6 +65,7 @@ async fn follow_prefixes(
         let Some(prefix) = prefix(reference, position, takes_ids) else {
             break;
         };
+
         let mut reply = client.continue_from(&prefix, expected.len()).await?;
         if position == 0 {
             followed.prompt_tokens = reply.prompt_tokens;
@@ -102,6 +103,7 @@ pub(super) fn prefix(reference: &Reference, position: usize, takes_ids: bool) ->
     if position >= reference.prefixes_as_text {
         return None;
     }
+
     let mut text = reference.text.clone();
     text.extend(
         reference.choices[..position]

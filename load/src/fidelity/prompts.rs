@@ -70,6 +70,7 @@ impl Question {
             }
             text += &format!("\n{number}. {}\n", passage.trim());
         }
+
         NOTES
             .map(|(start, _)| {
                 Self::text(

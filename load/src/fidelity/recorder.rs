@@ -47,6 +47,7 @@ impl<'a> Recorder<'a> {
             Err(error) => error,
         };
         self.failures_in_a_row += 1;
+
         // One broken connection may be chance.
         let is_gone = error.kind == ErrorKind::Network && self.failures_in_a_row > 1;
         self.is_lost |= is_gone || error.kind == ErrorKind::Timeout;

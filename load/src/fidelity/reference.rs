@@ -37,6 +37,7 @@ impl Baseline<'_> {
             choices: Vec::new(),
             is_empty: false,
         };
+
         let input = match suite {
             Suite::Chat => reference.messages.clone(),
             _ => self.as_prompt(&mut reference, &question.opening).await?,
@@ -82,6 +83,7 @@ impl Baseline<'_> {
         let Some(tokenizer) = self.tokenizer else {
             return Ok(is_text.then(|| reference.text.as_str().into()));
         };
+
         let ids = match opening {
             Opening::Prompt(Prompt::Text(text)) => tokenizer.encode(text, true).await?,
             Opening::Prompt(Prompt::Tokens(ids)) => ids.clone(),
@@ -103,6 +105,7 @@ impl Baseline<'_> {
             }
             reference.text = text;
         }
+
         let input = if takes_ids {
             ids.as_slice().into()
         } else {
@@ -118,11 +121,13 @@ impl Baseline<'_> {
         if !reference.choices.first().is_some_and(Choice::is_scored) {
             return Ok(());
         }
+
         let takes_ids = self.client.form() == PromptForm::Tokens;
         for position in 0..reference.choices.len() {
             if reference.choices[position].is_scored() {
                 continue;
             }
+
             let Some(prefix) = prefix(reference, position, takes_ids) else {
                 break;
             };
@@ -197,6 +202,7 @@ async fn add_ids(reference: &mut Reference, tokenizer: &Tokenizer) -> Result<(),
         ids.push(id);
         text += token;
     }
+
     reference.choices.truncate(ids.len() - prompt_length + 1);
 
     let ids_of_text = tokenizer.encode(&text, true).await?;
@@ -206,6 +212,7 @@ async fn add_ids(reference: &mut Reference, tokenizer: &Tokenizer) -> Result<(),
         .take_while(|(id, again)| id == again)
         .count();
     reference.prefixes_as_text = (alike + 1).saturating_sub(prompt_length);
+
     // The prompt's last token may have joined with the first of the continuation.
     if reference.prefixes_as_text == 0
         && tokenizer.encode(&reference.text, true).await? == ids[..prompt_length]

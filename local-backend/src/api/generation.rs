@@ -53,6 +53,7 @@ impl Generation {
                 format!("the queue of {MAX_QUEUED} choices is full"),
             )
         };
+
         let mut places = engine
             .queue
             .clone()
@@ -82,6 +83,7 @@ impl Generation {
                 _place_in_queue: places.split(1),
             }
         };
+
         engine
             .jobs
             .send((0..request.choices()).map(job).collect())
@@ -122,6 +124,7 @@ impl Generation {
                     self.echo(choice / self.request.n, scores)?
                 }
             };
+
             if let Some(last) = steps.last() {
                 self.unfinished -= usize::from(last.finish_reason.is_some());
                 let text: String = steps.iter().map(|step| step.text.as_str()).collect();
@@ -149,6 +152,7 @@ impl Generation {
         if !self.request.echo {
             return Ok(Vec::new());
         }
+
         let tokens = &self.prompts[prompt];
         let mut scores = [None].into_iter().chain(scores.into_iter().map(Some));
         let step = |&token| Step {

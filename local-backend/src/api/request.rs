@@ -54,6 +54,7 @@ pub(crate) fn settings(
         let message = format!("the bundled engine does not support `{key}`");
         return Err(ApiError::new(400, "unsupported_feature", message).with_param(key));
     }
+
     let json = fields.to_json();
     let mistyped = |error| {
         ApiError::new(
@@ -81,6 +82,7 @@ pub(crate) fn settings(
             "`max_tokens` must be 1 or more, unless `echo` is on",
         ));
     }
+
     check_ranges(&sampling, request.top_logprobs, engine.shape.vocabulary)?;
     let tokens = if stopping.ignore_eos == Some(true) {
         Vec::new()
@@ -113,6 +115,7 @@ fn check_ranges(
         );
         return Err(ApiError::invalid("logit_bias", message));
     }
+
     let ranges = [
         ("temperature", sampling.temperature, 0.0..=100.0),
         ("top_p", sampling.top_p, 0.0..=1.0),
@@ -130,6 +133,7 @@ fn check_ranges(
             0.0..=MAX_TOP_LOGPROBS as f32,
         ),
     ];
+
     for (key, value, range) in ranges
         .into_iter()
         .chain(biases.map(|(_, &bias)| ("logit_bias", Some(bias), -100.0..=100.0)))
@@ -161,6 +165,7 @@ pub(crate) async fn tokenize(
             Prompt::Tokens(ids) => ids.clone(),
         });
     }
+
     if request.endpoint == Endpoint::Chat {
         prompts.push(
             tokenizer
@@ -168,6 +173,7 @@ pub(crate) async fn tokenize(
                 .await?,
         );
     }
+
     // Text too, since a tokenizer can have more tokens than its model.
     check_ids(
         key,

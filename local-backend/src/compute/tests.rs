@@ -64,6 +64,7 @@ impl Case {
                         .extend(pages.attend(shape, &shape.layers[0], &row, &[place]));
                 }
             }
+
             case.chunks.push(Chunk {
                 tokens: &[0; 16][..new],
                 start,

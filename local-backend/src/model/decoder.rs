@@ -82,6 +82,7 @@ impl<C: Compute> Layer<C> {
             layout,
             &mut self.cache,
         )?;
+
         self.add_back(
             on,
             shape,

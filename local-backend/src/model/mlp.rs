@@ -26,6 +26,7 @@ impl<C: Compute> Linear<C> {
                 .map(|name| checkpoint.vector(name.bias()))
                 .collect::<Result<Vec<_>>>()
         };
+
         Ok(Self {
             parts: parts
                 .iter()
@@ -70,6 +71,7 @@ impl<C: Compute> Mlp<C> {
                 down: Linear::load(on, checkpoint, &[down])?,
             })
         };
+
         let router = mixture
             .map(|_| Linear::load(on, checkpoint, &[Role::Router.of(layer)]))
             .transpose()?;
@@ -119,6 +121,7 @@ fn route(logits: &[f32], mixture: Experts) -> Vec<Load> {
             .iter()
             .map(odds)
             .sum();
+
         for expert in &order[..mixture.used] {
             loads[*expert].tokens.push(token);
             loads[*expert].weights.push(odds(expert) / total);

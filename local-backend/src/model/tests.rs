@@ -59,6 +59,7 @@ fn logits(model: &mut dyn Model, sequences: &[(&[u32], &[usize])]) -> Vec<f32> {
                 })
             },
         );
+
         let chunks: Vec<_> = chunks.collect();
         model.forward(&chunks).unwrap();
         let rows: Vec<_> = (0..chunks[0].tokens.len() as u32).collect();

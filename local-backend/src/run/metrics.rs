@@ -34,6 +34,7 @@ impl Metrics {
             )
             .expect(VALID)
         };
+
         Self {
             running: gauge("sequences_running", "Choices in the batch"),
             waiting: gauge(

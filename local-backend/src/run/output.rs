@@ -80,6 +80,7 @@ impl Output {
         if !self.tokenizer.is_special(token) && finish_reason != Some("stop") {
             self.undecoded.push(token);
         }
+
         self.decode(finish_reason.is_some())?;
         let stops = if self.count > self.rules.min_tokens {
             &self.rules.strings[..]
@@ -90,6 +91,7 @@ impl Output {
         if stopped {
             finish_reason = Some("stop");
         }
+
         Ok(Step {
             token,
             text,
@@ -108,6 +110,7 @@ impl Output {
         if self.undecoded.is_empty() || (is_partial && !is_last) {
             return Ok(());
         }
+
         let shared: usize = old
             .chars()
             .zip(all.chars())
@@ -134,6 +137,7 @@ fn release(unsent: &mut String, stops: &[String], is_last: bool) -> (String, boo
             .map(|(start, _)| start)
             .find(may_become_stop)
     });
+
     (
         unsent.drain(..end.unwrap_or(unsent.len())).collect(),
         found.is_some(),
@@ -159,6 +163,7 @@ mod tests {
             ("é\nA ", false),
             ("", true),
         ];
+
         assert_eq!(
             sent,
             expected.map(|(text, stopped)| (text.to_owned(), stopped))

@@ -76,6 +76,7 @@ pub(crate) fn start(
                     )
                 }));
             }
+
             let mut planned = scheduler.plan();
             match pass(&mut *model, &mut planned, &metrics) {
                 Ok(()) => scheduler.finish_pass(),
@@ -114,6 +115,7 @@ fn pass(
             due.push(sequence);
         }
     }
+
     if due.is_empty() {
         return Ok(());
     }
@@ -125,6 +127,7 @@ fn pass(
             job.output.banned(),
         )
     });
+
     let params: Vec<_> = params.collect();
     let logits = model.logits(&rows)?;
     let is_finite = logits.finite_rows()?;
@@ -143,6 +146,7 @@ fn pass(
             metrics.prefilled(tokens.len(), cached);
             running.send(Ok(Update::Prefilled { cached, scores }));
         }
+
         if !running.is_over {
             let scores = running
                 .job
@@ -174,6 +178,7 @@ fn score_prompt(
     else {
         return Ok(());
     };
+
     let unscored: Vec<_> = (scores.len()..positions.end.min(prompt.len() - 1)).collect();
     for group in unscored.chunks(SCORED_AT_ONCE) {
         let logits = model.logits(

@@ -19,6 +19,7 @@ pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32
     if params.iter().all(SamplingParams::is_greedy) {
         return Ok(tokens);
     }
+
     let (rows, vocabulary) = logits.dims2()?;
     let runs = vocabulary.div_ceil(RUN);
     let weights = weigh(&logits, params)?
@@ -60,6 +61,7 @@ fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
             changes.push(adjustment.change);
         }
     }
+
     if places.is_empty() {
         return Ok(logits.clone());
     }
@@ -86,6 +88,7 @@ fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
             next.temperature
         }
     })?;
+
     let mut weights = logits
         .broadcast_sub(&logits.max_keepdim(1)?)?
         .broadcast_div(&temperatures)?

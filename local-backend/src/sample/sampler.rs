@@ -79,6 +79,7 @@ impl Sampler {
             min_p: settings.min_p.unwrap_or(0.0),
             chance: self.rng.random(),
         };
+
         if let Some(penalty) = settings.presence_penalty.filter(|&penalty| penalty != 0.0) {
             for &token in output {
                 next.adjust(token).change = -penalty;
@@ -89,6 +90,7 @@ impl Sampler {
                 next.adjust(token).change -= penalty;
             }
         }
+
         if let Some(penalty) = settings
             .repetition_penalty
             .filter(|&penalty| penalty != 1.0)
@@ -100,6 +102,7 @@ impl Sampler {
         for (&token, bias) in settings.logit_bias.iter().flatten() {
             next.adjust(token).change += bias;
         }
+
         for &token in banned {
             next.adjust(token).change = f32::NEG_INFINITY;
         }
@@ -129,6 +132,7 @@ impl SamplingParams {
                 *logit * penalty
             } + change;
         }
+
         let peak = peak(&weights);
         if self.is_greedy() {
             return weights.iter().position(|&logit| logit == peak).unwrap_or(0) as u32;
@@ -136,6 +140,7 @@ impl SamplingParams {
         for logit in &mut weights {
             *logit = ((*logit - peak) / self.temperature).exp();
         }
+
         let floor = self.floor(&weights).max(self.min_p);
         for weight in weights.iter_mut().filter(|weight| **weight < floor) {
             *weight = 0.0;

@@ -86,6 +86,7 @@ impl<J> Scheduler<J> {
         {
             spend(&mut budget, sequence);
         }
+
         self.running
             .iter_mut()
             .filter(|sequence| sequence.scheduled > 0)
@@ -126,6 +127,7 @@ impl<J> Scheduler<J> {
         for sequence in &self.running {
             *counts.entry(sequence.request).or_default() += 1;
         }
+
         let count = |sequence: &Sequence<J>| counts.get(&sequence.request).copied().unwrap_or(0);
         let (neediest, fewest) = self
             .waiting
@@ -140,6 +142,7 @@ impl<J> Scheduler<J> {
             .map(count)
             .enumerate()
             .max_by_key(|&(_, count)| count);
+
         if let Some((position, _)) = richest
             .filter(|&(_, most)| self.running.len() >= self.capacity.sequences && most > fewest + 1)
         {
@@ -159,6 +162,7 @@ impl<J> Scheduler<J> {
             .waiting
             .front_mut()
             .filter(|_| self.running.len() < self.capacity.sequences)?;
+
         // The last token is always computed, for its logits.
         let mut table = self.pool.table(next.prefixes(next.tokens.len() - 1));
         next.computed = table.blocks().len() * BLOCK_TOKENS;

@@ -32,6 +32,7 @@ fn run_pass(cache: &mut [u64], sequences: &mut [&mut Sequence<Script>]) {
                 "position {position} holds another sequence's keys"
             );
         }
+
         if sequence.is_due() {
             sequence.state.output_left -= 1;
             sequence
@@ -126,6 +127,7 @@ fn a_prefix_is_shared_in_whole_blocks_and_only_under_the_same_salt() {
             },
             salt,
         )]);
+
         let mut planned = scheduler.plan();
         run_pass(&mut cache, &mut planned);
         let cached = planned[0].cached.unwrap();
@@ -147,6 +149,7 @@ fn a_request_with_many_choices_makes_way_for_another() {
     for sequence in scheduler.plan() {
         sequence.tokens.push(1);
     }
+
     scheduler.finish_pass();
     scheduler.add([Sequence::new("one", vec![1], None)]);
     assert_eq!(

@@ -50,6 +50,7 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
         sizes.head_dim.unwrap_or(sizes.hidden_size / heads.max(1)),
         sizes.vocab_size,
     ]);
+
     let mut shape = Shape {
         context: sizes.max_position_embeddings,
         norm_epsilon: sizes.rms_norm_eps,
@@ -169,6 +170,7 @@ fn rope(shape: &Shape, theta: Option<f32>, settings: &Value) -> Result<Rope, Str
     if theta <= 1.0 {
         return Err(format!("`rope_theta` is {theta}, which cannot be right"));
     }
+
     let setting = |key: &str| number(settings, key).ok_or(format!("RoPE scaling lacks `{key}`"));
     let mut rope = Rope::unscaled(theta, shape.head_dim);
     // For each pair, the share of its frequency that is kept. The rest is slowed by the factor.
@@ -201,6 +203,7 @@ fn rope(shape: &Shape, theta: Option<f32>, settings: &Value) -> Result<Rope, Str
                 lengthening(own) / lengthening(all)
             });
             rope.magnitude = setting("attention_factor").unwrap_or(by_default);
+
             // The pair that makes this many turns within the original context.
             let pair = |turns: f32| {
                 shape.head_dim as f32 * (original / (turns * TAU)).ln() / (2.0 * theta.ln())
@@ -224,6 +227,7 @@ fn rope(shape: &Shape, theta: Option<f32>, settings: &Value) -> Result<Rope, Str
             ));
         }
     };
+
     let factor = setting("factor")?;
     for (frequency, kept) in rope.frequencies.iter_mut().zip(kept) {
         *frequency *= kept.clamp(0.0, 1.0) + (1.0 - kept.clamp(0.0, 1.0)) / factor;

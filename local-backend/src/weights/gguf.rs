@@ -98,6 +98,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
             .and_then(|file| gguf.add(&part, file.tensors))
             .map_err(|problem| format!("{}: {problem}", part.display()))?;
     }
+
     let architecture = metadata["general.architecture"]
         .as_str()
         .unwrap_or("unnamed");
@@ -110,6 +111,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
             "the architecture is `{architecture}`; the bundled engine runs {known}"
         ));
     };
+
     let setting = |key: &str| &metadata[format!("{architecture}.{key}")];
     let mut config: Value = SETTINGS
         .into_iter()
@@ -138,6 +140,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
             .map(|(all, heads)| all / heads)
             .into();
     }
+
     let mut shape = config::shape(&config, stop_tokens(&metadata))?;
     if whole(setting("rope.dimension_count")).is_some_and(|rotated| rotated != shape.head_dim) {
         return Err("the bundled engine does not support RoPE on part of a head".to_owned());
@@ -227,6 +230,7 @@ impl Gguf {
         if tensor.dimensions != [frequencies.len()] {
             return Err(format!("has a `{DIVISORS}` of the wrong size"));
         }
+
         let divisors = self.bytes(DIVISORS, None).and_then(|bytes| {
             Weights {
                 kind: *kind,
@@ -255,6 +259,7 @@ impl Gguf {
                     .product()
             )
         ];
+
         let offset = tensor
             .offset
             .saturating_add((expert.unwrap_or(0) * bytes.len()) as u64);
@@ -289,6 +294,7 @@ impl Source for Gguf {
         else {
             return Ok(bytes);
         };
+
         // The converter puts the two rows that RoPE turns together side by side. We keep them half a head apart.
         let rows: Vec<&[u8]> = bytes
             .chunks(bytes.len() / self.tensors[&name.in_gguf()].1.dimensions[0])

@@ -79,6 +79,7 @@ impl Weights {
                 &QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?.data()?,
             );
         }
+
         Ok(Self {
             kind,
             columns: self.columns,

@@ -105,6 +105,7 @@ impl Checkpoint {
             });
             attention.map(move |role| role.of(layer)).chain(mlps)
         };
+
         let outer = [Role::Embedding.of(0)]
             .into_iter()
             .chain(self.has_own_head.then_some(Role::Head.of(0)));

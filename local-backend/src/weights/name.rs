@@ -138,6 +138,7 @@ impl Name {
             Role::Gate | Role::Up => vec![intermediate, hidden],
             Role::Down => vec![hidden, intermediate],
         };
+
         if self.is_bias {
             dimensions.truncate(1);
         }

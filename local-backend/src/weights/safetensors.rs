@@ -28,6 +28,7 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
                 Value::Array(tokens) => &tokens[..],
                 token => std::slice::from_ref(token),
             });
+
     let shape = config::shape(
         &config,
         stop_tokens
@@ -55,6 +56,7 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
             tensors.insert(name, (path.clone(), kind, view.shape().to_vec()));
         }
     }
+
     let architecture = config["model_type"].as_str().unwrap_or_default().to_owned();
     let is_gemma = architecture == "gemma3_text";
     let has_own_head = !config["tie_word_embeddings"].as_bool().unwrap_or(is_gemma);

@@ -50,6 +50,7 @@ impl Members {
                         .push((key.to_owned(), Merged::Raw("null".to_owned())));
                     self.0.len() - 1
                 });
+
             let old = &mut self.0[position].1;
             if depth < MAX_MERGE_DEPTH
                 && new.starts_with('{')
@@ -125,6 +126,7 @@ impl Gathered {
                 .take("index")
                 .and_then(|raw| raw.parse().ok())
                 .unwrap_or(0);
+
             // Some engines number every call 0; a new id tells them apart.
             let new_id = call.raw("id").filter(|_| call.is_set("id"));
             let continued = self
@@ -136,12 +138,14 @@ impl Gathered {
                         .zip(self.tool_calls[at].1.raw("id"))
                         .is_none_or(|(new, old)| new == old)
                 });
+
             let position = continued.unwrap_or_else(|| {
                 self.tool_calls.push((index, Members::default()));
                 self.tool_calls.len() - 1
             });
             self.tool_calls[position].1.merge(&call, Strings::Append, 0);
         }
+
         self.message.merge(&choice.delta, Strings::Append, 0);
         if let Some(Ok(logprobs)) = choice.logprobs.as_deref().map(Object::parse) {
             self.logprobs.get_or_insert_default().update(&logprobs);
@@ -172,6 +176,7 @@ impl Gathered {
         } else if delta.raw("content").is_none() {
             delta.set("content", "");
         }
+
         Choice {
             index,
             delta,

@@ -52,6 +52,7 @@ pub(super) fn as_legacy<'a>(
                     .collect()
             })
         });
+
         logprobs.remove("refusal");
         logprobs.set("text_offset", offsets(&tokens));
         logprobs.set(
@@ -99,6 +100,7 @@ pub(super) fn as_chat(raw: Raw<'_>, top: usize) -> Result<Raw<'_>, ApiError> {
         });
         return Ok(format!("{{\"content\":{}}}", to_raw(entries.collect::<Vec<_>>())).into());
     }
+
     // Ollama leaves out an empty `top_logprobs`, and llama.cpp lists more than was asked.
     let content = logprobs.take("content").unwrap_or("[]".into());
     let mut entries: Vec<Map<String, Value>> =

@@ -70,6 +70,7 @@ impl Reply {
             return parts.pop().and_then(|part| part.body).unwrap_or_default();
         }
         parts.sort_by_key(|part| part.first_choice);
+
         // A sum with a part missing would be a wrong number, so then there is none.
         let usages: Option<Vec<_>> = parts
             .iter_mut()
@@ -82,6 +83,7 @@ impl Reply {
                 sum.add(usage, counts_prompt);
                 (sum, true)
             });
+
         let mut extra = parts
             .first_mut()
             .map(|part| std::mem::take(&mut part.extra))
@@ -90,6 +92,7 @@ impl Reply {
             // llama.cpp's account of one call would be read as that of all.
             extra.remove("timings");
         }
+
         let sends_usage = usage.is_some() && self.include_usage;
         let closing = |out: &mut String| {
             if let Some((usage, _)) = usage {
@@ -123,11 +126,13 @@ impl Reply {
         if self.endpoint.is_llama_cpps() {
             return format!("data: {}\n\n", error.to_json());
         }
+
         let body = if self.endpoint == Endpoint::Messages {
             error.anthropic_body()
         } else {
             error.body()
         };
+
         // The Messages API nests the error and the Responses API does not; this reads as either.
         let event = json!({
             "type": "error", "error": body,
@@ -210,6 +215,7 @@ impl Reply {
             ]);
             choice.delta.write_members(out);
         }
+
         out.extend([
             ",\"logprobs\":",
             choice.logprobs.as_deref().unwrap_or("null"),

@@ -79,6 +79,7 @@ impl Part {
             extra: Object::default(),
             has_token: true,
         };
+
         self.push_chunk(
             reply,
             Chunk {
@@ -154,6 +155,7 @@ impl Part {
                 .next()
                 .and_then(|hole| Stencil::cut(&event, hole));
         }
+
         if let Some(stencil) = &self.stencil {
             stencil.fill(text, out);
         }
@@ -178,6 +180,7 @@ impl Part {
             reply.write_event(out, choices, |out| chunk.extra.write_members(out));
             return Ok(());
         }
+
         self.extra.update(&chunk.extra);
         for mut choice in chunk.choices {
             let members = choice.delta.members().chain(choice.extra.members());
@@ -215,6 +218,7 @@ impl Part {
                 .transpose()?;
             return Ok(());
         }
+
         choice.delta.remove("role");
         if first && let Some(prompt) = &self.echo {
             let text = choice
@@ -226,6 +230,7 @@ impl Part {
             joined.insert_str(joined.len() - 1, text);
             choice.delta.set_raw("content", joined);
         }
+
         if first
             && reply.scores_prompt
             && !choice
@@ -239,6 +244,7 @@ impl Part {
                 .with_param("echo")
                 .with_kind(ErrorKind::Unsupported));
         }
+
         if reply.keeps_logprobs {
             return Ok(());
         }

@@ -81,6 +81,7 @@ impl Request {
                 limits.json_depth
             )));
         }
+
         let text = str::from_utf8(body).map_err(|error| broken(&error))?;
         let mut fields = Object::parse(text).map_err(|error| broken(&error))?;
         let model: Option<String> = take(&mut fields, "model", "a string")?;
@@ -102,6 +103,7 @@ impl Request {
                 }
             }
         }
+
         let key = endpoint.input_key();
         let mut ids_json = None;
         let prompts = match endpoint.input_form() {
@@ -123,6 +125,7 @@ impl Request {
             }
             _ => Vec::new(),
         };
+
         let stream = take(&mut fields, "stream", "true or false")?.unwrap_or(false);
         let mut request = Self {
             endpoint,
@@ -137,6 +140,7 @@ impl Request {
             ids_json,
             length_key: "max_tokens",
         };
+
         if endpoint.has_choices() {
             request.read_generation_options(limits)?;
         }
@@ -178,6 +182,7 @@ impl Request {
         } else if fields.is_set("logprobs") {
             self.top_logprobs = Some(read(fields, "top_logprobs", COUNT)?.unwrap_or(0));
         }
+
         if self.choices() > limits.choices {
             let asked = self.choices();
             let limit = limits.choices;

@@ -32,6 +32,7 @@ pub(super) fn rewrite(body: &mut Object) {
             None => {}
         }
     }
+
     // OpenAI's defaults. Ollama's own repeat penalty would change even a greedy output.
     for key in ["temperature", "top_p", "repeat_penalty"] {
         if options.raw(key).is_none() {
@@ -46,6 +47,7 @@ pub(super) fn rewrite(body: &mut Object) {
         }
         _ => {}
     }
+
     // Or it takes what looks like thinking out of the text, even of a raw prompt.
     body.set("think", false);
     body.set("raw", true);

@@ -84,6 +84,7 @@ impl Plan {
             if choices_per_call > 1 {
                 shared.set("n", choices_per_call);
             }
+
             // A rendered chat with no limit must say so, or it gets the completions default of 16.
             if max_tokens.is_some() || !wire.is_chat() {
                 // Every known engine takes the older name, and some hosted models only the newer.
@@ -100,6 +101,7 @@ impl Plan {
         } else if request.stream {
             shared.set("stream", true);
         }
+
         // To llama.cpp, -1 means "any seed".
         let seed = request
             .fields
@@ -166,6 +168,7 @@ impl Plan {
             ),
             None => {}
         }
+
         if self.calls_per_input > 1 {
             // Negative and huge seeds count down, to stay clear of -1 and inside 64 bits.
             let step = if self.first_seed < 0 || self.first_seed > i64::MAX as i128 / 2 {
@@ -178,6 +181,7 @@ impl Plan {
                 self.first_seed.saturating_add(step * sample as i128),
             );
         }
+
         if self.wire == Wire::OllamaGenerate {
             ollama::rewrite(&mut body);
         }
@@ -235,6 +239,7 @@ fn fit_generation(body: &mut Object, request: &Request, target: &Target, wire: W
             body.remove(key);
         }
     }
+
     body.remove("logprobs");
     match request.top_logprobs {
         Some(top) if wire != Wire::OpenAi(Endpoint::Completions) => {

@@ -25,6 +25,7 @@ pub(super) fn parse(key: &str, raw: Option<&str>, limit: usize) -> Result<Vec<Pr
     let Some(kind @ ('"' | '[')) = first_element else {
         return Ok(vec![one(key, raw).map_err(invalid)?]);
     };
+
     let mut prompts = Vec::new();
     each_element(raw, |position, element| {
         if position == limit {
@@ -53,6 +54,7 @@ fn one(place: &str, raw: &str) -> Result<Prompt, String> {
             "`{place}` must be a string, strings, token ids or arrays of token ids"
         ));
     };
+
     match &prompt {
         Prompt::Text(text) if !text.is_empty() => Ok(prompt),
         Prompt::Tokens(ids) if !ids.is_empty() => Ok(prompt),

@@ -47,11 +47,13 @@ impl Wire {
                 }
                 _ => true,
             };
+
             if !is_served {
                 return refuse("model", request.endpoint.path());
             }
             return Ok(Self::OpenAi(request.endpoint));
         }
+
         let asks_for = |key: &str| match key {
             "logprobs" => request.top_logprobs.is_some(),
             "tool_choice" => {
@@ -62,6 +64,7 @@ impl Wire {
             }
             _ => fields.is_set(key),
         };
+
         if let Some(key) = quirks.ignores.iter().find(|key| asks_for(key)) {
             return refuse(key, &format!("`{key}`: {} would ignore it", dialect.engine));
         }
@@ -76,6 +79,7 @@ impl Wire {
                 );
             }
         }
+
         if request.endpoint == Endpoint::Chat && target.render_chat {
             if chat_only {
                 return refuse("messages", "`template = \"gateway\"`: it takes only chat");
@@ -89,6 +93,7 @@ impl Wire {
         } else if request.endpoint == Endpoint::Chat || chat_only {
             return Ok(Self::OpenAi(Endpoint::Chat));
         }
+
         Ok(if quirks.raw_generate {
             Self::OllamaGenerate
         } else {

@@ -61,6 +61,7 @@ fn answer(
     let now = Instant::now();
     let mut out = String::new();
     let mut parts = Vec::new();
+
     // Backwards, since calls finish in any order.
     for call in (0..plan.call_count()).rev().map(|number| plan.call(number)) {
         let mut reader = Reader::new(&call, now, ReplyLimits::default());

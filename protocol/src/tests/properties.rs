@@ -40,6 +40,7 @@ fn two_forms(
         opening["index"] = index.into();
         deltas.push(json!({"tool_calls": [opening]}));
     }
+
     deltas.extend(arguments.iter().flat_map(|token| {
         [1, 0].map(
             |index| json!({"tool_calls": [{"index": index, "function": {"arguments": token}}]}),

@@ -20,6 +20,7 @@ fn record(endpoint: Endpoint, n: usize, events: &[(u64, &str)]) -> Record {
             reply_bytes: 200,
         },
     );
+
     let at = |millis| start + Duration::from_millis(millis);
     let end = at(events.last().unwrap().0 + 1);
     let fed = events.iter().try_for_each(|(millis, event)| {
@@ -68,6 +69,7 @@ fn only_events_with_tokens_are_timed_and_usage_does_the_counting() {
             (97, "data: [DONE]"),
         ],
     );
+
     assert_eq!(record.ttft_ms, Some(50.0));
     assert_eq!(record.tpot_ms, Some(10.0));
     assert_eq!(record.e2e_ms, Some(97.0));
@@ -92,6 +94,7 @@ fn empty_completion_text_is_a_token_unless_it_finishes() {
             ),
         ],
     );
+
     assert_eq!(record.ttft_ms, Some(20.0));
     assert_eq!(record.gaps_ms, vec![10.0]);
     assert_eq!(record.outcome, Outcome::Ok);
@@ -145,12 +148,14 @@ fn tokens_that_share_an_event_or_have_none_give_the_true_tpot_or_none() {
         Some(10.0),
         "four to an event"
     );
+
     let speculated = |token| match token {
         0 => 1,
         31 => 3,
         _ => 4 * usize::from(token % 4 == 0),
     };
     assert_eq!(tpot("", &speculated), Some(10.0));
+
     let reasoning = r#", "completion_tokens_details": {"reasoning_tokens": 24}"#;
     let only_the_last = |token| usize::from(token >= 24);
     assert_eq!(tpot(reasoning, &only_the_last), Some(10.0), "counted apart");

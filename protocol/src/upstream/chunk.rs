@@ -51,6 +51,7 @@ impl<'a> Chunk<'a> {
         let [choice] = &self.choices[..] else {
             return None;
         };
+
         let says_more = [
             "tool_calls",
             "function_call",
@@ -94,6 +95,7 @@ impl<'a> Chunk<'a> {
             extra: Object::default(),
             has_token,
         };
+
         let usage = counts.map(|(prompt, output)| Usage::new(prompt, output));
         Self {
             extra: Object::default(),
@@ -118,6 +120,7 @@ impl<'a> Choice<'a> {
         if !delta.is_set("tool_calls") {
             delta.remove("tool_calls");
         }
+
         let finish_reason = choice
             .take("finish_reason")
             .filter(|reason| reason != "\"\"");
@@ -130,6 +133,7 @@ impl<'a> Choice<'a> {
             has_token |= text != "\"\"" || finish_reason.is_none();
             delta.set_raw("content", text);
         }
+
         if let Some(reason @ ("\"abort\"" | "\"error\"")) = finish_reason.as_deref() {
             return Err(ApiError::new(
                 502,
@@ -159,6 +163,7 @@ impl<'a> Choice<'a> {
         if let Some(text) = self.delta.raw("content").and_then(string_body) {
             escaped.push_str(text);
         }
+
         // Some engines give the same reasoning under both names.
         let reasoning = self
             .delta
@@ -185,6 +190,7 @@ fn stringify_metadata(body: &mut Object) {
     let Some(metadata) = body.get::<Object>("metadata") else {
         return;
     };
+
     let mut strings = Object::default();
     for (key, raw) in metadata.members() {
         strings.set_raw(

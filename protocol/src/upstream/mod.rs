@@ -129,6 +129,7 @@ impl Reader {
                 Some(_) => Framing::Events(Lines::default(), Events::default()),
             };
         }
+
         match &mut self.framing {
             Framing::Events(lines, events) => lines.feed(bytes, limits.event_bytes, |line| {
                 events.line(line, limits.event_bytes, |name, data| {

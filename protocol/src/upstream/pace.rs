@@ -81,6 +81,7 @@ pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Op
         )
         .filter(|_| output.shows_all());
     }
+
     if output.tokens <= timing.events {
         return mean(timing.decoding_ms, timing.choices);
     }
@@ -89,6 +90,7 @@ pub(super) fn per_token(timing: &Timing, output: &Output, is_packed: bool) -> Op
     if !output.outnumbers(timing.events) {
         return Some(to_the_finish);
     }
+
     // Any made before the first one shown would make the pace seem quicker than the gaps are.
     let mut gaps = timing.gaps_ms.to_vec();
     let quartile = gaps.len() / 4;

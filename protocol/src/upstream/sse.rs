@@ -21,6 +21,7 @@ impl Lines {
                 bytes = &bytes[1..];
                 continue;
             }
+
             let end = memchr::memchr2(b'\n', b'\r', bytes);
             let line = &bytes[..end.unwrap_or(bytes.len())];
             check_size(self.partial.len() + line.len(), limit)?;
@@ -66,10 +67,12 @@ impl Events {
             self.data.clear();
             return result;
         }
+
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         let Some(colon) = memchr::memchr(b':', line) else {
             return Ok(());
         };
+
         let field = &line[..colon];
         let value = line[colon + 1..].trim_ascii_start();
         match field {

@@ -72,6 +72,7 @@ impl Stopwatch {
                 .map(|finish| finish.saturating_duration_since(last)),
             _ => None,
         };
+
         let timing = pace::Timing {
             events: self.events(),
             choices: self.last_token.len() as u32,
@@ -109,6 +110,7 @@ impl Stopwatch {
                 Some(*at)
             }));
         }
+
         times.sort();
         self.last_token[0] = None;
         self.decoding_ms = 0.0;

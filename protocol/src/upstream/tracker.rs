@@ -75,6 +75,7 @@ impl Tracker {
             return Err(ApiError::from_engine(200, data.as_bytes()));
         }
         self.events += u64::from(name != "ping");
+
         // AI Toolkit spells it `[DONE ]`.
         self.done = data.starts_with("[DONE");
         let piece = match self.passes_through() {
@@ -87,6 +88,7 @@ impl Tracker {
             false if self.done || name == "ping" => None,
             false => Some(self.streamed(data, now)?),
         };
+
         if self.done {
             self.stopwatch.stop(now);
         }
@@ -110,6 +112,7 @@ impl Tracker {
             self.choices[0].finished = true;
             return sink(Event(Piece::Opaque(text)));
         }
+
         // sglang gives its ranking as a bare list.
         let wrapped = (self.wire == Wire::OpenAi(Endpoint::Rerank) && text.starts_with('['))
             .then(|| format!(r#"{{"results":{text}}}"#));
@@ -120,6 +123,7 @@ impl Tracker {
                 .map_err(|_| ApiError::bad_reply("the reply lacks a choice that was asked for"))?;
             return sink(Event(Piece::Chunk(chunk)));
         }
+
         if matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.generates()) {
             self.usage = body.raw("usage").and_then(Usage::parse);
         } else {
@@ -213,16 +217,19 @@ impl Tracker {
             if self.choices.len() == 1 {
                 choice.index = 0;
             }
+
             let Some(progress) = self.choices.get_mut(choice.index) else {
                 return Err(ApiError::bad_reply(format!(
                     "the reply has a choice {} that was not asked for",
                     choice.index
                 )));
             };
+
             // On completions, a closing usage chunk can look like a token without text.
             if progress.finished && !choice.delta.is_set("content") {
                 choice.has_token = false;
             }
+
             let follows_opener =
                 std::mem::replace(&mut progress.has_begun, true) && !progress.finished;
             progress.finished |= choice.finish_reason.is_some();
@@ -232,6 +239,7 @@ impl Tracker {
                 self.kept_text_bytes += progress.escaped_text.len() - before;
                 self.has_phrase |= is_phrase(&progress.escaped_text[before..]);
             }
+
             let Some(now) = arrival else { continue };
             if choice.has_token {
                 self.stopwatch.token(choice.index, now);
@@ -246,6 +254,7 @@ impl Tracker {
                 self.stopwatch.finish(now);
             }
         }
+
         if let Some(usage) = chunk.usage.take() {
             self.usage = Some(usage);
             self.drafts = chunk.drafts();

@@ -66,6 +66,7 @@ impl Usage {
                 cached.fold(input, u64::saturating_add).into(),
             );
         }
+
         if let Some(output) = count("output_tokens") {
             self.0.insert("completion_tokens".into(), output.into());
         }

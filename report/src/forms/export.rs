@@ -32,6 +32,7 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "outcome",
         "ineligible",
     ])?;
+
     for figures in &summary.results {
         for (metric, value) in Metric::ALL
             .iter()
@@ -109,6 +110,7 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
                 })?,
                 Sample::Micros(gaps) => histogram.add(gaps)?,
             }
+
             let tag = format!(
                 "{}/{}/{}",
                 cell.backend,
@@ -119,6 +121,7 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
                 |character: char| character == ',' || character.is_whitespace(),
                 "_",
             );
+
             let start = Duration::from_micros(round.flow.started_micros().max(0) as u64);
             let length = Duration::from_secs_f64(round.flow.seconds());
             writer

@@ -57,6 +57,7 @@ pub(crate) fn files(
     context!(backend, load, cause => name, count => cause.count, message => cause.first_message)
 })
     });
+
     let colours: IndexMap<&String, String> =
         backends.iter().zip((0..).map(chart::colour)).collect();
     let facts = context! {
@@ -123,6 +124,7 @@ fn render(
             AutoEscape::None
         }
     });
+
     templates.add_filter("text", markdown_text);
     for (name, source) in [
         (HTML, include_str!("report.html.jinja")),
@@ -140,6 +142,7 @@ fn describe(run: &Run) -> Value {
     let Some(manifest) = &run.manifest else {
         return context!(label => run.label);
     };
+
     // The profile has the names as they were, before any renaming for this report.
     let targets = manifest
         .profile
@@ -153,6 +156,7 @@ fn describe(run: &Run) -> Value {
                 ["--backend".to_owned(), format!("{name}={}", backend.url)]
             }
         });
+
     let model = manifest
         .profile
         .model
@@ -167,6 +171,7 @@ fn describe(run: &Run) -> Value {
             .collect(),
         stored => stored,
     };
+
     let profile = std::path::absolute(&run.label)
         .unwrap_or_default()
         .join("profile.toml")

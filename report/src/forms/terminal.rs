@@ -116,6 +116,7 @@ impl Screen {
         if self.has_colour {
             drawn.enforce_styling();
         }
+
         let headings = std::iter::once(&table.title).chain(&table.columns);
         drawn.set_header(
             headings.map(|name| Cell::new(printable(name)).add_attribute(Attribute::Bold)),

@@ -38,6 +38,7 @@ pub(crate) fn overview(summary: &Summary) -> Option<String> {
         );
         (!names.is_empty()).then(|| format!("{words} {}'s: {names}.", shown[0].baseline))
     };
+
     let grades = [
         (Grade::Same, "The same as"),
         (Grade::Close, "Close to"),
@@ -62,6 +63,7 @@ fn sentence(fidelity: &Fidelity) -> String {
         Grade::Far => format!("{backend}'s answers are far from {baseline}'s{place}"),
         Grade::Unknown => format!("Whether {backend} gives {baseline}'s answers{place} is unknown"),
     };
+
     let figures = fidelity.distance_in(overall.part).and_then(figures);
     let evidence: Vec<String> = overall.why.clone().into_iter().chain(figures).collect();
     let mut text = format!("{claim}: {}.", evidence.join("; "));
@@ -77,6 +79,7 @@ fn sentence(fidelity: &Fidelity) -> String {
             keyword(overall.grade)
         );
     }
+
     if !fidelity.not_compared.is_empty() {
         let places = list(fidelity.not_compared.iter().map(|part| part.phrase()));
         text += &format!(
@@ -196,6 +199,7 @@ impl Rows<'_> {
                 .find(|graded| graded.part == Part::Completions)?;
             (fidelity.parts.len() > 1).then(|| keyword(graded.grade))
         });
+
         self.add("same top token", None, |fidelity| {
             fidelity.distance.top1.map(percent)
         });

@@ -109,6 +109,7 @@ pub(crate) fn costs(summary: &Summary) -> Option<String> {
             .cmp(&rank(second))
             .then(first_cost.total_cmp(second_cost))
     });
+
     let mut cheapest = IndexMap::new();
     for (figures, cost) in priced {
         cheapest

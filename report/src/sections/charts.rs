@@ -62,6 +62,7 @@ impl Charts<'_> {
         let (Some(first), Some(heaviest)) = (summary.fidelity.first(), self.results.last()) else {
             return Vec::new();
         };
+
         let point = |backend: &str| {
             let kl = if backend == first.baseline {
                 0.0
@@ -79,6 +80,7 @@ impl Charts<'_> {
             );
             Some(crossed_if_ineligible(mark, figures))
         };
+
         vec![Chart {
             name: "speed-against-distance".to_owned(),
             title: format!(
@@ -106,6 +108,7 @@ impl Charts<'_> {
                     .collect()
             }),
         };
+
         let timeline = Chart {
             name: "timeline".to_owned(),
             title: "Timeline of requests (× failed)".to_owned(),

@@ -104,6 +104,7 @@ impl AtLoad<'_> {
                 .map(|verdicts| headline(verdicts, self.summary))
                 .collect();
         }
+
         leading.retain(|comparison| comparison.has_verdict());
         table.sentences = leading
             .iter()
@@ -223,6 +224,7 @@ impl AtLoad<'_> {
                 ..Value::or_dash(figures.get(metric).map(format))
             }
         };
+
         Some(Row {
             label: metric.heading(),
             cells: self.columns.iter().map(cell).collect(),

@@ -35,6 +35,7 @@ impl Overview {
             ("Intervals", coverage(runs, summary)),
             ("Trust", trust(summary)),
         ];
+
         Self {
             conclusion: summary.tune.as_ref().map(|tune| tune.sentence.clone()),
             winners: winners(&leading, summary).filter(|_| summary.tune.is_none()),
@@ -70,6 +71,7 @@ fn winners(rankings: &[&Ranking], summary: &Summary) -> Option<Table> {
             cells: metrics.iter().map(cell).collect(),
         }
     };
+
     let headings = metrics
         .iter()
         .map(|metric| metric.label.to_owned())
@@ -88,6 +90,7 @@ fn winner_cell(ranking: &Ranking) -> Value {
             format!("{words}: {first}, {}", list(&ranking.tied))
         }
     };
+
     let text = match ranking.standing {
         Standing::Winner => {
             let ratio = ranking.ratio.map(|ratio| format!("{ratio:.2}×"));
@@ -126,6 +129,7 @@ fn left_out(rankings: &[&Ranking], summary: &Summary) -> Option<String> {
                 .insert(ranking.load.to_string());
         }
     }
+
     let sentences = loads_by_reason
         .iter()
         .map(|((backend, why), loads)| format!("{backend} at {}: {why}.", list(loads)));
@@ -161,6 +165,7 @@ fn coverage(runs: &[Run], summary: &Summary) -> Option<String> {
         Coverage::Processes => "They hold for these engine processes only. Another start can differ by more.",
     }
     .to_owned();
+
     if runs.len() > 1 {
         text += " They do not count changes in the machine between these separate runs.";
     }
@@ -171,6 +176,7 @@ fn trust(summary: &Summary) -> Option<String> {
     if summary.results.is_empty() {
         return None;
     }
+
     let kinds = |withholds_verdict: bool| {
         let warnings = summary
             .warnings
@@ -182,6 +188,7 @@ fn trust(summary: &Summary) -> Option<String> {
                 .collect::<IndexSet<_>>(),
         )
     };
+
     let grave = kinds(true);
     let mild = kinds(false);
     Some(if !grave.is_empty() {

@@ -24,6 +24,7 @@ pub(crate) fn settings(runs: &[Run]) -> Option<Table> {
             .map(|column| Value::or_dash(column.get(label).cloned()))
             .collect(),
     };
+
     Some(Table::new(
         "what was compared",
         all.iter().map(|facts| facts.name.clone()).collect(),
@@ -48,6 +49,7 @@ fn described(facts: &BackendFacts) -> IndexMap<String, String> {
             value.as_str().map_or(value.to_string(), str::to_owned),
         )
     });
+
     let varied = facts.settings.iter().map(|(name, value)| {
         (
             format!("{{{name}}}"),

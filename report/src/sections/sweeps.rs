@@ -157,6 +157,7 @@ impl Sweep {
             let y_label = self.y.label(load);
             format!("{load}: {} {x_label}, {} {y_label}", number(x), number(y))
         };
+
         let label = (self.x != Quantity::Load).then(|| load.size().to_string());
         let mark = Mark {
             at: (x, y),

@@ -32,6 +32,7 @@ pub(crate) fn grouped(warnings: &[Warning]) -> Vec<GroupedWarning> {
                 .extend(warning.load.map(|load| load.to_string()));
         }
     }
+
     groups.sort_by_cached_key(|&(withholds_verdict, kind, _), _| (!withholds_verdict, kind as u8));
 
     let mut grouped = Vec::new();
@@ -69,6 +70,7 @@ fn in_words(subjects: &Subjects) -> String {
             .or_default()
             .push(backend);
     }
+
     let phrase = |(loads, backends): (String, Vec<&str>)| {
         if loads.is_empty() {
             list(backends)

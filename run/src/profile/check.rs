@@ -189,6 +189,7 @@ impl WorkloadSpec {
                 "must be less than `prompt_tokens`, of which it is a part",
             );
         }
+
         if self
             .prefix_hit_rate
             .is_some_and(|share| !SHARES.contains(&share))
@@ -348,6 +349,7 @@ impl Gate {
             );
             return refuse("gate.metrics", &problem);
         }
+
         if self.against.is_none() && slo.is_none() {
             return refuse(
                 "gate",

@@ -151,6 +151,7 @@ impl Overrides {
         if let Some(tokens) = self.prompt_tokens {
             workload.prompt_tokens = Some(Lengths::Fixed(tokens));
         }
+
         if let Some(tokens) = self.output_tokens {
             workload.output_tokens = Some(Lengths::Fixed(tokens));
         }
@@ -182,6 +183,7 @@ impl Overrides {
                 load.burstiness = None;
             }
         }
+
         if let Some(range) = self.search() {
             load.concurrency = self.concurrency.clone();
             load.rate = Vec::new();

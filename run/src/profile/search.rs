@@ -44,6 +44,7 @@ impl SearchRange {
         let Some(low) = bracket.met else {
             return bracket.missed.is_none().then_some(self.min);
         };
+
         let high = bracket.missed.unwrap_or(self.max);
         let middle = (low * high).sqrt();
         match self.over {

@@ -62,6 +62,7 @@ impl Folder {
                 ),
             ));
         }
+
         let requests =
             fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
         requests.map_err(|error| SetupError::new(path.display(), error))?;

@@ -180,6 +180,7 @@ impl Hardware {
                 .lines()
                 .find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
         });
+
         Self {
             os: System::long_os_version(),
             cpu: system

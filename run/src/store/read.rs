@@ -65,6 +65,7 @@ impl StoredRun {
         } else {
             path.to_owned()
         };
+
         // A gateway's log of another name has nothing to do with the files beside it.
         let beside = |name: &str| {
             let file = log.with_file_name(name);
@@ -195,6 +196,7 @@ pub fn each_line<T: DeserializeOwned + HasFormat>(
             Err(problem) => return Err(at_line(&problem)),
         }
     }
+
     Ok(broken.first().map(|first| {
         format!(
             "{} incomplete line(s) were passed over, the first being line {first}",

@@ -66,6 +66,7 @@ fn keep_lines<T: DeserializeOwned>(
     if !path.exists() {
         return Ok(());
     }
+
     let sift = || -> io::Result<()> {
         let partial = path.with_extension("partial");
         let mut kept = BufWriter::new(File::create(&partial)?);
@@ -79,6 +80,7 @@ fn keep_lines<T: DeserializeOwned>(
                 set_aside.extend(line);
             }
         }
+
         kept.flush()?;
         if !set_aside.is_empty() {
             let mut file = File::options()

@@ -86,6 +86,7 @@ impl Generation {
                 json!({"role": "assistant", "content": null, "reasoning_content": "Let me think."}),
             );
         }
+
         let finish_reason = match fault {
             Some(Fault::ToolCall) => "tool_calls",
             _ if is_still_thinking => "length",
@@ -143,6 +144,7 @@ impl Generation {
         if self.fault == Some(Fault::NoUsage) || self.dialect == Dialect::AiToolkit {
             return Value::Null;
         }
+
         let (prompts, n) = if self.dialect.is_llama() {
             (&self.prompts[..1], 1)
         } else {
@@ -194,6 +196,7 @@ fn check_fields(options: &Options, body: &Value) -> Result<(), Refusal> {
         let message = format!("Failed to parse messages: Missing 'role' in message: {message}");
         return refuse(500, &message);
     }
+
     let has_image = |message: &Value| message["content"].to_string().contains("\"image_url\"");
     if !options.vision && messages.iter().any(has_image) {
         return refuse(500, "image input is not supported");
@@ -316,6 +319,7 @@ fn structured(body: &Value, fault: Option<Fault>) -> Option<Value> {
             _ => 1.into(),
         }
     }
+
     if let Some(schema) = body["response_format"]["json_schema"].get("schema") {
         return Some(json!({"role": "assistant", "content": example(schema).to_string()}));
     }
@@ -346,6 +350,7 @@ fn read_prompts(engine: &Engine, api: Api, body: &Value) -> Result<Vec<Prompt>, 
         }
         (_, prompt) => prompt.clone(),
     };
+
     let mut prompts = split(engine, &given)?;
     for prompt in &mut prompts {
         match engine.options.context {
@@ -378,6 +383,7 @@ pub(crate) fn split(engine: &Engine, given: &Value) -> Result<Vec<Prompt>, Refus
         Value::Array(prompts) if given[0].is_string() || given[0].is_array() => &prompts[..],
         single => std::slice::from_ref(single),
     };
+
     let read = |prompt: &Value| {
         if let Some(text) = prompt.as_str() {
             return Ok(Prompt {
@@ -386,6 +392,7 @@ pub(crate) fn split(engine: &Engine, given: &Value) -> Result<Vec<Prompt>, Refus
                 cached: 0,
             });
         }
+
         let ids: Vec<u32> = serde_json::from_value(prompt.clone()).unwrap_or_default();
         if ids.iter().any(|&id| id >= words::VOCABULARY) {
             engine.crashed.fetch_or(dialect == Dialect::Sglang, Relaxed);

@@ -39,6 +39,7 @@ pub(crate) async fn respond(
             .dialect
             .answer(refuse::<()>(500, "simulated failure"));
     }
+
     if !generation.stream {
         if matches!(generation.fault, Some(Fault::Hang | Fault::Stall)) {
             pending::<()>().await;
@@ -48,6 +49,7 @@ pub(crate) async fn respond(
         slot.count_generated(generation.length * generation.seeds.len());
         return Json(generation.whole()).into_response();
     }
+
     let content_type = if generation.api == Api::OllamaGenerate {
         "application/x-ndjson"
     } else {
@@ -66,6 +68,7 @@ pub(crate) async fn respond(
             Some((text, (generation, slot, next)))
         },
     );
+
     let pieces = opening.chain(steps).flat_map(move |text| {
         stream::iter(match text {
             Ok(text) => text
@@ -112,6 +115,7 @@ async fn step(
         }
         _ => {}
     }
+
     let mut text: String = (0..generation.seeds.len())
         .filter(|_| generation.length > 0)
         .map(|choice| generation.token_event(choice, position..end))
@@ -140,6 +144,7 @@ impl Generation {
             }
             _ => {}
         }
+
         let choices = (0..self.seeds.len()).map(|index| {
             let mut choice = self.choice(index, &text(index), true, Some(self.finish_reason));
             if self.fault == Some(Fault::ToolCall) {
@@ -227,6 +232,7 @@ impl Generation {
                 })
                 .collect(),
         };
+
         let usage_rides_along = self.dialect == Dialect::OldLlama
             || (self.dialect, self.api) == (Dialect::Llama, Api::Completions);
         if !usage_rides_along && self.include_usage && !self.usage().is_null() {
@@ -242,6 +248,7 @@ impl Generation {
                     json!({"draft_n": self.length, "draft_n_accepted": self.length / 2});
             }
         }
+
         events
             .iter()
             .map(|event| self.frame(event))
@@ -272,6 +279,7 @@ impl Generation {
             text,
         ]
         .concat();
+
         let mut choice = json!({"index": index, "logprobs": self.scores(&text, echoed), "finish_reason": finish_reason});
         let message = json!({"role": "assistant", "content": text});
         match (self.api, self.dialect) {
@@ -291,6 +299,7 @@ impl Generation {
         if !self.logprobs || text.is_empty() {
             return Value::Null;
         }
+
         let tokens: Vec<String> = text
             .split_whitespace()
             .map(|word| format!(" {word}"))
@@ -305,6 +314,7 @@ impl Generation {
             };
             return json!({"content": tokens.iter().map(with_top).collect::<Vec<_>>()});
         }
+
         let scored =
             || (0..tokens.len()).map(|at| Some(&tokens[at]).filter(|_| at > 0 || !from_prompt));
         let offsets = tokens.iter().scan(0, |offset, token| {
@@ -351,6 +361,7 @@ impl Generation {
             }
             return json!({"id": format!("chat.id.{position}"), "created": 1, "choices": choices, "usage": null});
         }
+
         let object = match (self.api, self.stream) {
             (Api::Chat, true) => "chat.completion.chunk",
             (Api::Chat, false) => "chat.completion",

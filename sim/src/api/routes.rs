@@ -65,6 +65,7 @@ async fn handle(
         ("/metrics", _) => return metrics(&engine).into_response(),
         (path, _) => return dialect.answer(answer_at_once(&engine, path, &body).map(Json)),
     };
+
     let headers = headers
         .iter()
         .map(|(name, value)| (name.as_str(), value.to_str().ok()));
@@ -230,6 +231,7 @@ fn metrics(engine: &Engine) -> String {
             "vllm:prefix_cache_hits_total",
         ],
     };
+
     let values = [
         &engine.running,
         &engine.generated_tokens,

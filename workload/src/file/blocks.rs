@@ -16,6 +16,7 @@ pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32
             _ => None,
         })
         .collect();
+
     if open.is_empty() {
         return Ok(None);
     }
@@ -28,6 +29,7 @@ pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32
         },
         Ok,
     )?;
+
     for sizes in &mut open {
         sizes.block_tokens = size;
     }
@@ -44,6 +46,7 @@ fn infer(rows: impl Iterator<Item = (u32, u32)>) -> Result<u32, String> {
         least = least.max(tokens.div_ceil(hashes));
         most = most.min((tokens - 1).checked_div(hashes - 1).unwrap_or(u32::MAX));
     }
+
     let only_power = |from: u32| {
         let power = from.next_power_of_two();
         (power <= most && most / 2 < power).then_some(power)

@@ -69,6 +69,7 @@ fn attach_images(messages: &mut [Value], images: &[String]) {
     if images.is_empty() {
         return;
     }
+
     let Some(first) = messages
         .iter_mut()
         .find(|message| message["role"] == "user")
@@ -172,6 +173,7 @@ pub(super) fn turns(
                 ..Exchange::default()
             });
         }
+
         let members: Members =
             serde_json::from_str(turn.get()).map_err(|_| "a turn must be text or an object")?;
         let turn = rows.columns.read(&members, None);
@@ -181,6 +183,7 @@ pub(super) fn turns(
                 cell.name
             ));
         }
+
         let question = [Role::Prompt, Role::Question, Role::Text]
             .into_iter()
             .find_map(|role| turn.text(role));
@@ -193,6 +196,7 @@ pub(super) fn turns(
             delay: delay(&turn)?,
         })
     };
+
     let turns: Vec<&RawValue> = main.parse("a list of questions")?;
     let exchanges = turns
         .into_iter()

@@ -141,6 +141,7 @@ pub(super) fn role_of(name: &str, chosen: Option<&str>) -> (Role, usize) {
     if chosen.is_some_and(|chosen| letters(chosen) == wanted) {
         return (Role::Chosen, 0);
     }
+
     let place = |&(role, names): &(Role, &str)| {
         Some((
             role,
@@ -180,6 +181,7 @@ impl Columns {
                     }
                     found
                 });
+
                 Cell {
                     name,
                     value,
@@ -271,6 +273,7 @@ pub(super) fn request_fields(row: &Cells) -> Fields {
             inner.unwrap_or_else(|| cell.value.to_owned()),
         )
     };
+
     row.all(Role::Field)
         .filter(|cell| cell.value.get() != "\"\"")
         .map(field)

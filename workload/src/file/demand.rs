@@ -52,6 +52,7 @@ pub(crate) fn goes_through_again(profile: &Profile, rows: u64) -> bool {
         } else {
             rows
         });
+
     let starts_over = load.steps().len() != 1 || (rounds > 1 && !load.replay.is_empty());
     starts_over
         || per_round

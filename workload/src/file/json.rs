@@ -28,6 +28,7 @@ pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> 
     } else {
         array = &text;
     }
+
     let elements: Vec<&RawValue> = serde_json::from_str(array).map_err(invalid)?;
     let mut line = 1;
     let mut counted = 0;

@@ -182,6 +182,7 @@ impl<'a> Rows<'a> {
         } else {
             format::read_text(decode_text(file), &extension, self)
         };
+
         Ok(Source {
             format: format.map_err(at_line)?,
             unread_rows: 0,
@@ -219,6 +220,7 @@ impl<'a> Rows<'a> {
                     .map_or((at, at), |(first, last)| (first.min(at), last.max(at))),
             );
         }
+
         let at_micros = if self.needs_times {
             at.ok_or("has no time, which `replay` needs")??
         } else {
@@ -251,6 +253,7 @@ impl DataFile {
         if rows.rows.is_empty() {
             return Err(SetupError::new(&name, "holds no request"));
         }
+
         let span = rows
             .span()
             .map_err(|problem| SetupError::new(&name, problem))?;
@@ -315,6 +318,7 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
     if size == 1 {
         return rows;
     }
+
     let body_of = |row: &Row| match &row.content {
         Content::Literal(literal)
             if let Script::Request {
@@ -329,6 +333,7 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
         }
         _ => None,
     };
+
     let mut kept = Vec::new();
     let mut rows = rows.into_iter().peekable();
     while let Some(mut row) = rows.next() {
@@ -374,6 +379,7 @@ fn each_line(
             }
             _ => {}
         }
+
         for line in text.trim_end_matches(['\r', '\n']).split('\r') {
             number += 1;
             if !line.trim().is_empty() {

@@ -34,6 +34,7 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
             ));
         }
     }
+
     let all = table.metadata().file_metadata().num_rows() as u64;
     let mut bytes = 0;
     let mut digest = Xxh3::new();
@@ -53,6 +54,7 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
         if is_enough && rows.rows.len() as u64 >= wanted {
             return Ok((all.saturating_sub(u64::from(number) - 1), digest.digest()));
         }
+
         let text = row
             .map_err(|error| (number, broken(error)))?
             .to_json_value()

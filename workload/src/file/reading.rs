@@ -119,6 +119,7 @@ impl DataFile {
                 }
             }
         }
+
         let outputs = spread(outputs)
             .filter(|_| spec.output_tokens.is_none())
             .unwrap_or(spec.output_lengths().to_string());
@@ -173,6 +174,7 @@ impl DataFile {
             shared += found.min(length);
             all += length;
         }
+
         let blocks = self.block_tokens.map_or(String::new(), |tokens| {
             format!(", in blocks of {tokens} tokens")
         });

@@ -29,6 +29,7 @@ impl Rows<'_> {
         if !text.starts_with('{') {
             return self.read_prompt(line, serde_json::from_str(text).map_err(invalid)?);
         }
+
         let members: Members = serde_json::from_str(text).map_err(invalid)?;
         let row = self.columns.read(&members, self.spec.column.as_deref());
         if let Some(cell) = row
@@ -40,6 +41,7 @@ impl Rows<'_> {
                 cell.name
             ));
         }
+
         let mut output = row.count(Role::OutputLength)?;
         let content = match row
             .get(Role::Body)
@@ -56,6 +58,7 @@ impl Rows<'_> {
                 return Ok(());
             }
         };
+
         let at = row.get(Role::Time).map(|cell| {
             self.clock
                 .read_json(cell, members.contains_key("parent_chat_id"))
@@ -83,6 +86,7 @@ impl Rows<'_> {
         if row.count(Role::Format)? > Some(CAPTURE_FORMAT) {
             return Err("was captured by a newer Paceline".to_owned());
         }
+
         let known = |url: String| {
             Endpoint::from_path(&url).ok_or(format!("the bench cannot send to {url:.80}"))
         };
@@ -101,6 +105,7 @@ impl Rows<'_> {
                 .chain(&OUTPUT_KEYS)
                 .any(|key| cell.name == *key)
         });
+
         let mut fields: Fields = sent
             .map(|cell| (cell.name.to_owned(), cell.value.to_owned()))
             .collect();
@@ -109,6 +114,7 @@ impl Rows<'_> {
         {
             fields.insert("prompt".to_owned(), prompt);
         }
+
         let mut script = checked(Script::request(fields, endpoint, self.spec))?;
         if let (Script::Request { model, .. }, Some(name)) = (&mut script, cells.text(Role::Model))
         {
@@ -122,6 +128,7 @@ impl Rows<'_> {
         let Some(main) = main_column(row, self.spec.column.as_deref())? else {
             return self.of_trace(row, output);
         };
+
         let images = self.images.of_row(row)?;
         let text = main.value.get();
         let is_list = text
@@ -227,10 +234,12 @@ impl Rows<'_> {
                 images.name
             ));
         }
+
         self.note_layout(|| "lengths, for made-up prompts".to_owned());
         if prompt == 0 || output == Some(0) {
             return Ok(None);
         }
+
         let hashes = row
             .get(Role::Hashes)
             .map(|cell| cell.parse::<Vec<i128>>("a list of whole numbers"));
@@ -241,6 +250,7 @@ impl Rows<'_> {
             .flatten()
             .map(|hash| (hash ^ (hash >> 32)) as u32)
             .collect();
+
         let block_tokens = row.count(Role::BlockTokens)?.unwrap_or(0);
         Ok(Some(Content::Sizes(Sizes {
             prompt,
@@ -273,10 +283,12 @@ impl Rows<'_> {
                 None => Ok(false),
             };
         };
+
         let position = *self.sessions.entry(session).or_insert(self.rows.len());
         let Some(first) = self.rows.get_mut(position) else {
             return Ok(false);
         };
+
         let opening = Exchange::of(
             &first.content,
             Some(first.output).filter(|&length| length > 0),
@@ -290,6 +302,7 @@ impl Rows<'_> {
             .into();
             first.output = 0;
         }
+
         if let Content::Literal(literal) = &mut first.content
             && let Script::Dialogue { exchanges, .. } = &mut literal.script
         {
@@ -305,6 +318,7 @@ impl Exchange {
         let Content::Literal(literal) = content else {
             return None;
         };
+
         let Script::Request { body, answer, .. } = &literal.script else {
             return None;
         };
@@ -338,6 +352,7 @@ fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<
         let missing = || format!("has no column `{name}`; its columns are: {}", row.names());
         return row.get(Role::Chosen).map(Some).ok_or_else(missing);
     }
+
     // Some datasets count their turns and tokens under these names.
     let holds = |cell: &Cell| cell.value.get().starts_with(['"', '[']);
     let certain = [
@@ -352,6 +367,7 @@ fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<
     }) {
         return Ok(Some(cell));
     }
+
     let is_example = row
         .all(Role::Question)
         .any(|cell| cell.name.eq_ignore_ascii_case("instruction"));
@@ -409,6 +425,7 @@ fn with_parts(question: String, row: &Cells, main: Cell) -> String {
                 .collect::<Vec<_>>()
                 .join("\n")
         });
+
     let parts = [row.text(Role::Context), Some(question), input, choices];
     parts
         .into_iter()

@@ -39,11 +39,13 @@ impl<'a> Header<'a> {
                         | Role::Hashes
                 ),
             };
+
             roles
                 .iter()
                 .any(is_main)
                 .then(|| roles.iter().filter(|role| **role != Role::Other).count())
         };
+
         let scored = Self::candidates(lines).filter_map(|header| Some((known(&header)?, header)));
         scored
             .min_by_key(|(known, _)| std::cmp::Reverse(*known))
@@ -106,6 +108,7 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
         })?;
         let line = line(record.position());
         let filled = |cell: &&str| !cell.trim().is_empty();
+
         // Files joined end to end repeat their header.
         if record
             .iter()

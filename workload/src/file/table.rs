@@ -114,6 +114,7 @@ fn read_row(
             layout.width
         ));
     }
+
     let cell = |column: usize| {
         String::from_utf8_lossy(record.get(column).unwrap_or_default().trim_ascii())
     };
@@ -129,6 +130,7 @@ fn read_row(
     {
         return Err("has no time; if it is a row of totals, remove it".to_owned());
     }
+
     // A request that failed when the trace was taken.
     if prompt == 0 || output == 0 {
         rows.empty += 1;
@@ -153,6 +155,7 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
             let number: f64 = cell.replace(',', ".").parse().ok()?;
             return (number >= 0.0 && number.fract() == 0.0).then_some(number as u32);
         }
+
         let mut groups: Vec<&str> = cell
             .split([',', '.', ' ', '\'', '’', '\u{a0}', '\u{202f}'])
             .collect();
@@ -163,11 +166,13 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
             }
             _ => {}
         }
+
         groups[1..]
             .iter()
             .all(|group| group.len() == 3)
             .then(|| groups.concat().parse().ok())?
     });
+
     parsed.filter(|&count| count <= MAX_TOKENS).ok_or_else(|| {
         format!(
             "the {what} length is \"{cell:.40}\"; write a plain whole number from 0 to {MAX_TOKENS}"

@@ -304,6 +304,7 @@ fn a_sessions_rows_are_one_conversation_with_their_own_delays_and_lengths() {
     let Content::Literal(first) = &file.rows[0].content else {
         panic!("not text")
     };
+
     assert_eq!((file.rows.len(), first.turn_count()), (2, 2));
     assert_eq!(first.script.stated_output(0), Some(5));
     assert_eq!(

@@ -38,6 +38,7 @@ impl Clock {
         let Ok(number) = text.parse::<f64>() else {
             return from_date(text);
         };
+
         let unit = *self.unit.get_or_insert_with(|| {
             let named = cell
                 .name
@@ -68,6 +69,7 @@ pub(super) fn from_cell(
     if cell.contains(':') {
         return from_date(cell);
     }
+
     let marks: &[char] = if delimiter == b';' {
         &[',', '.']
     } else {

@@ -42,6 +42,7 @@ impl Composer {
             template_tokens: Vec::new(),
             verifier,
         };
+
         if composer.endpoint == Endpoint::Chat && composer.words.has_text() {
             for messages in (1..2 * spec.turn_count()).step_by(2) {
                 let sample = composer.messages(&vec![vec![0]; messages as usize]);
@@ -91,11 +92,13 @@ impl Composer {
         if self.endpoint == Endpoint::Rerank || spec.batch_size() > 1 {
             return Ok((vec![self.batch(spec, rng, form)?], false));
         }
+
         let own_words = spec
             .prompt_lengths()
             .draw(rng)
             .saturating_sub(self.overhead())
             .max(1);
+
         // At least the last word is the request's own.
         let shared = if rng.random_bool(spec.prefix_hit_rate.unwrap_or(1.0)) {
             spec.prefix_tokens.min(own_words - 1)
@@ -136,6 +139,7 @@ impl Composer {
                 turn.fields = fields([("messages", messages)]);
                 turn.prompt_tokens = None;
             }
+
             turns.push(turn);
             if turns.len() == spec.turn_count() as usize {
                 return Ok((turns, shared > 0));
@@ -167,6 +171,7 @@ impl Composer {
             inputs.push(self.prompt(&self.words.draw(length, rng), form)?);
             tokens += length + self.overhead();
         }
+
         let mut body = fields([(self.endpoint.input_key(), inputs.into())]);
         if ranks {
             body.extend(fields([(
@@ -174,6 +179,7 @@ impl Composer {
                 self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?,
             )]));
         }
+
         // How a query is joined to each document is the engine's affair.
         Ok(Turn {
             prompt_tokens: Some(tokens).filter(|_| !ranks),
@@ -201,6 +207,7 @@ impl Composer {
             );
             left -= wanted;
         }
+
         words.extend(self.words.draw(left, &mut round.with("request", seq).rng()));
         self.turn(
             &[words],
@@ -233,6 +240,7 @@ impl Composer {
                 Some(word_count + self.words.frame_length()),
             ),
         };
+
         let bare = Turn::new(self.endpoint, fields([(self.endpoint.input_key(), input)]));
         Ok(Turn {
             prompt_tokens,

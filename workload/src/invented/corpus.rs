@@ -15,6 +15,7 @@ pub fn read_corpus(spec: &WorkloadSpec) -> Result<Option<String>, SetupError> {
     let Some(path) = spec.corpus_file() else {
         return Ok(spec.corpus.as_ref().map(|_| CORPUS.to_owned()));
     };
+
     let mut bytes = Vec::new();
     open_text(path)?
         .take(MAX_CORPUS_BYTES)

@@ -89,6 +89,7 @@ impl Words {
                 )
             })
             .buffered(4);
+
         while words.ids.len() < wanted
             && let Some((id, trial)) = trials.next().await
         {

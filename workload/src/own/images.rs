@@ -31,6 +31,7 @@ pub(crate) fn invent(spec: ImageSpec, rng: &mut impl Rng) -> String {
         let line: Vec<_> = squares.collect();
         pixels.extend(line[..3 * width].repeat(SQUARE_PIXELS.min(height - top)));
     }
+
     let mut file = Vec::new();
     let mut encoder = png::Encoder::new(&mut file, spec.width, spec.height);
     encoder.set_color(png::ColorType::Rgb);
@@ -50,6 +51,7 @@ pub(crate) fn inline(body: &mut Fields, folder: &Path) -> Result<(), BenchError>
     else {
         return Ok(());
     };
+
     let mut messages: Vec<Value> = serde_json::from_str(written.get()).unwrap_or_default();
     let parts = messages
         .iter_mut()

@@ -93,6 +93,7 @@ impl Script {
                     model: None,
                 };
             }
+
             let input = if target == Endpoint::Chat {
                 raw(&json!([{"role": "user", "content": prompt}]))
             } else {
@@ -100,6 +101,7 @@ impl Script {
             };
             body.insert(target.input_key().to_owned(), input);
         }
+
         Self::Request {
             endpoint: target,
             body: raw(&body),
@@ -339,6 +341,7 @@ impl Literal {
             }
             Script::Dialogue { system, exchanges } => (system, exchanges),
         };
+
         let asked = |exchange: &Exchange| ("user", content(&exchange.question, &exchange.images));
         let mut said: Vec<(&str, Value)> = system
             .iter()
@@ -354,6 +357,7 @@ impl Literal {
                     .collect::<Vec<_>>()
                     .join(" ")
             };
+
             said.extend([
                 asked(exchange),
                 (
@@ -362,6 +366,7 @@ impl Literal {
                 ),
             ]);
         }
+
         said.push(asked(&exchanges[turn]));
         let endpoint = self.script.endpoint(spec);
         let input = match endpoint {
@@ -406,6 +411,7 @@ impl Literal {
                     .0
                     .map(|prompt| prompt + self.lengths[earlier].1),
             };
+
             let model = if let Script::Request { model, .. } = self.script {
                 model
             } else {
@@ -447,6 +453,7 @@ pub(crate) async fn count(
         .await;
         return counted.map_or_else(at_least, |tokens| (tokens, is_plain));
     }
+
     let mut longest = 0;
     let mut is_exact = prompts.len() == 1;
     for prompt in prompts {

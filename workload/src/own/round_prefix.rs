@@ -20,6 +20,7 @@ pub(crate) fn put_before(endpoint: Endpoint, body: &mut Fields, round: Seed) {
     let Some(input) = body.get_mut(first.unwrap_or(endpoint.input_key())) else {
         return;
     };
+
     let rng = &mut round.rng();
     let mut value = serde_json::from_str(input.get()).unwrap_or(Value::Null);
     let digits: String = (0..DIGITS)

@@ -37,6 +37,7 @@ pub(crate) fn overlaps(
             .scan(0, extend)
             .collect()
     };
+
     let mut is_shared = HashMap::new();
     for prefix in texts.clone().flat_map(|text| prefixes(&text)) {
         is_shared
@@ -44,6 +45,7 @@ pub(crate) fn overlaps(
             .and_modify(|is_shared| *is_shared = true)
             .or_insert(false);
     }
+
     let overlap = |text: String| {
         let blocks = prefixes(&text)
             .iter()

@@ -52,6 +52,7 @@ pub(crate) async fn usable_rows(
         if kept as u64 == needed {
             break;
         }
+
         let line = rows[position].line;
         let at_its_line = |problem| SetupError::new(format!("{}:{line}", file.name), problem);
         let tokens = counter
@@ -108,6 +109,7 @@ fn settle_cache_use(
     for (literal, overlap) in literals.iter_mut().zip(overlaps) {
         literal.overlap = overlap;
     }
+
     let shares = literals
         .iter()
         .any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);

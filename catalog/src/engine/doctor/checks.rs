@@ -35,6 +35,7 @@ impl FeatureChecks<'_> {
             two_counted_choices,
         )
         .await;
+
         let sample = json!({"prompt": TOKENIZER_SAMPLE, "max_tokens": 1});
         self.check("prompt taken as given", sample, |reply| {
             sample_tokens.map_or(Ok(()), |tokens| {
@@ -47,6 +48,7 @@ impl FeatureChecks<'_> {
         {
             last.status = Health::Unmended;
         }
+
         // Never sent, since it would bring sglang down.
         let (status, seen) = match self.served.known_details().vocabulary {
             Some(size) => (Health::Refused, format!("ids from {size} up")),
@@ -62,6 +64,7 @@ impl FeatureChecks<'_> {
                 _ => Ok(()),
             }
         };
+
         // The stop strings end an unlimited count.
         let counting = json!({"prompt": "1 2 3 4 5 6 7 8 9", "temperature": 0, "stop": ["30", "\n", ".", ","]});
         self.check("default of 16 tokens", counting, at_most(16))
@@ -98,6 +101,7 @@ impl FeatureChecks<'_> {
             };
             return self.note(feature, Health::NotTried, seen.to_owned());
         };
+
         let mut long = user_says(&"hello ".repeat(context as usize + 64));
         long["max_tokens"] = 1.into();
         let (status, seen) = match self.bare(&long).await {
@@ -126,6 +130,7 @@ impl FeatureChecks<'_> {
                 .ok_or("ignored".to_owned())
         })
         .await;
+
         self.check(
             "completions logprobs",
             ask(std::slice::from_ref(&logprobs)),
@@ -137,6 +142,7 @@ impl FeatureChecks<'_> {
             },
         )
         .await;
+
         self.check("prompt logprobs", ask(&[echo, logprobs]), |reply| {
             scores(reply)["token_logprobs"]
                 .get(1)
@@ -144,6 +150,7 @@ impl FeatureChecks<'_> {
                 .ok_or("missing".to_owned())
         })
         .await;
+
         // Where the gateway takes this on trust, it checks the reply and refuses then.
         if let Some(last) = self
             .findings
@@ -199,6 +206,7 @@ impl FeatureChecks<'_> {
             .request(Method::POST, Endpoint::Chat.path())
             .json(&body)
             .timeout(PATIENT);
+
         let text = async { request.send().await?.text().await }
             .await
             .unwrap_or_default();
@@ -232,6 +240,7 @@ impl FeatureChecks<'_> {
             ),
             ("no [DONE]", !text.contains("[DONE]")),
         ];
+
         let seen: Vec<&str> = faults
             .into_iter()
             .filter_map(|(fault, present)| present.then_some(fault))

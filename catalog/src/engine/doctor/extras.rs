@@ -67,6 +67,7 @@ impl FeatureChecks<'_> {
                 1,
             ))
             .await;
+
         let tokens = |reply: &Value| reply["usage"]["prompt_tokens"].as_u64();
         self.judge("images", with, |reply| {
             match tokens(reply).zip(tokens(&without)) {

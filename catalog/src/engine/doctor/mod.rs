@@ -27,6 +27,7 @@ pub async fn diagnose(backends: &[Arc<Backend>]) -> (Vec<Diagnosis>, Agreement) 
             .map(|error| error.message);
         all.push(diagnosis);
     }
+
     let agreement = Agreement {
         tokenizer: agree(all.iter().filter_map(|diagnosis| diagnosis.sample_tokens)),
         template: agree(all.iter().filter_map(|diagnosis| diagnosis.chat_tokens)),
@@ -58,6 +59,7 @@ async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), Api
         );
         return Err(ApiError::invalid("model", message));
     };
+
     let details = served.details().await?;
     diagnosis.engine = Some(served.dialect.engine);
     diagnosis.version = identity.version.clone();
@@ -87,6 +89,7 @@ async fn examine(backend: &Backend, diagnosis: &mut Diagnosis) -> Result<(), Api
             .or(greedy["response"].as_str())
             .map(str::to_owned);
     }
+
     checks.prompts(diagnosis.sample_tokens).await;
     checks.lengths(details.context).await;
     checks.replies().await;

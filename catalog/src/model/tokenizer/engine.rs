@@ -36,6 +36,7 @@ impl EngineTokenizer {
         else {
             return Ok(None);
         };
+
         engine.frame = Frame::around(
             &bare,
             &optional(engine.encode("Hello", true).await)?.unwrap_or_default(),
@@ -71,6 +72,7 @@ impl EngineTokenizer {
         if self.api == TokenizeApi::Prompt {
             return self.tokenize(body).await;
         }
+
         let rendered = self.link.post("/apply-template", &body).await?;
         self.encode(
             rendered["prompt"]

@@ -22,6 +22,7 @@ fn split_patterns(name: &str) -> Option<Vec<String>> {
         )
     };
     let owned = |patterns: &[&str]| patterns.iter().map(|&pattern| pattern.to_owned()).collect();
+
     // Words are cut where lower case turns to upper.
     let by_case = |ending: &str, digits: &str| {
         let lead = r"[^\r\n\p{L}\p{N}]?";
@@ -99,6 +100,7 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
     if tokens.is_empty() {
         return Err("has no tokenizer in it".to_owned());
     }
+
     let ids: HashMap<&str, usize> = tokens.iter().copied().zip(0..).collect();
     let unsupported = |what: String| {
         format!("has {what}, which cannot be read from a GGUF; give the model's tokenizer.json")
@@ -124,6 +126,7 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
         }
         other => return Err(unsupported(format!("a `{other}` tokenizer"))),
     };
+
     let kinds = metadata.get("token_type");
     let added = tokens.iter().enumerate().filter_map(|(id, token)| {
         let kind = kinds[id]
@@ -134,6 +137,7 @@ pub(super) fn tokenizer_json(metadata: &Value) -> Result<Value, String> {
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         }))
     });
+
     tokenizer["added_tokens"] = added.collect();
     tokenizer["model"]["vocab"] = json!(ids);
     tokenizer["post_processor"] = framing(&metadata, adds_bos);
@@ -152,6 +156,7 @@ fn byte_level(metadata: &Metadata, patterns: Vec<String>, whole_words_first: boo
         .into_iter()
         .flatten()
         .filter_map(|merge| merge.as_str()?.split_once(' '));
+
     json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits.chain([bytes.clone()]).collect::<Vec<_>>()},
         "decoder": bytes,
@@ -177,6 +182,7 @@ fn sentencepiece(
             halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
         merges.extend(known.map(|pair| (scores[id].as_f64().unwrap_or(0.0), pair)));
     }
+
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let mut normalizers = vec![replace(" ", "▁")];
@@ -193,6 +199,7 @@ fn sentencepiece(
         normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
+
     json!({
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},

@@ -38,6 +38,7 @@ impl LocalTokenizer {
                 .await
                 .map_err(broken);
         }
+
         let (files, main_file) = if path.is_file() {
             let folder = Path::new(".").join(path).with_file_name("");
             (
@@ -49,11 +50,13 @@ impl LocalTokenizer {
             let main_file = files.get("tokenizer.json").await?;
             (files, main_file)
         };
+
         let mut config = Value::Null;
         let was_here = files.is_here(CONFIG);
         if files.get(CONFIG).await.is_ok() {
             config = Value::Object(files.json(CONFIG).await?);
         }
+
         // The file wins, as in transformers. The hub is not asked at every start for one that it lacks.
         let may_have_file =
             !was_here || config["chat_template"].is_null() || files.is_here(TEMPLATE);
@@ -62,6 +65,7 @@ impl LocalTokenizer {
                 .map_err(|error| broken(error.to_string()))?
                 .into();
         }
+
         let template = ChatTemplate::source_in(&config, "default")
             .map(|source| ChatTemplate::new(source, &config));
         let json =
@@ -142,6 +146,7 @@ impl LocalTokenizer {
                 None => ids.extend(encode(piece)?.get_ids()),
             }
         }
+
         if framed {
             ids.extend(&self.frame.after);
         }
@@ -179,6 +184,7 @@ fn next_piece<'a>(text: &mut &'a str) -> &'a str {
         window[0].is_ascii_alphanumeric() && window[1] == b' ' && window[2].is_ascii_alphanumeric()
     };
     let tail = text.as_bytes().get(PIECE_BYTES..limit).unwrap_or_default();
+
     // In a script without spaces, a line's start is the next best.
     let after_line = || {
         tail.windows(2)

@@ -140,12 +140,14 @@ impl Tokenizer {
         if again == ids {
             return Ok((text, again));
         }
+
         // SentencePiece marks a first word with a space, which llama.cpp decodes and then adds again.
         if let Some(unspaced) = text.strip_prefix(' ')
             && self.encode(unspaced, true).await? == ids
         {
             return Ok((unspaced.to_owned(), ids.to_vec()));
         }
+
         // Half a character cannot be sent as text. Leaving it out is closer than a U+FFFD.
         let whole = text.trim_matches(char::REPLACEMENT_CHARACTER);
         if whole.is_empty() || whole.len() == text.len() {
@@ -163,6 +165,7 @@ async fn run<T: Send + 'static>(
     if size <= INLINE_SIZE {
         return job(local);
     }
+
     // Ordinary prompts do not queue behind huge ones.
     let turn = if size > 64 << 10 {
         HEAVY_JOBS.acquire().await.ok()

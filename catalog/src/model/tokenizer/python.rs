@@ -87,6 +87,7 @@ impl Style<'_> {
                 if is_map && self.sorts_keys {
                     items.sort();
                 }
+
                 let line = |depth: usize| {
                     self.indent
                         .filter(|_| !items.is_empty())
@@ -123,6 +124,7 @@ impl Style<'_> {
                 "'",
             ]);
         }
+
         for character in json.chars() {
             if character.is_ascii() || !self.is_ascii {
                 out.push(character);

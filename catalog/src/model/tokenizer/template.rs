@@ -57,6 +57,7 @@ impl ChatTemplate {
                 let token = config[name].as_str().or(config[name]["content"].as_str())?;
                 Some((name.to_owned(), token.into()))
             });
+
         Self {
             environment: compiled.map(|()| environment),
             special_tokens: special_tokens.collect(),
@@ -85,6 +86,7 @@ impl ChatTemplate {
             if !content.is_null() {
                 *content = text.into();
             }
+
             self.normalize(message);
             if !message.get("role").is_some_and(Value::is_string) {
                 return Err(refused(&format_args!(
@@ -92,6 +94,7 @@ impl ChatTemplate {
                 )));
             }
         }
+
         let mut context: Map<String, Value> =
             fields.get("chat_template_kwargs").unwrap_or_default();
         context.extend(self.special_tokens.clone());
@@ -104,6 +107,7 @@ impl ChatTemplate {
                     .unwrap_or(Value::Null),
             );
         }
+
         context.insert(
             "add_generation_prompt".into(),
             fields.get("add_generation_prompt").unwrap_or(true).into(),
@@ -137,6 +141,7 @@ impl ChatTemplate {
         {
             *role = "system".into();
         }
+
         let calls = message
             .get_mut("tool_calls")
             .and_then(Value::as_array_mut)

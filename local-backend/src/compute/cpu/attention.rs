@@ -55,6 +55,7 @@ impl<E: Element> Pages<E> {
         {
             self.store(shape, &row[shape.heads * shape.head_dim..], place);
         }
+
         let mut values = vec![0.0; places.len() * shape.heads * shape.head_dim];
         let pages = &*self;
         let output = &Disjoint::new(&mut values);
@@ -175,6 +176,7 @@ impl<E: Element> Attend<'_, E> {
                 scores[head] = sums[head].to_array();
             }
         }
+
         let totals = exponentiate(scores, &visible, shape.scales.attention);
 
         for part in 0..dim / LANES {
@@ -193,6 +195,7 @@ impl<E: Element> Attend<'_, E> {
                     }
                 }
             }
+
             for head in 0..HEADS {
                 let start = (token * shape.heads + first_head + head) * dim + part * LANES;
                 // SAFETY: this token's head belongs to this unit alone.
@@ -222,6 +225,7 @@ fn exponentiate<const HEADS: usize>(
                 *peak = if score > *peak { score } else { *peak };
             }
         }
+
         let peak = peaks.into_iter().fold(f32::NEG_INFINITY, f32::max);
         for block in &mut *scores {
             for (sum, score) in sums.iter_mut().zip(&mut block[head]) {

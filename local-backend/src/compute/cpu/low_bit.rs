@@ -158,6 +158,7 @@ impl<const HIGH: usize> Block for WithMinimums<HIGH> {
                     V::field(second, -2, 0x3030_3030),
                 );
             }
+
             self.prefetch_part::<V>(part, PARTS);
             let inputs = from_fn(|token| &inputs[token][part]);
             let products = weights.dot::<V, TOKENS, 0, 8>(inputs);
@@ -194,6 +195,7 @@ impl Block for Q6K {
                 }),
             );
         }
+
         self.scales
             .as_flattened_mut()
             .iter_mut()

@@ -134,6 +134,7 @@ impl Compute for Cpu {
                 width: shape.head_dim / 2,
             })
         });
+
         Ok(Layout {
             places: places.collect(),
             turns: turns.collect(),
@@ -211,6 +212,7 @@ impl Compute for Cpu {
                     .for_each(|(sum, value)| *sum += weight * value);
             }
         }
+
         Ok(Rows {
             values,
             width: like.width,
@@ -263,6 +265,7 @@ impl Compute for Cpu {
                 math::rotate(head, cosines.row(token), sines.row(token));
             }
         });
+
         let values = match cache {
             Cache::F32(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
             Cache::F16(pages) => pages.attend(shape, layer, &projected.values, &layout.places),

@@ -61,6 +61,7 @@ impl<const HIGH: usize> Nibbles<HIGH> {
         for token in 0..TOKENS {
             sums[token] = V::broadcast(inputs[token].offsets[FIRST / 4]);
         }
+
         // Written out, since every shift must be a constant.
         macro_rules! quads {
             ($($quad:literal)*) => {$(
@@ -141,6 +142,7 @@ impl Kernel for Quantize<'_> {
                     *sum += i32::from(*byte);
                 }
             }
+
             output.sum = (halves[0] + halves[1]) as f32 * output.scale;
             output.offsets = match self.zero {
                 ZeroPoint::Whole(zero) => [-zero * (halves[0] + halves[1]), 0],

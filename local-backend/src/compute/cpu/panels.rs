@@ -106,6 +106,7 @@ impl<B: Block> Panels<B> {
                 block.set_row(row % LANES, source);
             }
         }
+
         Self {
             blocks,
             blocks_per_panel,
@@ -201,6 +202,7 @@ impl<B: Block> Multiply<'_, B> {
             }
             block.accumulate(std::array::from_fn(|token| &inputs[token][at]), &mut sums);
         }
+
         for (token, sum) in (first_token..).zip(sums) {
             let start = token * rows + panel * LANES;
             let values = sum.to_array();
@@ -272,6 +274,7 @@ mod tests {
                 }
             })
             .collect();
+
         let input = &*B::prepare(activations.as_chunks().0, matrix.blocks_per_panel);
         let mut values = [MaybeUninit::new(0.0); ROWS * TOKENS];
         let output = &Disjoint::new(&mut values);
@@ -291,6 +294,7 @@ mod tests {
                     .collect::<Vec<_>>()
             }
         });
+
         for (way, products) in results {
             for (at, product) in products.into_iter().enumerate() {
                 let expected: f32 = truth[at % ROWS]

@@ -47,6 +47,7 @@ pub(super) fn share(count: usize, cost: usize, run: impl Fn(Range<usize>) + Sync
     if cost < WORTH_SHARING || count <= 1 || IS_IN_A_JOB.get() {
         return run(0..count);
     }
+
     let helpers = HELPERS.lock();
     let task = Task {
         run: &run,
@@ -79,6 +80,7 @@ impl Task<'_> {
             }
         };
         IS_IN_A_JOB.set(true);
+
         // Unwinding would free the task under the other threads.
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(working))
             .unwrap_or_else(|_| std::process::abort());
@@ -99,6 +101,7 @@ fn help() {
         }
         seen = JOBS_POSTED.load(SeqCst);
         VISITORS.fetch_add(1, SeqCst);
+
         // SAFETY: `share` withdraws its task, and then keeps it alive until there are no visitors.
         if let Some(task) = unsafe { TASK.load(SeqCst).as_ref() } {
             task.work();

@@ -66,6 +66,7 @@ impl Layout {
             };
             chunk.positions().flat_map(heads)
         });
+
         let targets = Tensor::from_iter(targets, &on.device)?;
         let way = match on.has_kernel {
             #[cfg(feature = "cuda")]
@@ -76,6 +77,7 @@ impl Layout {
             true => unreachable!("only a CUDA device has the kernel"),
             false => Way::Tensors(batches(on, shape, chunks)?),
         };
+
         Ok(Self {
             turns: turns.collect::<Result<_>>()?,
             targets: targets
@@ -128,6 +130,7 @@ impl Batch {
                 }));
             }
         }
+
         let positions: Vec<_> = pieces
             .iter()
             .flat_map(|(_, positions)| positions.clone().map(|position| position as f32))
@@ -219,6 +222,7 @@ impl Cache {
             }
             rope_thd(&part, cosines, sines)
         };
+
         let new = [
             rotated(*heads, *kv_heads, 1)?,
             projected.narrow(2, heads + kv_heads, *kv_heads)?,
@@ -226,6 +230,7 @@ impl Cache {
         for (cache, new) in self.0.iter().zip(new) {
             cache.scatter_set(&layout.targets, &new.reshape(((), *head_dim))?, 0)?;
         }
+
         let queries = (rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?;
         let mut start = 0;
         match &layout.way {

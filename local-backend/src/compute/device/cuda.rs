@@ -49,6 +49,7 @@ fn launch<T: CudaDType + DeviceRepr>(
             "the kernel takes whole tensors on the GPU",
         )),
     };
+
     let width = shape.heads * shape.head_dim;
     let function = device.get_or_load_custom_func("paged_attention", module, ptx)?;
     // SAFETY: the kernel writes every number of it.
@@ -59,12 +60,14 @@ fn launch<T: CudaDType + DeviceRepr>(
     for number in 0..3 {
         call.arg(whole(number)?.as_cuda_slice::<T>()?);
     }
+
     call.arg(whole(3)?.as_cuda_slice::<u32>()?)
         .arg(&mut output)
         .arg(&kv_heads)
         .arg(&head_dim)
         .arg(&window);
     let grid_dim = ((length / width) as u32, shape.heads as u32, 1);
+
     // SAFETY: these are the kernel's arguments, and the paging names only blocks of the cache.
     unsafe {
         call.launch(LaunchConfig {

@@ -240,6 +240,7 @@ mod tests {
             let products = (0..2).fold(V::no_products(), |sums, _| {
                 V::add_products(sums, &weights, [-3, 1000])
             });
+
             // Bytes of 16 + the lane, 1, 1 and 1.
             let bytes = V::or(
                 V::field(V::load(&lanes.map(|lane| (lane as u32) << 4)), -4, 15),

@@ -136,13 +136,10 @@ impl Backends {
             .transpose()?;
         let mut catalog =
             Catalog::behind_gateway(config, self.tokenizer.as_deref(), url, key).await??;
+        let is_listed =
+            |name: &String| catalog.backends.iter().any(|backend| backend.name == *name);
         if named.is_empty()
-            && let Some(down) = names.iter().find(|name| {
-                !catalog
-                    .backends
-                    .iter()
-                    .any(|backend| backend.name == **name)
-            })
+            && let Some(down) = names.iter().find(|name| !is_listed(name))
         {
             bail!("the gateway lists no backend `{down}`: is it up, and in the gateway's config?");
         }

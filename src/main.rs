@@ -86,27 +86,18 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     #[cfg(feature = "local")]
-    bundled::set_threads(if let Command::Local(args) = &cli.command {
-        args.threads
-    } else {
-        None
-    });
-    logging::start(
-        cli.log_format,
-        !matches!(&cli.command, Command::Doctor(args) if args.json),
-    );
+    match &cli.command {
+        Command::Local(args) => bundled::set_threads(args.threads),
+        _ => bundled::set_threads(None),
+    }
+    let prints_json = matches!(&cli.command, Command::Doctor(args) if args.json);
+    logging::start(cli.log_format, !prints_json);
     allow_many_connections();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {error:#}");
-            match error.downcast_ref() {
-                Some(BenchError::Interrupted) => 130,
-                Some(BenchError::Setup(_)) => 2,
-                _ if error.is::<SetupError>() => 2,
-                _ => 1,
-            }
-            .into()
+            exit_status(&error).into()
         }
     }
 }
@@ -170,4 +161,14 @@ fn allow_many_connections() {
             ..limit
         },
     );
+}
+
+/// `docs/compare.md` lists them.
+fn exit_status(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(BenchError::Interrupted) => 130,
+        Some(BenchError::Setup(_)) => 2,
+        None if error.is::<SetupError>() => 2,
+        _ => 1,
+    }
 }

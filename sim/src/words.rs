@@ -28,22 +28,24 @@ pub(crate) fn decode(ids: &[u32]) -> String {
     ids.iter().copied().map(spell).collect()
 }
 
+/// One token for each word. A word that no token spells gets one by its hash.
 pub(crate) fn encode(text: &str) -> Vec<u32> {
-    let spelled = |word: &str| {
-        let number = word.bytes().rev().try_fold(0u32, |number, letter| {
-            letter.is_ascii_lowercase().then(|| {
-                number
-                    .checked_mul(26)?
-                    .checked_add(u32::from(letter - b'a') + 1)
-            })?
-        });
-        number
-            .map(|number| number - 1)
-            .filter(|&id| id < VOCABULARY)
-    };
-    text.split_whitespace()
-        .map(|word| spelled(word).unwrap_or((hash(word) % u64::from(VOCABULARY)) as u32))
-        .collect()
+    let by_hash = |word| (hash(word) % u64::from(VOCABULARY)) as u32;
+    let token = |word| token_spelled(word).unwrap_or_else(|| by_hash(word));
+    text.split_whitespace().map(token).collect()
+}
+
+/// The letters are digits from 1 to 26, the least significant first.
+fn token_spelled(word: &str) -> Option<u32> {
+    let mut number = 0u32;
+    for letter in word.bytes().rev() {
+        if !letter.is_ascii_lowercase() {
+            return None;
+        }
+        let digit = u32::from(letter - b'a') + 1;
+        number = number.checked_mul(26)?.checked_add(digit)?;
+    }
+    number.checked_sub(1).filter(|&id| id < VOCABULARY)
 }
 
 /// The chat template. The model's own has a system prompt, which an engine's built-in one lacks.

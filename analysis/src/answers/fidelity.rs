@@ -224,27 +224,23 @@ impl Fidelity {
 
     /// Why it is not shown to be within a limit in every part.
     pub fn excess(&self, max_kl: f64) -> Option<String> {
-        let excess_of = |graded: &PartGrade| {
-            let place = self.place_of(graded.part);
-            if let Some(why) = graded.why.as_ref().filter(|_| graded.is_fault) {
-                return Some(if place.is_empty() {
-                    why.clone()
-                } else {
-                    format!("{}, {why}", place.trim_start())
-                });
-            }
+        let mut grades = std::iter::once(&self.overall).chain(&self.parts);
+        grades.find_map(|graded| self.excess_in(graded, max_kl))
+    }
 
-            let kl = self
-                .distance_in(graded.part)?
-                .kl
-                .filter(|&kl| kl > max_kl)?;
-            Some(format!(
-                "its KL divergence{place} is {kl:.4}, above {max_kl}"
-            ))
-        };
-        std::iter::once(&self.overall)
-            .chain(&self.parts)
-            .find_map(excess_of)
+    fn excess_in(&self, graded: &PartGrade, max_kl: f64) -> Option<String> {
+        let place = self.place_of(graded.part);
+        if graded.is_fault
+            && let Some(why) = &graded.why
+        {
+            return Some(match place.trim_start() {
+                "" => why.clone(),
+                place => format!("{place}, {why}"),
+            });
+        }
+
+        let kl = self.distance_in(graded.part)?.kl?;
+        (kl > max_kl).then(|| format!("its KL divergence{place} is {kl:.4}, above {max_kl}"))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Compares engines on mirrored traffic, where each copy has a live request to be paired with.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use paceline_protocol::Record;
+use paceline_protocol::{Outcome, Record};
 use paceline_run::metric::{Latency, Metric};
 use paceline_run::profile::Step;
 
@@ -39,11 +39,9 @@ impl Pairing {
     }
 
     pub(crate) fn add_live(&mut self, record: Record) {
-        if let Some(group) = record
-            .request_id
-            .as_ref()
-            .and_then(|id| self.0.get_mut(id))
-            .filter(|_| !record.mirror)
+        if !record.mirror
+            && let Some(id) = &record.request_id
+            && let Some(group) = self.0.get_mut(id)
         {
             group.push(without_gaps(record));
         }
@@ -51,23 +49,22 @@ impl Pairing {
 
     /// For each live backend and mirror, the two sides of the requests that both got.
     pub(crate) fn into_cells(self) -> Vec<[Cell; 2]> {
-        let mut by_backends: std::collections::BTreeMap<_, Vec<[Record; 2]>> = Default::default();
+        let mut by_backends: BTreeMap<_, Vec<[Record; 2]>> = BTreeMap::new();
         for group in self.0.into_values() {
             let (copies, live): (Vec<_>, Vec<_>) =
                 group.into_iter().partition(|record| record.mirror);
             // A batch, a retry or a reused id has several, and no one of them is the copy's twin.
             let [live] = &live[..] else { continue };
 
-            // A client that hung up says nothing about either engine.
-            for copy in copies.into_iter().filter(|copy| {
-                [live, copy]
-                    .iter()
-                    .all(|record| record.outcome != paceline_protocol::Outcome::Cancelled)
-            }) {
-                by_backends
-                    .entry((live.backend.clone(), copy.backend.clone()))
-                    .or_default()
-                    .push([live.clone(), copy]);
+            for copy in copies {
+                // A client that hung up says nothing about either engine.
+                if live.outcome != Outcome::Cancelled && copy.outcome != Outcome::Cancelled {
+                    let backends = (live.backend.clone(), copy.backend.clone());
+                    by_backends
+                        .entry(backends)
+                        .or_default()
+                        .push([live.clone(), copy]);
+                }
             }
         }
         by_backends.into_values().map(cells).collect()

@@ -108,56 +108,58 @@ impl Config {
         if !self.may_serve(name) {
             return Err(("", format!("no backend has `model = \"{name}\"`")));
         }
-        if let Some(unknown) = model
-            .mirror
-            .iter()
-            .find(|backend| !self.backends.contains_key(*backend))
-        {
-            return Err((".mirror", format!("there is no backend `{unknown}`")));
-        }
-
-        if let Some(other) = model.mirror.iter().find(|backend| {
-            self.backends[*backend]
-                .model
-                .as_deref()
-                .is_some_and(|served| served != name)
-        }) {
-            return Err((".mirror", format!("backend `{other}` serves another model")));
-        }
-
-        let is_live = |(backend, config): (&String, &BackendConfig)| {
-            !model.mirror.contains(backend)
-                && config.model.as_deref().is_none_or(|served| served == name)
-        };
-        if !self.backends.iter().any(is_live) {
-            return Err((".mirror", "leaves no backend for live traffic".to_owned()));
-        }
-        if model
-            .mirror_share
-            .is_some_and(|share| !(0.0..=1.0).contains(&share))
-        {
-            return Err((".mirror_share", "must be between 0 and 1".to_owned()));
-        }
+        self.check_mirrors(name, model)?;
 
         if model.template == TemplateOwner::Gateway && model.tokenizer.is_none() {
-            return Err((
-                ".template",
-                "\"gateway\" needs a `tokenizer`, which holds the template".to_owned(),
-            ));
+            let problem = "\"gateway\" needs a `tokenizer`, which holds the template";
+            return Err((".template", problem.to_owned()));
+        }
+        if let Some(alias) = model
+            .aliases
+            .iter()
+            .find(|alias| self.is_taken(alias, name))
+        {
+            return Err((".aliases", format!("`{alias}` already names a model")));
+        }
+        Ok(())
+    }
+
+    fn check_mirrors(&self, name: &str, model: &ModelConfig) -> Result<(), Fault> {
+        let may_serve =
+            |backend: &BackendConfig| backend.model.as_deref().is_none_or(|served| served == name);
+        for mirror in &model.mirror {
+            let Some(backend) = self.backends.get(mirror) else {
+                return Err((".mirror", format!("there is no backend `{mirror}`")));
+            };
+            if !may_serve(backend) {
+                return Err((
+                    ".mirror",
+                    format!("backend `{mirror}` serves another model"),
+                ));
+            }
         }
 
-        let is_taken = |alias: &&String| {
-            self.backends
-                .values()
-                .any(|backend| backend.model.as_ref() == Some(alias))
-                || self.models.iter().any(|(other, config)| {
-                    other == *alias || (other != name && config.aliases.contains(alias))
-                })
-        };
-        match model.aliases.iter().find(is_taken) {
-            Some(alias) => Err((".aliases", format!("`{alias}` already names a model"))),
-            None => Ok(()),
+        let mut live = self
+            .backends
+            .iter()
+            .filter(|(backend, _)| !model.mirror.contains(backend));
+        if !live.any(|(_, backend)| may_serve(backend)) {
+            return Err((".mirror", "leaves no backend for live traffic".to_owned()));
         }
+        if !(0.0..=1.0).contains(&model.mirror_share.unwrap_or(1.0)) {
+            return Err((".mirror_share", "must be between 0 and 1".to_owned()));
+        }
+        Ok(())
+    }
+
+    /// Whether `alias` is the name of any model, or an alias of a model other than `owner`.
+    fn is_taken(&self, alias: &String, owner: &str) -> bool {
+        let mut served = self.backends.values().flat_map(|backend| &backend.model);
+        let others = self.models.iter().filter(|(name, _)| *name != owner);
+        let mut their_aliases = others.flat_map(|(_, model)| &model.aliases);
+        self.models.contains_key(alias)
+            || served.any(|name| name == alias)
+            || their_aliases.any(|name| name == alias)
     }
 }
 

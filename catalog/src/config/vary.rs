@@ -124,40 +124,45 @@ fn name_with(name: &str, settings: &Settings, vary: &Table) -> String {
     format!("{name}[{}]", labels.join(" "))
 }
 
+/// A backend's table, with each `{name}` replaced by its value in `settings`.
 fn fill(table: &Table, settings: &Settings) -> Table {
-    let fill_key = |(key, value): (&String, &Value)| {
-        let filled = match value {
+    let mut filled = Table::new();
+    for (key, value) in table {
+        let value = match value {
             Value::String(line) if key == "command" => fill_text(line, settings, true).into(),
-            Value::Array(words) if key == "command" => {
-                let word = |word: &Value| {
-                    word.as_str()
-                        .map_or(word.clone(), |word| fill_text(word, settings, false).into())
-                };
-                Value::Array(words.iter().map(word).collect())
-            }
-            // A key that takes a number gets the value as it is.
-            Value::String(text) => {
-                match text
-                    .strip_prefix('{')
-                    .and_then(|rest| settings.get(rest.strip_suffix('}')?))
-                {
-                    Some(whole) => whole.clone(),
-                    None => fill_text(text, settings, false).into(),
-                }
-            }
+            Value::Array(words) if key == "command" => fill_words(words, settings),
+            Value::String(text) => fill_value(text, settings),
             other => other.clone(),
         };
-        (key.clone(), filled)
-    };
+        filled.insert(key.clone(), value);
+    }
 
-    let mut filled: Table = table.iter().map(fill_key).collect();
-    if !table.contains_key("command") && !table.contains_key("url") {
-        let own = settings
-            .iter()
-            .filter(|(key, _)| BUNDLED_KEYS.contains(&key.as_str()) && !table.contains_key(*key));
-        filled.extend(own.map(|(key, value)| (key.clone(), value.clone())));
+    let is_bundled = !table.contains_key("command") && !table.contains_key("url");
+    for (key, value) in settings {
+        if is_bundled && BUNDLED_KEYS.contains(&key.as_str()) {
+            filled.entry(key).or_insert_with(|| value.clone());
+        }
     }
     filled
+}
+
+fn fill_words(words: &[Value], settings: &Settings) -> Value {
+    let fill_word = |word: &Value| match word {
+        Value::String(word) => fill_text(word, settings, false).into(),
+        other => other.clone(),
+    };
+    Value::Array(words.iter().map(fill_word).collect())
+}
+
+/// Text that is one `{name}` and no more gets the value as it is, since its key may take a number.
+fn fill_value(text: &str, settings: &Settings) -> Value {
+    let name = text
+        .strip_prefix('{')
+        .and_then(|rest| rest.strip_suffix('}'));
+    match name.and_then(|name| settings.get(name)) {
+        Some(value) => value.clone(),
+        None => fill_text(text, settings, false).into(),
+    }
 }
 
 /// In a line for the shell, a value is quoted to suit whatever quotes stand around it.
@@ -167,21 +172,17 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
     let mut is_escaped = false;
     while let Some(character) = rest.chars().next() {
         rest = &rest[character.len_utf8()..];
-        let name = rest
-            .split_once('}')
-            .filter(|_| character == '{' && !filled.ends_with('$'));
-        if let Some((value, after)) =
-            name.and_then(|(name, after)| Some((text(settings.get(name)?), after)))
+
+        // `${name}` is the shell's own.
+        if character == '{'
+            && !filled.ends_with('$')
+            && let Some((name, after)) = rest.split_once('}')
+            && let Some(value) = settings.get(name).map(text)
         {
-            let is_plain = !value.is_empty()
-                && value
-                    .chars()
-                    .all(|character| character.is_alphanumeric() || "-_./:,+".contains(character));
-            let quoted = format!("'{}'", value.replace('\'', r"'\''"));
-            filled += &match quote {
-                _ if is_plain || !is_shell => value,
-                Some(quote) => format!("{quote}{quoted}{quote}"),
-                None => quoted,
+            filled += &if is_shell {
+                as_one_word(value, quote)
+            } else {
+                value
             };
             rest = after;
             continue;
@@ -197,6 +198,20 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
         }
     }
     filled
+}
+
+/// Quotes a value for the shell, at a place where `open_quote` has been opened and not yet closed.
+fn as_one_word(value: String, open_quote: Option<char>) -> String {
+    let is_plain = |character: char| character.is_alphanumeric() || "-_./:,+".contains(character);
+    if !value.is_empty() && value.chars().all(is_plain) {
+        return value;
+    }
+
+    let quoted = format!("'{}'", value.replace('\'', r"'\''"));
+    match open_quote {
+        Some(quote) => format!("{quote}{quoted}{quote}"),
+        None => quoted,
+    }
 }
 
 fn text(value: &Value) -> String {

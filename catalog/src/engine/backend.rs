@@ -84,43 +84,42 @@ impl Backend {
 
     /// Takes over what was learned under an earlier config, if this backend's part is unchanged.
     pub fn inherit(&self, earlier: &Self) {
-        if let Some(old) = earlier.known().filter(|_| self.config == earlier.config) {
-            let again =
-                |served: &Arc<Served>| {
-                    let new = self.serve(
-                        old.dialect,
-                        served.name.clone(),
-                        served.upstream.clone(),
-                        served.listed.clone(),
-                    );
-
-                    // A tokenizer from the config may have changed, and the vocabulary with it.
-                    if let Some(learned) = served.details.get().filter(|_| {
-                        served.model.tokenizer.is_some() == new.model.tokenizer.is_some()
-                    }) {
-                        let local = new.model.tokenizer.clone();
-                        let vocabulary = local.as_ref().map(|local| {
-                            local
-                                .vocabulary()
-                                .min(served.listed.vocabulary.unwrap_or(u32::MAX))
-                        });
-                        let tokenizer = local.map(Tokenizer::Local).or(learned.tokenizer.clone());
-                        let _ = new.details.set(Details {
-                            tokenizer,
-                            vocabulary: vocabulary.or(learned.vocabulary),
-                            ..learned.clone()
-                        });
-                    }
-                    new
-                };
-
-            let served = old.served.iter().map(again).collect();
+        if self.config == earlier.config
+            && let Some(old) = earlier.known()
+        {
+            let served = old
+                .served
+                .iter()
+                .map(|served| self.serve_again(served, old.dialect));
             self.identity.store(Some(Arc::new(Identity {
                 dialect: old.dialect,
                 version: old.version.clone(),
-                served,
+                served: served.collect(),
             })));
         }
+    }
+
+    /// The same model under today's config, with the details that still hold.
+    fn serve_again(&self, old: &Served, dialect: Dialect) -> Arc<Served> {
+        let new = self.serve(
+            dialect,
+            old.name.clone(),
+            old.upstream.clone(),
+            old.listed.clone(),
+        );
+        let gains_or_loses_a_tokenizer =
+            old.model.tokenizer.is_some() != new.model.tokenizer.is_some();
+        if !gains_or_loses_a_tokenizer && let Some(mut details) = old.details.get().cloned() {
+            // A tokenizer from the config may have changed, and the vocabulary with it.
+            if let Some(local) = &new.model.tokenizer {
+                let listed = old.listed.vocabulary.unwrap_or(u32::MAX);
+                details.vocabulary = Some(local.vocabulary().min(listed));
+                details.tokenizer = Some(Tokenizer::Local(local.clone()));
+            }
+            // It is new, so nothing has set them yet.
+            let _ = new.details.set(details);
+        }
+        new
     }
 
     pub(crate) fn serve(

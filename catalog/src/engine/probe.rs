@@ -62,20 +62,16 @@ impl Backend {
             return;
         };
 
-        let keep_or_add = |(name, upstream): (String, String)| match known
-            .served
-            .iter()
-            .find(|served| served.upstream == upstream)
-        {
-            Some(served) => served.clone(),
-            None => self.serve(
-                known.dialect,
-                name,
-                upstream.clone(),
-                as_listed(&self.config, listed, &upstream),
-            ),
+        let keep_or_add = |(name, upstream): (String, String)| {
+            let earlier = known
+                .served
+                .iter()
+                .find(|served| served.upstream == upstream);
+            earlier.cloned().unwrap_or_else(|| {
+                let details = as_listed(&self.config, listed, &upstream);
+                self.serve(known.dialect, name, upstream, details)
+            })
         };
-
         let served = names.into_iter().map(keep_or_add).collect();
         let version = known.version.clone();
         self.identity.compare_and_swap(
@@ -93,13 +89,8 @@ impl Backend {
         let path = self
             .known()
             .map_or("/v1/models", |identity| identity.dialect.quirks.health_path);
-        let error = match self
-            .link
-            .request(Method::GET, path)
-            .timeout(QUICK)
-            .send()
-            .await
-        {
+        let request = self.link.request(Method::GET, path).timeout(QUICK);
+        let error = match request.send().await {
             Ok(response) if matches!(response.status().as_u16(), 500 | 502..) => {
                 ApiError::unreachable(format!("{path} answers {}", response.status()))
             }

@@ -298,10 +298,11 @@ impl Exchange<'_> {
             .filter(|(name, _)| may_pass(name))
             .map(|(name, value)| (*name, value));
         let own = own.iter().map(|(name, value)| (name.as_str(), value));
-        for (name, value) in carried
-            .clone()
-            .chain(own.filter(|(name, _)| carried.clone().all(|(theirs, _)| theirs != *name)))
-        {
+
+        // A key that the client sends, where it may, stands in place of ours.
+        let is_carried = |name: &str| carried.clone().any(|(theirs, _)| theirs == name);
+        let own = own.filter(|(name, _)| !is_carried(name));
+        for (name, value) in carried.clone().chain(own) {
             head.extend([name.as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         head.extend(b"\r\n");

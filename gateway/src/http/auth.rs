@@ -26,20 +26,17 @@ struct Key {
 impl Keys {
     /// A key that `old` has too keeps its place in its rate limit.
     pub(crate) fn new(keys: &[ApiKey], old: Option<&Self>) -> Self {
+        let old_keys = old.map_or(&[][..], |Self(keys)| keys);
         let key = |(position, key): (usize, &ApiKey)| {
             let secret = key.secret();
-            let earlier = old.and_then(|old| old.0.iter().find(|old| old.secret == secret));
-            let replenished = earlier.map_or_else(
-                || Arc::new(Mutex::new(Instant::now())),
-                |old| old.replenished.clone(),
-            );
-            let name = key
-                .name
-                .clone()
-                .unwrap_or_else(|| format!("key-{}", position + 1));
+            let replenished = match old_keys.iter().find(|old| old.secret == secret) {
+                Some(old) => old.replenished.clone(),
+                None => Arc::new(Mutex::new(Instant::now())),
+            };
+            let by_position = || format!("key-{}", position + 1);
             Key {
                 secret,
-                name,
+                name: key.name.clone().unwrap_or_else(by_position),
                 per_minute: key.requests_per_minute,
                 replenished,
             }
@@ -47,8 +44,12 @@ impl Keys {
         Self(keys.iter().enumerate().map(key).collect())
     }
 
-    /// Only requests that reach an engine count against the rate.
-    pub(crate) fn admit(&self, client: &mut Client, counts: bool) -> Result<(), ApiError> {
+    /// Checks the client's key. A request that reaches an engine also counts against the key's rate.
+    pub(crate) fn admit(
+        &self,
+        client: &mut Client,
+        reaches_an_engine: bool,
+    ) -> Result<(), ApiError> {
         if self.0.is_empty() {
             return Ok(());
         }
@@ -78,7 +79,7 @@ impl Keys {
             ));
         };
         client.key = Some(key.name.clone());
-        let Some(per_minute) = key.per_minute.filter(|_| counts) else {
+        let Some(per_minute) = key.per_minute.filter(|_| reaches_an_engine) else {
             return Ok(());
         };
 

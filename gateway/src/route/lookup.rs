@@ -1,5 +1,6 @@
 //! Which model a request means, and which backends serve it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -100,6 +101,15 @@ impl Fleet {
         );
     }
 
+    /// For a request that names none: the only model that `nodes` serve, or else the config's default.
+    fn model_by_default(&self, nodes: &[Arc<Node>]) -> Option<String> {
+        match &model_names(nodes)[..] {
+            [only] => Some(only.clone()),
+            _ => self.catalog.config.default_model.clone(),
+        }
+    }
+
+    /// Those of `nodes` that may serve the model. A request that is pinned to a backend may reach a mirror.
     fn route_among(
         &self,
         nodes: &[Arc<Node>],
@@ -117,22 +127,17 @@ impl Fleet {
                 .join(", ")
         };
 
-        let only = asked
-            .is_none()
-            .then(|| <[String; 1]>::try_from(model_names(nodes)).ok())
-            .flatten();
-        let Some(name) = asked
-            .or(only.as_ref().map(|[name]| name.as_str()))
-            .or(config.default_model.as_deref())
-        else {
-            return Err(ApiError::invalid(
-                "model",
-                format!(
-                    "the request names no model, and there is no `default_model`; the models are: {}",
-                    known()
-                ),
-            ));
-        };
+        let name = match asked {
+    Some(name) => Cow::Borrowed(name),
+    None => self.model_by_default(nodes).map(Cow::Owned).ok_or_else(|| {
+        let message = format!(
+            "the request names no model, and there is no `default_model`; the models are: {}",
+            known()
+        );
+        ApiError::invalid("model", message)
+    })?,
+};
+        let name = &*name;
 
         let aliased = config
             .models

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_catalog::Policy;
+use paceline_catalog::Served;
 use paceline_protocol::{ApiError, Object, Prompt, Request};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -22,77 +23,30 @@ const IMAGE_PARTS: [&str; 3] = ["\"image_url\"", "\"input_image\"", "\"image\""]
 impl Fleet {
     /// Takes the best of the route's remaining backends out of it.
     pub(crate) fn pick(&self, route: &mut Route, request: &Request) -> Result<Arc<Node>, ApiError> {
-        let mut refusal = None;
-        route.nodes.retain(|node| {
-            match node
-                .served(&route.model)
-                .map(|served| served.supports(request))
-            {
-                Some(Err(error)) => {
-                    refusal.get_or_insert(error);
-                    false
-                }
-                _ => true,
-            }
-        });
-
+        let refusal = drop_the_unable(route, request);
         if route.nodes.len() == 1 {
             return Ok(route.nodes.remove(0));
         }
-        let has_images = request
-            .fields
-            .raw(request.endpoint.input_key())
-            .is_some_and(|input| IMAGE_PARTS.iter().any(|part| input.contains(part)));
-        let has_tools = request.fields.is_set("tools");
-        let latest = latest_answer(&route.nodes);
 
-        // Ejected backends are the last resort: a try costs little, and one may be back.
-        let rank = |node: &Node| {
-            let lacks = (has_images || has_tools)
-                .then(|| node.served(&route.model))
-                .flatten()
-                .is_some_and(|served| {
-                    let details = served.known_details();
-                    (has_images && details.takes_images == Some(false))
-                        || (has_tools && details.takes_tools == Some(false))
-                });
-            let is_doubtful = node.assigned.used() > 0
-                && (node.health.is_on_trial() || node.health.is_silent(latest));
-            let is_elsewhere = route
-                .holder
-                .as_deref()
-                .is_some_and(|holder| holder != node.lasting_name());
-            (
-                is_elsewhere,
-                node.health.status() == Status::Down,
-                lacks,
-                is_doubtful,
-                node.is_full(),
-            )
-        };
-
-        let ranks: Vec<_> = route.nodes.iter().map(|node| rank(node)).collect();
-        let Some(best) = ranks.iter().min() else {
+        let drawbacks = Drawbacks::of_each(route, request);
+        let Some(least) = drawbacks.iter().min() else {
             return Err(
                 refusal.unwrap_or_else(|| ApiError::unreachable("no backend is left to try"))
             );
         };
-
-        let eligible: Vec<usize> = (0..ranks.len())
-            .filter(|&position| ranks[position] == *best)
+        let best: Vec<usize> = (0..drawbacks.len())
+            .filter(|&position| drawbacks[position] == *least)
             .collect();
-        let chosen = match eligible.len() {
-            1 => 0,
-            _ => self.apply_policy(
-                &route.model,
-                &eligible
-                    .iter()
-                    .map(|&position| &*route.nodes[position])
-                    .collect::<Vec<_>>(),
-                request,
-            ),
-        };
-        Ok(route.nodes.remove(eligible[chosen]))
+        if let [only] = best[..] {
+            return Ok(route.nodes.remove(only));
+        }
+
+        let nodes: Vec<&Node> = best
+            .iter()
+            .map(|&position| &*route.nodes[position])
+            .collect();
+        let chosen = self.apply_policy(&route.model, &nodes, request);
+        Ok(route.nodes.remove(best[chosen]))
     }
 
     /// Whether it has said nothing of late, while another backend has.
@@ -191,5 +145,61 @@ fn prefix_key(request: &Request, tokens: usize) -> u64 {
                     .flat_map(str::bytes),
             )
         }
+    }
+}
+
+/// Takes the backends that would refuse the request out of the route, and returns the first refusal.
+fn drop_the_unable(route: &mut Route, request: &Request) -> Option<ApiError> {
+    let mut first_refusal = None;
+    route.nodes.retain(|node| {
+        if let Some(served) = node.served(&route.model)
+            && let Err(refusal) = served.supports(request)
+        {
+            first_refusal.get_or_insert(refusal);
+            return false;
+        }
+        true
+    });
+    first_refusal
+}
+
+/// What speaks against sending a request to a backend, the gravest first. None rules it out: a try
+/// costs little, and an ejected backend may be back.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Drawbacks {
+    /// Another backend holds the stored response that the request is about.
+    is_not_the_holder: bool,
+    is_ejected: bool,
+    /// It has said that it takes no images or no tools, and the request has them.
+    lacks_a_feature: bool,
+    /// It has requests already, and has yet to show that it answers them.
+    is_doubtful: bool,
+    is_full: bool,
+}
+
+impl Drawbacks {
+    fn of_each(route: &Route, request: &Request) -> Vec<Self> {
+        let input = request.fields.raw(request.endpoint.input_key());
+        let has_images =
+            input.is_some_and(|input| IMAGE_PARTS.iter().any(|part| input.contains(part)));
+        let has_tools = request.fields.is_set("tools");
+        let lacks_a_feature = |served: Arc<Served>| {
+            let details = served.known_details();
+            (has_images && details.takes_images == Some(false))
+                || (has_tools && details.takes_tools == Some(false))
+        };
+
+        let holder = route.holder.as_deref();
+        let latest = latest_answer(&route.nodes);
+        let of = |node: &Arc<Node>| Self {
+            is_not_the_holder: holder.is_some_and(|holder| holder != node.lasting_name()),
+            is_ejected: node.health.status() == Status::Down,
+            lacks_a_feature: (has_images || has_tools)
+                && node.served(&route.model).is_some_and(lacks_a_feature),
+            is_doubtful: node.assigned.used() > 0
+                && (node.health.is_on_trial() || node.health.is_silent(latest)),
+            is_full: node.is_full(),
+        };
+        route.nodes.iter().map(of).collect()
     }
 }

@@ -58,7 +58,7 @@ impl ConversationSender {
         self.measurement.stop.cancel();
     }
 
-    /// `due` is when its first turn should have been sent, under a schedule.
+    /// Sends each turn once the one before it has ended. `due` is when the first turn should have been sent, under a schedule.
     pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
         let measurement = &self.measurement;
         let is_counted = matches!(ready.place, Place::Counted(_));
@@ -68,17 +68,12 @@ impl ConversationSender {
             &self.is_draining
         };
         for (position, prepared) in ready.turns.iter().enumerate() {
-            if position > 0
-                && leaves
-                    .run_until_cancelled(tokio::time::sleep(
-                        prepared
-                            .pause
-                            .unwrap_or(measurement.workload.spec.think_time),
-                    ))
-                    .await
-                    .is_none()
-            {
-                return;
+            if position > 0 {
+                let think_time = measurement.workload.spec.think_time;
+                let pause = tokio::time::sleep(prepared.pause.unwrap_or(think_time));
+                if leaves.run_until_cancelled(pause).await.is_none() {
+                    return;
+                }
             }
 
             let sent = self.origin.elapsed();
@@ -92,11 +87,10 @@ impl ConversationSender {
                 .unwrap_or(&records[0]);
             self.judge(ticket, worst, is_counted);
             let window = *self.window.lock();
-            if let Err(error) = records
-                .iter()
-                .try_for_each(|record| (measurement.sink)(record, is_counted, window))
-            {
-                self.stop(error);
+            for record in &records {
+                if let Err(error) = (measurement.sink)(record, is_counted, window) {
+                    self.stop(error);
+                }
             }
 
             let is_endless = measurement.conversations.is_none() || !is_counted;

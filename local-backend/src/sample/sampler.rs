@@ -170,13 +170,8 @@ impl SamplingParams {
 pub(crate) fn land(weights: &[f32], chance: f64) -> (usize, f64) {
     let mut left = chance * weights.iter().copied().map(f64::from).sum::<f64>();
     let mut landing = (0, 0.0);
-    for (index, weight) in weights
-        .iter()
-        .copied()
-        .map(f64::from)
-        .enumerate()
-        .filter(|(_, weight)| *weight > 0.0)
-    {
+    let weights = weights.iter().copied().map(f64::from).enumerate();
+    for (index, weight) in weights.filter(|&(_, weight)| weight > 0.0) {
         landing = (index, left / weight);
         left -= weight;
         if left < 0.0 {

@@ -14,7 +14,7 @@ use candle_core::quantized::GgmlDType;
 use paceline_catalog::SetupError;
 
 use crate::Result;
-use crate::shape::{LayerShape, Shape};
+use crate::shape::Shape;
 pub(crate) use matrix::{Weights, byte_count};
 pub(crate) use name::{Name, Role};
 
@@ -90,34 +90,30 @@ impl Checkpoint {
 
     /// The kind of each matrix, and how many numbers it has. It also shows early whether one is missing.
     pub(crate) fn matrices(&self) -> Result<Vec<(GgmlDType, usize)>> {
-        let of_layer = |(layer, shape): (usize, &LayerShape)| {
-            let attention = [Role::Query, Role::Key, Role::Value, Role::AttentionOut]
-                .into_iter()
-                .chain(shape.experts.map(|_| Role::Router));
-            let experts = shape
-                .experts
-                .into_iter()
-                .flat_map(|experts| 0..experts.count)
-                .map(Some)
-                .chain(shape.experts.is_none().then_some(None));
-            let mlps = experts.flat_map(move |expert| {
-                [Role::Gate, Role::Up, Role::Down].map(|role| role.of(layer).of_expert(expert))
-            });
-            attention.map(move |role| role.of(layer)).chain(mlps)
-        };
+        let mut names = vec![Role::Embedding.of(0)];
+        if self.has_own_head {
+            names.push(Role::Head.of(0));
+        }
+        for (layer, shape) in self.shape.layers.iter().enumerate() {
+            let attention = [Role::Query, Role::Key, Role::Value, Role::AttentionOut];
+            names.extend(attention.map(|role| role.of(layer)));
 
-        let outer = [Role::Embedding.of(0)]
-            .into_iter()
-            .chain(self.has_own_head.then_some(Role::Head.of(0)));
-        let names = outer.chain(self.shape.layers.iter().enumerate().flat_map(of_layer));
-        names
-            .map(|name| {
-                Ok((
-                    self.kind_of(name)?,
-                    name.dimensions(&self.shape).iter().product(),
-                ))
-            })
-            .collect()
+            let mlp = |expert| {
+                [Role::Gate, Role::Up, Role::Down].map(|role| role.of(layer).of_expert(expert))
+            };
+            if let Some(experts) = shape.experts {
+                names.push(Role::Router.of(layer));
+                names.extend((0..experts.count).map(Some).flat_map(mlp));
+            } else {
+                names.extend(mlp(None));
+            }
+        }
+
+        let describe = |name: Name| {
+            let numbers = name.dimensions(&self.shape).iter().product();
+            Ok((self.kind_of(name)?, numbers))
+        };
+        names.into_iter().map(describe).collect()
     }
 
     fn kind_of(&self, name: Name) -> Result<GgmlDType> {

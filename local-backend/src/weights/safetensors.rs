@@ -84,14 +84,10 @@ async fn shards(files: &ModelFiles) -> Result<Vec<PathBuf>, SetupError> {
         Ok(path) => return Ok(vec![path]),
         Err(no_single_file) => files.get(INDEX).await.map_err(|_| no_single_file)?,
     };
+    let index: Index = files.json(INDEX).await?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     let mut paths = Vec::new();
-    for shard in files
-        .json::<Index>(INDEX)
-        .await?
-        .weight_map
-        .into_values()
-        .collect::<BTreeSet<_>>()
-    {
+    for shard in shards {
         paths.push(files.get(&shard).await?);
     }
     Ok(paths)

@@ -39,19 +39,22 @@ impl Members {
         }
     }
 
+    /// A member that is not there yet begins as null.
+    fn member(&mut self, key: &str) -> &mut Merged {
+        let Self(members) = self;
+        let known = members.iter().position(|(name, _)| name == key);
+        let position = known.unwrap_or(members.len());
+        if known.is_none() {
+            members.push((key.to_owned(), Merged::Raw("null".to_owned())));
+        }
+        let (_, value) = &mut members[position];
+        value
+    }
+
+    /// Adds one event's piece of a message. Labels such as `role` are kept once, and other values joined.
     fn merge(&mut self, piece: &Object, strings: Strings, depth: usize) {
         for (key, new) in piece.members() {
-            let position = self
-                .0
-                .iter()
-                .position(|(name, _)| name == key)
-                .unwrap_or_else(|| {
-                    self.0
-                        .push((key.to_owned(), Merged::Raw("null".to_owned())));
-                    self.0.len() - 1
-                });
-
-            let old = &mut self.0[position].1;
+            let old = self.member(key);
             if depth < MAX_MERGE_DEPTH
                 && new.starts_with('{')
                 && let Ok(inner) = Object::parse(new)

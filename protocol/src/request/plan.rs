@@ -89,14 +89,12 @@ impl Plan {
             if max_tokens.is_some() || !wire.is_chat() {
                 // Every known engine takes the older name, and some hosted models only the newer.
                 let keeps_name = wire.is_chat() && target.dialect.engine == Engine::Openai;
-                shared.set(
-                    if keeps_name {
-                        request.length_key
-                    } else {
-                        "max_tokens"
-                    },
-                    max_tokens,
-                );
+                let key = if keeps_name {
+                    request.length_key
+                } else {
+                    "max_tokens"
+                };
+                shared.set(key, max_tokens);
             }
         } else if request.stream {
             shared.set("stream", true);
@@ -133,42 +131,40 @@ impl Plan {
         }
     }
 
+    /// Returns the prompt's length, where that is known.
+    fn put_prompt<'a>(&'a self, input: &Input, body: &mut Object<'a>) -> Option<u32> {
+        // An embedding batch is one forward pass upstream; splitting it would only slow it.
+        if self.keeps_batch_whole() && self.inputs.len() > 1 {
+            let prompts: Vec<_> = self.inputs.iter().map(|input| &input.prompt).collect();
+            body.set("input", prompts);
+            return self.inputs.iter().map(|input| input.tokens).sum();
+        }
+
+        let key = if self.keeps_batch_whole() {
+            "input"
+        } else {
+            "prompt"
+        };
+        match (&input.prompt, &self.ids_json) {
+            (Some(prompt), _) if self.keeps_batch_whole() => body.set(key, prompt),
+            (Some(prompt), _) if self.wire.is_chat() => {
+                body.set("messages", [json!({"role": "user", "content": prompt})]);
+            }
+            // The client's own text of its ids is quicker to copy than to write again.
+            (_, Some(ids)) => body.set_raw(key, &**ids),
+            (Some(prompt), None) => body.set(key, prompt),
+            (None, None) => {}
+        }
+        input.tokens
+    }
+
     pub fn call(&self, number: usize) -> Call {
         let position = number / self.calls_per_input;
         let sample = number % self.calls_per_input;
         let input = &self.inputs[position];
         let mut body = Object::default();
         body.extend_from(&self.shared);
-        let mut prompt_tokens_sent = input.tokens;
-        match &input.prompt {
-            // An embedding batch is one forward pass upstream; splitting it would only slow it.
-            _ if self.keeps_batch_whole() && self.inputs.len() > 1 => {
-                body.set(
-                    "input",
-                    self.inputs
-                        .iter()
-                        .map(|input| &input.prompt)
-                        .collect::<Vec<_>>(),
-                );
-                prompt_tokens_sent = self.inputs.iter().map(|input| input.tokens).sum();
-            }
-            Some(prompt) if self.keeps_batch_whole() => body.set("input", prompt),
-            Some(prompt) if self.wire.is_chat() => {
-                body.set("messages", [json!({"role": "user", "content": prompt})]);
-            }
-            Some(_) if let Some(ids) = &self.ids_json => body.set_raw("prompt", &**ids),
-            Some(prompt) => body.set("prompt", prompt),
-            None if let Some(ids) = &self.ids_json => body.set_raw(
-                if self.keeps_batch_whole() {
-                    "input"
-                } else {
-                    "prompt"
-                },
-                &**ids,
-            ),
-            None => {}
-        }
-
+        let prompt_tokens_sent = self.put_prompt(input, &mut body);
         if self.calls_per_input > 1 {
             // Negative and huge seeds count down, to stay clear of -1 and inside 64 bits.
             let step = if self.first_seed < 0 || self.first_seed > i64::MAX as i128 / 2 {

@@ -42,11 +42,10 @@ impl Usage {
     pub(super) fn parse(raw: &str) -> Option<Self> {
         let mut usage = Self(serde_json::from_str(raw).ok()?);
         // A reranker may give only a total.
-        if let (None, None, Some(total)) = (
-            usage.prompt(),
-            usage.output(),
-            usage.0.get("total_tokens").cloned(),
-        ) {
+        if usage.prompt().is_none()
+            && usage.output().is_none()
+            && let Some(total) = usage.0.get("total_tokens").cloned()
+        {
             usage.0.insert("prompt_tokens".into(), total);
         }
         (usage.prompt() > Some(0) || usage.output() > Some(0)).then_some(usage)

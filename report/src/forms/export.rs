@@ -6,7 +6,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
-use paceline_analysis::{Entry, Sample, Summary};
+use paceline_analysis::{Cell, Entry, Sample, Summary};
 use paceline_run::metric::{Latency, Metric};
 
 /// A row per backend, load and metric.
@@ -92,42 +92,43 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
         .add_comment("Values are in microseconds")
         .with_max_value_divisor(1e3)
         .begin_log_with(&mut log, &mut serializer)?;
-    for (cell, round) in entries.iter().flat_map(|entry| {
-        entry
-            .cell
-            .rounds
-            .values()
-            .map(move |round| (entry.cell, round))
-    }) {
-        for latency in Latency::ALL
-            .into_iter()
-            .filter(|&latency| round.sample(latency).count() > 0)
-        {
-            let mut histogram = Histogram::<u64>::new(3)?;
-            match round.sample(latency) {
-                Sample::Sorted(times) => times.iter().try_for_each(|&millis| {
-                    histogram.record((f64::from(millis) * 1e3).round() as u64)
-                })?,
-                Sample::Micros(gaps) => histogram.add(gaps)?,
-            }
-
-            let tag = format!(
-                "{}/{}/{}",
-                cell.backend,
-                cell.load.to_string().replace('/', " per "),
-                latency.name()
-            )
-            .replace(
-                |character: char| character == ',' || character.is_whitespace(),
-                "_",
-            );
-
+    for Entry { cell, .. } in entries {
+        for round in cell.rounds.values() {
             let start = Duration::from_micros(round.flow.started_micros().max(0) as u64);
             let length = Duration::from_secs_f64(round.flow.seconds());
-            writer
-                .write_histogram(&histogram, start, length, Tag::new(&tag))
-                .map_err(|error| error.to_string())?;
+            for latency in Latency::ALL {
+                let histogram = in_microseconds(round.sample(latency))?;
+                if histogram.is_empty() {
+                    continue;
+                }
+                let tag = tag_of(cell, latency);
+                let written = writer.write_histogram(&histogram, start, length, Tag::new(&tag));
+                written.map_err(|error| error.to_string())?;
+            }
         }
     }
     Ok(log)
+}
+
+fn in_microseconds(sample: Sample) -> Result<Histogram<u64>, Box<dyn Error>> {
+    let mut histogram = Histogram::new(3)?;
+    match sample {
+        Sample::Sorted(times) => {
+            for &millis in times {
+                histogram.record((f64::from(millis) * 1e3).round() as u64)?;
+            }
+        }
+        Sample::Micros(gaps) => histogram.add(gaps)?,
+    }
+    Ok(histogram)
+}
+
+/// The format allows neither commas nor white space in a tag.
+fn tag_of(cell: &Cell, latency: Latency) -> String {
+    let load = cell.load.to_string().replace('/', " per ");
+    let tag = format!("{}/{load}/{}", cell.backend, latency.name());
+    tag.replace(
+        |character: char| character == ',' || character.is_whitespace(),
+        "_",
+    )
 }

@@ -88,13 +88,12 @@ async fn step(
     slot: &mut Slot,
     position: usize,
 ) -> (io::Result<String>, Option<usize>) {
-    let end = (position
-        + if position == 0 {
-            1
-        } else {
-            generation.tokens_per_event
-        })
-    .min(generation.length);
+    let tokens = if position == 0 {
+        1
+    } else {
+        generation.tokens_per_event
+    };
+    let end = (position + tokens).min(generation.length);
     slot.wait_for_token(end.saturating_sub(1)).await;
     slot.count_generated((end - position) * generation.seeds.len());
     match generation.fault {
@@ -295,6 +294,7 @@ impl Generation {
         choice
     }
 
+    /// The `logprobs` of a piece of text, in the shape that the API and the dialect have.
     fn scores(&self, text: &str, from_prompt: bool) -> Value {
         if !self.logprobs || text.is_empty() {
             return Value::Null;
@@ -304,28 +304,48 @@ impl Generation {
             .split_whitespace()
             .map(|word| format!(" {word}"))
             .collect();
-        let alternatives = |token: &String| self.alternatives(token);
         if self.api != Api::Completions || self.dialect.is_llama() {
-            let entry = |(token, logprob): &(String, f64)| json!({"token": token, "logprob": logprob, "bytes": token.as_bytes()});
-            let with_top = |token| {
-                let mut outer = entry(&alternatives(token)[0]);
-                outer["top_logprobs"] = alternatives(token).iter().map(entry).collect();
-                outer
-            };
-            return json!({"content": tokens.iter().map(with_top).collect::<Vec<_>>()});
+            self.chat_scores(&tokens)
+        } else {
+            self.legacy_scores(&tokens, from_prompt)
+        }
+    }
+
+    fn chat_scores(&self, tokens: &[String]) -> Value {
+        let entry = |(token, logprob): &(String, f64)| json!({"token": token, "logprob": logprob, "bytes": token.as_bytes()});
+        let mut content = Vec::new();
+        for token in tokens {
+            let alternatives = self.alternatives(token);
+            let mut chosen = entry(&alternatives[0]);
+            chosen["top_logprobs"] = alternatives.iter().map(entry).collect();
+            content.push(chosen);
+        }
+        json!({"content": content})
+    }
+
+    fn legacy_scores(&self, tokens: &[String], from_prompt: bool) -> Value {
+        let mut logprobs = Vec::new();
+        let mut top_logprobs = Vec::new();
+        let mut offsets = Vec::new();
+        let mut offset = 0;
+        for (position, token) in tokens.iter().enumerate() {
+            // Nothing comes before a prompt's first token to predict it.
+            let is_scored = position > 0 || !from_prompt;
+            let alternatives = self.alternatives(token);
+            let (_, logprob) = alternatives[0];
+            logprobs.push(is_scored.then_some(logprob));
+            top_logprobs.push(is_scored.then(|| alternatives.into_iter().collect::<Value>()));
+
+            offsets.push(if self.dialect == Dialect::Sglang {
+                -1
+            } else {
+                offset
+            });
+            offset += token.len() as i64;
         }
 
-        let scored =
-            || (0..tokens.len()).map(|at| Some(&tokens[at]).filter(|_| at > 0 || !from_prompt));
-        let offsets = tokens.iter().scan(0, |offset, token| {
-            Some(std::mem::replace(offset, *offset + token.len() as i64))
-        });
-        json!({
-            "tokens": tokens.iter().map(|token| self.as_listed(token)).collect::<Vec<_>>(),
-            "token_logprobs": scored().map(|token| token.map(|token| alternatives(token)[0].1)).collect::<Vec<_>>(),
-            "top_logprobs": scored().map(|token| token.map(|token| Value::from_iter(alternatives(token)))).collect::<Vec<_>>(),
-            "text_offset": offsets.map(|offset| if self.dialect == Dialect::Sglang { -1 } else { offset }).collect::<Vec<_>>(),
-        })
+        let listed: Vec<_> = tokens.iter().map(|token| self.as_listed(token)).collect();
+        json!({"tokens": listed, "token_logprobs": logprobs, "top_logprobs": top_logprobs, "text_offset": offsets})
     }
 
     /// The token itself comes first. A word tells its position, since no two of a reply are likely to be alike.

@@ -50,17 +50,7 @@ async fn handle(
             return String::from_utf8_lossy(&bytes).into_owned().into_response();
         }
         ("/completion" | "/infill", Dialect::Llama) => {
-            let last = json!({"content": "", "stop": true, "model": engine.options.model, "tokens_evaluated": 3, "tokens_predicted": 1});
-            let events = format!(
-                "data: {}\n\ndata: {last}\n\n",
-                json!({"content": " a", "stop": false})
-            );
-            return if body["stream"] == true {
-                events
-            } else {
-                last.to_string()
-            }
-            .into_response();
+            return native_completion(&engine, &body).into_response();
         }
         ("/metrics", _) => return metrics(&engine).into_response(),
         (path, _) => return dialect.answer(answer_at_once(&engine, path, &body).map(Json)),
@@ -73,6 +63,23 @@ async fn handle(
     match Generation::read(&engine, api, &body) {
         Ok(generation) => reply::respond(engine, generation, arrived).await,
         Err(refusal) => dialect.answer(Err::<(), _>(refusal)),
+    }
+}
+
+/// One token, in llama.cpp's own API.
+fn native_completion(engine: &Engine, body: &Value) -> String {
+    let first = json!({"content": " a", "stop": false});
+    let last = json!({
+        "content": "",
+        "stop": true,
+        "model": engine.options.model,
+        "tokens_evaluated": 3,
+        "tokens_predicted": 1,
+    });
+    if body["stream"] == true {
+        format!("data: {first}\n\ndata: {last}\n\n")
+    } else {
+        last.to_string()
     }
 }
 

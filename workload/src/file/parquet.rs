@@ -17,33 +17,15 @@ const MAX_PACKING: i64 = 1000;
 pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64), Fault> {
     let broken = |error| format!("cannot be read as Parquet: {error}");
     let table = SerializedFileReader::new(file).map_err(|error| (1, broken(error)))?;
-    for chunk in table
-        .metadata()
-        .row_groups()
-        .iter()
-        .flat_map(|group| group.columns())
-    {
-        let size = chunk.uncompressed_size();
-        if size > MAX_UNPACKED_BYTES as i64 && size / MAX_PACKING > chunk.compressed_size() {
-            return Err((
-                1,
-                format!(
-                    "column {} unpacks to more than the limit of 512 MiB",
-                    chunk.column_path()
-                ),
-            ));
-        }
-    }
+    check_unpacked_size(&table).map_err(|problem| (1, problem))?;
 
     let all = table.metadata().file_metadata().num_rows() as u64;
     let mut bytes = 0;
     let mut digest = Xxh3::new();
-    for (number, row) in (1..).zip(
-        table
-            .get_row_iter(None)
-            .map_err(|error| (1, broken(error)))?
-            .with_batch_size(64),
-    ) {
+    let records = table
+        .get_row_iter(None)
+        .map_err(|error| (1, broken(error)))?;
+    for (number, row) in (1..).zip(records.with_batch_size(64)) {
         let holds_text = rows
             .rows
             .last()
@@ -67,4 +49,18 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
         }
     }
     Ok((0, digest.digest()))
+}
+
+fn check_unpacked_size(table: &SerializedFileReader<File>) -> Result<(), String> {
+    let groups = table.metadata().row_groups();
+    for chunk in groups.iter().flat_map(|group| group.columns()) {
+        let size = chunk.uncompressed_size();
+        if size > MAX_UNPACKED_BYTES as i64 && size / MAX_PACKING > chunk.compressed_size() {
+            let column = chunk.column_path();
+            return Err(format!(
+                "column {column} unpacks to more than the limit of 512 MiB"
+            ));
+        }
+    }
+    Ok(())
 }

@@ -21,20 +21,19 @@ impl Pictures {
         let mut urls = Vec::new();
         for cell in row.all(Role::Images) {
             let value: Value = cell.parse("JSON")?;
-            for image in value
+            let images = value
                 .as_array()
-                .map_or(std::slice::from_ref(&value), Vec::as_slice)
-            {
+                .map_or(std::slice::from_ref(&value), Vec::as_slice);
+            for image in images {
                 // The hub keeps an image as its bytes or its path.
-                let named = [image, &image["bytes"], &image["url"], &image["path"]]
-                    .into_iter()
-                    .find_map(Value::as_str);
-                match named
-                    .ok_or_else(|| {
-                        format!("`{}` must be a path or a URL, or a list of them", cell.name)
-                    })?
-                    .trim()
-                {
+                let places = [image, &image["bytes"], &image["url"], &image["path"]];
+                let Some(named) = places.into_iter().find_map(Value::as_str) else {
+                    return Err(format!(
+                        "`{}` must be a path or a URL, or a list of them",
+                        cell.name
+                    ));
+                };
+                match named.trim() {
                     "" => {}
                     data if let Some(kind) = media_type_of_base64(data) => {
                         urls.push(format!("data:{kind};base64,{data}"));

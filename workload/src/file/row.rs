@@ -354,30 +354,27 @@ fn main_column<'a>(row: &Cells<'a>, chosen: Option<&str>) -> Result<Option<Cell<
     }
 
     // Some datasets count their turns and tokens under these names.
-    let holds = |cell: &Cell| cell.value.get().starts_with(['"', '[']);
-    let certain = [
-        Role::Messages,
-        Role::Conversation,
-        Role::Turns,
-        Role::Prompt,
-    ];
-    if let Some(cell) = certain.into_iter().find_map(|role| {
-        row.get(role)
-            .filter(|cell| holds(cell) || role != Role::Turns)
-    }) {
-        return Ok(Some(cell));
+    let holds_text = |cell: &Cell| cell.value.get().starts_with(['"', '[']);
+    let certain = row
+        .get(Role::Messages)
+        .or(row.get(Role::Conversation))
+        .or(row.get(Role::Turns).filter(holds_text))
+        .or(row.get(Role::Prompt));
+    if certain.is_some() {
+        return Ok(certain);
     }
 
+    // Beside an `instruction`, a `text` is the whole example with its answer.
     let is_example = row
         .all(Role::Question)
         .any(|cell| cell.name.eq_ignore_ascii_case("instruction"));
     let text = row.get(Role::Text).filter(|_| !is_example);
-    match row
+    let possible: Vec<Cell> = row
         .all(Role::Question)
         .chain(text)
-        .filter(holds)
-        .collect::<Vec<_>>()[..]
-    {
+        .filter(holds_text)
+        .collect();
+    match possible[..] {
         [] => Ok(row.get(Role::Input)),
         [only] => Ok(Some(only)),
         [first, second, ..] => Err(format!(

@@ -107,60 +107,49 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
             _ => (line(error.position()), error.to_string()),
         })?;
         let line = line(record.position());
-        let filled = |cell: &&str| !cell.trim().is_empty();
+        let is_filled = |cell: &&str| !cell.trim().is_empty();
+        let filled = || record.iter().map(str::trim).filter(is_filled);
 
         // Files joined end to end repeat their header.
-        if record
-            .iter()
-            .map(str::trim)
-            .filter(filled)
-            .eq(names.iter().filter(filled))
-        {
-            is_past_header = true;
-        } else if record.iter().skip(names.len()).any(|cell| filled(&cell)) && is_past_header {
-            let counts = format!(
-                "has {} cells, and the header has {}",
+        let is_header = filled().eq(names.iter().filter(|name| !name.trim().is_empty()));
+        is_past_header |= is_header;
+        if is_header || !is_past_header || filled().next().is_none() {
+            continue;
+        }
+        if record.iter().skip(names.len()).any(|cell| is_filled(&cell)) {
+            let problem = format!(
+                "has {} cells, and the header has {}; put a prompt that holds the separator in double quotes",
                 record.len(),
                 names.len()
             );
-            return Err((
-                line,
-                format!("{counts}; put a prompt that holds the separator in double quotes"),
-            ));
-        } else if is_past_header && record.iter().any(|cell| filled(&cell)) {
-            let cells = names
-                .iter()
-                .zip(&roles)
-                .zip(record.iter().chain(std::iter::repeat("")));
-            let row: Value = cells
-                .map(|((name, &role), cell)| (name, typed(cell, role)))
-                .collect();
-            rows.read_json(line, &row.to_string())
-                .map_err(|problem| (line, problem))?;
+            return Err((line, problem));
         }
+
+        let columns = names.iter().zip(&roles);
+        let cells = record.iter().chain(std::iter::repeat(""));
+        let row: Value = columns
+            .zip(cells)
+            .map(|((name, &role), cell)| (name, typed(cell, role)))
+            .collect();
+        rows.read_json(line, &row.to_string())
+            .map_err(|problem| (line, problem))?;
     }
     Ok(())
 }
 
 /// A cell is text, unless its column holds numbers or lists.
 fn typed(cell: &str, role: Role) -> Value {
-    let text = || cell.replace("\r\n", "\n").trim_matches(' ').into();
-    let parsed = serde_json::from_str::<Value>(cell).ok();
-    match role {
-        Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => parsed
-            .filter(|list| list[0].is_object() || list[0].is_u64())
-            .unwrap_or_else(text),
-        _ if cell.trim().is_empty() => Value::Null,
-        Role::Answer | Role::Context | Role::System | Role::Other => text(),
-        _ => parsed
-            .or_else(|| {
-                cell.trim()
-                    .replacen(',', ".", 1)
-                    .parse::<f64>()
-                    .ok()
-                    .filter(|_| role == Role::Field)
-                    .map(Value::from)
-            })
-            .unwrap_or_else(text),
-    }
+    let json = serde_json::from_str::<Value>(cell).ok();
+    let with_decimal_comma = || cell.trim().replacen(',', ".", 1).parse::<f64>().ok();
+    let value = match role {
+        // A prompt may be a list of messages, or of token ids.
+        Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => {
+            json.filter(|list| list[0].is_object() || list[0].is_u64())
+        }
+        _ if cell.trim().is_empty() => Some(Value::Null),
+        Role::Answer | Role::Context | Role::System | Role::Other => None,
+        Role::Field => json.or_else(|| with_decimal_comma().map(Value::from)),
+        _ => json,
+    };
+    value.unwrap_or_else(|| cell.replace("\r\n", "\n").trim_matches(' ').into())
 }

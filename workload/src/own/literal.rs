@@ -437,21 +437,10 @@ pub(crate) async fn count(
     body: &Fields,
     tokenizer: Option<&Tokenizer>,
 ) -> (u32, bool) {
-    if let Some(messages) = body.get("messages").filter(|_| prompts.is_empty()) {
-        // Tools and images lengthen a prompt in ways that only the engine knows.
-        let is_plain = !["tools", "functions", "chat_template_kwargs", "system"]
-            .iter()
-            .any(|key| body.contains_key(*key))
-            && !["\"tool_calls\"", "\"type\""]
-                .iter()
-                .any(|key| messages.get().contains(key));
-        let at_least = || (messages.get().split_whitespace().count() as u32, false);
-        let counted = count_chat(
-            tokenizer.filter(|_| !messages.get().contains("\"image")),
-            messages,
-        )
-        .await;
-        return counted.map_or_else(at_least, |tokens| (tokens, is_plain));
+    if prompts.is_empty()
+        && let Some(messages) = body.get("messages")
+    {
+        return count_messages(messages, body, tokenizer).await;
     }
 
     let mut longest = 0;
@@ -480,4 +469,23 @@ pub(crate) fn parse(endpoint: Endpoint, body: &str) -> Result<Request, String> {
     let request = Request::open(body.as_bytes(), &limits)
         .and_then(|(fields, _)| Request::new(endpoint, fields, &no_defaults, &limits));
     request.map_err(|error| error.message)
+}
+
+/// A chat's length in tokens, and whether that is exact. Otherwise it is the least that it can be.
+async fn count_messages(
+    messages: &RawValue,
+    body: &Fields,
+    tokenizer: Option<&Tokenizer>,
+) -> (u32, bool) {
+    let text = messages.get();
+    let has_images = text.contains("\"image");
+    if !has_images && let Some(tokens) = count_chat(tokenizer, &messages).await {
+        // These lengthen a prompt in ways that only the engine knows.
+        let extra_fields = ["tools", "functions", "chat_template_kwargs", "system"];
+        let has_extras = extra_fields.iter().any(|&key| body.contains_key(key))
+            || text.contains("\"tool_calls\"")
+            || text.contains("\"type\"");
+        return (tokens, !has_extras);
+    }
+    (text.split_whitespace().count() as u32, false)
 }

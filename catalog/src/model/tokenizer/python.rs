@@ -70,47 +70,45 @@ impl Style<'_> {
         let word = |json, python| if self.is_json { json } else { python };
         match value.kind() {
             ValueKind::None | ValueKind::Undefined => *out += word("null", "None"),
-            ValueKind::Bool => {
-                *out += if value.is_true() {
-                    word("true", "True")
-                } else {
-                    word("false", "False")
-                }
-            }
+            ValueKind::Bool if value.is_true() => *out += word("true", "True"),
+            ValueKind::Bool => *out += word("false", "False"),
             ValueKind::String => self.write_text(value.as_str().unwrap_or_default(), out),
             ValueKind::Number if !value.is_integer() => {
                 *out += &float(f64::try_from(value.clone()).unwrap_or_default());
             }
-            kind @ (ValueKind::Map | ValueKind::Seq | ValueKind::Iterable) => {
-                let is_map = kind == ValueKind::Map;
-                let mut items: Vec<_> = value.try_iter().into_iter().flatten().collect();
-                if is_map && self.sorts_keys {
-                    items.sort();
-                }
-
-                let line = |depth: usize| {
-                    self.indent
-                        .filter(|_| !items.is_empty())
-                        .map_or(String::new(), |width| {
-                            format!("\n{}", " ".repeat(width.min(16) * depth))
-                        })
-                };
-                out.push(if is_map { '{' } else { '[' });
-                for (position, item) in items.iter().enumerate() {
-                    out.extend([
-                        if position > 0 { self.between } else { "" },
-                        &line(depth + 1),
-                    ]);
-                    self.write(item, depth + 1, out);
-                    if is_map {
-                        *out += self.after_key;
-                        self.write(&value.get_item(item).unwrap_or_default(), depth + 1, out);
-                    }
-                }
-                out.extend([line(depth).as_str(), if is_map { "}" } else { "]" }]);
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => {
+                self.write_collection(value, depth, out);
             }
             _ => *out += &value.to_string(),
         }
+    }
+
+    fn write_collection(&self, value: &Value, depth: usize, out: &mut String) {
+        // Of a map, these are its keys.
+        let mut items: Vec<_> = value.try_iter().into_iter().flatten().collect();
+        let is_map = value.kind() == ValueKind::Map;
+        if is_map && self.sorts_keys {
+            items.sort();
+        }
+        let new_line = |depth: usize| match self.indent {
+            Some(width) if !items.is_empty() => format!("\n{}", " ".repeat(width.min(16) * depth)),
+            _ => String::new(),
+        };
+
+        out.push(if is_map { '{' } else { '[' });
+        for (position, item) in items.iter().enumerate() {
+            if position > 0 {
+                *out += self.between;
+            }
+            *out += &new_line(depth + 1);
+            self.write(item, depth + 1, out);
+            if is_map {
+                *out += self.after_key;
+                self.write(&value.get_item(item).unwrap_or_default(), depth + 1, out);
+            }
+        }
+        *out += &new_line(depth);
+        out.push(if is_map { '}' } else { ']' });
     }
 
     fn write_text(&self, text: &str, out: &mut String) {

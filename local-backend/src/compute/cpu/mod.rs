@@ -195,24 +195,19 @@ impl Compute for Cpu {
             range.for_each(|at| _ = outputs[at].set(run(&loads[at])));
         });
         let mut values = vec![0.0; like.values.len()];
-        for (load, output) in loads
-            .iter()
-            .zip(outputs.into_iter().filter_map(OnceLock::into_inner))
-        {
+        let outputs = outputs.into_iter().filter_map(OnceLock::into_inner);
+        for (load, output) in loads.iter().zip(outputs) {
             let output: Rows = output?;
-            for ((&token, weight), row) in load
-                .tokens
-                .iter()
-                .zip(&load.weights)
-                .zip(output.values.chunks_exact(like.width))
+            let weighted_tokens = load.tokens.iter().zip(&load.weights);
+            for ((&token, weight), row) in
+                weighted_tokens.zip(output.values.chunks_exact(like.width))
             {
-                values[token as usize * like.width..]
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, value)| *sum += weight * value);
+                let sums = &mut values[token as usize * like.width..];
+                for (sum, value) in sums.iter_mut().zip(row) {
+                    *sum += weight * value;
+                }
             }
         }
-
         Ok(Rows {
             values,
             width: like.width,

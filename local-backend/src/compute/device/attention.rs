@@ -89,25 +89,28 @@ impl Layout {
     }
 }
 
+/// Cuts the chunks into pieces, and joins pieces of one length, so that no batch needs too much memory.
 fn batches(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Vec<Batch>> {
-    let pieces = chunks.iter().flat_map(|chunk| {
+    let mut pieces = Vec::new();
+    for chunk in chunks {
         let Range { start, end } = chunk.positions();
-        let most = (MAX_BATCH_NUMBERS / (end * shape.heads)).max(1);
-        (start..end)
-            .step_by(most)
-            .map(move |first| (chunk, first..end.min(first + most)))
-    });
-    let pieces: Vec<_> = pieces.collect();
-    let batches = pieces
-        .chunk_by(|a, b| a.1.len() == b.1.len())
-        .flat_map(|alike| {
-            let each = longest(alike)
-                * (alike[0].1.len() * shape.heads).max(shape.kv_heads * shape.head_dim);
-            alike
-                .chunks((MAX_BATCH_NUMBERS / each).max(1))
-                .map(|batch| Batch::new(on, shape, batch))
-        });
-    batches.collect()
+        let most_tokens = (MAX_BATCH_NUMBERS / (end * shape.heads)).max(1);
+        for first in (start..end).step_by(most_tokens) {
+            pieces.push((chunk, first..end.min(first + most_tokens)));
+        }
+    }
+
+    let mut batches = Vec::new();
+    for alike in pieces.chunk_by(|(_, first), (_, second)| first.len() == second.len()) {
+        let (_, positions) = &alike[0];
+        let scores_per_position = positions.len() * shape.heads;
+        let numbers_per_piece =
+            longest(alike) * scores_per_position.max(shape.kv_heads * shape.head_dim);
+        for batch in alike.chunks((MAX_BATCH_NUMBERS / numbers_per_piece).max(1)) {
+            batches.push(Batch::new(on, shape, batch)?);
+        }
+    }
+    Ok(batches)
 }
 
 fn longest(pieces: &[Piece]) -> usize {

@@ -16,7 +16,7 @@ pub(crate) enum TuneOutcome {
     Gain,
     /// The baseline is shown to beat the other finalists.
     BaselineBest,
-    /// Its rival is not eligible.
+    /// The baseline is not eligible, or none of its rivals is.
     BestEligible,
     Equal,
     TooNoisy,
@@ -41,7 +41,7 @@ pub(super) struct Finals<'a> {
 }
 
 /// What the final rounds came to.
-pub(super) struct Choice<'a> {
+pub(super) struct Conclusion<'a> {
     pub(super) outcome: TuneOutcome,
     /// The candidate to use.
     pub(super) best: Option<&'a Finalist<'a>>,
@@ -135,7 +135,7 @@ impl<'a> Finals<'a> {
         self.finalists.iter().find(|finalist| finalist.name == name)
     }
 
-    pub(super) fn choose(&'a self) -> Choice<'a> {
+    pub(super) fn choose(&'a self) -> Conclusion<'a> {
         let eligible = self
             .finalists
             .iter()
@@ -152,7 +152,7 @@ impl<'a> Finals<'a> {
             .iter()
             .find(|challenger| challenger.verdict() == Verdict::Better)
         {
-            return Choice {
+            return Conclusion {
                 outcome: TuneOutcome::Gain,
                 best: Some(winner),
                 challenger: Some(winner),
@@ -171,7 +171,7 @@ impl<'a> Finals<'a> {
             _ => TuneOutcome::BestEligible,
         };
 
-        Choice {
+        Conclusion {
             outcome,
             best,
             challenger,

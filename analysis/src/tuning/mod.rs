@@ -4,6 +4,9 @@ mod finals;
 mod sentence;
 mod trials;
 
+#[cfg(test)]
+mod tests;
+
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
@@ -150,13 +153,13 @@ impl Tuning {
     }
 
     fn decide(&mut self, finals: &Finals, stopped_early: bool) {
-        let mut choice = finals.choose();
+        let mut conclusion = finals.choose();
         if stopped_early {
-            choice.outcome = TuneOutcome::Unfinished;
+            conclusion.outcome = TuneOutcome::Unfinished;
         }
-        self.outcome = choice.outcome;
-        self.sentence = sentence::conclusion(finals, &choice, &self.objective);
-        if let Some(decision) = choice
+        self.outcome = conclusion.outcome;
+        self.sentence = sentence::conclusion(finals, &conclusion, &self.objective);
+        if let Some(decision) = conclusion
             .challenger
             .and_then(|challenger| challenger.over_baseline.as_ref())
         {
@@ -164,13 +167,13 @@ impl Tuning {
             self.interval = decision.interval.map(|ends| ends.map(tidy));
         }
 
-        if choice.outcome == TuneOutcome::Unfinished {
+        if conclusion.outcome == TuneOutcome::Unfinished {
             return;
         }
 
-        self.best = choice.best.map(|best| best.name.to_owned());
+        self.best = conclusion.best.map(|best| best.name.to_owned());
         self.admit_the_untried();
-        if let Some(best) = choice.best.filter(|_| self.outcome.has_winner())
+        if let Some(best) = conclusion.best.filter(|_| self.outcome.has_winner())
             && let Some(result) = self.result_of(best.name)
         {
             result.status = CandidateStatus::Winner;

@@ -1,14 +1,14 @@
 //! A tune's conclusion, in words.
 
-use super::finals::{Choice, Finalist, Finals, TuneOutcome};
+use super::finals::{Conclusion, Finalist, Finals, TuneOutcome};
 use crate::compare::EQUAL_WITHIN;
 
 /// `objective` is the label of what the tune maximizes.
-pub(super) fn conclusion(finals: &Finals, choice: &Choice, objective: &str) -> String {
+pub(super) fn conclusion(finals: &Finals, conclusion: &Conclusion, objective: &str) -> String {
     let baseline = finals.baseline;
-    let best = choice.best.map_or(baseline, |best| best.name);
-    let Some(challenger) = choice.challenger else {
-        return without_a_challenger(finals, choice.outcome);
+    let best = conclusion.best.map_or(baseline, |best| best.name);
+    let Some(challenger) = conclusion.challenger else {
+        return without_a_challenger(finals, conclusion.outcome);
     };
 
     let name = challenger.name;
@@ -16,7 +16,7 @@ pub(super) fn conclusion(finals: &Finals, choice: &Choice, objective: &str) -> S
     let baseline_is_out =
         why_out(finals, baseline).map(|why| format!("{baseline} is not eligible: {why}."));
 
-    let mut sentences = vec![match choice.outcome {
+    let mut sentences = vec![match conclusion.outcome {
         TuneOutcome::Gain => format!("{name} wins, with {figures}."),
         TuneOutcome::BaselineBest => {
             format!("{baseline}, the first candidate, stays best: the next, {name}, has {figures}.")

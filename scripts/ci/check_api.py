@@ -15,13 +15,17 @@ DECLARATION = re.compile(
 )
 
 
+def is_definition(page: Path, crate: str) -> bool:
+    return f"/src/{crate}/" in page.read_text()
+
+
 def defining_page(page: Path) -> Path:
     """Rustdoc spells a re-exported item's signatures differently, so read them where it is defined."""
-    source = re.search(r'class="src" href="\.\./src/(paceline_\w+)/', page.read_text())
-    if not source or source[1] == page.parent.name:
+    if is_definition(page, page.parent.name):
         return page
-    copies = (page.parents[1] / source[1]).rglob(page.name)
-    return next(copy for copy in copies if "<title>Redirection</title>" not in copy.read_text())
+    crates = page.parents[1].glob("paceline_*")
+    [definition] = [copy for crate in crates for copy in crate.rglob(page.name) if is_definition(copy, crate.name)]
+    return definition
 
 
 def declarations(folder: Path) -> set[str]:

@@ -3,39 +3,28 @@
 use serde_json::{Value, json};
 
 use crate::harness::*;
-
-/// The kinds of warning, and the verdict on TTFT, when an engine with `options` meets a sound one.
-fn audit(options: &str, arguments: &str) -> (Value, Value) {
-    let sound = sim("--ttft 5ms");
-    let other = sim(&format!("--ttft 5ms {options}"));
-    let place = Place::new();
-    let arguments = format!(
-        "--rounds 2 --prompt-tokens 40 --output-tokens 30 {arguments} --backend a={} --backend b={}",
-        sound.url, other.url
-    );
-    let summary = place.bench("out", &arguments);
-    let warnings = items(&summary["warnings"]);
-    assert!(warnings.iter().all(|warning| warning["backend"] == "b"
-        || matches!(
-            warning["kind"].as_str(),
-            Some("few-samples" | "client-lag" | "load-not-reached" | "overloaded")
-        )));
-
-    let mut kinds: Vec<Value> = warnings
-        .iter()
-        .map(|warning| warning["kind"].clone())
-        .collect();
-    kinds.dedup();
-    (kinds.into(), summary["comparisons"][0]["verdict"].clone())
-}
+use crate::recorded::recorded;
 
 const ENOUGH: &str = "--concurrency 5 --requests 60";
 
+/// Benches a sound engine `a` against an engine `b` that has `options`.
+fn against_a_sound_engine(place: &Place, options: &str, arguments: &str) -> Value {
+    let sound = sim("--ttft 5ms");
+    let other = sim(&format!("--ttft 5ms {options}"));
+    let work = "--rounds 2 --prompt-tokens 40 --output-tokens 30";
+    let backends = format!("--backend a={} --backend b={}", sound.url, other.url);
+    place.bench("out", &format!("{work} {arguments} {backends}"))
+}
+
 #[test]
 fn a_clean_run_has_no_warning() {
-    let (kinds, verdict) = audit("--prefix-cache --dialect llama.cpp", ENOUGH);
-    assert_eq!(kinds, json!([]));
-    assert_ne!(verdict, "not-comparable");
+    let place = Place::new();
+    let live = against_a_sound_engine(&place, "--prefix-cache --dialect llama.cpp", ENOUGH);
+    assert_eq!(warnings_on_work(&live), [""; 0]);
+
+    let summary = recorded(&place, "clean");
+    assert_eq!(summary["warnings"], json!([]));
+    assert_ne!(summary["comparisons"][0]["verdict"], "not-comparable");
 }
 
 #[test]
@@ -49,23 +38,35 @@ fn unequal_work_is_named_and_gets_no_verdict() {
         ("--fault truncate --fault-every 10", "failures"),
         ("--model other", "model-mismatch"),
     ] {
-        assert_eq!(
-            audit(options, ENOUGH),
-            (json!([kind]), json!("not-comparable")),
-            "{options}"
-        );
+        let summary = against_a_sound_engine(&Place::new(), options, ENOUGH);
+        assert_eq!(warnings_on_work(&summary), [kind], "{options}");
+        assert_eq!(summary["comparisons"][0]["outcome"], "unfair", "{options}");
+
+        let mut warnings = items(&summary["warnings"]).iter();
+        let warning = warnings.find(|warning| warning["kind"] == kind).unwrap();
+        assert_eq!(warning["backend"], "b", "{options}");
     }
 }
 
 #[test]
-fn few_samples_and_a_late_client_are_told_of() {
-    let (kinds, verdict) = audit("", "--requests 3");
-    assert!(kinds == json!(["few-samples"]));
-    assert!(verdict != "not-comparable");
+fn few_samples_are_told_of_and_keep_their_verdict() {
+    let place = Place::new();
+    let live = against_a_sound_engine(&place, "", "--requests 3 --positions 0");
+    assert_eq!(warnings_on_work(&live), [""; 0]);
+
+    let summary = recorded(&place, "few-samples");
     assert_eq!(
-        audit("", "--rate 100000 --concurrency 2 --requests 60").0[0],
-        "client-lag"
+        column(items(&summary["warnings"]), "kind"),
+        json!(vec!["few-samples"; 2])
     );
+    assert_ne!(summary["comparisons"][0]["verdict"], "not-comparable");
+}
+
+#[test]
+fn a_late_client_is_told_of() {
+    let work = "--rate 100000 --concurrency 2 --requests 60";
+    let summary = against_a_sound_engine(&Place::new(), "", work);
+    assert!(warnings(&summary).contains(&"client-lag"), "{summary}");
 }
 
 #[test]

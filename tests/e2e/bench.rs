@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::recorded::recorded;
 
 fn of_backend(records: &[Value], name: &str) -> Vec<Value> {
     let mut own: Vec<Value> = records
@@ -18,26 +19,34 @@ fn of_backend(records: &[Value], name: &str) -> Vec<Value> {
 async fn the_slower_engine_loses_directly_and_through_the_gateway() {
     let fast = sim("--ttft 50ms --itl 10ms");
     let slow = sim("--ttft 200ms --itl 10ms --dialect llama.cpp-old");
-    let place = Place::new();
     let backends = format!("--backend z={} --backend a={}", fast.url, slow.url);
     let gateway = Server::start(
         Place::new(),
         &format!("serve --listen 127.0.0.1:0 {backends}"),
     );
-    for (out, target) in [
-        ("direct", backends.clone()),
-        ("through", format!("--gateway {}", gateway.url)),
+    let mut uncounted = 0;
+    for (name, target) in [
+        ("slower-directly", backends.clone()),
+        (
+            "slower-through-gateway",
+            format!("--gateway {}", gateway.url),
+        ),
     ] {
-        let summary = place.bench(out, &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
+        let place = Place::new();
+        let summary = place.bench("out", &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
         let results = items(&summary["results"]);
         assert_eq!(column(results, "backend"), json!(["z", "a"]));
         assert_eq!(column(results, "exact"), json!([16, 16]));
         assert_eq!(summary["seed"], 7);
 
-        // The bounds above are loose because tests share the machine; `docs/performance.md` has the real accuracy.
-        assert!((50.0..150.0).contains(&number(&results[0]["ttft_ms"]["p50"])));
-        assert!((5.0..20.0).contains(&number(&results[0]["tpot_ms"]["p50"])));
-        let ttft = &summary["comparisons"][0];
+        // The simulator is never early, however busy the machine is.
+        assert!(number(&results[0]["ttft_ms"]["p50"]) >= 50.0);
+        assert!(number(&results[1]["ttft_ms"]["p50"]) >= 200.0);
+
+        let timed = recorded(&place, name);
+        assert_near(&timed["results"][0]["ttft_ms"]["p50"], 50.0, 0.2);
+        assert_near(&timed["results"][0]["tpot_ms"]["p50"], 10.0, 0.1);
+        let ttft = &timed["comparisons"][0];
         assert_eq!(ttft["metric"], "ttft_p50");
         assert_eq!(ttft["baseline"], "z");
         assert_eq!(ttft["verdict"], "worse");
@@ -45,7 +54,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
         // The simulator's output is a hash of its prompt's ids: so the text backend got the same tokens.
         assert_eq!(summary["agreement"][0]["identical"], 16);
 
-        let records = place.lines(&format!("{out}/requests.jsonl"));
+        let records = place.lines("out/requests.jsonl");
         assert_eq!(
             column(records.iter().step_by(4), "backend"),
             json!(["z", "a", "a", "z", "z", "a", "a", "z"])
@@ -56,9 +65,11 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             .map(|record| record["output_digest"].to_string())
             .collect();
         assert_eq!(outputs.len(), 16, "each round has fresh prompts");
+        uncounted = place.lines("out/uncounted.jsonl").len();
     }
 
-    let sent = 36 + place.lines("through/uncounted.jsonl").len();
+    // The last run went through the gateway: 32 counted requests, 4 to warm up, and the uncounted.
+    let sent = 36 + uncounted;
     assert_eq!(
         gateway
             .metric("paceline_requests_total", &["outcome=\"ok\""])

@@ -44,10 +44,6 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
 
         // Nineteen of twenty prompts find 480 of their 526 tokens.
         assert_near(&cached_share(&summary["results"][0]), 0.867, 0.03);
-        assert!(
-            number(&summary["results"][0]["e2e_ms"]["p50"]) < 80.0,
-            "uncached, it takes 105 ms"
-        );
         assert!(!warnings(&summary).contains(&"cache-hits"), "{summary}");
         assert!(summary["results"][0]["exact"] == 60, "{summary}");
 
@@ -81,7 +77,7 @@ fn a_conversations_later_turns_are_cached_and_its_first_is_not() {
         column(&place.lines("out/requests.jsonl"), "cached_tokens"),
         json!([0, 64].repeat(6))
     );
-    assert!(warnings(&summary).is_empty());
+    assert!(warnings_on_work(&summary).is_empty());
     assert_eq!(summary["agreement"][0]["identical"], 6);
 }
 
@@ -102,5 +98,8 @@ fn a_repeated_seed_misses_the_cache_and_hits_that_no_reply_reports_are_seen_in_t
         );
     }
     run("unsalted", "--cache");
-    assert_eq!(warnings(&run("unsalted-again", "--cache")), ["cache-hits"]);
+    assert_eq!(
+        warnings_on_work(&run("unsalted-again", "--cache")),
+        ["cache-hits"]
+    );
 }

@@ -420,6 +420,6 @@ async fn a_hosted_api_gets_its_headers_the_clients_own_limit_and_none_of_the_fie
             "-c c.toml --endpoint chat --file prompts --rounds 1 --warmup 0",
         );
     assert_eq!(summary["results"][0]["failed"], 0);
-    assert_eq!(warnings(&summary), vec!["refused-fields"]);
+    assert_eq!(warnings_on_work(&summary), vec!["refused-fields"]);
     assert!(!place.read("out/run.json").contains("secret"));
 }

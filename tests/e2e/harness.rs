@@ -450,6 +450,19 @@ pub(crate) fn warnings(summary: &Value) -> Vec<&str> {
     kinds.filter(|kind| *kind != "few-samples").collect()
 }
 
+/// The same, without those that a busy machine can cause.
+pub(crate) fn warnings_on_work(summary: &Value) -> Vec<&str> {
+    const ON_TIMING: [&str; 4] = [
+        "client-lag",
+        "load-not-reached",
+        "overloaded",
+        "still-warming",
+    ];
+    let mut kinds = warnings(summary);
+    kinds.retain(|kind| !ON_TIMING.contains(kind));
+    kinds
+}
+
 /// The first comparison on a metric.
 #[track_caller]
 pub(crate) fn comparison<'a>(summary: &'a Value, metric: &str) -> &'a Value {

@@ -1,13 +1,55 @@
-//! Run folders with chosen times, so that a test of a decision does not depend on this machine's speed.
+//! Run folders with recorded or chosen times, so that a test does not depend on this machine's speed.
+
+use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
+/// What a report needs of a run's folder.
+const RUN_FILES: [&str; 7] = [
+    "run.json",
+    "requests.jsonl",
+    "uncounted.jsonl",
+    "turns.jsonl",
+    "incidents.jsonl",
+    "candidates.jsonl",
+    "answers.jsonl",
+];
+
+/// Reports on the run `name`, as it was recorded on an idle machine, into the folder `recorded`.
+/// Returns its summary.
+///
+/// With `RECORD` set, the test's own run in `out` first replaces the recording.
+pub(crate) fn recorded(place: &Place, name: &str) -> Value {
+    let recording = repository().join("tests/fixtures/recorded").join(name);
+    if std::env::var_os("RECORD").is_some() {
+        let _ = fs::remove_dir_all(&recording);
+        copy_run(&place.path("out"), &recording);
+        let temporary = place.path("").display().to_string();
+        let manifest = place.read("out/run.json").replace(&temporary, "");
+        fs::write(recording.join("run.json"), manifest).unwrap();
+    }
+
+    copy_run(&recording, &place.path("recorded"));
+    place.run("report recorded", 0);
+    place.json("recorded/summary.json")
+}
+
+fn copy_run(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for file in RUN_FILES {
+        if from.join(file).exists() {
+            fs::copy(from.join(file), to.join(file)).unwrap();
+        }
+    }
+}
+
 /// Copies the run `template` to `name`, and gives each request the TTFT that `ttft_ms` says. Its other
 /// times are the same for all.
 pub(crate) fn retime(place: &Place, template: &str, name: &str, ttft_ms: impl Fn(&Value) -> f64) {
-    std::fs::create_dir_all(place.path(name)).unwrap();
+    fs::create_dir_all(place.path(name)).unwrap();
     for file in ["turns.jsonl", "answers.jsonl"] {
         if place.path(template).join(file).exists() {
             place.write(

@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::recorded::recorded;
 
 const SHORT: &str = "--concurrency 4 --requests 8 --output-tokens 8 --prompt-tokens 16 --warmup 2 --rounds 4 --positions 32";
 
@@ -54,11 +55,13 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
         6
     );
 
+    let tune = &recorded(&place, "tune-of-slots")["tune"];
     assert_eq!(
-        summary["tune"]["winner"]["settings"],
+        tune["winner"]["settings"],
         json!({"slots": 4, "flaw": "--noise=0"})
     );
-    assert_near(&summary["tune"]["gain"], 3.6, 0.25);
+    assert_near(&tune["gain"], 3.6, 0.25);
+
     assert_eq!(
         outcome(&summary, "sim[slots=4 flaw=--distort=2]")["outcome"],
         "far-answers"
@@ -68,7 +71,9 @@ async fn a_killed_tune_leaves_no_engine_resumes_and_picks_the_best_with_the_same
             .to_string()
             .contains("out of memory")
     );
-    assert!(printed.contains("--slots 4 '--noise=0'"), "{printed}");
+    let kept = outcome(&summary, summary["tune"]["best"].as_str().unwrap());
+    let flags = format!("--slots {} '--noise=0'", kept["settings"]["slots"]);
+    assert!(printed.contains(&flags), "{printed}");
     assert!(
         !place.read("out/run.json").contains("--listen"),
         "{printed}"
@@ -102,8 +107,11 @@ fn the_users_that_an_engine_carries_are_found_and_priced() {
     );
 
     let arguments = "--search-users 4:32 --slo-tpot 14.5ms --slo-attainment 80% --rounds 1 --warmup 0 --prompt-tokens 16 --output-tokens 16";
-    let printed = unwrapped(&place.run(&format!("bench -c c.toml --out out {arguments}"), 0));
-    let capacity = &place.json("out/summary.json")["capacity"][0];
+    let live = place.bench("out", &format!("-c c.toml {arguments}"));
+    assert_eq!(live["results"][0]["load"], json!({"concurrency": 4}));
+
+    let capacity = &recorded(&place, "search-of-users")["capacity"][0];
+    let printed = unwrapped(&place.run("report recorded", 0));
     assert_near(&capacity["users"], 12.0, 0.1);
     assert_near(&capacity["cost_per_million_output_tokens"], 3.0, 0.1);
     assert!(
@@ -120,7 +128,11 @@ fn users_think_between_their_requests() {
     let place = Place::new();
     let engine = sim("--ttft 50ms");
     let arguments = "--concurrency 8 --think-time 150ms --requests 48 --rounds 1 --warmup 0";
-    let summary = place.bench("out", &format!("--backend a={} {arguments}", engine.url));
+    let live = place.bench("out", &format!("--backend a={} {arguments}", engine.url));
+    // Without their pauses, the users would send 160 requests a second.
+    assert!(number(&live["results"][0]["requests_per_s"]) < 80.0);
+
+    let summary = recorded(&place, "think-time");
     assert_near(&summary["results"][0]["requests_per_s"], 8.0 / 0.2, 0.15);
     assert_eq!(warnings(&summary), [""; 0]);
 }

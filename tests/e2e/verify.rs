@@ -277,7 +277,7 @@ fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_
 
     let summary = place.json("out/summary.json");
     assert_eq!(summary["comparisons"][0]["verdict"], "better");
-    assert_eq!(warnings(&summary), vec!["fidelity"]);
+    assert_eq!(warnings_on_work(&summary), vec!["fidelity"]);
     assert!(
         printed.contains("but its answers differ from f16's: "),
         "{printed}"

@@ -196,7 +196,7 @@ async fn corpus_prompts_are_exact_and_looping_outputs_under_speculation_are_warn
         &format!("--corpus builtin --requests 4 --rounds 2 --warmup 0 {backends}"),
     );
     assert_eq!(column(items(&summary["results"]), "exact"), json!([8, 8]));
-    assert_eq!(warnings(&summary), vec!["looping-output"]);
+    assert_eq!(warnings_on_work(&summary), vec!["looping-output"]);
 
     let prompt = plain.last_body().await["prompt"]
         .as_str()
@@ -224,7 +224,7 @@ async fn each_request_has_pictures_of_its_own_and_a_file_may_name_local_ones() {
             ),
         );
 
-        assert_eq!(warnings(&summary), [""; 0]);
+        assert_eq!(warnings_on_work(&summary), [""; 0]);
         seen.extend(
             items(&engine.last_body().await["messages"][0]["content"])[..2]
                 .iter()

@@ -12,13 +12,13 @@ pub(crate) struct Backends {
     /// The config file
     #[arg(short, long, value_name = "CONFIG")]
     pub(crate) config: Option<PathBuf>,
-    /// An engine; its kind and models are found out. Repeat for more
+    /// A running engine, under a name of your choice. Paceline finds out its kind and its models. Repeat the flag for each engine
     #[arg(long = "backend", value_name = "NAME=URL", value_parser = parse_backend)]
     backends: Vec<(String, String)>,
-    /// The model's name, whatever each engine calls it
+    /// Treat the engines' models as one model of this name, whatever each engine calls it
     #[arg(long, value_name = "NAME")]
     pub(crate) model: Option<String>,
-    /// A hub id, folder, tokenizer.json or GGUF [default: the engines' own]
+    /// The model's tokenizer: a hub id, a folder, a tokenizer.json or a GGUF [default: the engines' own]
     #[arg(long, value_name = "SOURCE")]
     pub(crate) tokenizer: Option<String>,
     /// The environment variable that holds the key for --backend or --gateway

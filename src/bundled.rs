@@ -11,12 +11,13 @@ use crate::os::{announced, listen, on_signals};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A hub id, a folder with safetensors, or a GGUF
+    /// The model: a hub id, a folder with safetensors, or a GGUF
     #[arg(long, value_name = "HUB_ID|DIR|FILE.gguf")]
     weights: String,
+    /// The address to serve on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001")]
     listen: String,
-    /// [default: all cores]
+    /// How many threads compute on the CPU [default: all cores]
     #[arg(long, value_name = "N")]
     pub(crate) threads: Option<NonZero<usize>>,
     /// The name to list at /v1/models [default: --weights]

@@ -13,7 +13,11 @@ use crate::backends::Backends;
 use crate::bundled::Bundled;
 use crate::print;
 
-const LEGEND: &str = "mended: the gateway puts it right. refused: the client gets an error. UNMENDED: it passes as is.\n";
+const LEGEND: &str = "\
+repaired:     The engine gets this wrong, and the gateway gives the client the right answer.
+refused:      The client gets an error that names the feature.
+NOT REPAIRED: The engine gets this wrong, and the client sees that.
+";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -140,9 +144,9 @@ fn describe(diagnoses: &[Diagnosis], agreement: &Agreement) -> String {
 fn in_words(finding: &Finding) -> String {
     let status = match finding.status {
         Health::Works => "works",
-        Health::Mended => "mended",
+        Health::Mended => "repaired",
         Health::Refused => "refused",
-        Health::Unmended => "UNMENDED",
+        Health::Unmended => "NOT REPAIRED",
         Health::NotTried => "not tried",
     };
     if finding.seen.is_empty() {

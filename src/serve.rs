@@ -12,7 +12,7 @@ use crate::os::{listen, on_signals};
 pub(crate) struct Args {
     #[command(flatten)]
     backends: Backends,
-    /// [default: 127.0.0.1:8080]
+    /// The address to serve on [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     /// Check the config, its tokenizers and its certificates, and exit

@@ -4,6 +4,7 @@ use crate::os::announced;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The address to serve on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8002")]
     listen: String,
     #[command(flatten)]

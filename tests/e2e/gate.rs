@@ -54,7 +54,7 @@ fn a_gate_fails_on_what_is_shown_and_says_what_would_settle_the_rest() {
             "--strict",
             "fail",
             "## FAIL: ",
-            "ttft_p50 is 14.1% worse",
+            "TTFT p50 is 14.1% worse",
         ),
         (
             "slower",
@@ -62,7 +62,7 @@ fn a_gate_fails_on_what_is_shown_and_says_what_would_settle_the_rest() {
             "",
             "fail",
             "## FAIL: ",
-            "ttft_p50 is 30.0% worse",
+            "TTFT p50 is 30.0% worse",
         ),
     ] {
         write_run(&place, name, times);

@@ -127,7 +127,7 @@ impl GateResult {
         self.sentence = match worst {
             GateStatus::Pass => "every check is within its limit.".to_owned(),
             GateStatus::Inconclusive => {
-                format!("a regression is neither shown nor ruled out, since {first}.{others}")
+                format!("a regression is neither shown nor ruled out. {first}.{others}")
             }
             GateStatus::Fail => format!("{first}.{others}"),
         };

@@ -158,7 +158,7 @@ fn of_metric(after: Entry, metric: Metric, margin: f64, decision: &Decision) -> 
     let percent = tidy(margin * 100.0);
     let rest = format!(
         ": {} {change}; the margin is {percent}%{}",
-        metric.name,
+        metric.label,
         advice(decision)
     );
     GateCheck {

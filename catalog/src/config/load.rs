@@ -30,13 +30,14 @@ pub fn decode_text(bytes: impl Read) -> impl BufRead {
     BufReader::with_capacity(64 << 10, decoded)
 }
 
-/// The text of a file that is known to be valid TOML.
+/// Reads a file, and checks that it is valid TOML.
 pub fn read_toml(path: &Path) -> Result<String, SetupError> {
     let mut text = String::new();
-    let read = open_text(path)?
+    let length = open_text(path)?
         .take(MAX_TOML_BYTES)
-        .read_to_string(&mut text);
-    if read.map_err(|error| SetupError::new(path.display(), error))? as u64 == MAX_TOML_BYTES {
+        .read_to_string(&mut text)
+        .map_err(|error| SetupError::new(path.display(), error))?;
+    if length as u64 == MAX_TOML_BYTES {
         return Err(SetupError::new(
             path.display(),
             "is larger than the limit of 4 MiB",

@@ -44,7 +44,7 @@ pub(crate) async fn run(
 ) -> Result<FinishedCall, (usize, ApiError)> {
     let inbound = attempt.inbound;
     let call = block_in_place_if_large(inbound.body_size, || plan.call(number));
-    let mut recorder = Recorder::open(attempt, Some(number).filter(|_| plan.call_count() > 1));
+    let mut recorder = Recorder::open(attempt, (plan.call_count() > 1).then_some(number));
     let mut exchange = Exchange {
         attempt,
         call: &call,

@@ -182,11 +182,14 @@ impl Metrics {
         up.reset();
         queued.reset();
         for engine in engines {
-            for model in Some(engine.models)
-                .filter(|names| !names.is_empty())
-                .unwrap_or(vec![String::new()])
-            {
+            let mut models = engine.models;
+            // A backend that has never answered has no models yet, and must still show as down.
+            if models.is_empty() {
+                models.push(String::new());
+            }
+            for model in models {
                 let up = up.with_label_values(&[engine.backend, &model]);
+                // A backend is up if any of its engines is.
                 up.set(up.get().max(engine.is_up.into()));
             }
             queued

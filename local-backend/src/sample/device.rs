@@ -110,7 +110,10 @@ fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
     weights.mul(&at_least(&weights, &column(|next| next.min_p)?)?)
 }
 
-/// Keeps the fewest of the heaviest tokens whose `worth` adds up to `wanted`.
+/// Keeps the fewest of the heaviest tokens whose `worth` adds up to `wanted`, and zeroes the rest.
+/// For top-k each token is worth 1, and for top-p its weight.
+///
+/// It bisects for the highest floor on the weights that still keeps enough, so that nothing is sorted.
 fn keep_enough(weights: &Tensor, worth: &Tensor, wanted: &Tensor) -> Result<Tensor> {
     let mut log_floor = (weights.max_keepdim(1)?.zeros_like()? - DEEPEST)?;
     for halving in 1..=HALVINGS {

@@ -188,8 +188,7 @@ impl Generation {
             Api::Responses => json!({"type": "response.output_text.delta", "delta": token}),
             Api::Messages => json!({"type": "content_block_delta", "delta": {"text": token}}),
             Api::Completions | Api::Chat => {
-                let finish =
-                    Some(self.finish_reason).filter(|_| self.finishes_with_token() && is_last);
+                let finish = (self.finishes_with_token() && is_last).then_some(self.finish_reason);
                 let mut choice = self.choice(index, &token, position == 0, finish);
                 if self.fault == Some(Fault::ToolCall) {
                     choice["delta"] = match position {

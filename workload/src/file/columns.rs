@@ -281,17 +281,13 @@ pub(super) fn request_fields(row: &Cells) -> Fields {
 }
 
 pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
+    const EXPECTED: &str = "milliseconds, up to a day's";
     let read = |cell: Cell| {
-        let millis = cell
-            .parse::<f64>("")
-            .ok()
-            .filter(|millis| (0.0..=MAX_DELAY_MS).contains(millis));
-        millis
-            .map(|millis| Duration::from_secs_f64(millis / 1e3))
-            .ok_or(format!(
-                "`{}` must be milliseconds, up to a day's",
-                cell.name
-            ))
+        let millis: f64 = cell.parse(EXPECTED)?;
+        if !(0.0..=MAX_DELAY_MS).contains(&millis) {
+            return Err(format!("`{}` must be {EXPECTED}", cell.name));
+        }
+        Ok(Duration::from_secs_f64(millis / 1e3))
     };
     row.get(Role::Delay).map(read).transpose()
 }

@@ -182,7 +182,7 @@ impl Composer {
 
         // How a query is joined to each document is the engine's affair.
         Ok(Turn {
-            prompt_tokens: Some(tokens).filter(|_| !ranks),
+            prompt_tokens: (!ranks).then_some(tokens),
             ..Turn::new(self.endpoint, body)
         })
     }

@@ -22,7 +22,7 @@ impl ChatTemplate {
     pub(super) fn source_in(config: &Value, name: &str) -> Option<String> {
         let template = match &config["chat_template"] {
             Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
-            template => Some(template).filter(|_| name == DEFAULT)?,
+            template => (name == DEFAULT).then_some(template)?,
         };
         template.as_str().map(str::to_owned)
     }

@@ -72,7 +72,9 @@ def count_claims(job: Job, runs: int, slowdown: float) -> Counter[str]:
     for verdicts in results:
         counts.update({name: int(claimed) for name, claimed in verdicts.items()})
     runs_with_any = sum(any(verdicts.values()) for verdicts in results)
-    print(f"     {job.__name__} at {slowdown}×, of {runs} runs: {dict(counts)}, any of them {runs_with_any}", flush=True)
+    print(
+        f"     {job.__name__} at {slowdown}×, of {runs} runs: {dict(counts)}, any of them {runs_with_any}", flush=True
+    )
     return counts
 
 
@@ -82,7 +84,9 @@ def main(names: list[str]) -> None:
         false = max(count_claims(job, RUNS, 1).values())
         found = min(count_claims(job, RUNS // 2, TRUE_SLOWDOWN).values())
         require(false <= MOST_FALSE_VERDICTS * RUNS, f"{job.__name__}: a verdict was false in {false} of {RUNS} runs")
-        require(found >= FEWEST_FINDS * (RUNS // 2), f"{job.__name__}: a true 1.3× found in {found} of {RUNS // 2} runs")
+        require(
+            found >= FEWEST_FINDS * (RUNS // 2), f"{job.__name__}: a true 1.3× found in {found} of {RUNS // 2} runs"
+        )
 
 
 if __name__ == "__main__":

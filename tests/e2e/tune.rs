@@ -155,7 +155,10 @@ async fn an_interrupted_sweep_of_shapes_resumes_and_runs_make_a_trend() {
     bench.exit_code().await;
     let finished = place.lines("runs/one/turns.jsonl");
     let printed = unwrapped(&place.run("bench --resume runs/one", 0));
-    assert!(printed.contains("a has 1 slots under 2 users"), "{printed}");
+    assert!(
+        printed.contains("a has slots for only 1 of its 2 users"),
+        "{printed}"
+    );
     assert!(place.lines("runs/one/turns.jsonl").starts_with(&finished));
     assert!(place.lines("runs/one/turns.jsonl").len() == 6);
 

@@ -144,7 +144,7 @@ fn too_few_slots(run: &Run) -> impl Iterator<Item = String> {
         let are_always_busy = run.manifest.as_ref()?.profile.workload.think_time.is_zero();
         (most_users as u64 > slots && are_always_busy).then(|| {
             format!(
-                "{name} has {slots} slots under {most_users} users, so the rest wait in its queue."
+                "{name} has slots for only {slots} of its {most_users} users, so the rest wait in its queue."
             )
         })
     })

@@ -14,7 +14,7 @@ from scripts.lib.processes import BINARY, free_address, require
 from scripts.measure.false_verdicts import HEADLINE_METRICS
 
 RUNS = 10
-WORK = "--requests 4 --prompt-tokens 32 --output-tokens 16 --warmup 1 --positions 0"
+WORK = "--requests 3 --prompt-tokens 8 --output-tokens 32 --warmup 1 --positions 0"
 
 
 def headline_comparisons(server: str, ggufs: list[str]) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ fn vary(place: &Place, options: &str, values: &str) {
 #[test]
 fn a_faster_backend_with_far_answers_wins_nothing_and_is_marked_in_cost_and_capacity() {
     let place = Place::new();
-    let engines = ["--ttft 40ms", "--ttft 20ms", "--ttft 1ms --distort 2"].map(sim);
+    let engines = ["--ttft 200ms", "--ttft 20ms", "--ttft 1ms --distort 2"].map(sim);
     let tables = ["f16", "q8", "q2"]
         .iter()
         .zip(&engines)
@@ -138,9 +138,9 @@ fn a_search_restarts_its_engine_only_to_confirm_the_two_loads_that_it_ends_betwe
     // With three slots, a fourth user's request waits for the whole of another.
     place.write(
         "c.toml",
-        managed_sim("a", "--ttft 150ms --itl 0ms --slots 3"),
+        managed_sim("a", "--ttft 400ms --itl 0ms --slots 3"),
     );
-    let work = "--search-users 1:8 --slo-ttft 260ms --rounds 3 --requests 4 --burst --warmup 0 --output-tokens 1 --positions 0";
+    let work = "--search-users 1:8 --slo-ttft 700ms --rounds 3 --requests 4 --burst --warmup 0 --output-tokens 1 --positions 0";
     let summary = place.bench("out", &format!("-c c.toml {work}"));
     assert_eq!(summary["capacity"][0]["interval"], json!([3.0, 4.0]));
 

@@ -61,7 +61,7 @@ fn separate_runs_are_paired_or_gated_only_if_their_workloads_match() {
     );
 
     assert!(missed.contains("gate missed"), "{missed}");
-    assert!(missed.contains("ttft_p50"), "{missed}");
+    assert!(missed.contains("TTFT p50 is"), "{missed}");
     let passes = place.bench(
         "passes",
         &format!("{SHORT} --gate slow --backend a={}", fast.url),

@@ -262,8 +262,8 @@ fn a_saved_baseline_stands_in_for_an_engine_and_holds_only_the_prompts_that_were
 
 #[test]
 fn a_faster_engine_with_other_answers_keeps_its_verdict_says_its_price_and_gets_no_star() {
-    let slow = sim("--ttft 40ms");
-    let fast = sim("--ttft 5ms --distort 1");
+    let slow = sim("--ttft 300ms");
+    let fast = sim("--ttft 40ms --distort 1");
     let place = Place::new();
     place.write("mine.txt", "a secret plan");
     let flags = "--file mine.txt --rounds 4 --requests 2 --warmup 0 --output-tokens 2 --positions 48 --out out";

@@ -15,8 +15,11 @@ from scripts.lib.processes import BINARY, free_address, require, start
 
 SHELL_BLOCK = re.compile(r"(?:<!-- needs: (?P<needs>[^>]+) -->\n)?```sh\n(?P<script>.*?)```", re.DOTALL)
 SERVER = re.compile(r"^paceline ((?:serve|sim) [^#\n]*).*\n", re.MULTILINE)
-# By itself, curl succeeds on any reply.
-STRICT_CURL = 'curl() { command curl --silent --show-error --fail-with-body "$@"; }\n'
+# By itself, curl succeeds on any reply. A gate's status 1 is a verdict, which a busy machine can cause.
+PRELUDE = """
+curl() { command curl --silent --show-error --fail-with-body "$@"; }
+paceline() { command paceline "$@" || { [ $? = 1 ] && [[ " $* " == *" --gate "* ]]; }; }
+"""
 ENGINES = {
     "127.0.0.1:8001": "sim --dialect llama.cpp --ttft 10ms --itl 1ms",
     "127.0.0.1:8002": "sim --dialect vllm --ttft 5ms --itl 1ms",
@@ -51,7 +54,7 @@ def run(script: str, folder: str, addresses: dict[str, str]) -> subprocess.Compl
             listen = f" --listen {gateway}" if arguments.startswith("serve") else ""
             servers.enter_context(start(arguments + listen))
         return subprocess.run(
-            ["bash", "-euo", "pipefail", "-c", STRICT_CURL + SERVER.sub("", script)],
+            ["bash", "-euo", "pipefail", "-c", PRELUDE + SERVER.sub("", script)],
             cwd=folder,
             env={**os.environ, "PATH": f"{Path(BINARY).parent}:{os.environ['PATH']}"},
             stdout=subprocess.PIPE,

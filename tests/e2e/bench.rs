@@ -24,15 +24,16 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
         Place::new(),
         &format!("serve --listen 127.0.0.1:0 {backends}"),
     );
-    let mut uncounted = 0;
-    for (name, target) in [
-        ("slower-directly", backends.clone()),
+    let direct = Place::new();
+    let through = Place::new();
+    for (place, name, target) in [
+        (&direct, "slower-directly", backends.clone()),
         (
+            &through,
             "slower-through-gateway",
             format!("--gateway {}", gateway.url),
         ),
     ] {
-        let place = Place::new();
         let summary = place.bench("out", &format!("{target} --prompt-tokens 128 --output-tokens 6 --concurrency 4 --requests 4 --rounds 4 --warmup 2 --positions 0 --seed 7"));
         let results = items(&summary["results"]);
         assert_eq!(column(results, "backend"), json!(["z", "a"]));
@@ -43,7 +44,7 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
         assert!(number(&results[0]["ttft_ms"]["p50"]) >= 50.0);
         assert!(number(&results[1]["ttft_ms"]["p50"]) >= 200.0);
 
-        let timed = recorded(&place, name);
+        let timed = recorded(place, name);
         assert_near(&timed["results"][0]["ttft_ms"]["p50"], 50.0, 0.2);
         assert_near(&timed["results"][0]["tpot_ms"]["p50"], 10.0, 0.1);
         let ttft = &timed["comparisons"][0];
@@ -65,11 +66,10 @@ async fn the_slower_engine_loses_directly_and_through_the_gateway() {
             .map(|record| record["output_digest"].to_string())
             .collect();
         assert_eq!(outputs.len(), 16, "each round has fresh prompts");
-        uncounted = place.lines("out/uncounted.jsonl").len();
     }
 
-    // The last run went through the gateway: 32 counted requests, 4 to warm up, and the uncounted.
-    let sent = 36 + uncounted;
+    // There are 32 counted requests, 4 to warm up, and the uncounted.
+    let sent = 36 + through.lines("out/uncounted.jsonl").len();
     assert_eq!(
         gateway
             .metric("paceline_requests_total", &["outcome=\"ok\""])

@@ -26,20 +26,21 @@ pub(crate) fn recorded(place: &Place, name: &str) -> Value {
     let recording = repository().join("tests/fixtures/recorded").join(name);
     if std::env::var_os("RECORD").is_some() {
         let _ = fs::remove_dir_all(&recording);
-        copy_run(&place.path("out"), &recording);
+        copy_files(&RUN_FILES, &place.path("out"), &recording);
         let temporary = place.path("").display().to_string();
         let manifest = place.read("out/run.json").replace(&temporary, "");
         fs::write(recording.join("run.json"), manifest).unwrap();
     }
 
-    copy_run(&recording, &place.path("recorded"));
+    copy_files(&RUN_FILES, &recording, &place.path("recorded"));
     place.run("report recorded", 0);
     place.json("recorded/summary.json")
 }
 
-fn copy_run(from: &Path, to: &Path) {
+/// Copies those of `files` that the folder `from` has.
+fn copy_files(files: &[&str], from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
-    for file in RUN_FILES {
+    for file in files {
         if from.join(file).exists() {
             fs::copy(from.join(file), to.join(file)).unwrap();
         }
@@ -49,15 +50,8 @@ fn copy_run(from: &Path, to: &Path) {
 /// Copies the run `template` to `name`, and gives each request the TTFT that `ttft_ms` says. Its other
 /// times are the same for all.
 pub(crate) fn retime(place: &Place, template: &str, name: &str, ttft_ms: impl Fn(&Value) -> f64) {
-    fs::create_dir_all(place.path(name)).unwrap();
-    for file in ["turns.jsonl", "answers.jsonl"] {
-        if place.path(template).join(file).exists() {
-            place.write(
-                &format!("{name}/{file}"),
-                place.read(&format!("{template}/{file}")),
-            );
-        }
-    }
+    let unchanged = ["turns.jsonl", "answers.jsonl"];
+    copy_files(&unchanged, &place.path(template), &place.path(name));
 
     // So that a folder of them has the order in which they were written.
     let mut manifest = place.json(&format!("{template}/run.json"));

@@ -14,7 +14,7 @@ from pathlib import Path
 from scripts.lib.processes import BINARY, free_address, require, start
 
 SHELL_BLOCK = re.compile(r"(?:<!-- needs: (?P<needs>[^>]+) -->\n)?```sh\n(?P<script>.*?)```", re.DOTALL)
-SERVER = re.compile(r"^paceline ((?:serve|sim) [^#\n]*).*\n", re.MULTILINE)
+SERVE = re.compile(r"^paceline (serve [^#\n]*).*\n", re.MULTILINE)
 # By itself, curl succeeds on any reply. A gate's status 1 is a verdict, which a busy machine can cause.
 PRELUDE = """
 curl() { command curl --silent --show-error --fail-with-body "$@"; }
@@ -45,16 +45,15 @@ def blocks_of(page: Path) -> list[Block]:
 
 
 def run(script: str, folder: str, addresses: dict[str, str]) -> subprocess.CompletedProcess[str]:
-    """The script's servers are started first, and stopped when the rest of it has ended."""
+    """The script's gateway is started first, and stopped when the rest of it has ended."""
     gateway = free_address()
     for written, actual in {**addresses, GATEWAY: gateway}.items():
         script = script.replace(written, actual)
     with ExitStack() as servers:
-        for arguments in SERVER.findall(script):
-            listen = f" --listen {gateway}" if arguments.startswith("serve") else ""
-            servers.enter_context(start(arguments + listen))
+        for arguments in SERVE.findall(script):
+            servers.enter_context(start(f"{arguments} --listen {gateway}"))
         return subprocess.run(
-            ["bash", "-euo", "pipefail", "-c", PRELUDE + SERVER.sub("", script)],
+            ["bash", "-euo", "pipefail", "-c", PRELUDE + SERVE.sub("", script)],
             cwd=folder,
             env={**os.environ, "PATH": f"{Path(BINARY).parent}:{os.environ['PATH']}"},
             stdout=subprocess.PIPE,

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Leaves empty files where nvcc would leave candle's kernels. Those take a quarter of an hour to
+# Leaves empty files where nvcc would leave candle's kernels. Those take many minutes to
 # compile, and a type check never runs them.
 set -euo pipefail
 

@@ -40,7 +40,9 @@ fn unequal_work_is_named_and_gets_no_verdict() {
     ] {
         let summary = against_a_sound_engine(&Place::new(), options, ENOUGH);
         assert_eq!(warnings_on_work(&summary), [kind], "{options}");
-        assert_eq!(summary["comparisons"][0]["outcome"], "unfair", "{options}");
+        let ttft = &summary["comparisons"][0];
+        assert_eq!(ttft["verdict"], "not-comparable", "{options}");
+        assert_eq!(ttft["outcome"], "unfair", "{options}");
 
         let mut warnings = items(&summary["warnings"]).iter();
         let warning = warnings.find(|warning| warning["kind"] == kind).unwrap();
@@ -66,7 +68,7 @@ fn few_samples_are_told_of_and_keep_their_verdict() {
 fn a_late_client_is_told_of() {
     let work = "--rate 100000 --concurrency 2 --requests 60";
     let summary = against_a_sound_engine(&Place::new(), "", work);
-    assert!(warnings(&summary).contains(&"client-lag"), "{summary}");
+    assert_eq!(summary["warnings"][0]["kind"], "client-lag", "{summary}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::recorded::recorded;
 
 fn cached_share(result: &Value) -> Value {
     (number(&result["cached_tokens"]) / number(&result["prompt_tokens"])).into()
@@ -44,6 +45,11 @@ async fn a_replayed_capture_is_cached_as_it_was_live_in_every_round() {
 
         // Nineteen of twenty prompts find 480 of their 526 tokens.
         assert_near(&cached_share(&summary["results"][0]), 0.867, 0.03);
+        let timed = recorded(place, &format!("cached-replay-{dialect}"));
+        assert!(
+            number(&timed["results"][0]["e2e_ms"]["p50"]) < 80.0,
+            "uncached, it takes 105 ms"
+        );
         assert!(!warnings(&summary).contains(&"cache-hits"), "{summary}");
         assert!(summary["results"][0]["exact"] == 60, "{summary}");
 

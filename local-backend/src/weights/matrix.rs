@@ -2,6 +2,7 @@
 
 use candle_core::quantized::{GgmlDType, QStorage, QTensor};
 use candle_core::{DType, Device, Tensor};
+use rayon::prelude::*;
 
 use crate::Result;
 
@@ -66,19 +67,18 @@ impl Weights {
     }
 
     pub(crate) fn converted(&self, kind: GgmlDType) -> Result<Self> {
-        let mut bytes = Vec::with_capacity(byte_count(kind, self.rows() * self.columns));
-        for rows in self
-            .bytes
-            .chunks(CONVERTED_AT_ONCE.div_ceil(self.columns) * self.row_bytes())
-        {
+        let rows_at_once = CONVERTED_AT_ONCE.div_ceil(self.columns);
+        let mut bytes = vec![0; byte_count(kind, self.rows() * self.columns)];
+        let sources = self.bytes.par_chunks(rows_at_once * self.row_bytes());
+        let targets = bytes.par_chunks_mut(byte_count(kind, rows_at_once * self.columns));
+        sources.zip(targets).try_for_each(|(source, target)| {
             let piece = Self {
-                bytes: rows.to_vec(),
+                bytes: source.to_vec(),
                 ..*self
             };
-            bytes.extend_from_slice(
-                &QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?.data()?,
-            );
-        }
+            let converted = QTensor::quantize(&piece.to_tensor(&Device::Cpu)?, kind)?;
+            converted.data().map(|data| target.copy_from_slice(&data))
+        })?;
 
         Ok(Self {
             kind,

@@ -6,10 +6,14 @@ use candle_core::quantized::GgmlDType;
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
 
 use super::{Checkpoint, Name, Role, Source, Stored};
 use crate::Result;
 use crate::shape::Shape;
+
+/// Each piece of a matrix has its own seed, so that threads can make them side by side.
+const PIECE: usize = 1 << 20;
 
 struct Seeded {
     shape: Shape,
@@ -43,19 +47,22 @@ impl Source for Seeded {
     }
 
     fn read(&self, name: Name) -> Result<Vec<u8>> {
-        let mut rng =
-            SmallRng::seed_from_u64(BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
         let dimensions = name.dimensions(&self.shape);
         let (middle, spread) = match dimensions[..] {
             // This keeps a product as large as its input.
             [_, columns] => (0.0, (12.0 / columns as f32).sqrt()),
             _ => (if name.is_bias { 0.0 } else { 1.0 }, 1.0),
         };
-        let number =
-            |_| bf16::from_f32(middle + spread * (rng.random::<f32>() - 0.5)).to_le_bytes();
-        Ok((0..dimensions.iter().product())
-            .map(number)
-            .collect::<Vec<_>>()
-            .into_flattened())
+
+        let mut numbers = vec![[0; 2]; dimensions.iter().product()];
+        let pieces = numbers.par_chunks_mut(PIECE).enumerate();
+        pieces.for_each(|(index, piece)| {
+            let mut rng = SmallRng::seed_from_u64(seed.wrapping_add(index as u64));
+            piece.fill_with(|| {
+                bf16::from_f32(middle + spread * (rng.random::<f32>() - 0.5)).to_le_bytes()
+            });
+        });
+        Ok(numbers.into_flattened())
     }
 }

@@ -42,7 +42,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
 
 pub(crate) fn check_device(check: &DeviceCheck) -> anyhow::Result<()> {
     let agrees = check.run(|finding| crate::print(&(finding + "\n")))?;
-    anyhow::ensure!(agrees, "the device's logits differ from the CPU's");
+    anyhow::ensure!(agrees, "the device's results differ from the CPU's");
     Ok(())
 }
 

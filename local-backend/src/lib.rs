@@ -8,6 +8,7 @@
 
 mod api;
 mod compute;
+mod cuda;
 mod device_check;
 mod engine;
 mod model;

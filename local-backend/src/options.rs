@@ -14,7 +14,7 @@ pub struct Options {
     /// auto, cpu, cuda, cuda:N or metal
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
-    /// The KV cache's size [default: 32,768 tokens, or half of the free memory if that is less]
+    /// The KV cache's size [default: 32,768 tokens or half of the free memory; on CUDA, four fifths of the free memory]
     #[arg(long, value_name = "MIB")]
     pub kv_cache_mib: Option<NonZero<usize>>,
     /// How many choices are generated at once [default: 64]

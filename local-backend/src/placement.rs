@@ -1,46 +1,49 @@
 //! Puts a model on a device, with as large a KV cache as was asked for and fits.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use candle_core::quantized::GgmlDType;
 use candle_core::utils::{cuda_is_available, metal_is_available};
 use candle_core::{Device, Error};
 use sysinfo::System;
 
-use crate::compute::{Cpu, Tensors};
+use crate::compute::{AttentionCase, Cpu, Tensors};
 use crate::model::{Decoder, Model};
 use crate::schedule::Capacity;
-use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
+use crate::shape::{BLOCK_TOKENS, Shape};
 use crate::weights::{Checkpoint, byte_count};
-use crate::{DeviceChoice, Options, Result};
+use crate::{DeviceChoice, Options, Result, cuda};
 
-const DEFAULT_CACHE_TOKENS: usize = 32_768;
+/// The default where the cache shares the host's memory.
+const HOST_CACHE_TOKENS: usize = 32_768;
 const DEFAULT_SEQUENCES: usize = 64;
 /// Larger chunks are no faster on a CPU, and keep running streams waiting longer.
 const CPU_PREFILL: usize = 192;
-const GPU_PREFILL: usize = 1024;
-/// In the mean, for logits of about 1. It leaves room for BF16's rounding.
-const MAX_KERNEL_GAP: f32 = 0.05;
+const GPU_PREFILL: usize = 2048;
+/// Long enough for the kernels to split a sequence.
+const SELF_CHECK_CONTEXT: usize = 700;
 const MIB: usize = 1 << 20;
 
+/// Sizes in bytes.
+struct Memory {
+    free: usize,
+    weights: usize,
+    block: usize,
+}
+
 pub(crate) fn open(choice: DeviceChoice) -> Result<Device> {
-    let lacking = |feature| {
-        Error::msg(format!(
-            "this binary was built without `--features {feature}`"
-        ))
-    };
     match choice {
-        DeviceChoice::Cuda(_) if !cuda_is_available() => Err(lacking("cuda")),
-        DeviceChoice::Metal if !metal_is_available() => Err(lacking("metal")),
-        DeviceChoice::Cuda(number) => Device::new_cuda(number),
+        DeviceChoice::Metal if !metal_is_available() => Err(Error::msg(
+            "this binary was built without `--features metal`",
+        )),
+        DeviceChoice::Cuda(number) => cuda::open(number),
         DeviceChoice::Metal => Device::new_metal(0),
-        DeviceChoice::Cpu => Ok(Device::Cpu),
         DeviceChoice::Auto if metal_is_available() => Device::new_metal(0),
-        DeviceChoice::Auto => Device::cuda_if_available(0).or_else(|error| {
+        DeviceChoice::Auto if cuda_is_available() => cuda::open(0).or_else(|error| {
             tracing::warn!("running on the CPU, because no GPU could be opened: {error}");
             Ok(Device::Cpu)
         }),
+        DeviceChoice::Auto | DeviceChoice::Cpu => Ok(Device::Cpu),
     }
 }
 
@@ -49,33 +52,74 @@ pub(crate) fn load(
     device: &Device,
     options: &Options,
 ) -> Result<(Box<dyn Model>, Capacity)> {
+    let shape = &checkpoint.shape;
     let kind = checkpoint.main_kind()?;
     let cpu = Cpu {
         caches_f32: kind == GgmlDType::F32,
     };
-    let gpu = Tensors::new(device.clone(), kind);
-    let value_bytes = if device.is_cpu() {
-        cpu.value_bytes()
-    } else {
-        gpu.value_bytes()
-    };
-    let block_bytes = BLOCK_TOKENS * checkpoint.shape.cached_values() * value_bytes;
+    let gpu = Tensors::new(device.clone(), kind, shape)?;
+
     let matrices = checkpoint.matrices()?;
-    let held_as = |kind| {
-        if device.is_cpu() {
-            Cpu::held_as(kind)
-        } else {
-            kind
-        }
+    let mut value_bytes = gpu.dtype().size_in_bytes();
+    let mut weights = weight_bytes(&matrices, |kind| gpu.held_as(kind));
+    if device.is_cpu() {
+        warn_of_widening(&matrices);
+        value_bytes = cpu.value_bytes();
+        weights = weight_bytes(&matrices, Cpu::held_as);
+    }
+    let memory = Memory {
+        free: free_memory(device)?,
+        weights,
+        block: BLOCK_TOKENS * shape.cached_values() * value_bytes,
     };
 
-    let weight_bytes = matrices
-        .iter()
-        .map(|&(kind, numbers)| byte_count(held_as(kind), numbers))
-        .sum();
+    let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);
+    let cache_bytes = match options.kv_cache_mib {
+        Some(mib) => mib.get().saturating_mul(MIB),
+        None if device.is_cuda() => memory.gpu_cache(sequences.saturating_mul(shape.context)),
+        None => memory.host_cache(),
+    };
+    let blocks = memory.blocks(cache_bytes).map_err(Error::msg)?;
+    tracing::info!(
+        "loading {} MiB of {kind:?} weights on {:?}, with {} MiB of KV cache for {} tokens",
+        weights / MIB,
+        device.location(),
+        blocks * memory.block / MIB,
+        blocks * BLOCK_TOKENS,
+    );
+
+    let mut model: Box<dyn Model> = if device.is_cpu() {
+        Box::new(Decoder::load(cpu, checkpoint, blocks)?)
+    } else {
+        let gpu = with_sound_kernels(gpu, shape);
+        Box::new(Decoder::load(gpu, checkpoint, blocks)?)
+    };
+    model.try_out()?;
+
+    let capacity = Capacity {
+        blocks,
+        sequences,
+        prefill: if device.is_cpu() {
+            CPU_PREFILL
+        } else {
+            GPU_PREFILL
+        },
+    };
+    Ok((model, capacity))
+}
+
+fn weight_bytes(
+    matrices: &[(GgmlDType, usize)],
+    held_as: impl Fn(GgmlDType) -> GgmlDType,
+) -> usize {
+    let bytes = |&(kind, numbers)| byte_count(held_as(kind), numbers);
+    matrices.iter().map(bytes).sum()
+}
+
+fn warn_of_widening(matrices: &[(GgmlDType, usize)]) {
     let widened: BTreeSet<_> = matrices
         .iter()
-        .filter(|(kind, _)| held_as(*kind) != *kind)
+        .filter(|(kind, _)| Cpu::held_as(*kind) != *kind)
         .map(|(kind, _)| format!("{kind:?}"))
         .collect();
     if !widened.is_empty() {
@@ -84,169 +128,113 @@ pub(crate) fn load(
             widened.into_iter().collect::<Vec<_>>().join(" or ")
         );
     }
-
-    let asked = options
-        .kv_cache_mib
-        .map(|mib| mib.get().saturating_mul(MIB));
-    let blocks =
-        cache_blocks(free_memory(device)?, weight_bytes, block_bytes, asked).map_err(Error::msg)?;
-    tracing::info!(
-        "loading {} MiB of {kind:?} weights on {:?}, with {} MiB of KV cache for {} tokens",
-        weight_bytes / MIB,
-        device.location(),
-        blocks * block_bytes / MIB,
-        blocks * BLOCK_TOKENS,
-    );
-
-    let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);
-    let (mut model, prefill): (Box<dyn Model>, _) = match device {
-        Device::Cpu => (
-            Box::new(Decoder::load(cpu, checkpoint, blocks)?),
-            CPU_PREFILL,
-        ),
-        _ => (
-            Box::new(Decoder::load(
-                with_sound_kernel(gpu, &checkpoint.shape, kind),
-                checkpoint,
-                blocks,
-            )?),
-            GPU_PREFILL,
-        ),
-    };
-
-    model.try_out()?;
-    Ok((
-        model,
-        Capacity {
-            blocks,
-            sequences,
-            prefill,
-        },
-    ))
 }
 
-/// Keeps our attention kernel only if it agrees with the tensor operations, on seeded weights with this model's heads.
-fn with_sound_kernel(mut gpu: Tensors, shape: &Shape, kind: GgmlDType) -> Tensors {
-    let mut small = Shape::llama([
-        2,
-        256,
-        256,
-        shape.heads,
-        shape.kv_heads,
-        shape.head_dim,
-        256,
-    ]);
-
-    small.layers[1].window = Some(150);
-    let checkpoint = Checkpoint::seeded(small, false, Some(kind));
-    let tokens: Vec<_> = (0..200).collect();
-    let logits = |has_kernel| {
-        let mut on = gpu.clone();
-        on.has_kernel = has_kernel;
-        let chunk = |range: Range<usize>, first: u32| Chunk {
-            start: range.start,
-            tokens: &tokens[range],
-            blocks: (first..first + 13).rev().collect(),
-        };
-        let mut model = Decoder::load(on, &checkpoint, 26)?;
-        model.forward(&[chunk(0..199, 0)])?;
-        model.forward(&[chunk(199..200, 0), chunk(0..20, 13)])?;
-        let logits = model.logits(&[0, 20])?;
-        Ok::<_, Error>([logits.row(0)?, logits.row(1)?].concat())
+/// Keeps our kernels only if, on this GPU and with this model's heads, they attend as the CPU does.
+fn with_sound_kernels(mut gpu: Tensors, shape: &Shape) -> Tensors {
+    if gpu.kernels.is_none() {
+        return gpu;
+    }
+    let case = AttentionCase {
+        heads: shape.heads,
+        kv_heads: shape.kv_heads,
+        head_dim: shape.head_dim,
+        window: None,
+        has_head_norms: true,
     };
-
-    let gap = || {
-        Ok::<_, Error>(
-            logits(true)?
-                .iter()
-                .zip(logits(false)?)
-                .map(|(a, b)| (a - b).abs())
-                .sum::<f32>()
-                / 512.0,
-        )
-    };
-
-    let fault = match gpu.has_kernel.then(gap) {
-        None | Some(Ok(..MAX_KERNEL_GAP)) => return gpu,
-        Some(Ok(gap)) => format!("is off by {gap:.1e} in the logits"),
-        Some(Err(error)) => format!("failed ({error})"),
+    let fault = match case.disagreement(&gpu, SELF_CHECK_CONTEXT) {
+        Ok(found) if found.is_allowed() => return gpu,
+        Ok(found) => format!("is off by {:.1e}", found.error),
+        Err(error) => format!("failed ({error})"),
     };
     tracing::warn!("the attention kernel {fault}, so the slower tensor operations are used");
-    gpu.has_kernel = false;
+    gpu.kernels = None;
     gpu
 }
 
-fn cache_blocks(
-    free: usize,
-    weights: usize,
-    block: usize,
-    asked: Option<usize>,
-) -> Result<usize, String> {
-    let by_default = (DEFAULT_CACHE_TOKENS / BLOCK_TOKENS * block)
-        .min(free.saturating_sub(weights) / 2)
-        .max(block);
-    match asked.unwrap_or(by_default) {
-        cache if weights.saturating_add(cache) > free => Err(format!(
-            "there is too little memory: the weights need {} MiB and the KV cache {} MiB, but {} MiB are free; \
-             choose a smaller dtype or KV cache",
-            weights / MIB,
-            cache.div_ceil(MIB),
-            free / MIB
-        )),
-        cache if cache < block => Err(format!(
-            "the KV cache must be at least {} MiB",
-            block.div_ceil(MIB)
-        )),
-        cache => Ok(cache / block),
+impl Memory {
+    fn host_cache(&self) -> usize {
+        self.cache_for(HOST_CACHE_TOKENS, self.spare() / 2)
+    }
+
+    /// A fifth is left for each pass's activations.
+    fn gpu_cache(&self, most_tokens: usize) -> usize {
+        self.cache_for(most_tokens, self.spare() / 5 * 4)
+    }
+
+    fn cache_for(&self, tokens: usize, most_bytes: usize) -> usize {
+        let wanted = tokens.div_ceil(BLOCK_TOKENS).saturating_mul(self.block);
+        wanted.min(most_bytes).max(self.block)
+    }
+
+    fn spare(&self) -> usize {
+        self.free.saturating_sub(self.weights)
+    }
+
+    fn blocks(&self, cache: usize) -> Result<usize, String> {
+        if self.weights.saturating_add(cache) > self.free {
+            return Err(format!(
+                "there is too little memory: the weights need {} MiB and the KV cache {} MiB, but {} MiB are free; \
+                 choose a smaller dtype or KV cache",
+                self.weights / MIB,
+                cache.div_ceil(MIB),
+                self.free / MIB
+            ));
+        }
+        if cache < self.block {
+            let least = self.block.div_ceil(MIB);
+            return Err(format!("the KV cache must be at least {least} MiB"));
+        }
+        Ok(cache / self.block)
     }
 }
 
 fn free_memory(device: &Device) -> Result<usize> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => Ok(gpu
-            .cuda_stream()
-            .context()
-            .mem_get_info()
-            .map_err(Error::wrap)?
-            .0),
-        // Metal shares the host's memory.
-        _ => {
-            let mut system = System::new();
-            system.refresh_memory();
-            let in_container = system
-                .cgroup_limits()
-                .map(|limits| limits.total_memory.saturating_sub(limits.rss));
-            Ok(system
-                .available_memory()
-                .min(in_container.unwrap_or(u64::MAX)) as usize)
-        }
+    if device.is_cuda() {
+        return cuda::free_memory(device);
     }
+
+    // Metal shares the host's memory.
+    let mut system = System::new();
+    system.refresh_memory();
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| {
+        limits.total_memory.saturating_sub(limits.rss)
+    });
+    Ok(system.available_memory().min(in_container) as usize)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_cache_shrinks_to_fit_unless_its_size_was_asked_for() {
-        let blocks = |free, asked: Option<usize>| {
-            cache_blocks(free * MIB, 1000 * MIB, MIB, asked.map(|mib| mib * MIB))
-        };
-        assert_eq!(
-            [
-                blocks(99_000, None),
-                blocks(1200, None),
-                blocks(1200, Some(150))
-            ],
-            [Ok(2048), Ok(100), Ok(150)]
-        );
+    fn memory(free_mib: usize) -> Memory {
+        Memory {
+            free: free_mib * MIB,
+            weights: 1000 * MIB,
+            block: MIB,
+        }
+    }
 
-        assert!(
-            blocks(1200, Some(300))
-                .unwrap_err()
-                .contains("need 1000 MiB and the KV cache 300 MiB, but 1200")
-        );
-        assert!(blocks(900, None).unwrap_err().contains("too little memory"));
+    #[test]
+    fn the_default_cache_shrinks_to_fit() {
+        assert_eq!(memory(99_000).host_cache(), 2048 * MIB);
+        assert_eq!(memory(1200).host_cache(), 100 * MIB);
+    }
+
+    #[test]
+    fn on_a_gpu_the_default_cache_is_most_of_what_is_free_but_no_more_than_can_be_used() {
+        assert_eq!(memory(81_000).gpu_cache(usize::MAX), 64_000 * MIB);
+        assert_eq!(memory(81_000).gpu_cache(64 * 8192), 32_768 * MIB);
+    }
+
+    #[test]
+    fn a_cache_that_does_not_fit_is_refused() {
+        assert_eq!(memory(1200).blocks(150 * MIB), Ok(150));
+        let refusal = memory(1200).blocks(300 * MIB).unwrap_err();
+        assert!(refusal.contains("need 1000 MiB and the KV cache 300 MiB, but 1200"));
+
+        let too_small = memory(900);
+        let refusal = too_small.blocks(too_small.host_cache()).unwrap_err();
+        assert!(refusal.contains("too little memory"));
     }
 }

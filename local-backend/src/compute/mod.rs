@@ -1,5 +1,6 @@
 //! Two ways to compute a decoder's steps, each the other's test.
 
+mod agreement;
 mod cpu;
 mod device;
 
@@ -10,6 +11,7 @@ use crate::Result;
 use crate::sample::Logits;
 use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
+pub(crate) use agreement::{AttentionCase, relative_error};
 pub(crate) use cpu::Cpu;
 pub(crate) use device::Tensors;
 

@@ -1,134 +1,103 @@
-//! The CUDA kernel's source, compiled for this machine, against the CPU's attention.
+//! The CUDA kernels, in the emulator, against the CPU.
 
-use std::process::Command;
+use candle_core::Device;
+use candle_core::quantized::GgmlDType;
+use half::bf16;
 
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use super::{AttentionCase, Compute, Cpu, Tensors, relative_error};
+use crate::shape::{Activation, Shape};
+use crate::weights::Weights;
 
-use super::cpu::{Pages, Place};
-use super::device::Paging;
-use crate::shape::{BLOCK_TOKENS, Chunk, Shape};
+/// Long enough for the plan to split both a decode and a chunk's last tile.
+const CONTEXT: usize = 700;
+const PLAIN: AttentionCase = AttentionCase {
+    heads: 2,
+    kv_heads: 1,
+    head_dim: 64,
+    window: None,
+    has_head_norms: false,
+};
 
-const BLOCKS: usize = 540;
-/// Each sequence's earlier tokens and new ones: a long decode, chunks across a tile's edge, and a first token.
-const SEQUENCES: [(usize, usize); 4] = [(8191, 1), (120, 11), (0, 1), (30, 3)];
-
-/// Random sequences in scattered blocks, and what the CPU's attention makes of them.
-struct Case {
-    queries: Vec<f32>,
-    keys: Vec<f32>,
-    values: Vec<f32>,
-    chunks: Vec<Chunk<'static>>,
-    expected: Vec<f32>,
+fn assert_agrees(case: AttentionCase, device: &Tensors) {
+    let found = case.disagreement(device, CONTEXT).unwrap();
+    assert!(found.is_allowed(), "off by {}", found.error);
+    assert!(found.error > 0.0);
 }
 
-impl Case {
-    fn new(shape: &Shape) -> Self {
-        let query_width = shape.heads * shape.head_dim;
-        let width = shape.kv_heads * shape.head_dim;
-        let unwritten = vec![f32::NAN; BLOCKS * BLOCK_TOKENS * width];
-        let mut case = Self {
-            queries: Vec::new(),
-            keys: unwritten.clone(),
-            values: unwritten,
-            chunks: Vec::new(),
-            expected: Vec::new(),
-        };
+#[test]
+fn the_kernels_attend_as_the_cpu_does() {
+    let case = AttentionCase {
+        heads: 6,
+        kv_heads: 2,
+        ..PLAIN
+    };
+    assert_agrees(case, &Tensors::emulated(case.head_dim));
+}
 
-        let mut rng = SmallRng::seed_from_u64(1);
-        let mut free = (0..BLOCKS as u32).map(|block| block * 7 % BLOCKS as u32);
-        let mut pages = Pages::<f32>::new(shape, BLOCKS);
-        for (start, new) in SEQUENCES {
-            let block_count = (start + new).div_ceil(BLOCK_TOKENS);
-            let blocks: Vec<u32> = free.by_ref().take(block_count).collect();
-            for position in 0..start + new {
-                let row: Vec<f32> = (0..query_width + 2 * width)
-                    .map(|_| rng.random_range(-1.0..1.0))
-                    .collect();
-                let (query, stored) = row.split_at(query_width);
-                let (key, value) = stored.split_at(width);
+#[test]
+fn the_kernels_norm_and_pad_a_head_of_an_odd_size() {
+    let case = AttentionCase {
+        head_dim: 80,
+        has_head_norms: true,
+        ..PLAIN
+    };
+    assert_agrees(case, &Tensors::emulated(case.head_dim));
+}
 
-                let block = blocks[position / BLOCK_TOKENS] as usize;
-                let offset = (block * BLOCK_TOKENS + position % BLOCK_TOKENS) * width;
-                case.keys[offset..][..width].copy_from_slice(key);
-                case.values[offset..][..width].copy_from_slice(value);
+#[test]
+fn the_kernels_keep_to_a_window_with_the_largest_heads() {
+    let case = AttentionCase {
+        heads: 1,
+        head_dim: 256,
+        window: Some(300),
+        ..PLAIN
+    };
+    assert_agrees(case, &Tensors::emulated(case.head_dim));
+}
 
-                let place = Place {
-                    position,
-                    blocks: &blocks,
-                };
-                pages.store(shape, stored, &place);
-                if position >= start {
-                    case.queries.extend(query);
-                    case.expected
-                        .extend(pages.attend(shape, &shape.layers[0], &row, &[place]));
-                }
-            }
+#[test]
+fn tensor_operations_attend_as_the_cpu_does() {
+    let shape = Shape::llama([1; 7]);
+    let case = AttentionCase {
+        window: Some(20),
+        has_head_norms: true,
+        ..PLAIN
+    };
+    let device = Tensors::new(Device::Cpu, GgmlDType::F32, &shape).unwrap();
+    assert_agrees(case, &device);
+}
 
-            case.chunks.push(Chunk {
-                tokens: &[0; 16][..new],
-                start,
-                blocks,
-            });
-        }
-        case
-    }
+fn gated<C: Compute>(on: &C, activation: Activation) -> Vec<f32> {
+    let columns = 2 * 736;
+    let number = |at: usize| bf16::from_f32((at * at % 97) as f32 / 16.0 - 3.0);
+    let numbers: Vec<_> = (0..3 * columns).map(number).collect();
+    let table = on.matrix(&Weights {
+        kind: GgmlDType::BF16,
+        columns,
+        bytes: bytemuck::cast_slice(&numbers).to_vec(),
+    });
+    let rows = on.look_up(&table.unwrap(), &[2, 0, 1]).unwrap();
+    on.to_host(on.gate(&rows, activation).unwrap()).unwrap()
+}
 
-    /// What `host_threads.c` reads: five sizes, and then four arrays, each after its length.
-    fn to_words(&self, shape: &Shape) -> Vec<u32> {
-        let tokens = self.queries.len() / shape.heads / shape.head_dim;
-        let window = shape.layers[0].window.unwrap_or(0);
-        let sizes = [tokens, shape.heads, shape.kv_heads, shape.head_dim, window];
-
-        let mut words = sizes.map(|size| size as u32).to_vec();
-        for array in [
-            bytemuck::cast_slice::<f32, u32>(&self.queries),
-            bytemuck::cast_slice(&self.keys),
-            bytemuck::cast_slice(&self.values),
-            &Paging::new(&self.chunks).0,
-        ] {
-            words.push(array.len() as u32);
-            words.extend(array);
-        }
-        words
+#[test]
+fn the_kernel_gates_as_the_cpu_does() {
+    let device = Tensors::emulated(64);
+    for activation in [Activation::Silu, Activation::Gelu] {
+        let expected = gated(&Cpu { caches_f32: true }, activation);
+        let error = relative_error(&gated(&device, activation), &expected);
+        assert!(error < 3e-3, "{activation:?}: {error}");
     }
 }
 
 #[test]
-fn the_cuda_kernel_attends_as_the_cpu_does() {
-    let folder = tempfile::tempdir().unwrap();
-    let program = folder.path().join("kernel");
-    let input = folder.path().join("input");
-    let source = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/src/compute/device/host_threads.c"
-    );
-    let compiled = Command::new("cc")
-        .args(["-O1", source, "-lm", "-o"])
-        .arg(&program)
-        .status();
-    assert!(compiled.unwrap().success());
-
-    for (heads, kv_heads, head_dim, window) in [
-        (2, 2, 64, None),
-        (4, 1, 128, None),
-        (6, 2, 64, Some(100)),
-        (1, 1, 256, Some(300)),
-    ] {
-        let mut shape = Shape::llama([1, 32, 32, heads, kv_heads, head_dim, 1]);
-        shape.layers[0].window = window;
-        shape.scales.attention = 1.0;
-        let case = Case::new(&shape);
-
-        std::fs::write(&input, bytemuck::cast_slice(&case.to_words(&shape))).unwrap();
-        let stdin = std::fs::File::open(&input).unwrap();
-        let output = Command::new(&program).stdin(stdin).output().unwrap().stdout;
-
-        let (numbers, _) = output.as_chunks();
-        assert_eq!(numbers.len(), case.expected.len());
-        for (&bytes, expected) in numbers.iter().zip(case.expected) {
-            let error = (f32::from_ne_bytes(bytes) - expected).abs();
-            assert!(error < 1e-4, "{heads} heads of {head_dim}");
-        }
-    }
+fn gemma_is_never_computed_in_f16() {
+    let mut shape = Shape::llama([1; 7]);
+    let held_as = |shape: &Shape| {
+        let device = Tensors::new(Device::Cpu, GgmlDType::F16, shape).unwrap();
+        device.held_as(GgmlDType::F16)
+    };
+    assert_eq!(held_as(&shape), GgmlDType::F16);
+    shape.layers[0].has_post_norms = true;
+    assert_eq!(held_as(&shape), GgmlDType::F32);
 }

@@ -30,7 +30,7 @@ fn on_cpu(checkpoint: &Checkpoint) -> impl Model + use<> {
 
 fn as_tensors(checkpoint: &Checkpoint) -> impl Model + use<> {
     Decoder::load(
-        Tensors::new(Device::Cpu, GgmlDType::F32),
+        Tensors::new(Device::Cpu, GgmlDType::F32, &checkpoint.shape).unwrap(),
         checkpoint,
         BLOCKS,
     )

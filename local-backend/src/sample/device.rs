@@ -7,13 +7,27 @@ use candle_core::{DType, Tensor};
 
 use super::sampler::{SamplingParams, land};
 use crate::Result;
+use crate::cuda::{Bisection, Kernels};
 
 const RUN: usize = 256;
 /// Floors are sought between e to the minus this, and 1.
 const DEEPEST: f64 = 64.0;
 const HALVINGS: i32 = 26;
 
-pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32>> {
+/// What each token adds towards the amount that must be kept.
+#[derive(Clone, Copy, PartialEq)]
+enum Worth {
+    /// For top-k.
+    One,
+    /// For top-p.
+    Weight,
+}
+
+pub(crate) fn pick(
+    logits: &Tensor,
+    params: &[SamplingParams],
+    kernels: Option<&Kernels>,
+) -> Result<Vec<u32>> {
     let logits = adjusted(logits, params)?;
     let mut tokens: Vec<u32> = logits.argmax(1)?.to_vec1()?;
     if params.iter().all(SamplingParams::is_greedy) {
@@ -22,7 +36,7 @@ pub(crate) fn pick(logits: &Tensor, params: &[SamplingParams]) -> Result<Vec<u32
 
     let (rows, vocabulary) = logits.dims2()?;
     let runs = vocabulary.div_ceil(RUN);
-    let weights = weigh(&logits, params)?
+    let weights = weigh(&logits, params, kernels)?
         .pad_with_zeros(1, 0, runs * RUN - vocabulary)?
         .reshape(((), RUN))?;
     let totals: Vec<Vec<f32>> = weights.sum(1)?.reshape((rows, runs))?.to_vec2()?;
@@ -77,7 +91,7 @@ fn adjusted(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
 }
 
 /// Each token's weight beside the likeliest one's, or 0 if a setting rules it out.
-fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
+fn weigh(logits: &Tensor, params: &[SamplingParams], kernels: Option<&Kernels>) -> Result<Tensor> {
     let column = |value: fn(&SamplingParams) -> f32| {
         Tensor::from_iter(params.iter().map(value), logits.device())?.unsqueeze(1)
     };
@@ -95,7 +109,7 @@ fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
         .exp()?;
     if params.iter().any(|next| next.top_k.is_some()) {
         let wanted = column(|next| next.top_k.map_or(f32::INFINITY, |count| count as f32))?;
-        weights = keep_enough(&weights, &weights.ones_like()?, &wanted)?;
+        weights = keep_enough(&weights, Worth::One, &wanted, kernels)?;
     }
     if params.iter().any(|next| next.top_p < 1.0) {
         let shares = column(|next| {
@@ -105,16 +119,35 @@ fn weigh(logits: &Tensor, params: &[SamplingParams]) -> Result<Tensor> {
                 f32::INFINITY
             }
         })?;
-        weights = keep_enough(&weights, &weights, &(weights.sum_keepdim(1)? * shares)?)?;
+        let wanted = (weights.sum_keepdim(1)? * shares)?;
+        weights = keep_enough(&weights, Worth::Weight, &wanted, kernels)?;
     }
     weights.mul(&at_least(&weights, &column(|next| next.min_p)?)?)
 }
 
 /// Keeps the fewest of the heaviest tokens whose `worth` adds up to `wanted`, and zeroes the rest.
-/// For top-k each token is worth 1, and for top-p its weight.
 ///
 /// It bisects for the highest floor on the weights that still keeps enough, so that nothing is sorted.
-fn keep_enough(weights: &Tensor, worth: &Tensor, wanted: &Tensor) -> Result<Tensor> {
+fn keep_enough(
+    weights: &Tensor,
+    worth: Worth,
+    wanted: &Tensor,
+    kernels: Option<&Kernels>,
+) -> Result<Tensor> {
+    if let Some(kernels) = kernels {
+        let search = Bisection {
+            vocabulary: weights.dim(1)? as u32,
+            counts_tokens: (worth == Worth::One).into(),
+            halvings: HALVINGS as u32,
+            deepest: DEEPEST as f32,
+        };
+        return kernels.keep_enough(search, weights, wanted);
+    }
+
+    let worth = &match worth {
+        Worth::One => weights.ones_like()?,
+        Worth::Weight => weights.clone(),
+    };
     let mut log_floor = (weights.max_keepdim(1)?.zeros_like()? - DEEPEST)?;
     for halving in 1..=HALVINGS {
         let higher = (&log_floor + DEEPEST * 0.5f64.powi(halving))?;

@@ -5,6 +5,7 @@ use candle_core::Tensor;
 use super::device;
 use super::sampler::{SamplingParams, keep_largest, peak};
 use crate::Result;
+use crate::cuda::Kernels;
 
 /// A token's logprob, and the likeliest tokens with theirs, before any setting is applied.
 #[derive(Debug)]
@@ -15,8 +16,14 @@ pub(crate) struct Scores {
 
 /// A row for each position that was asked for.
 pub(crate) enum Logits {
-    Host { values: Vec<f32>, vocabulary: usize },
-    Device(Tensor),
+    Host {
+        values: Vec<f32>,
+        vocabulary: usize,
+    },
+    Device {
+        rows: Tensor,
+        kernels: Option<Kernels>,
+    },
 }
 
 impl Logits {
@@ -27,7 +34,7 @@ impl Logits {
                 .zip(params)
                 .map(|(row, next)| next.pick(row))
                 .collect()),
-            Self::Device(logits) => device::pick(logits, params),
+            Self::Device { rows, kernels } => device::pick(rows, params, kernels.as_ref()),
         }
     }
 
@@ -37,7 +44,7 @@ impl Logits {
                 .chunks(*vocabulary)
                 .map(|row| row.iter().fold(true, |all, logit| all & logit.is_finite()))
                 .collect(),
-            Self::Device(logits) => logits
+            Self::Device { rows, .. } => rows
                 .sum(1)?
                 .to_vec1()?
                 .into_iter()
@@ -51,7 +58,7 @@ impl Logits {
             Self::Host { values, vocabulary } => {
                 Ok(values[row * vocabulary..][..*vocabulary].to_vec())
             }
-            Self::Device(logits) => logits.get(row)?.to_vec1(),
+            Self::Device { rows, .. } => rows.get(row)?.to_vec1(),
         }
     }
 

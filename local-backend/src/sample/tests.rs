@@ -4,6 +4,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::cuda::Kernels;
 
 fn sampler(settings: &Value) -> Sampler {
     let settings: SamplingFields = serde_json::from_str(&settings.to_string()).unwrap();
@@ -56,7 +57,16 @@ fn each_setting_shapes_the_distribution_as_defined() {
 }
 
 #[test]
-fn the_device_picks_what_the_host_picks() {
+fn tensor_operations_pick_what_the_host_picks() {
+    assert_picks_as_the_host(None, 40);
+}
+
+#[test]
+fn the_cuda_kernel_picks_what_the_host_picks() {
+    assert_picks_as_the_host(Some(&Kernels::emulated(64)), 1);
+}
+
+fn assert_picks_as_the_host(kernels: Option<&Kernels>, rounds: usize) {
     let settings = [
         json!({}),
         json!({"temperature": 0, "repetition_penalty": 1.5}),
@@ -65,18 +75,20 @@ fn the_device_picks_what_the_host_picks() {
         json!({"top_k": 50, "top_p": 0.9, "min_p": 0.3, "logit_bias": {"699": 4}}),
     ];
     let mut samplers = settings.each_ref().map(sampler);
-    let vocabulary = 700;
+    let vocabulary = 1300;
     let mut rng = StdRng::seed_from_u64(3);
     let seen: Vec<_> = (100..400).collect();
-    for _ in 0..40 {
+    for _ in 0..rounds {
         let values: Vec<f32> = (0..settings.len() * vocabulary)
             .map(|_| rng.random_range(-6.0..6.0))
             .collect();
         let params = samplers
             .each_mut()
             .map(|sampler| sampler.params(&[1, 2], &seen, &[5]));
-        let device =
-            Logits::Device(Tensor::from_slice(&values, ((), vocabulary), &Device::Cpu).unwrap());
+        let device = Logits::Device {
+            rows: Tensor::from_slice(&values, ((), vocabulary), &Device::Cpu).unwrap(),
+            kernels: kernels.cloned(),
+        };
         assert_eq!(
             device.pick(&params).unwrap(),
             Logits::Host { values, vocabulary }.pick(&params).unwrap()

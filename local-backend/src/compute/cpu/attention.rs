@@ -76,7 +76,7 @@ impl<E: Element> Pages<E> {
         values
     }
 
-    pub(crate) fn store(&mut self, shape: &Shape, keys_and_values: &[f32], place: &Place) {
+    fn store(&mut self, shape: &Shape, keys_and_values: &[f32], place: &Place) {
         let mut narrowed = vec![E::zeroed(); keys_and_values.len()];
         E::narrow(&mut narrowed, keys_and_values);
         let (keys, values) = narrowed.split_at(shape.kv_heads * shape.head_dim);

@@ -22,7 +22,7 @@ use crate::Result;
 use crate::sample::Logits;
 use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
-pub(super) use attention::{Pages, Place};
+use attention::{Pages, Place};
 use low_bit::{Plain, Q6K, WithMinimums};
 use panels::{Floats, Panels};
 use parallel::{THREADS, each_row, share};

@@ -1,5 +1,5 @@
-//! Paged attention on a device: by our CUDA kernel, or else from tensor operations, which gather each
-//! sequence's keys and multiply in batches of a bounded size.
+//! Paged attention from tensor operations, where our kernels cannot serve. It gathers each sequence's
+//! keys, and multiplies in batches of a bounded size.
 
 use std::ops::Range;
 
@@ -15,22 +15,15 @@ use crate::shape::{BLOCK_TOKENS, Chunk, LayerShape, Shape};
 const MAX_BATCH_NUMBERS: usize = if cfg!(test) { 1 << 13 } else { 1 << 25 };
 
 /// One layer's keys and values, a row for each slot and head.
-pub(crate) struct Cache([Tensor; 2]);
+pub(crate) struct Cache(pub(super) [Tensor; 2]);
 
-pub(crate) struct Layout {
+/// Which rows of the cache a pass writes and reads.
+pub(crate) struct Gathering {
     /// The cosines and the sines of each RoPE.
     turns: Vec<[Tensor; 2]>,
     /// The cache row of each number in the new keys.
     targets: Tensor,
-    way: Way,
-}
-
-enum Way {
-    #[cfg(feature = "cuda")]
-    Kernel {
-        paging: Tensor,
-    },
-    Tensors(Vec<Batch>),
+    batches: Vec<Batch>,
 }
 
 /// Some new tokens of one sequence.
@@ -51,7 +44,7 @@ fn cache_row(shape: &Shape, chunk: &Chunk, position: usize, head: usize) -> u32 
     (slot * shape.kv_heads + head) as u32
 }
 
-impl Layout {
+impl Gathering {
     pub(super) fn new(on: &Tensors, shape: &Shape, chunks: &[Chunk]) -> Result<Self> {
         let table = |values: Vec<f32>| {
             Tensor::from_vec(values, ((), shape.head_dim / 2), &on.device)?.to_dtype(on.dtype)
@@ -68,23 +61,13 @@ impl Layout {
         });
 
         let targets = Tensor::from_iter(targets, &on.device)?;
-        let way = match on.has_kernel {
-            #[cfg(feature = "cuda")]
-            true => Way::Kernel {
-                paging: Tensor::new(super::paging::Paging::new(chunks).0, &on.device)?,
-            },
-            #[cfg(not(feature = "cuda"))]
-            true => unreachable!("only a CUDA device has the kernel"),
-            false => Way::Tensors(batches(on, shape, chunks)?),
-        };
-
         Ok(Self {
             turns: turns.collect::<Result<_>>()?,
             targets: targets
                 .unsqueeze(1)?
                 .broadcast_as((targets.elem_count(), shape.head_dim))?
                 .contiguous()?,
-            way,
+            batches: batches(on, shape, chunks)?,
         })
     }
 }
@@ -208,7 +191,7 @@ impl Cache {
         layer: &LayerShape,
         projected: &Tensor,
         head_norms: Option<&[Tensor; 2]>,
-        layout: &Layout,
+        layout: &Gathering,
     ) -> Result<Tensor> {
         let Shape {
             heads,
@@ -236,24 +219,12 @@ impl Cache {
 
         let queries = (rotated(0, *heads, 0)? * f64::from(shape.scales.attention))?;
         let mut start = 0;
-        match &layout.way {
-            #[cfg(feature = "cuda")]
-            Way::Kernel { paging } => {
-                super::cuda::attend(shape, layer, [&queries, &self.0[0], &self.0[1], paging])
-            }
-            Way::Tensors(batches) => {
-                let outputs = batches.iter().map(|batch| {
-                    let count = batch.positions.elem_count();
-                    start += count;
-                    batch.attend(
-                        shape,
-                        layer,
-                        &queries.narrow(1, start - count, count)?,
-                        self,
-                    )
-                });
-                Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
-            }
+        let mut outputs = Vec::new();
+        for batch in &layout.batches {
+            let count = batch.positions.elem_count();
+            outputs.push(batch.attend(shape, layer, &queries.narrow(1, start, count)?, self)?);
+            start += count;
         }
+        Tensor::cat(&outputs, 0)
     }
 }

@@ -2,10 +2,6 @@
 //! once a pass. They run on the CPU too, which is how they are tested where there is no GPU.
 
 mod attention;
-#[cfg(feature = "cuda")]
-mod cuda;
-#[cfg(any(test, feature = "cuda"))]
-mod paging;
 
 use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
@@ -13,40 +9,70 @@ use candle_nn::ops::rms_norm;
 
 use super::{Compute, Load};
 use crate::Result;
+use crate::cuda::{self, Kernels, Pass};
 use crate::sample::Logits;
 use crate::shape::{Activation, Chunk, LayerShape, Shape};
 use crate::weights::Weights;
-use attention::{Cache, Layout};
-#[cfg(test)]
-pub(super) use paging::Paging;
+use attention::{Cache, Gathering};
 
 #[derive(Clone)]
 pub(crate) struct Tensors {
     device: Device,
     /// Of activations, the KV cache and weights that are not quantized.
     dtype: DType,
-    /// Whether attention is our CUDA kernel, or else tensor operations.
-    pub(crate) has_kernel: bool,
+    /// Without them, tensor operations do their work.
+    pub(crate) kernels: Option<Kernels>,
+}
+
+pub(crate) enum Layout {
+    Kernels(Kernels, Pass),
+    Tensors(Gathering),
 }
 
 impl Tensors {
     /// `kind` is what most of the weights are.
-    pub(crate) fn new(device: Device, kind: GgmlDType) -> Self {
+    pub(crate) fn new(device: Device, kind: GgmlDType, shape: &Shape) -> Result<Self> {
+        let gpu = device.is_cuda().then(|| cuda::describe(&device));
+        let gpu = gpu.transpose()?;
+        let cuda_has_bf16 = gpu.as_ref().is_some_and(|gpu| gpu.has_bf16);
+        // Gemma's residual stream grows far past F16's largest number.
+        let outgrows_f16 = shape.layers.iter().any(|layer| layer.has_post_norms);
         let dtype = match kind {
-            // candle multiplies BF16 only on a GPU.
-            GgmlDType::BF16 if !device.is_cpu() => DType::BF16,
-            GgmlDType::F16 => DType::F16,
+            GgmlDType::F32 => DType::F32,
+            GgmlDType::F16 if !outgrows_f16 => DType::F16,
+            GgmlDType::F16 | GgmlDType::BF16 if device.is_metal() => DType::BF16,
+            _ if cuda_has_bf16 => DType::BF16,
             _ => DType::F32,
         };
-        Self {
-            has_kernel: device.is_cuda(),
+
+        Ok(Self {
+            kernels: gpu.and_then(|gpu| Kernels::new(&device, &gpu, dtype, shape.head_dim)),
             device,
             dtype,
+        })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn emulated(head_dim: usize) -> Self {
+        Self {
+            device: Device::Cpu,
+            dtype: DType::BF16,
+            kernels: Some(Kernels::emulated(head_dim)),
         }
     }
 
-    pub(crate) fn value_bytes(&self) -> usize {
-        self.dtype.size_in_bytes()
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Weights that are not quantized take the activations' type.
+    pub(crate) fn held_as(&self, kind: GgmlDType) -> GgmlDType {
+        match self.dtype {
+            _ if kind.block_size() > 1 => kind,
+            DType::BF16 => GgmlDType::BF16,
+            DType::F16 => GgmlDType::F16,
+            _ => GgmlDType::F32,
+        }
     }
 }
 
@@ -74,7 +100,10 @@ impl Compute for Tensors {
     }
 
     fn lay_out(&self, shape: &Shape, chunks: &[Chunk]) -> Result<Layout> {
-        Layout::new(self, shape, chunks)
+        Ok(match &self.kernels {
+            Some(kernels) => Layout::Kernels(kernels.clone(), kernels.lay_out(shape, chunks)?),
+            None => Layout::Tensors(Gathering::new(self, shape, chunks)?),
+        })
     }
 
     fn look_up(&self, matrix: &QMatMul, tokens: &[u32]) -> Result<Tensor> {
@@ -85,7 +114,8 @@ impl Compute for Tensors {
 
     fn multiply(&self, parts: &[QMatMul], input: &Tensor) -> Result<Tensor> {
         let products = parts.iter().map(|part| match part {
-            QMatMul::QTensor(_) => part
+            // Only on CUDA does candle take other inputs than F32.
+            QMatMul::QTensor(_) if !self.device.is_cuda() => part
                 .forward(&input.to_dtype(DType::F32)?)?
                 .to_dtype(self.dtype),
             _ => part.forward(input),
@@ -109,10 +139,20 @@ impl Compute for Tensors {
         layout: &Layout,
         cache: &mut Cache,
     ) -> Result<Tensor> {
-        cache.attend(shape, layer, &projected, head_norms, layout)
+        match layout {
+            Layout::Kernels(kernels, pass) => {
+                kernels.attend((shape, layer), &projected, head_norms, pass, &cache.0)
+            }
+            Layout::Tensors(gathering) => {
+                cache.attend(shape, layer, &projected, head_norms, gathering)
+            }
+        }
     }
 
     fn gate(&self, rows: &Tensor, activation: Activation) -> Result<Tensor> {
+        if let Some(kernels) = &self.kernels {
+            return kernels.gate(rows, activation);
+        }
         match activation {
             Activation::Silu => candle_nn::ops::swiglu(rows),
             Activation::Gelu => rows
@@ -152,6 +192,9 @@ impl Compute for Tensors {
     }
 
     fn logits(&self, rows: Tensor) -> Result<Logits> {
-        rows.to_dtype(DType::F32).map(Logits::Device)
+        Ok(Logits::Device {
+            rows: rows.to_dtype(DType::F32)?,
+            kernels: self.kernels.clone(),
+        })
     }
 }

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from scripts.lib.vocabulary import Vocabulary
+
 FOLDER = Path(__file__).parents[2] / "local-backend/references"
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 37, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -62,7 +64,7 @@ def gguf_tensors(model: PreTrainedModel, architecture: str) -> Iterator[tuple[st
             yield names.get_name(name, (".weight", ".bias")), tensor + (architecture == "gemma3" and "norm" in name)
 
 
-def save_gguf(model: PreTrainedModel, architecture: str, path: Path) -> Path:
+def save_gguf(model: PreTrainedModel, architecture: str, path: Path, vocabulary: Vocabulary | None = None) -> Path:
     """Mixtral's is split in two."""
     config = model.config
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=14 if config.model_type == "mixtral" else 0)
@@ -97,8 +99,10 @@ def save_gguf(model: PreTrainedModel, architecture: str, path: Path) -> Path:
     if rope["rope_type"] == "llama3":
         unscaled = rope["rope_theta"] ** -(torch.arange(pairs) / pairs)
         writer.add_tensor("rope_freqs.weight", (unscaled / model.model.rotary_emb.inv_freq).numpy())
+    if vocabulary:
+        vocabulary.add_to(writer)
     for name, tensor in gguf_tensors(model, architecture):
-        writer.add_tensor(name, (tensor.half() if tensor.dim() > 1 else tensor).numpy())
+        writer.add_tensor(name, (tensor.half() if tensor.dim() > 1 else tensor.float()).cpu().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

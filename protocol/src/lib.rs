@@ -23,7 +23,7 @@ pub use json::Object;
 pub use record::{Load, Outcome, Record, TokenSource};
 pub use reply::{Part, Reply, TokenLogprob};
 pub use request::{
-    Call, Endpoint, Input, Plan, Prompt, Request, RequestLimits, Target, Wire, check_ids,
-    check_vocabulary,
+    Call, Endpoint, History, Input, Plan, Prompt, Request, RequestLimits, SESSION_HEADERS, Target,
+    Wire, check_ids, check_vocabulary,
 };
 pub use upstream::{Event, Reader, ReplyLimits, Usage};

@@ -90,6 +90,9 @@ pub struct Record {
     pub output_tokens: Option<u32>,
     pub token_source: Option<TokenSource>,
     pub ttft_ms: Option<f64>,
+    /// To the first token after any reasoning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_answer_ms: Option<f64>,
     pub tpot_ms: Option<f64>,
     pub e2e_ms: Option<f64>,
     #[serde(default, deserialize_with = "empty_if_null")]
@@ -124,14 +127,26 @@ pub struct Record {
     /// The prompt's and the output's lengths, where those are swept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shape: Option<[u32; 2]>,
+    /// The tokens of context before the prompt, where that is swept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn: Option<u32>,
+    /// On the last of a session's counted turns to end: the time since the first began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_ms: Option<f64>,
+    /// Whether it only put a prefix in the cache, before the measurement began.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub primer: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached_tokens_planned: Option<u32>,
+    /// What a cache without limit would have held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_tokens_possible: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_digest: Option<String>,
     /// Whether the output repeats itself.

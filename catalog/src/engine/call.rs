@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use paceline_protocol::{
     ApiError, Call, Endpoint, Engine, ErrorKind, Event, Object, Part, Reader, Reply, ReplyLimits,
-    Request, RequestLimits,
+    Request, RequestLimits, SESSION_HEADERS,
 };
 use reqwest::Method;
 use reqwest::header::{CONNECTION, CONTENT_TYPE};
@@ -182,6 +182,11 @@ impl Served {
             request = request.header(CONNECTION, "close");
         }
 
+        if let Some(session) = call.session {
+            for name in SESSION_HEADERS {
+                request = request.header(name, format!("{session:016x}"));
+            }
+        }
         let sending = request
             .header(CONTENT_TYPE, "application/json")
             .body(self.without_omitted(call))

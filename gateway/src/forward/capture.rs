@@ -4,9 +4,9 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use paceline_catalog::{Served, chat_text};
-use paceline_protocol::Prompt;
-use serde_json::json;
+use paceline_catalog::{Served, Tokenizer};
+use paceline_protocol::{History, Prompt, Record};
+use serde_json::{Value, json};
 
 use super::exchange::FinishedCall;
 use super::inbound::Inbound;
@@ -54,74 +54,96 @@ impl Captured {
 
 impl Drop for Captured {
     fn drop(&mut self) {
+        let Some(served) = self.served.take() else {
+            return;
+        };
         let inbound = self.inbound.clone();
-        let counts = self.counts;
-        match (self.served.take(), self.body.take()) {
-            (Some(_), Some(body)) => inbound.shared.capture.write(|| {
-                // Valid JSON has raw line breaks only between its tokens.
-                let body = String::from_utf8_lossy(&body).replace(['\n', '\r'], " ");
-                let at = inbound.received_at;
-let url = inbound.request.endpoint.path();
-let output = json!(counts.1);
-                format!(r#"{{"format":{FORMAT},"at":"{at:.6}","url":"{url}","output_length":{output},"body":{body}}}"#)
-            }),
+        let (_, output_tokens) = self.counts;
+        let mut line = timing(&inbound);
+
+        let Some(body) = self.body.take() else {
             // Not under `stopping`: this is quick, and the line should survive a shutdown.
-            (Some(served), None) => _ = self.inbound.shared.background.spawn(write_lengths(inbound, served, counts)),
-            (None, _) => {}
-        }
+            let writing = write_lengths(inbound, served, line, self.counts);
+            self.inbound.shared.background.spawn(writing);
+            return;
+        };
+        inbound.shared.capture.write(|| {
+            line["url"] = inbound.request.endpoint.path().into();
+            line["output_length"] = output_tokens.into();
+            let line = line.to_string();
+            // Valid JSON has raw line breaks only between its tokens.
+            let body = String::from_utf8_lossy(&body).replace(['\n', '\r'], " ");
+            format!(r#"{},"body":{body}}}"#, &line[..line.len() - 1])
+        });
     }
+}
+
+/// What both forms of a line open with.
+fn timing(inbound: &Inbound) -> Value {
+    let mut line = json!({
+        "format": FORMAT,
+        "at": format!("{:.6}", inbound.received_at),
+        "duration_ms": Record::millis(inbound.received.elapsed()),
+    });
+    if let Some(session) = inbound.session {
+        let keyed = inbound.shared.capture_hasher.hash_one(session);
+        line["session_id"] = format!("{keyed:016x}").into();
+    }
+    line
 }
 
 async fn write_lengths(
     inbound: Arc<Inbound>,
     served: Arc<Served>,
+    mut line: Value,
     (prompt_tokens, output_tokens): (Option<u32>, Option<u32>),
 ) {
+    let request = &inbound.request;
     let Some(output_length) = output_tokens
-        .or(inbound.request.max_tokens)
+        .or(request.max_tokens)
         .filter(|&length| length > 0)
     else {
         return;
     };
+    line["model"] = inbound.model.as_str().into();
+    line["output_length"] = output_length.into();
+    line["block_tokens"] = BLOCK_TOKENS.into();
 
-    let fields = &inbound.request.fields;
-    let said = || {
-        ["system", "instructions", "input"]
-            .into_iter()
-            .filter_map(|key| fields.raw(key))
-            .collect::<String>()
-            + &chat_text(fields)
-    };
-    let messages = inbound
-        .request
-        .prompts
-        .is_empty()
-        .then(|| Prompt::Text(said()));
-    for prompt in inbound.request.prompts.iter().chain(&messages) {
-        let ids = match (prompt, &served.model.tokenizer) {
-            (Prompt::Tokens(ids), _) => ids.clone(),
-            (Prompt::Text(text), Some(local)) => paceline_catalog::Tokenizer::Local(local.clone())
-                .encode(text, false)
-                .await
-                .unwrap_or_default(),
-            // Four bytes stand in for a token.
-            (Prompt::Text(text), None) => text
-                .as_bytes()
-                .chunks(4)
-                .map(|bytes| bytes.iter().fold(0, |id, &byte| id << 8 | u32::from(byte)))
-                .collect(),
-        };
+    let hasher = &inbound.shared.capture_hasher;
+    let history = History::of(&request.fields).filter(|_| request.prompts.is_empty());
+    if let Some(history) = &history {
+        line["history_hash"] = history.hash(hasher).into();
+        line["earlier_hash"] = history.earlier_hash(hasher).into();
+    }
 
+    let messages = history.map(|history| Prompt::Text(history.text()));
+    for prompt in request.prompts.iter().chain(&messages) {
+        let ids = ids_of(prompt, &served).await;
         // Each hash covers all that came before it. 48 bits survive any JSON reader.
         let hashes = ids.chunks(BLOCK_TOKENS).scan(0, |prefix, block| {
-            *prefix = inbound.shared.capture_hasher.hash_one((*prefix, block)) >> 16;
+            *prefix = hasher.hash_one((*prefix, block)) >> 16;
             Some(*prefix)
         });
-        let line = json!({
-            "format": FORMAT, "at": format!("{:.6}", inbound.received_at),
-            "input_length": prompt_tokens.map_or(ids.len(), |count| count as usize), "output_length": output_length,
-            "block_tokens": BLOCK_TOKENS, "hash_ids": hashes.collect::<Vec<u64>>(),
-        });
+        line["input_length"] = prompt_tokens
+            .map_or(ids.len(), |count| count as usize)
+            .into();
+        line["hash_ids"] = hashes.collect();
         inbound.shared.capture.write(|| line.to_string());
+    }
+}
+
+async fn ids_of(prompt: &Prompt, served: &Served) -> Vec<u32> {
+    match (prompt, &served.model.tokenizer) {
+        (Prompt::Tokens(ids), _) => ids.clone(),
+        (Prompt::Text(text), Some(local)) => {
+            let tokenizer = Tokenizer::Local(local.clone());
+            tokenizer.encode(text, false).await.unwrap_or_default()
+        }
+        // Four bytes stand in for a token.
+        (Prompt::Text(text), None) => text
+            .as_bytes()
+            .chunks(4)
+            .map(|bytes| bytes.iter().fold(0, |id, &byte| id << 8 | u32::from(byte)))
+            .collect(),
     }
 }

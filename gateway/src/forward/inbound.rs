@@ -7,7 +7,7 @@ use std::time::Instant;
 use http::HeaderValue;
 use jiff::Timestamp;
 use paceline_catalog::Config;
-use paceline_protocol::{Reply, Request};
+use paceline_protocol::{Reply, Request, SESSION_HEADERS};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -18,12 +18,21 @@ use crate::observe::{Journal, Metrics};
 use crate::route::{Fleet, Node};
 
 /// The only headers of a client's that reach an engine, beside its request id.
-pub(crate) const CARRIED_HEADERS: [&str; 5] = [
+pub(crate) const CARRIED_HEADERS: [&str; 7] = [
     "via",
     "traceparent",
     "tracestate",
     "anthropic-version",
     "anthropic-beta",
+    SESSION_HEADERS[0],
+    SESSION_HEADERS[1],
+];
+/// Where clients name their session: the usual header, Claude Code's, and the two spellings of Codex's.
+pub(crate) const SESSION_NAMES: [&str; 4] = [
+    SESSION_HEADERS[0],
+    "x-claude-code-session-id",
+    "session-id",
+    "session_id",
 ];
 /// These go only to a backend with `forward_client_key`.
 pub(crate) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
@@ -77,6 +86,8 @@ pub(crate) struct Inbound {
     pub(crate) verbatim: Option<Verbatim>,
     /// The name of the client's key.
     pub(crate) key: Option<String>,
+    /// A hash of the name that the client gave its session.
+    pub(crate) session: Option<u64>,
     /// Whether it is about a stored response, which a backend may just not have.
     pub(crate) seeks_stored: bool,
     pub(crate) reply: Reply,

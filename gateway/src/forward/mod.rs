@@ -9,6 +9,6 @@ mod recorder;
 mod retry;
 mod verbatim;
 
-pub(crate) use inbound::{CARRIED_HEADERS, Inbound, KEY_HEADERS, Shared};
+pub(crate) use inbound::{CARRIED_HEADERS, Inbound, KEY_HEADERS, SESSION_NAMES, Shared};
 pub(crate) use retry::answer;
 pub(crate) use verbatim::Verbatim;

@@ -8,10 +8,13 @@ use indexmap::IndexSet;
 use jiff::Timestamp;
 use paceline_catalog::{PIN_HEADER, block_in_place_if_large};
 use paceline_protocol::{ApiError, Endpoint, Object, Reply, Request};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::budget::Reservation;
 use crate::client::{Client, JSON};
-use crate::forward::{self, CARRIED_HEADERS, Inbound, KEY_HEADERS, Shared, Verbatim};
+use crate::forward::{
+    self, CARRIED_HEADERS, Inbound, KEY_HEADERS, SESSION_NAMES, Shared, Verbatim,
+};
 use crate::route::Fleet;
 
 const SMALL_BODY_BYTES: usize = 256 << 10;
@@ -142,6 +145,11 @@ async fn forward(
     });
     route.holder = stored.and_then(|id| Some(shared.stored_responses.find(id)?.1));
     let seeks_stored = stored.is_some() && route.holder.is_none();
+    let session_name = SESSION_NAMES
+        .into_iter()
+        .find_map(|name| client.header(name));
+    route.session = session_name.map(|name| xxh3_64(name.as_bytes()));
+
     let settings = fleet.catalog.model(&route.model);
     let request = block_in_place_if_large(body.len(), || {
         Request::new(endpoint, fields, &settings.defaults, &limits)
@@ -165,6 +173,7 @@ async fn forward(
         request,
         verbatim,
         key: client.key.clone(),
+        session: route.session,
         seeks_stored,
         headers: headers.collect(),
         is_pinned: pin.is_some(),

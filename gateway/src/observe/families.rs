@@ -17,6 +17,7 @@ pub(super) struct CallMetrics {
     pub(super) cached_tokens: IntCounterVec,
     pub(super) output_tokens: IntCounterVec,
     pub(super) ttft: HistogramVec,
+    pub(super) first_answer: HistogramVec,
     pub(super) itl: HistogramVec,
     pub(super) tpot: HistogramVec,
     pub(super) duration: HistogramVec,
@@ -51,6 +52,12 @@ impl CallMetrics {
                 registry,
                 "time_to_first_token_seconds",
                 "From receiving a request to its first token",
+                SERIES,
+            ),
+            first_answer: histogram(
+                registry,
+                "time_to_first_answer_seconds",
+                "From receiving a request to its first token after any reasoning",
                 SERIES,
             ),
             itl: histogram(

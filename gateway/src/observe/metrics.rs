@@ -39,6 +39,7 @@ pub(crate) struct Series {
     pub(crate) queue: Histogram,
     pub(crate) stats: Mutex<Stats>,
     ttft: Histogram,
+    first_answer: Histogram,
     itl: Histogram,
     tpot: Histogram,
     duration: Histogram,
@@ -228,6 +229,7 @@ impl Series {
             queue: calls.queue.with_label_values(&labels),
             stats: Mutex::new(Stats::new(Instant::now())),
             ttft: calls.ttft.with_label_values(&labels),
+            first_answer: calls.first_answer.with_label_values(&labels),
             itl: calls.itl.with_label_values(&labels),
             tpot: calls.tpot.with_label_values(&labels),
             duration: calls.duration.with_label_values(&labels),
@@ -250,6 +252,7 @@ impl Series {
 
         let Self {
             ttft,
+            first_answer,
             itl,
             tpot,
             duration,
@@ -257,6 +260,7 @@ impl Series {
         } = self;
         for (histogram, millis) in [
             (ttft, record.ttft_ms),
+            (first_answer, record.first_answer_ms),
             (tpot, record.tpot_ms),
             (duration, record.e2e_ms),
         ] {

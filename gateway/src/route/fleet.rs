@@ -23,6 +23,8 @@ pub(crate) struct Route {
     pub(crate) nodes: Vec<Arc<Node>>,
     /// The engine that has the stored response which the request is about.
     pub(crate) holder: Option<String>,
+    /// A hash of the name that the client gave its session.
+    pub(crate) session: Option<u64>,
 }
 
 impl Fleet {

@@ -173,6 +173,7 @@ impl Fleet {
             model,
             nodes: live,
             holder: None,
+            session: None,
         })
     }
 

@@ -45,7 +45,7 @@ impl Fleet {
             .iter()
             .map(|&position| &*route.nodes[position])
             .collect();
-        let chosen = self.apply_policy(&route.model, &nodes, request);
+        let chosen = self.apply_policy(route, &nodes, request);
         Ok(route.nodes.remove(best[chosen]))
     }
 
@@ -54,7 +54,8 @@ impl Fleet {
         node.health.is_silent(latest_answer(&self.nodes))
     }
 
-    fn apply_policy(&self, model: &str, nodes: &[&Node], request: &Request) -> usize {
+    fn apply_policy(&self, route: &Route, nodes: &[&Node], request: &Request) -> usize {
+        let model = route.model.as_str();
         let settings = self.catalog.model(model);
         let turn = *self
             .turns
@@ -76,14 +77,10 @@ impl Fleet {
                 turn,
             ),
             Policy::Prefix => {
-                let key = prefix_key(
-                    request,
-                    settings
-                        .config
-                        .prefix_tokens
-                        .map_or(DEFAULT_PREFIX_TOKENS, usize::from),
-                );
-
+                let tokens = settings.config.prefix_tokens;
+                let tokens = tokens.map_or(DEFAULT_PREFIX_TOKENS, usize::from);
+                // Agents' sessions all open alike, and share far more within one than between two.
+                let key = route.session.unwrap_or_else(|| prefix_key(request, tokens));
                 // Rendezvous hashing: replicas agree, and a backend that leaves moves only its own prefixes.
                 let has_room =
                     |&position: &usize| loads[position] <= loads[idlest] * 3 / 2 + PREFIX_SLACK;

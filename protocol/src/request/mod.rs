@@ -1,6 +1,7 @@
 //! A client's request: the few fields that we act on, parsed, and the rest left as they came.
 
 mod endpoint;
+mod history;
 mod ollama;
 mod plan;
 mod prompt;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 pub use endpoint::Endpoint;
 use endpoint::InputForm;
+pub use history::{History, SESSION_HEADERS};
 pub use plan::{Call, Input, Plan};
 pub use prompt::{Prompt, check_ids, check_vocabulary};
 pub use wire::{Target, Wire};

@@ -33,6 +33,9 @@ pub struct Call {
     pub input: usize,
     pub prompt_tokens_sent: Option<u32>,
     pub output_tokens_asked: Option<u32>,
+    /// Goes in [`SESSION_HEADERS`](crate::SESSION_HEADERS).
+    #[doc(hidden)]
+    pub session: Option<u64>,
     pub(crate) stream: bool,
     pub(crate) first_choice: usize,
     pub(crate) choices: usize,
@@ -185,6 +188,7 @@ impl Plan {
             wire: self.wire,
             body: body.to_json().into(),
             input: position,
+            session: None,
             prompt_tokens_sent,
             output_tokens_asked: self
                 .max_tokens

@@ -226,3 +226,51 @@ fn a_stream_that_does_not_finish_is_never_ok() {
         );
     }
 }
+
+#[test]
+fn the_first_answer_follows_any_reasoning_however_an_engine_shows_it() {
+    let text = |text: &str| format!(r#"{{"content": "{text}"}}"#);
+    let thought = || r#"{"reasoning_content": "Hm"}"#.to_owned();
+    let call = r#"{"tool_calls": [{"index": 0}]}"#.to_owned();
+    for (deltas, expected) in [
+        (vec![text(r"\n"), text("Yes")], Some(10.0)),
+        (vec![thought(), text(r"\n\n"), text("Yes")], Some(30.0)),
+        (vec![thought(), call], Some(20.0)),
+        (
+            vec![text("<think>"), text("Hm"), text("</think>"), text("Yes")],
+            Some(40.0),
+        ),
+        (
+            vec![text("Hm"), text("</think>Yes"), text("</think>")],
+            Some(20.0),
+        ),
+        (vec![text("Type"), text("<think>")], Some(10.0)),
+        (vec![thought(), thought()], None),
+    ] {
+        let event = |delta: &String| format!(r#"data: {{"choices": [{{"delta": {delta}}}]}}"#);
+        let events: Vec<_> = deltas.iter().map(event).collect();
+        let timed: Vec<_> = (10..)
+            .step_by(10)
+            .zip(events.iter().map(String::as_str))
+            .collect();
+        let record = record(Endpoint::Chat, 1, &timed);
+        assert_eq!(record.ttft_ms, Some(10.0));
+        assert_eq!(record.first_answer_ms, expected, "{deltas:?}");
+    }
+
+    for (endpoint, thought, answer) in [
+        (
+            Endpoint::Messages,
+            r#"data: {"type": "content_block_delta", "delta": {"thinking": "Hm"}}"#,
+            r#"data: {"type": "content_block_delta", "delta": {"partial_json": "{"}}"#,
+        ),
+        (
+            Endpoint::Responses,
+            r#"data: {"type": "response.reasoning_text.delta", "delta": "Hm"}"#,
+            r#"data: {"type": "response.output_text.delta", "delta": "Yes"}"#,
+        ),
+    ] {
+        let record = record(endpoint, 1, &[(10, thought), (20, answer)]);
+        assert_eq!(record.first_answer_ms, Some(20.0), "{endpoint:?}");
+    }
+}

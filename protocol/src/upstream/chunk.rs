@@ -1,5 +1,8 @@
 //! One shape for every piece of output: a stream's event or a whole reply, in any dialect.
 
+use std::time::Instant;
+
+use super::answer::Answer;
 use crate::json::{Object, Raw, string_body, to_raw};
 use crate::{ApiError, Usage};
 
@@ -156,6 +159,16 @@ impl<'a> Choice<'a> {
 
     pub(super) fn has_reasoning(&self) -> bool {
         TEXT_KEYS[1..].iter().any(|key| self.delta.is_set(key))
+    }
+
+    pub(super) fn add_to(&self, answer: &mut Answer, now: Instant) {
+        answer.follows_reasoning |= self.has_reasoning();
+        if let Some(text) = self.delta.raw("content").and_then(string_body) {
+            answer.text(text, now);
+        }
+        if self.delta.is_set("tool_calls") || self.delta.is_set("function_call") {
+            answer.tool_call(now);
+        }
     }
 
     /// Appends what the model wrote, still JSON-escaped.

@@ -1,5 +1,6 @@
 //! Reads one upstream reply: finds its framing, decodes it, times it and judges how it ended.
 
+mod answer;
 mod chunk;
 mod pace;
 mod sse;

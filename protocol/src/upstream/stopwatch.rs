@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::answer::Answer;
 use super::pace::{self, Output};
 use crate::Record;
 
@@ -9,6 +10,7 @@ use crate::Record;
 pub(super) struct Stopwatch {
     start: Instant,
     first_token: Option<Instant>,
+    pub(super) answer: Answer,
     /// Per choice: interleaved samples would otherwise halve each other's gaps.
     last_token: Vec<Option<Instant>>,
     gaps_ms: Vec<f32>,
@@ -25,6 +27,7 @@ impl Stopwatch {
         Self {
             start,
             first_token: None,
+            answer: Answer::default(),
             last_token: vec![None; choices],
             gaps_ms: Vec::new(),
             decoding_ms: 0.0,
@@ -65,6 +68,11 @@ impl Stopwatch {
             self.count_blanks(output.tokens.saturating_sub(self.events()));
         }
         record.ttft_ms = self.first_token.map(|at| Record::millis(at - self.start));
+        record.first_answer_ms = if self.answer.follows_reasoning {
+            self.answer.began.map(|at| Record::millis(at - self.start))
+        } else {
+            record.ttft_ms
+        };
         record.e2e_ms = Some(Record::millis(self.end.unwrap_or(now) - self.start));
         let silence = match self.last_token[..] {
             [Some(last)] => self

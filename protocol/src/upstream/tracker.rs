@@ -176,6 +176,11 @@ impl Tracker {
         matches!(self.wire, Wire::OpenAi(endpoint) if !endpoint.has_choices())
     }
 
+    fn lone_text(&mut self, text: &str, now: Instant) {
+        self.stopwatch.answer.text(text, now);
+        self.lone_token(text, now);
+    }
+
     /// An event of the only choice, with its text still escaped.
     fn lone_token(&mut self, text: &str, now: Instant) {
         self.stopwatch.token(0, now);
@@ -190,7 +195,7 @@ impl Tracker {
 
     fn streamed<'a>(&mut self, data: &'a str, now: Instant) -> Result<Piece<'a>, ApiError> {
         if let Some(text) = self.stencil.as_ref().and_then(|stencil| stencil.read(data)) {
-            self.lone_token(string_body(text).unwrap_or_default(), now);
+            self.lone_text(string_body(text).unwrap_or_default(), now);
             return Ok(Piece::Repeat { data, text });
         }
         let chunk = self.chunk(parse(data)?, Some(now))?;
@@ -246,6 +251,7 @@ impl Tracker {
                 self.opening
                     .get_or_insert((choice.index, progress.escaped_text.len()));
                 self.shows_reasoning |= choice.has_reasoning();
+                choice.add_to(&mut self.stopwatch.answer, now);
             } else if follows_opener && !progress.finished && choice.delta.raw("content").is_some()
             {
                 self.stopwatch.blank(now);
@@ -277,12 +283,20 @@ impl Tracker {
                     .into_iter()
                     .chain([event.raw("delta")])
                     .find_map(|raw| string_body(raw?));
-                self.lone_token(text.unwrap_or_default(), now);
+                let is_thought = ["thinking", "signature"]
+                    .iter()
+                    .any(|key| inner.raw(key).is_some());
+                if is_thought || kind.contains("reasoning") {
+                    self.stopwatch.answer.follows_reasoning = true;
+                    self.lone_token(text.unwrap_or_default(), now);
+                } else {
+                    self.lone_text(text.unwrap_or_default(), now);
+                }
             }
             // llama.cpp's own routes have no types.
             "" if let Some(stops) = event.get::<bool>("stop") => {
                 if !stops || event.is_set("content") {
-                    self.lone_token(
+                    self.lone_text(
                         event
                             .raw("content")
                             .and_then(string_body)

@@ -1,6 +1,5 @@
 //! What the simulator shares between requests: its slots, its clock, its cache and its counts.
 
-use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -11,10 +10,9 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
+use crate::Options;
 use crate::batch::{Batch, Costs};
-use crate::{Options, words};
-
-const CACHE_BLOCK_TOKENS: usize = 16;
+use crate::cache::Cache;
 
 pub(crate) struct Engine {
     pub(crate) options: Options,
@@ -31,7 +29,7 @@ pub(crate) struct Engine {
     slots: Arc<Semaphore>,
     batch: Option<Batch>,
     first_request: OnceLock<Instant>,
-    cache: Mutex<HashSet<u64>>,
+    cache: Mutex<Cache>,
 }
 
 /// Holds a slot, and counts as running, until it is dropped.
@@ -111,18 +109,16 @@ impl Engine {
         }
     }
 
-    /// How much of the prompt was seen before. From now on, all of it has been.
+    /// How much of the prompt was seen before.
     pub(crate) fn cached_tokens(&self, ids: &[u32], salt: &str, may_reuse: bool) -> usize {
         if !self.options.prefix_cache {
             return 0;
         }
-        let mut cache = self.cache.lock();
-        let mut prefix = words::hash(salt);
-        let seen = ids.chunks_exact(CACHE_BLOCK_TOKENS).filter(|block| {
-            prefix = words::hash((prefix, block));
-            !cache.insert(prefix) && may_reuse
-        });
-        let hits = seen.count() * CACHE_BLOCK_TOKENS;
+        let held = self
+            .cache
+            .lock()
+            .admit(ids, salt, self.options.cache_tokens);
+        let hits = if may_reuse { held } else { 0 };
         self.cache_hit_tokens.fetch_add(hits as u64, Relaxed);
         hits
     }

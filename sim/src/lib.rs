@@ -5,6 +5,7 @@
 
 mod api;
 mod batch;
+mod cache;
 mod dialect;
 mod engine;
 mod language;
@@ -63,6 +64,9 @@ pub struct Options {
     /// Think for this many tokens before a tool call or a JSON reply
     #[arg(long, default_value = "0", value_name = "TOKENS")]
     think: usize,
+    /// Stream a chat's first tokens as reasoning
+    #[arg(long, default_value = "0", value_name = "TOKENS")]
+    reasoning: usize,
     /// The engine to imitate, faults and all
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     dialect: Dialect,
@@ -87,6 +91,9 @@ pub struct Options {
     /// Remember prompts, and report shared prefixes as cached tokens
     #[arg(long)]
     prefix_cache: bool,
+    /// The most tokens that the cache holds [default: no limit]
+    #[arg(long, value_name = "N", requires = "prefix_cache")]
+    cache_tokens: Option<usize>,
     /// Leave cached tokens out of the usage, as vLLM does by default
     #[arg(long)]
     no_cache_report: bool,

@@ -190,7 +190,9 @@ impl Generation {
             Api::Completions | Api::Chat => {
                 let finish = (self.finishes_with_token() && is_last).then_some(self.finish_reason);
                 let mut choice = self.choice(index, &token, position == 0, finish);
-                if self.fault == Some(Fault::ToolCall) {
+                if self.api == Api::Chat && position < self.reasoning_tokens {
+                    choice["delta"] = json!({"reasoning_content": token});
+                } else if self.fault == Some(Fault::ToolCall) {
                     choice["delta"] = match position {
                         0 => json!({"reasoning": token}),
                         1 => {

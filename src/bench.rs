@@ -19,7 +19,7 @@ use crate::os::on_interruption;
 use crate::print;
 use crate::progress::Display;
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 7] = [
     ("smoke", include_str!("../configs/profiles/smoke.toml")),
     ("chat", include_str!("../configs/profiles/chat.toml")),
     (
@@ -34,12 +34,13 @@ const BUILT_IN: [(&str, &str); 6] = [
         "shared-prefix",
         include_str!("../configs/profiles/shared-prefix.toml"),
     ),
+    ("agent", include_str!("../configs/profiles/agent.toml")),
     ("sweep", include_str!("../configs/profiles/sweep.toml")),
 ];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A profile file, or one of: smoke, chat, long-prompt, long-output, shared-prefix, sweep
+    /// A profile file, or one of: smoke, chat, long-prompt, long-output, shared-prefix, agent, sweep
     profile: Option<PathBuf>,
     #[command(flatten)]
     targets: Targets,

@@ -75,7 +75,8 @@ impl Progress for Display {
         else {
             return;
         };
-        measurement.conversations += u64::from(record.turn.unwrap_or(0) == 0);
+        measurement.conversations +=
+            u64::from(measurement.plan.counts_turns || record.turn.unwrap_or(0) == 0);
         match record.outcome {
             Outcome::Ok => {
                 measurement.ok += 1;

@@ -28,6 +28,9 @@ pub enum Kind {
     Fidelity,
     LoopingOutput,
     RefusedFields,
+    CacheMisses,
+    Unanswered,
+    ModelMix,
 }
 
 impl Kind {
@@ -48,6 +51,9 @@ impl Kind {
             Self::Fidelity => "the answers differ",
             Self::LoopingOutput => "outputs repeat themselves",
             Self::RefusedFields => "a server refused some settings",
+            Self::CacheMisses => "an engine did not keep the context in its cache",
+            Self::Unanswered => "replies ended while they were still reasoning",
+            Self::ModelMix => "a mix of models went to one model",
             Self::OtherTraffic => "an engine had other work",
             Self::TokenPacking => "the engines put different numbers of tokens in an event",
             Self::FewSamples | Self::Incomplete => "there are too few samples",

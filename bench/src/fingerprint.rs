@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use paceline_catalog::{BackendConfig, Config};
 use paceline_run::profile::Profile;
-use paceline_workload::DataFile;
+use paceline_workload::{DataFile, Forecast};
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -57,6 +57,19 @@ pub(crate) fn of_workload(
             workload.images,
             workload.batch_size(),
         )));
+    }
+    let has_window = load.window == Some(true);
+    if workload.agent || workload.max_wait.is_some() || workload.scale.is_some() || has_window {
+        bytes.extend(to_bytes(&(
+            workload.agent,
+            workload.max_wait,
+            workload.scale,
+            has_window,
+        )));
+    }
+    // A stored replay that asked for more than its trace held sent the trace only once.
+    if !load.replay.is_empty() && Forecast::new(profile, file).loops(profile) {
+        bytes.extend(b"looped");
     }
     digest(&bytes)
 }

@@ -11,8 +11,8 @@ use paceline_load::drive::{
 };
 use paceline_run::BenchError;
 use paceline_run::profile::{Overrides, Profile};
-use paceline_run::store::{Folder, MANIFEST, Manifest, RunKind, Shard, StoredRun};
-use paceline_workload::{DataFile, Workload, read_corpus};
+use paceline_run::store::{Folder, MANIFEST, Manifest, ModelMix, RunKind, Shard, StoredRun};
+use paceline_workload::{DataFile, Forecast, Workload, fit_agents, read_corpus};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,6 +23,7 @@ pub struct Bench {
     pub(crate) profile: Profile,
     sharding: Sharding,
     file: Option<DataFile>,
+    corpus_digest: Option<u64>,
     fingerprint: String,
     /// What the folder said, if this finishes an earlier run.
     pub(crate) resumed: Option<Manifest>,
@@ -41,12 +42,14 @@ impl Bench {
 
         let corpus_digest = read_corpus(&profile.workload)?.map(|text| xxh3_64(text.as_bytes()));
         let file = read_file(&mut profile)?;
+        choose_a_window(&mut profile, file.as_ref());
         make_paths_absolute(&mut profile);
         let fingerprint = fingerprint::of_workload(&profile, file.as_ref(), corpus_digest);
         Ok(Self {
             profile,
             sharding,
             file,
+            corpus_digest,
             fingerprint,
             resumed: None,
         })
@@ -169,6 +172,7 @@ impl Bench {
         let answer_check = plan.answer_check(&folder, &earlier.answers);
         let runner = Runner::new(plan, folder, context)
             .resuming(earlier)
+            .with_forecast()
             .with_answer_check(answer_check);
         Rounds::run(runner).await
     }
@@ -252,14 +256,20 @@ impl Bench {
             mut profile,
             sharding,
             file,
-            fingerprint,
+            corpus_digest,
             resumed,
+            ..
         } = self;
 
         if let Some(backend) = drive::needed_to_tokenize(&clients) {
             supervisor.switch_to(backend).await?;
         }
-        let workload = Workload::build(&profile, file, &constraints(&clients)).await?;
+        let limits = constraints(&clients);
+        fit_agents(&mut profile, limits.context)?;
+        let fingerprint = fingerprint::of_workload(&profile, file.as_ref(), corpus_digest);
+        let forecast = Forecast::new(&profile, file.as_ref());
+        let model_mix = model_mix(file.as_ref(), &clients);
+        let workload = Workload::build(&profile, file, &limits).await?;
 
         // A gateway that is measured as a whole is none of its own backends.
         if clients.iter().all(|client| client.has_one_model()) {
@@ -274,9 +284,11 @@ impl Bench {
             sharding,
             clients,
             workload: Arc::new(workload),
+            forecast,
             config: Arc::new(config.clone()),
         };
         let mut manifest = manifest_of(&plan, fingerprint).await;
+        manifest.model_mix = model_mix;
         if let Some(earlier) = resumed {
             refuse_other_engines(&earlier, &manifest)?;
             manifest.started_at = earlier.started_at;
@@ -305,6 +317,27 @@ fn read_file(profile: &mut Profile) -> Result<Option<DataFile>, SetupError> {
         );
     }
     DataFile::read(path, profile).map(Some)
+}
+
+/// A trace's sessions can take hours, so a duration is spent on a window of them.
+fn choose_a_window(profile: &mut Profile, file: Option<&DataFile>) {
+    let has_long_sessions = profile.workload.agent || file.is_some_and(DataFile::has_sessions);
+    let load = &mut profile.load;
+    let has_users = load.rate.is_empty() && load.replay.is_empty();
+    if has_long_sessions && has_users && load.duration.is_some() {
+        load.window.get_or_insert(true);
+    }
+}
+
+fn model_mix(file: Option<&DataFile>, clients: &[Arc<BackendClient>]) -> Option<ModelMix> {
+    let mix = ModelMix {
+        names: file?.model_mix()?,
+        is_kept: !clients.iter().any(|client| client.has_one_model()),
+    };
+    if !mix.is_kept {
+        tracing::warn!("{}", mix.loss());
+    }
+    Some(mix)
 }
 
 /// So that the stored profile works from its own folder.
@@ -344,6 +377,7 @@ async fn manifest_of(plan: &RunPlan, fingerprint: String) -> Manifest {
         repeats_prompts: workload.repeats_prompts(profile),
         cache_use: workload.cache_use,
         mean_pause: workload.mean_pause(),
+        has_recorded_sessions: workload.has_recorded_sessions,
         shard,
         clock_offset_ms,
         ..Manifest::new(RunKind::Bench, profile.clone(), facts, through_gateway)

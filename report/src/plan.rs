@@ -2,7 +2,7 @@
 
 use humantime_serde::re::humantime::format_duration;
 use paceline_run::profile::{Arrivals, LoadSpec, Over, Profile};
-use paceline_workload::DataFile;
+use paceline_workload::{DataFile, Forecast, Speed};
 
 /// One labelled line for each fact about the run that `profile` describes.
 pub fn plan(
@@ -20,15 +20,35 @@ pub fn plan(
         lines.extend(file.in_detail(&profile.workload));
     }
 
-    let requests = requests_at_each_load(profile, file);
+    let forecast = Forecast::new(profile, file);
+    let requests = requests_at_each_load(profile, &forecast);
+    let has_turns = profile.workload.agent || file.is_some_and(DataFile::has_sessions);
+    let has_window = profile
+        .load
+        .steps()
+        .iter()
+        .any(|&step| profile.load.is_windowed(step));
+    let unit = if has_turns && !has_window {
+        "sessions"
+    } else {
+        "requests"
+    };
+    let mut each_round = length_of_a_round(&requests, unit, &profile.load);
+    if has_turns && has_window {
+        each_round += ", from the middle of each user's session";
+    }
+    if forecast.loops(profile) {
+        each_round += ", for which the trace is looped";
+    }
     lines.extend([
         ("load", Some(loads(&profile.load))),
-        (
-            "each round",
-            Some(length_of_a_round(&requests, &profile.load)),
-        ),
+        ("each round", Some(each_round)),
         ("rounds", Some(rounds(profile))),
-        ("in all", total(profile, &requests, backends.len())),
+        ("in all", total(profile, &requests, unit, backends.len())),
+        (
+            "time",
+            Some(forecast.in_words(profile, backends.len(), Speed::ASSUMED)),
+        ),
         ("seed", profile.seed.map(|seed| seed.to_string())),
         ("fingerprint", Some(fingerprint.to_owned())),
     ]);
@@ -57,23 +77,20 @@ fn loads(load: &LoadSpec) -> String {
 }
 
 /// For one backend in one round. Empty where only a duration limits the rounds.
-fn requests_at_each_load(profile: &Profile, file: Option<&DataFile>) -> Vec<u64> {
+fn requests_at_each_load(profile: &Profile, forecast: &Forecast) -> Vec<u64> {
     let load = &profile.load;
-    let whole_file = file
-        .filter(|_| load.duration.is_none())
-        .map(|file| file.row_count() as u64);
 
     let mut steps = load.steps();
     steps.extend(load.search.map(|range| load.searched(range.min, None)));
-    let requests = |step| profile.requests(step).or(whole_file);
+    let requests = |step| forecast.counted(profile, step);
     steps.into_iter().filter_map(requests).collect()
 }
 
-fn length_of_a_round(requests: &[u64], load: &LoadSpec) -> String {
+fn length_of_a_round(requests: &[u64], unit: &str, load: &LoadSpec) -> String {
     let mut limits = Vec::new();
     match requests.iter().min().zip(requests.iter().max()) {
-        Some((fewest, most)) if fewest == most => limits.push(format!("{most} requests")),
-        Some((fewest, most)) => limits.push(format!("{fewest} to {most} requests")),
+        Some((fewest, most)) if fewest == most => limits.push(format!("{most} {unit}")),
+        Some((fewest, most)) => limits.push(format!("{fewest} to {most} {unit}")),
         None => {}
     }
     if let Some(duration) = load.duration {
@@ -98,7 +115,7 @@ fn rounds(profile: &Profile) -> String {
 }
 
 /// `None` where that is not known beforehand.
-fn total(profile: &Profile, requests: &[u64], backends: usize) -> Option<String> {
+fn total(profile: &Profile, requests: &[u64], unit: &str, backends: usize) -> Option<String> {
     let load = &profile.load;
     if requests.is_empty() || load.search.is_some() {
         return None;
@@ -106,7 +123,7 @@ fn total(profile: &Profile, requests: &[u64], backends: usize) -> Option<String>
 
     let of_one_round = requests.iter().copied().fold(0, u64::saturating_add);
     let total = of_one_round.saturating_mul(u64::from(profile.rounds) * backends as u64);
-    let mut words = format!("{total} requests");
+    let mut words = format!("{total} {unit}");
     if load.steps().into_iter().any(|step| load.is_steady(step)) {
         words += ", and uncounted ones that keep the load steady";
     }
@@ -121,6 +138,14 @@ pub(crate) fn workload(profile: &Profile) -> String {
     }
 
     let endpoint = spec.default_endpoint();
+    if spec.agent {
+        let scale = spec
+            .scale
+            .map_or("fitted to the context".to_owned(), |scale| {
+                format!("at a scale of {scale}")
+            });
+        return format!("{}: coding agents' sessions, {scale}", endpoint.path());
+    }
     let shapes: Vec<String> = profile
         .load
         .shapes

@@ -8,6 +8,13 @@ pub enum Latency {
     Itl,
     Tpot,
     E2e,
+    /// To the first token after any reasoning.
+    FirstAnswer,
+    /// Of the turns that open a session.
+    FirstTurnTtft,
+    LaterTurnTtft,
+    /// From a session's first counted turn to the end of its last, pauses included.
+    Session,
 }
 
 /// What a rate counts.
@@ -32,6 +39,10 @@ pub enum Source {
     /// How many of them one unit of money buys.
     PerUnitOfCost(Count),
     JoulesPer(Count),
+    /// The share of the prompts' tokens that came from the cache.
+    CacheHitRate,
+    /// At a depth: the median of a prompt's own tokens over its TTFT.
+    PrefillSpeed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +75,8 @@ pub enum Flaw {
     GrowingQueue,
     /// Events hold different numbers of tokens.
     TokenPacking,
+    /// Replies ended while they were still reasoning.
+    Unanswered,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,18 +92,67 @@ pub struct Metric {
 
 const PACE: &[Flaw] = &[Flaw::GrowingQueue];
 const GAPS: &[Flaw] = &[Flaw::GrowingQueue, Flaw::TokenPacking];
+const ANSWER: &[Flaw] = &[Flaw::GrowingQueue, Flaw::Unanswered];
 const WHOLE_REPLY: &[Flaw] = &[Flaw::GrowingQueue, Flaw::OutputLengths];
 const THROUGHPUT: &[Flaw] = &[Flaw::OutputLengths];
 
 impl Metric {
     pub const ALL: &[Self] = {
         use Count::{GoodRequests, Inputs, OutputTokens, PromptTokens, Requests};
-        use Latency::{E2e, Itl, Tpot, Ttft};
+        use Latency::{E2e, FirstAnswer, FirstTurnTtft, Itl, LaterTurnTtft, Session, Tpot, Ttft};
         use Prominence::{Compared, Headline, Reported, Shown};
         &[
             time("ttft_p50", "TTFT p50", Ttft, 50, Headline, PACE),
             time("ttft_p90", "TTFT p90", Ttft, 90, Compared, PACE),
             time("ttft_p99", "TTFT p99", Ttft, 99, Shown, PACE),
+            time(
+                "first_turn_ttft_p50",
+                "first turns' TTFT p50",
+                FirstTurnTtft,
+                50,
+                Shown,
+                PACE,
+            ),
+            time(
+                "later_turn_ttft_p50",
+                "later turns' TTFT p50",
+                LaterTurnTtft,
+                50,
+                Shown,
+                PACE,
+            ),
+            time(
+                "later_turn_ttft_p90",
+                "later turns' TTFT p90",
+                LaterTurnTtft,
+                90,
+                Shown,
+                PACE,
+            ),
+            time(
+                "first_answer_p50",
+                "first answer p50",
+                FirstAnswer,
+                50,
+                Shown,
+                ANSWER,
+            ),
+            time(
+                "first_answer_p90",
+                "first answer p90",
+                FirstAnswer,
+                90,
+                Compared,
+                ANSWER,
+            ),
+            time(
+                "first_answer_p99",
+                "first answer p99",
+                FirstAnswer,
+                99,
+                Compared,
+                ANSWER,
+            ),
             time("itl_p50", "ITL p50", Itl, 50, Shown, GAPS),
             time("itl_p99", "ITL p99", Itl, 99, Shown, GAPS),
             time("tpot_p50", "TPOT p50", Tpot, 50, Headline, PACE),
@@ -99,6 +161,31 @@ impl Metric {
             time("e2e_p50", "end-to-end p50", E2e, 50, Headline, WHOLE_REPLY),
             time("e2e_p90", "end-to-end p90", E2e, 90, Compared, WHOLE_REPLY),
             time("e2e_p99", "end-to-end p99", E2e, 99, Shown, WHOLE_REPLY),
+            time(
+                "session_p50",
+                "session p50",
+                Session,
+                50,
+                Shown,
+                WHOLE_REPLY,
+            ),
+            time(
+                "session_p90",
+                "session p90",
+                Session,
+                90,
+                Compared,
+                WHOLE_REPLY,
+            ),
+            Self {
+                name: "prefill_tokens_per_s",
+                label: "prefill tokens/s",
+                unit: "1/s",
+                better: Better::Higher,
+                source: Source::PrefillSpeed,
+                prominence: Shown,
+                voided_by: PACE,
+            },
             rate(
                 "output_tokens_per_s",
                 "output tokens/s",
@@ -122,6 +209,15 @@ impl Metric {
                 Reported,
                 THROUGHPUT,
             ),
+            Self {
+                name: "cache_hit_rate",
+                label: "cache hit rate",
+                unit: "share",
+                better: Better::Higher,
+                source: Source::CacheHitRate,
+                prominence: Shown,
+                voided_by: &[],
+            },
             expense(
                 "cost_per_million_output_tokens",
                 "cost per million output tokens",
@@ -155,6 +251,24 @@ impl Metric {
             .iter()
             .copied()
             .find(|metric| metric.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn parse(name: &str) -> Result<Self, String> {
+        Self::named(name).ok_or_else(|| {
+            let known: Vec<&str> = Self::ALL.iter().map(|metric| metric.name).collect();
+            format!(
+                "there is no metric `{name}`; the metrics are {}",
+                known.join(", ")
+            )
+        })
+    }
+
+    /// A value as a score, of which more is better. It also turns a score back into a value.
+    pub fn as_score(self, value: f64) -> f64 {
+        match self.better {
+            Better::Lower => value.recip(),
+            Better::Higher => value,
+        }
     }
 
     pub fn median(latency: Latency) -> Self {
@@ -191,7 +305,7 @@ impl Metric {
         self.source == Source::PerSecond(count) || self.source == Source::PerUnitOfCost(count)
     }
 
-    fn of(source: Source) -> Self {
+    pub fn of(source: Source) -> Self {
         *Self::ALL
             .iter()
             .find(|metric| metric.source == source)
@@ -277,15 +391,23 @@ const fn expense(
 }
 
 impl Latency {
-    pub const ALL: [Self; 4] = [Self::Ttft, Self::Itl, Self::Tpot, Self::E2e];
-
-    pub fn name(self) -> &'static str {
-        ["ttft", "itl", "tpot", "e2e"][self as usize]
-    }
-
-    pub fn label(self) -> &'static str {
-        ["TTFT", "ITL", "TPOT", "end-to-end"][self as usize]
-    }
+    pub const ALL: [Self; 8] = [
+        Self::Ttft,
+        Self::Itl,
+        Self::Tpot,
+        Self::E2e,
+        Self::FirstAnswer,
+        Self::FirstTurnTtft,
+        Self::LaterTurnTtft,
+        Self::Session,
+    ];
+    /// Those that every streamed reply has, each with its name in a file and its label.
+    pub const CHARTED: [(Self, &str, &str); 4] = [
+        (Self::Ttft, "ttft", "TTFT"),
+        (Self::Itl, "itl", "ITL"),
+        (Self::Tpot, "tpot", "TPOT"),
+        (Self::E2e, "e2e", "end-to-end"),
+    ];
 }
 
 impl Serialize for Metric {

@@ -40,12 +40,24 @@ pub(super) fn warnings(entry: Entry) -> impl Iterator<Item = Warning> {
             cell.is_overloaded().then(|| growth.to_owned()),
         )
         .map(|warning| warning.voiding(Flaw::GrowingQueue)),
+        warning(Kind::Overloaded, false, growing_at_the_end(cell)),
         warning(Kind::StillWarming, false, slow_start(cell)),
         warning(Kind::OtherTraffic, true, other_traffic(cell)),
         warning(Kind::CacheHits, true, scraped_cache_hits(cell)),
     ]
     .into_iter()
     .flatten()
+}
+
+/// A trace is the same work for every backend, so the verdicts stand. But they flatter an engine that is falling behind.
+fn growing_at_the_end(cell: &Cell) -> Option<String> {
+    let growing = cell
+        .rounds
+        .values()
+        .filter(|round| round.ends_with_growing_queue);
+    let advice = "its queue was still growing when the replay ended, so a longer one would be slower; \
+                  loop the trace with --duration or --requests";
+    (2 * growing.count() > cell.rounds.len()).then(|| advice.to_owned())
 }
 
 /// By how much the load was not reached, if it was not.
@@ -64,29 +76,43 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
 
     let users = users(&cell.load).filter(|&users| users > 1)? as f64;
     let flow = cell.flow();
+    let is_windowed = run
+        .manifest
+        .as_ref()
+        .is_some_and(|manifest| manifest.profile.load.is_windowed(cell.load));
     if !cell.is_steady {
         let most = cell
             .rounds
             .values()
             .filter(|round| round.is_complete)
-            .map(|round| round.flow.arrivals)
+            .map(|round| {
+                if is_windowed {
+                    round.ok as f64
+                } else {
+                    round.flow.arrivals
+                }
+            })
             .reduce(f64::max)?;
         return (most < users).then(|| {
             format!("a round had only {most} requests, so no more ran at once; raise `requests`")
         });
     }
 
-    let manifest = run.manifest.as_ref()?;
+    // Their pauses are too uneven to reckon with. The lag of each turn tells instead.
+    let manifest = run
+        .manifest
+        .as_ref()
+        .filter(|manifest| !manifest.has_recorded_sessions)?;
     let pauses = if manifest.profile.thinks_between_conversations(cell.load) {
         flow.requests
     } else {
         flow.later_turns
     };
-    let thinking = manifest
+    let workload = &manifest.profile.workload;
+    let pause = manifest
         .mean_pause
-        .unwrap_or(manifest.profile.workload.think_time)
-        .as_secs_f64()
-        * pauses;
+        .unwrap_or(workload.capped(workload.think_time));
+    let thinking = pause.as_secs_f64() * pauses;
 
     // In a short window, how many pauses fall inside is chance.
     let busy = flow
@@ -175,14 +201,20 @@ fn client_lag(cell: &Cell) -> Option<Warning> {
     let tail = lags.quantile(0.99)?;
     let limit = LAG_FLOOR_MS.max(typical / 10.0);
     let is_capped = cell.load.concurrency.is_some();
-    let cause = if is_capped {
+    let has_users = users(&cell.load).is_some();
+    let effect = if has_users {
+        "lengthened the users' pauses"
+    } else {
+        "the latencies include"
+    };
+    let cause = if is_capped && !has_users {
         "waiting for room under the concurrency cap, or for the bench"
     } else {
         "because the bench or its machine fell behind"
     };
     let message = format!(
         "{} ({}): requests went out late, {cause}: by {median:.1} ms at p50 and {tail:.1} ms at p99, which \
-         the latencies include",
+         {effect}",
         cell.backend, cell.load
     );
     (tail > limit)

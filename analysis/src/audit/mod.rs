@@ -59,7 +59,18 @@ pub(crate) fn whole_run(run: &Run) -> Vec<Warning> {
             ..warning
         }
     });
-    run.faults.iter().map(named).chain(incidents).collect()
+    let mix = run
+        .manifest
+        .as_ref()
+        .and_then(|manifest| manifest.model_mix.as_ref());
+    let lost_mix = mix.filter(|mix| !mix.is_kept);
+    let lost_mix = lost_mix.map(|mix| Warning::of_run(Kind::ModelMix, mix.loss(), false));
+    run.faults
+        .iter()
+        .map(named)
+        .chain(incidents)
+        .chain(lost_mix)
+        .collect()
 }
 
 /// The warnings about one backend at one load.

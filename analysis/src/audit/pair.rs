@@ -87,6 +87,16 @@ fn other_workload(baseline: Entry, other: Entry) -> Option<Warning> {
         return warn(what, true);
     }
 
+    let keeps_mix = |manifest: &Manifest| manifest.model_mix.as_ref().map(|mix| mix.is_kept);
+    if keeps_mix(first)
+        .zip(keeps_mix(second))
+        .is_some_and(|(first, second)| first != second)
+    {
+        return warn(
+            "are not paired: only one kept the file's mix of models",
+            true,
+        );
+    }
     if first.profile.seed != second.profile.seed {
         let what = "have the same workload fingerprint but different seeds, so their prompts are alike \
                     and not the same";
@@ -112,6 +122,11 @@ fn other_model(baseline: Entry, other: Entry) -> Option<Warning> {
 
 /// Catches a difference where the bench could not know the length that it sent.
 fn other_prompt_total(baseline: Entry, other: Entry) -> Option<Warning> {
+    // Within a time, each backend's users get to other turns.
+    let load = &baseline.run.manifest.as_ref()?.profile.load;
+    if load.is_windowed(baseline.cell.load) && load.duration.is_some() {
+        return None;
+    }
     let explains_it =
         |cell: &Cell| cell.counts.prompt_lengths.count + cell.failed() + cell.cancelled > 0;
     if !have_same_prompts(baseline, other) || explains_it(baseline.cell) || explains_it(other.cell)

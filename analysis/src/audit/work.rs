@@ -1,6 +1,6 @@
 //! Whether one backend did the work that it was sent.
 
-use paceline_run::metric::Flaw;
+use paceline_run::metric::{Flaw, Latency};
 use paceline_run::profile::users;
 
 use super::WITHHOLD_ONE_IN;
@@ -11,6 +11,8 @@ use crate::warning::{Kind, Warning};
 
 /// From this share of looping outputs, speculation gains noticeably by them.
 const LOOPING_ONE_IN: u64 = 10;
+/// Engines cache whole blocks, and compute a few tokens again.
+const UNCACHED_TOKENS: u64 = 64;
 /// A p99 needs this many samples to have one beyond it.
 const SAMPLES_FOR_P99: u64 = 100;
 
@@ -23,6 +25,8 @@ pub(super) fn warnings(entry: Entry) -> Vec<Warning> {
             output_lengths(entry),
             unchecked_lengths(cell),
             cache_hits(cell),
+            lost_context(cell),
+            unanswered(cell),
         ]);
     }
     found.extend([unseen_cache_hits(entry), looping_outputs(cell)]);
@@ -94,6 +98,42 @@ fn cache_hits(cell: &Cell) -> Option<Warning> {
     about_requests(cell, Kind::CacheHits, count, &what)
 }
 
+/// At a depth, a prompt is meant to follow a context that is cached.
+fn lost_context(cell: &Cell) -> Option<Warning> {
+    let hits = cell.cache_hits();
+    let possible = hits.possible.filter(|_| cell.load.depth > Some(0))?;
+    let cached = hits.cached?;
+    if 10 * (cached + UNCACHED_TOKENS * cell.ok()) >= 9 * possible {
+        return None;
+    }
+    let message = format!(
+        "{} ({}): only {:.0}% of the context came from its cache, so its TTFT and prefill speed include \
+         computing the rest again",
+        cell.backend,
+        cell.load,
+        100.0 * cached as f64 / possible as f64
+    );
+    Some(Warning::new(Kind::CacheMisses, cell, message, false))
+}
+
+/// The first answers that are left are those of the replies that reasoned least.
+fn unanswered(cell: &Cell) -> Option<Warning> {
+    let count = |latency| -> u64 {
+        cell.rounds
+            .values()
+            .map(|round| round.sample(latency).count())
+            .sum()
+    };
+    let answered = Some(count(Latency::FirstAnswer)).filter(|&answered| answered > 0)?;
+    let what = "ended while they were still reasoning, so they have no first answer; ask for longer outputs";
+    about_requests(
+        cell,
+        Kind::Unanswered,
+        count(Latency::Ttft).saturating_sub(answered),
+        what,
+    )
+}
+
 /// Warns that `count` requests did `what`, if any did. It withholds verdicts unless they are very few.
 fn about_requests(cell: &Cell, kind: Kind, count: u64, what: &str) -> Option<Warning> {
     if count == 0 {
@@ -116,6 +156,7 @@ fn about_requests(cell: &Cell, kind: Kind, count: u64, what: &str) -> Option<War
 
     let flaw = match kind {
         Kind::OutputLength if users(&cell.load) == Some(1) => Flaw::OutputLengths,
+        Kind::Unanswered => Flaw::Unanswered,
         _ => Flaw::UnequalWork,
     };
     Some(warning.voiding(flaw))

@@ -11,7 +11,7 @@ pub use samples::Coverage;
 pub(crate) use verdict::{Decision, Reason};
 pub use verdict::{EQUAL_WITHIN, Margin, Verdict};
 
-use paceline_run::metric::{Count, Latency, Metric, Prominence};
+use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
 
 use crate::audit;
 use crate::read::run::Entry;
@@ -62,8 +62,13 @@ pub(crate) fn compare_with_history(
     Some(decision)
 }
 
-/// Goodput needs SLOs, and the same ones.
+/// Goodput needs SLOs, and the same ones. A hit rate needs work that has something to cache.
 pub(crate) fn applies(metric: Metric, baseline: Entry, other: Entry) -> bool {
+    if metric.source == Source::CacheHitRate {
+        return [baseline, other]
+            .iter()
+            .any(|entry| entry.cell.cache_hits().matter());
+    }
     let slo = baseline.run.slo();
     !metric.counts(Count::GoodRequests) || (slo.is_some() && slo == other.run.slo())
 }

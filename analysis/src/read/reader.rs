@@ -88,8 +88,8 @@ impl Run {
             pairing.add_copy(record);
         })?;
         if let Some(uncounted) = &part.uncounted {
-            let also_unreadable = each_line(uncounted, |record| {
-                if let Some(window) = window_of(&record) {
+            let also_unreadable = each_line(uncounted, |record: Record| {
+                if let Some(window) = window_of(&record).filter(|_| !record.primer) {
                     self.add_uncounted(&record, window);
                 }
             })?;
@@ -153,6 +153,12 @@ impl Run {
                 for measurement in of_shards {
                     let loads = cell.engine.into_iter().chain(measurement.engine);
                     cell.engine = loads.reduce(EngineLoad::merge);
+                    if let Some(hits) = measurement
+                        .engine
+                        .and_then(|engine| engine.cache_hit_tokens)
+                    {
+                        round.cache_hits.infer_from(hits, round.sent.cache_hits);
+                    }
                     cell.resources.push(measurement.resources);
                     round.engine_start = round.engine_start.or(measurement.engine_start());
                     round.power_watts = round.power_watts.or(measurement.resources.power_watts);
@@ -223,7 +229,8 @@ impl Run {
             let by_shape = first.load.shape.cmp(&second.load.shape);
             let by_size = first.load.size().total_cmp(&second.load.size());
             let by_backend = place(first).cmp(&place(second));
-            by_shape.then(by_size).then(by_backend)
+            let by_depth = first.load.depth.cmp(&second.load.depth);
+            by_shape.then(by_depth).then(by_size).then(by_backend)
         });
     }
 }

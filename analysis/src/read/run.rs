@@ -67,8 +67,10 @@ impl Entry<'_> {
         let usable = rounds.filter(|(_, round)| round.is_complete && round.supports(metric));
         let observations = usable.filter_map(|(&number, round)| {
             let value = self.value(round, metric)?;
-            // No good request is a result. A time of zero is a clock that was too coarse.
-            let is_meaningful = value > 0.0 || metric.counts(Count::GoodRequests);
+            // No good request, or no hit, is a result. A time of zero is a clock that was too coarse.
+            let may_be_zero =
+                metric.counts(Count::GoodRequests) || metric.source == Source::CacheHitRate;
+            let is_meaningful = value > 0.0 || may_be_zero;
             is_meaningful.then_some(Observation {
                 round: number,
                 start: round.engine_start,
@@ -108,6 +110,8 @@ impl Entry<'_> {
                 let cost = self.cost_per_second(round).filter(|&cost| cost > 0.0)?;
                 Some(round.per_second(count)? / cost)
             }
+            Source::CacheHitRate => round.cache_hits.rate(),
+            Source::PrefillSpeed => round.prefill_speed(),
             Source::JoulesPer(count) => Some(round.power_watts? / nonzero_rate(count)?),
         }
     }

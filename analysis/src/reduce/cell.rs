@@ -7,6 +7,7 @@ use paceline_run::metric::Latency;
 use paceline_run::profile::{LoadSpec, Slo, Step};
 use paceline_run::store::{EngineLoad, INTERRUPTED, PLANNED_CANCEL, Resources};
 
+use super::cache_hits::CacheHits;
 use super::counts::TokenCounts;
 use super::failures::Failures;
 use super::flow::Flow;
@@ -93,6 +94,9 @@ impl Cell {
             .map(|rate| QUEUED_BY_CHANCE * spread * 1e3 / rate);
         for round in self.rounds.values_mut() {
             round.finish(wait_by_chance_ms);
+            if self.load.replay.is_some() {
+                round.finish_replay();
+            }
         }
 
         self.is_steady = spec.is_some_and(|spec| spec.is_steady(self.load));
@@ -113,6 +117,14 @@ impl Cell {
 
     pub(crate) fn finished_round(&self, number: u32) -> Option<&Round> {
         self.rounds.get(&number).filter(|round| round.is_complete)
+    }
+
+    pub(crate) fn cache_hits(&self) -> CacheHits {
+        let mut all = CacheHits::default();
+        for round in self.rounds.values() {
+            all.absorb(round.cache_hits);
+        }
+        all
     }
 
     /// The share of its requests that met the SLO. A failure misses it too.
@@ -137,7 +149,7 @@ impl Cell {
         flows.filter(|flow| flow.is_windowed() == self.is_steady)
     }
 
-    /// The conversations a second that really went out, under a rate or a replay.
+    /// The sessions a second that really went out, under a rate or a replay.
     pub(crate) fn offered_per_s(&self) -> Option<f64> {
         let has_schedule = self.load.rate.is_some() || self.load.replay.is_some();
         let gaps: f64 = self.flows().map(Flow::arrival_gaps).sum();

@@ -12,7 +12,7 @@ use paceline_run::store::Window;
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     span: Span,
-    /// Of the conversations' first requests, as they were sent.
+    /// Of the sessions' first requests, as they were sent.
     arrivals_span: Span,
     is_windowed: bool,
     pub(crate) arrivals: f64,
@@ -99,7 +99,7 @@ impl Flow {
         self.busy_seconds += overlap(&(0.0..e2e_ms), &counted) / 1e3;
 
         let lag_ms = record.lag_ms.unwrap_or(0.0);
-        if opens_a_conversation(record) && counted.contains(&lag_ms) {
+        if opens_a_session(record) && counted.contains(&lag_ms) {
             let sent = timestamp(lag_ms);
             self.arrivals_span.cover(sent, sent);
             self.arrivals += 1.0;
@@ -199,7 +199,7 @@ impl Flow {
     }
 }
 
-fn opens_a_conversation(record: &Record) -> bool {
+fn opens_a_session(record: &Record) -> bool {
     // Where a turn becomes several calls, a record's id ends in a dot and the call's number.
     let is_first_call = record
         .id

@@ -1,5 +1,6 @@
 //! Reduces records as they are read, to what the figures and the audit need.
 
+pub(crate) mod cache_hits;
 pub(crate) mod cell;
 pub(crate) mod counts;
 mod failures;

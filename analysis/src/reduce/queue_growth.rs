@@ -1,4 +1,4 @@
-//! Whether the latencies of a round under a rate kept rising, as they do behind a growing queue.
+//! Whether the latencies of a round on a schedule kept rising, as they do behind a growing queue.
 
 /// Enough to see a trend in, and few enough to compare all pairs.
 const MAX_POINTS: usize = 64;
@@ -39,6 +39,22 @@ pub(crate) fn is_rising(points: &[Point], by_chance_ms: f64) -> bool {
     let (_, &mut slope, _) = slopes.select_nth_unstable_by(middle, f64::total_cmp);
     let rise_ms = slope * (last.start_ms - first.start_ms);
     slope >= SMALLEST_SLOPE && rise_ms >= by_chance_ms.max(SMALLEST_RISE_MS)
+}
+
+/// For a trace, whose own bursts come and go: its second half rises, or all of it does and its last
+/// quarter is the slowest.
+pub(crate) fn is_rising_at_the_end(points: &[Point]) -> bool {
+    let median = |quarter: &[Point]| {
+        let mut latencies: Vec<f64> = quarter.iter().map(|point| point.latency_ms).collect();
+        latencies.sort_by(f64::total_cmp);
+        latencies[latencies.len() / 2]
+    };
+    let medians: Vec<f64> = points
+        .rchunks(points.len().div_ceil(4).max(1))
+        .map(median)
+        .collect();
+    let ends_slowest = medians.iter().all(|&other| other <= medians[0]);
+    is_rising(&points[points.len() / 2..], 0.0) || (ends_slowest && is_rising(points, 0.0))
 }
 
 fn slopes_of_all_pairs(points: &[&Point]) -> Vec<f64> {

@@ -9,6 +9,7 @@ use paceline_run::metric::{Count, Latency, Metric, Source};
 use paceline_run::profile::Slo;
 use paceline_run::store::{EngineStart, Window};
 
+use super::cache_hits::CacheHits;
 use super::flow::Flow;
 use super::queue_growth;
 use super::sample::Sample;
@@ -20,14 +21,16 @@ const CLOSING: usize = 5;
 /// Times are of counted `ok` requests only, and sorted once reading is over.
 #[derive(Debug)]
 pub struct Round {
-    ttft_ms: Vec<f32>,
-    tpot_ms: Vec<f32>,
-    e2e_ms: Vec<f32>,
+    /// By latency, but for the ITL.
+    times_ms: [Vec<f32>; Latency::ALL.len()],
+    /// At a depth: each prompt's own tokens over its TTFT.
+    prefill_speeds: Vec<f32>,
     /// There are too many gaps to keep. In microseconds, to three digits.
     itl: Histogram<u64>,
     pub(crate) ok: u64,
     pub(crate) failed: u64,
     pub(crate) within_slo: u64,
+    pub(crate) cache_hits: CacheHits,
     /// `None` if any request's count is unknown.
     pub(crate) prompt_tokens: Option<u64>,
     pub(crate) output_tokens: Option<u64>,
@@ -36,9 +39,12 @@ pub struct Round {
     pub flow: Flow,
     /// By shard, while reading.
     windowed_flows: BTreeMap<u32, Flow>,
-    /// All of them under a rate, and otherwise the first and the latest.
+    /// All of them under a rate or a replay, and otherwise the first and the latest.
     pub(crate) timings: Vec<Timing>,
+    /// Under a rate.
     pub(crate) has_growing_queue: bool,
+    /// Of a replay, whose own bursts come and go.
+    pub(crate) ends_with_growing_queue: bool,
     /// False for a round that was cut short, which cannot be paired.
     pub(crate) is_complete: bool,
     /// Where the bench started the engine.
@@ -59,6 +65,7 @@ pub(crate) struct Sent {
     pub(crate) requests: u64,
     pub(crate) prompt_tokens: u64,
     pub(crate) planned_cache: Option<u64>,
+    pub(crate) cache_hits: CacheHits,
     pub(crate) output_tokens: Option<u64>,
 }
 
@@ -74,25 +81,27 @@ pub(crate) struct Timing {
 impl Default for Round {
     fn default() -> Self {
         Self {
-            ttft_ms: Vec::new(),
-            tpot_ms: Vec::new(),
-            e2e_ms: Vec::new(),
+            times_ms: Default::default(),
+            prefill_speeds: Vec::new(),
             itl: Histogram::new(3).expect("three digits are allowed"),
             ok: 0,
             failed: 0,
             within_slo: 0,
+            cache_hits: CacheHits::default(),
             prompt_tokens: Some(0),
             output_tokens: Some(0),
             sent: Sent {
                 requests: 0,
                 prompt_tokens: 0,
                 planned_cache: Some(0),
+                cache_hits: CacheHits::default(),
                 output_tokens: Some(0),
             },
             flow: Flow::default(),
             windowed_flows: BTreeMap::new(),
             timings: Vec::new(),
             has_growing_queue: false,
+            ends_with_growing_queue: false,
             is_complete: true,
             engine_start: None,
             power_watts: None,
@@ -103,11 +112,13 @@ impl Default for Round {
 impl Round {
     pub fn sample(&self, latency: Latency) -> Sample<'_> {
         match latency {
-            Latency::Ttft => Sample::Sorted(&self.ttft_ms),
             Latency::Itl => Sample::Micros(&self.itl),
-            Latency::Tpot => Sample::Sorted(&self.tpot_ms),
-            Latency::E2e => Sample::Sorted(&self.e2e_ms),
+            _ => Sample::Sorted(&self.times_ms[latency as usize]),
         }
+    }
+
+    pub(crate) fn prefill_speed(&self) -> Option<f64> {
+        Sample::Sorted(&self.prefill_speeds).quantile(0.5)
     }
 
     pub(crate) fn per_second(&self, count: Count) -> Option<f64> {
@@ -155,6 +166,7 @@ impl Round {
             None => self.flow.add(record, None),
         }
         self.sent.requests += 1;
+        self.sent.cache_hits.add(record);
         self.sent.prompt_tokens += u64::from(record.prompt_tokens.unwrap_or(0));
         add_count(&mut self.sent.planned_cache, record.cached_tokens_planned);
         add_count(&mut self.sent.output_tokens, record.output_tokens);
@@ -167,9 +179,20 @@ impl Round {
         add_count(&mut self.output_tokens, record.output_tokens);
 
         let tpot_ms = record.tpot_ms.or_else(|| tpot_from_gaps(record));
-        self.ttft_ms.extend(record.ttft_ms.map(|ms| ms as f32));
-        self.tpot_ms.extend(tpot_ms.map(|ms| ms as f32));
-        self.e2e_ms.extend(record.e2e_ms.map(|ms| ms as f32));
+        let ttft_if = |holds: bool| record.ttft_ms.filter(|_| holds);
+        for (latency, time) in [
+            (Latency::Ttft, record.ttft_ms),
+            (Latency::Tpot, tpot_ms),
+            (Latency::E2e, record.e2e_ms),
+            (Latency::FirstAnswer, record.first_answer_ms),
+            (Latency::FirstTurnTtft, ttft_if(record.turn == Some(0))),
+            (Latency::LaterTurnTtft, ttft_if(record.turn > Some(0))),
+            (Latency::Session, record.session_ms),
+        ] {
+            self.times_ms[latency as usize].extend(time.map(|ms| ms as f32));
+        }
+        self.prefill_speeds.extend(prefill_speed(record));
+        self.cache_hits.add(record);
         for &gap_ms in &record.gaps_ms {
             // It resizes itself, so this cannot fail.
             let _ = self.itl.record((f64::from(gap_ms) * 1e3).round() as u64);
@@ -179,17 +202,18 @@ impl Round {
         let first_ms = record.ttft_ms.or(record.e2e_ms);
         if let Some(slo) = slo
             && is_within(slo.ttft, first_ms)
+            && is_within(slo.first_answer, record.first_answer_ms.or(record.e2e_ms))
             && is_within(slo.tpot, tpot_ms)
             && is_within(slo.e2e, record.e2e_ms)
         {
             self.within_slo += 1;
         }
 
-        // A conversation's later turns are longer by design, which would look like a trend.
+        // A session's later turns are longer by design, which would look like a trend.
         if let Some(load) = record.load
             && record.turn.unwrap_or(0) == 0
         {
-            if load.rate.is_none() && self.timings.len() == OPENING + CLOSING {
+            if load.rate.or(load.replay).is_none() && self.timings.len() == OPENING + CLOSING {
                 self.timings.remove(OPENING);
             }
             self.timings.push(Timing {
@@ -202,7 +226,7 @@ impl Round {
 
     /// `by_chance_ms` is given under a rate: how far its random arrivals alone can move the wait.
     pub(crate) fn finish(&mut self, by_chance_ms: Option<f64>) {
-        for times in [&mut self.ttft_ms, &mut self.tpot_ms, &mut self.e2e_ms] {
+        for times in self.times_ms.iter_mut().chain([&mut self.prefill_speeds]) {
             times.sort_unstable_by(f32::total_cmp);
         }
         self.timings.sort_by_key(|timing| timing.started_micros);
@@ -210,22 +234,27 @@ impl Round {
         let flows_of_shards = std::mem::take(&mut self.windowed_flows).into_values();
         self.flow = flows_of_shards.reduce(Flow::beside).unwrap_or(self.flow);
 
-        // One engine makes newcomers wait, and another lets them in and slows everyone down.
-        let typical_output = self.output_tokens.unwrap_or(0) as f64 / self.ok.max(1) as f64;
         self.has_growing_queue = by_chance_ms.is_some_and(|by_chance_ms| {
-            self.latency_rises(0.0, by_chance_ms)
-                || self.latency_rises(typical_output, by_chance_ms)
+            self.any_latency(|points| queue_growth::is_rising(points, by_chance_ms))
         });
     }
 
-    /// Whether the time to the first token and then `later_tokens` more rose through the round.
-    fn latency_rises(&self, later_tokens: f64, by_chance_ms: f64) -> bool {
-        let point = |timing: &Timing| queue_growth::Point {
-            start_ms: timing.started_micros as f64 / 1e3,
-            latency_ms: f64::from(timing.first_ms) + f64::from(timing.tpot_ms) * later_tokens,
-        };
-        let points: Vec<_> = self.timings.iter().map(point).collect();
-        queue_growth::is_rising(&points, by_chance_ms)
+    /// Call it after [`Self::finish`].
+    pub(crate) fn finish_replay(&mut self) {
+        self.ends_with_growing_queue = self.any_latency(queue_growth::is_rising_at_the_end);
+    }
+
+    /// One engine makes newcomers wait, and another lets them in and slows everyone down. So this tries
+    /// the time to the first token, and that to the end of a typical reply.
+    fn any_latency(&self, rises: impl Fn(&[queue_growth::Point]) -> bool) -> bool {
+        let typical_output = self.output_tokens.unwrap_or(0) as f64 / self.ok.max(1) as f64;
+        [0.0, typical_output].into_iter().any(|later_tokens| {
+            let point = |timing: &Timing| queue_growth::Point {
+                start_ms: timing.started_micros as f64 / 1e3,
+                latency_ms: f64::from(timing.first_ms) + f64::from(timing.tpot_ms) * later_tokens,
+            };
+            rises(&self.timings.iter().map(point).collect::<Vec<_>>())
+        })
     }
 
     /// The times and counts of several rounds as one round, whose throughput is that of `flow`.
@@ -235,9 +264,11 @@ impl Round {
             ..Self::default()
         };
         for round in rounds {
-            all.ttft_ms.extend(&round.ttft_ms);
-            all.tpot_ms.extend(&round.tpot_ms);
-            all.e2e_ms.extend(&round.e2e_ms);
+            for (all, own) in all.times_ms.iter_mut().zip(&round.times_ms) {
+                all.extend(own);
+            }
+            all.prefill_speeds.extend(&round.prefill_speeds);
+            all.cache_hits.absorb(round.cache_hits);
             // It resizes itself, so this cannot fail.
             let _ = all.itl.add(&round.itl);
             all.ok += round.ok;
@@ -253,6 +284,11 @@ impl Round {
 /// A sum with a part missing is unknown.
 fn add_count(sum: &mut Option<u64>, count: Option<impl Into<u64>>) {
     *sum = sum.zip(count).map(|(sum, count)| sum + count.into());
+}
+
+fn prefill_speed(record: &Record) -> Option<f32> {
+    let own_tokens = record.prompt_tokens?.checked_sub(record.depth?)?;
+    Some((1e3 * f64::from(own_tokens) / record.ttft_ms.filter(|&ms| ms > 0.0)?) as f32)
 }
 
 /// For a record that has no TPOT of its own. It holds only where each token had one event.

@@ -54,6 +54,10 @@ pub(crate) fn capacities(run: &Run) -> Vec<Capacity> {
     }
 
     let spec = &manifest.profile.load;
+    // Each depth would have a capacity of its own.
+    if spec.depth.len() > 1 {
+        return Vec::new();
+    }
     let mut capacities = Vec::new();
     for shape in spec.each_shape() {
         for backend in run.backend_names() {

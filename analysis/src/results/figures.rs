@@ -26,6 +26,11 @@ pub struct Figures {
     pub(crate) failures: BTreeMap<String, u64>,
     pub prompt_tokens: Option<u64>,
     pub cached_tokens: Option<u64>,
+    /// What a cache without limit would have reached.
+    pub cache_hit_rate_possible: Option<f64>,
+    /// Whether the work has anything to cache.
+    #[serde(skip)]
+    pub uses_cache: bool,
     pub(crate) output_tokens: Option<u64>,
     #[serde(flatten, serialize_with = "all_but_latencies")]
     metrics: Vec<(Metric, Option<f64>)>,
@@ -43,6 +48,10 @@ pub struct Figures {
     pub(crate) itl_ms: Spread,
     pub(crate) tpot_ms: Spread,
     pub(crate) e2e_ms: Spread,
+    pub(crate) first_answer_ms: Spread,
+    pub(crate) first_turn_ttft_ms: Spread,
+    pub(crate) later_turn_ttft_ms: Spread,
+    pub(crate) session_ms: Spread,
     pub(crate) lag_ms: Spread,
     pub engine: Option<EngineLoad>,
 }
@@ -78,8 +87,8 @@ impl Figures {
         let mut all = cell.pooled();
         all.power_watts = resources.power_watts;
 
-        let [ttft_ms, itl_ms, tpot_ms, e2e_ms] =
-            Latency::ALL.map(|latency| Spread::of(all.sample(latency)));
+        let spread = |latency| Spread::of(all.sample(latency));
+        let tpot_ms = spread(Latency::Tpot);
         let value = |&metric: &Metric| {
             let applies = has_slo || !metric.counts(Count::GoodRequests);
             let value = entry.value(&all, metric).filter(|_| applies);
@@ -101,6 +110,8 @@ impl Figures {
                 .collect(),
             prompt_tokens: all.prompt_tokens,
             cached_tokens: cell.counts.cached_tokens,
+            cache_hit_rate_possible: all.cache_hits.possible_rate().map(tidy),
+            uses_cache: all.cache_hits.matter(),
             output_tokens: all.output_tokens,
             metrics: Metric::ALL.iter().map(value).collect(),
             output_tokens_per_s_per_user: tpot_ms
@@ -114,10 +125,14 @@ impl Figures {
             slo_attainment: cell.attainment().filter(|_| has_slo).map(tidy),
             resources,
             ineligible: entry.exclusion(),
-            ttft_ms,
-            itl_ms,
+            ttft_ms: spread(Latency::Ttft),
+            itl_ms: spread(Latency::Itl),
             tpot_ms,
-            e2e_ms,
+            e2e_ms: spread(Latency::E2e),
+            first_answer_ms: spread(Latency::FirstAnswer),
+            first_turn_ttft_ms: spread(Latency::FirstTurnTtft),
+            later_turn_ttft_ms: spread(Latency::LaterTurnTtft),
+            session_ms: spread(Latency::Session),
             lag_ms: Spread::of(Sample::Sorted(&cell.lags_ms)),
             engine: cell.engine,
         }

@@ -18,6 +18,7 @@ use crate::eligibility::Cause;
 use crate::read::run::Run;
 use crate::results::figures::tidy;
 use finals::Finals;
+use paceline_run::metric::Better;
 use paceline_run::profile::Step;
 use paceline_run::store::{Attempt, Candidate, IncidentKind, RunKind, TrialResult};
 
@@ -38,6 +39,8 @@ pub struct Tuning {
     pub(crate) interval: Option<[f64; 2]>,
     pub sentence: String,
     pub candidates: Vec<CandidateResult>,
+    #[serde(skip)]
+    pub lower_is_better: bool,
     #[serde(skip)]
     pub(crate) margin: Margin,
 }
@@ -75,10 +78,8 @@ impl Tuning {
             .manifest
             .as_ref()
             .filter(|manifest| manifest.kind == RunKind::Tune)?;
-        let objective = run
-            .entries()
-            .next()
-            .map_or("work/s", |entry| trials::objective(entry).label);
+        let metric = trials::stated_objective(run).or(run.entries().next().map(trials::objective));
+        let objective = metric.map_or("work/s", |metric| metric.label);
         let after_trials = |candidate| CandidateResult::after_trials(candidate, &run.attempts);
         let mut tuning = Self {
             objective: objective.to_owned(),
@@ -91,6 +92,7 @@ impl Tuning {
             interval: None,
             sentence: "Not finished: the tune did not reach its final rounds.".to_owned(),
             candidates: manifest.candidates.iter().map(after_trials).collect(),
+            lower_is_better: false,
             margin: finals::margin(manifest),
         };
 
@@ -103,6 +105,14 @@ impl Tuning {
             tuning.outcome = TuneOutcome::NoneEligible;
             "No candidate got through, so none is chosen.".clone_into(&mut tuning.sentence);
         }
+
+        for result in &mut tuning.candidates {
+            for score in [&mut result.trial_score, &mut result.final_score] {
+                *score =
+                    score.map(|score| tidy(metric.map_or(score, |metric| metric.as_score(score))));
+            }
+        }
+        tuning.lower_is_better = metric.is_some_and(|metric| metric.better == Better::Lower);
 
         let can_go_on = run.stopped_early || run.cells.is_empty();
         if tuning.outcome == TuneOutcome::Unfinished && can_go_on {
@@ -137,7 +147,7 @@ impl Tuning {
                 continue;
             };
             result.load = Some(finals.load);
-            result.final_score = finalist.score.map(tidy);
+            result.final_score = finalist.score;
             let exclusion = finalist
                 .exclusion
                 .as_ref()
@@ -233,7 +243,7 @@ impl CandidateResult {
             }
         }
 
-        result.trial_score = (!scores.is_empty()).then(|| tidy(scores.mean()));
+        result.trial_score = (!scores.is_empty()).then(|| scores.mean());
 
         if trial_standings(&[&candidate.name], attempts)
             .iter()

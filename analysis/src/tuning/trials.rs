@@ -19,8 +19,16 @@ pub struct TrialStanding<'a> {
     pub load: Step,
 }
 
-/// Work a second or, where it has a cost, work for one unit of that.
+/// The metric that the profile names, if any.
+pub(super) fn stated_objective(run: &Run) -> Option<Metric> {
+    Metric::named(run.manifest.as_ref()?.profile.objective.as_ref()?)
+}
+
+/// By default, work a second or, where it has a cost, work for one unit of that.
 pub(super) fn objective(entry: Entry) -> Metric {
+    if let Some(metric) = stated_objective(entry.run) {
+        return metric;
+    }
     let generates = entry.cell.flow().per_second(Count::Inputs).is_none();
     let work = match entry.run.slo() {
         Some(_) => Count::GoodRequests,
@@ -33,10 +41,11 @@ pub(super) fn objective(entry: Entry) -> Metric {
     }
 }
 
-/// The mean of its rounds.
+/// From the mean of its rounds. More is better.
 pub(super) fn score(entry: Entry) -> Option<f64> {
-    let rounds = entry.observations(objective(entry));
-    (!rounds.is_empty()).then(|| rounds.iter().map(|round| round.value).mean())
+    let metric = objective(entry);
+    let rounds = entry.observations(metric);
+    (!rounds.is_empty()).then(|| metric.as_score(rounds.iter().map(|round| round.value).mean()))
 }
 
 /// Of one trial's own run: the eligible load with the highest score, or else the lightest load.
@@ -57,7 +66,10 @@ pub fn trial_result(trial: &Run) -> TrialResult {
             {
                 lightest_ineligible.get_or_insert((score, load));
             }
-            (exclusion, _) => failure = failure.or(exclusion.map(|exclusion| exclusion.detail)),
+            (Some(exclusion), _) => failure = failure.or(Some(exclusion.detail)),
+            (None, None) => {
+                failure.get_or_insert(format!("its trial gave no {}", objective(entry).label));
+            }
         }
     }
 

@@ -18,6 +18,7 @@ use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
 use paceline_load::drive::{Context, Progress};
 use paceline_run::BenchError;
+use paceline_run::metric::Metric;
 use paceline_run::profile::{Profile, users};
 use tokio_util::sync::CancellationToken;
 
@@ -36,6 +37,9 @@ pub struct Tune {
     /// A candidate whose KL divergence from the first is above this cannot win [default: 0.1, which is `far`]
     #[arg(long, value_name = "NATS", value_parser = crate::verify::parse_nats)]
     max_kl: Option<f64>,
+    /// The metric to make best, such as session_p50 [default: output tokens/s, or goodput under an SLO]
+    #[arg(long, value_name = "METRIC", value_parser = parse_metric)]
+    objective: Option<String>,
 }
 
 impl Tune {
@@ -66,7 +70,7 @@ impl Tune {
         let all: Vec<(&String, &BackendConfig)> = config.backends.iter().collect();
         let candidates = bench.choose(&all, |(name, _)| name)?;
         let tables: Vec<&BackendConfig> = candidates.into_iter().map(|(_, table)| table).collect();
-        check(&bench.profile, &tables, config)
+        self.check_candidates(&bench.profile, &tables, config)
     }
 
     /// Writes the run into `out`, with `best.toml`. Returns the command that starts the best, if it has one.
@@ -81,7 +85,7 @@ impl Tune {
         let candidates = bench.choose(&catalog.backends, |backend| &backend.name)?;
         let tables: Vec<&BackendConfig> =
             candidates.iter().map(|backend| &backend.config).collect();
-        check(&bench.profile, &tables, &catalog.config)?;
+        self.check_candidates(&bench.profile, &tables, &catalog.config)?;
         self.apply_to(&mut bench.profile);
 
         let mut supervisor = Supervisor::new(out);
@@ -109,9 +113,27 @@ impl Tune {
         Ok(command_line(&best.config.command))
     }
 
+    fn check_candidates(
+        &self,
+        profile: &Profile,
+        candidates: &[&BackendConfig],
+        config: &Config,
+    ) -> Result<(), SetupError> {
+        check(profile, candidates, config)?;
+        let has_objective = self.objective.is_some() || profile.objective.is_some();
+        if !has_objective && can_only_tie(profile, candidates) {
+            let problem = "is one fixed schedule with no SLO, so every candidate that keeps up does the same \
+                           work a second, and the tune could only tie; use --concurrency, give a list of \
+                           rates, or add an SLO such as --slo-ttft";
+            return Err(profile.error("load", problem));
+        }
+        Ok(())
+    }
+
     fn apply_to(&self, profile: &mut Profile) {
         profile.fidelity.max_kl = self.max_kl.or(profile.fidelity.max_kl);
         profile.budget = self.budget.or(profile.budget);
+        profile.objective = self.objective.clone().or(profile.objective.take());
         if profile.rounds < FEWEST_FINAL_ROUNDS {
             tracing::warn!(
                 "a winner cannot be confirmed in fewer than {FEWEST_FINAL_ROUNDS} final rounds, so it gets that many"
@@ -119,6 +141,10 @@ impl Tune {
             profile.rounds = FEWEST_FINAL_ROUNDS;
         }
     }
+}
+
+fn parse_metric(name: &str) -> Result<String, String> {
+    Metric::parse(name).map(|metric| metric.name.to_owned())
 }
 
 /// Only its owner can read it, since a command may hold a key.
@@ -164,11 +190,11 @@ fn check(
     if profile.load.shapes.len() > 1 {
         return Err(profile.error("load.shapes", "is for `bench`; a tune takes one workload"));
     }
-    if can_only_tie(profile, candidates) {
-        let problem = "is one fixed schedule with no SLO, so every candidate that keeps up does the same \
-                       work a second, and the tune could only tie; use --concurrency, give a list of \
-                       rates, or add an SLO such as --slo-ttft";
-        return Err(profile.error("load", problem));
+    if profile.load.depth.len() > 1 {
+        return Err(profile.error(
+            "load.depth",
+            "is a list for `bench`; a tune takes one depth",
+        ));
     }
     Ok(())
 }

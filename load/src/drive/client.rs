@@ -16,7 +16,7 @@ use crate::fidelity::GreedyClient;
 pub struct BackendClient {
     pub backend: Arc<Backend>,
     pub(crate) served: Arc<Served>,
-    /// One for each model that a capture names. Empty unless the backend has them all.
+    /// One for each model that a file names. Empty unless every backend has them all.
     by_name: Vec<Arc<Served>>,
     version: Option<String>,
     details: Details,
@@ -24,7 +24,7 @@ pub struct BackendClient {
 }
 
 impl BackendClient {
-    /// `models` are those that a capture's rows ask for by name.
+    /// `models` are those that a file's rows ask for by name.
     pub(crate) async fn new(
         backend: Arc<Backend>,
         identity: &Identity,
@@ -69,7 +69,7 @@ impl BackendClient {
         })
     }
 
-    /// The model at this position among those that a capture names, or else the run's one model.
+    /// The model at this position among those that a file names, or else the run's one model.
     pub(super) fn served_for(&self, model: Option<usize>) -> &Arc<Served> {
         let named = model.and_then(|position| self.by_name.get(position));
         named.unwrap_or(&self.served)
@@ -161,6 +161,13 @@ pub async fn probe_all(
         clients.push(probe(backend, profile, models, supervisor).await?);
     }
     clients.reverse();
+
+    // A mix that only some could serve would be other work for them.
+    if clients.iter().any(|client| client.has_one_model()) {
+        for client in clients.iter_mut().filter_map(Arc::get_mut) {
+            client.by_name.clear();
+        }
+    }
     Ok(clients)
 }
 

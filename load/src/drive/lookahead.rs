@@ -1,47 +1,28 @@
-//! Builds conversations ahead of time, on a thread of its own, so that none is built on the timed path.
+//! Builds sessions ahead of time, on a thread of its own, so that none is built on the timed path.
 
 use std::sync::Arc;
 
 use paceline_run::BenchError;
 use paceline_run::profile::users;
-use paceline_workload::{Conversation, Place, Turn};
-use rand::Rng;
+use paceline_workload::{Place, Turn};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::measurement::{Measurement, Purpose};
-use super::prepared::Prepared;
-use super::send::Cancel;
+use super::ready::{Ready, SessionPlan};
 
-/// Conversations are built ahead until they fill this.
+/// Sessions are built ahead until they fill this.
 const LOOKAHEAD_BYTES: usize = 16 << 20;
+/// A trace's session may have hundreds, and a few spread the users as well.
+const MOST_LEAD_IN_TURNS: usize = 2;
 
-/// A conversation that has been built.
-pub(super) struct Ready {
-    pub(super) place: Place,
-    pub(super) turns: Vec<Prepared>,
-    pub(super) cancel: Cancel,
-    /// Its user's pause afterwards.
-    pub(super) rest: std::time::Duration,
-}
-
-impl Ready {
-    fn body_bytes(&self) -> usize {
-        let calls = self
-            .turns
-            .iter()
-            .flat_map(|turn| turn.calls.iter().flatten());
-        calls.map(|call| call.body.len()).sum()
-    }
-}
-
-/// A queue of built conversations. Each holds its share of the queue's room until it is taken.
+/// A queue of built sessions. Each holds its share of the queue's room until it is taken.
 pub(super) struct Lookahead(
     mpsc::UnboundedReceiver<Result<(Ready, OwnedSemaphorePermit), BenchError>>,
 );
 
 impl Lookahead {
-    /// The conversations that this shard counts.
+    /// The sessions that this shard counts.
     pub(super) async fn counted(measurement: &Arc<Measurement>) -> Self {
         let shard = measurement.shard;
         let load = measurement.load;
@@ -51,8 +32,8 @@ impl Lookahead {
         } else {
             Place::Uncounted
         };
-        let own = (0..measurement.conversations.unwrap_or(u64::MAX))
-            .filter(move |&seq| shard.sends(seq, load));
+        let own =
+            (0..measurement.count.unwrap_or(u64::MAX)).filter(move |&seq| shard.sends(seq, load));
         Self::start(measurement.clone(), own.map(place), 1000).await
     }
 
@@ -82,7 +63,7 @@ impl Lookahead {
             let mut filling = Some(filling);
             for place in places {
                 let ready = prepare(&measurement, place).await;
-                let bytes = ready.as_ref().map_or(0, Ready::body_bytes);
+                let bytes = ready.as_ref().map_or(0, Ready::bytes);
                 let cost = bytes.clamp(LOOKAHEAD_BYTES.div_ceil(most_ahead), LOOKAHEAD_BYTES);
                 if room.available_permits() < cost {
                     filling.take();
@@ -117,44 +98,40 @@ impl Lookahead {
 }
 
 async fn prepare(measurement: &Measurement, place: Place) -> Result<Ready, BenchError> {
-    let Measurement {
-        client,
-        workload,
-        load,
-        seeds,
-        ..
-    } = measurement;
-    let Conversation {
-        mut turns,
-        cache_scopes,
-    } = workload.conversation(*seeds, place, client.form(), load.shape)?;
-
+    let mut session = measurement.session(place)?;
+    let is_long = measurement.workload.has_recorded_sessions;
     let mut rest = measurement.rest;
-    if let Purpose::WarmUp {
-        longest_output: Some(longest),
-    } = measurement.purpose
-    {
-        turns.truncate(1);
-        turns[0].output_tokens = turns[0].output_tokens.min(longest);
-    } else if let Some(share) = staggered_share(measurement, place) {
-        cut_short(&mut turns, share);
-        rest = rest.mul_f64(share);
+    let turns = &mut session.turns;
+    match (measurement.purpose, staggered_share(measurement, place)) {
+        (
+            Purpose::WarmUp {
+                longest_output: Some(longest),
+            },
+            _,
+        ) => {
+            turns.truncate(1);
+            turns[0].output_tokens = turns[0].output_tokens.min(longest);
+        }
+        (Purpose::WarmUp { .. }, _) if is_long => turns.truncate(1),
+        (_, Some(share)) => {
+            if is_long {
+                turns.truncate(MOST_LEAD_IN_TURNS);
+            }
+            cut_short(turns, share);
+            rest = rest.mul_f64(share);
+        }
+        (_, None) => {}
     }
 
-    let mut prepared = Vec::new();
-    for (turn, cache) in turns.into_iter().zip(cache_scopes) {
-        prepared.push(Prepared::new(client, turn, &workload.spec, cache).await);
-    }
-    Ok(Ready {
-        place,
-        turns: prepared,
-        cancel: planned_cancel(measurement, place),
+    let plan = SessionPlan {
         rest,
-    })
+        ..SessionPlan::new(measurement, place, &session)
+    };
+    Ready::build(measurement, plan, session.turns).await
 }
 
-/// Users who began together would stay in step, so each one's first conversation is cut to another
-/// share of its length. `None` for all other conversations.
+/// Users who began together would stay in step, so each one's first session is cut to another
+/// share of its length. `None` for all other sessions.
 fn staggered_share(measurement: &Measurement, place: Place) -> Option<f64> {
     let Place::Uncounted(user) = place else {
         return None;
@@ -164,22 +141,7 @@ fn staggered_share(measurement: &Measurement, place: Place) -> Option<f64> {
     is_first.then(|| (user + 1) as f64 / users as f64)
 }
 
-/// Whether this conversation is among those that the profile abandons, and when.
-fn planned_cancel(measurement: &Measurement, place: Place) -> Cancel {
-    let seed = match place {
-        Place::Counted(number) => measurement.seeds.prompts.with("cancel", number),
-        Place::Uncounted(number) => measurement.seeds.prompts.with("cancel uncounted", number),
-    };
-    if !seed.rng().random_bool(measurement.spec.cancel) {
-        return Cancel::Never;
-    }
-    measurement
-        .spec
-        .cancel_after
-        .map_or(Cancel::AtFirstToken, Cancel::After)
-}
-
-/// Keeps the first `share` of a conversation.
+/// Keeps the first `share` of a session.
 fn cut_short(turns: &mut Vec<Turn>, share: f64) {
     let length = share * turns.len() as f64;
     turns.truncate(length.ceil() as usize);

@@ -10,12 +10,13 @@ use paceline_protocol::Record;
 use paceline_run::BenchError;
 use paceline_run::profile::{LoadSpec, Step, users};
 use paceline_run::store::{EngineLoad, Resources, Shard, Window};
-use paceline_workload::{RoundSeeds, Workload};
+use paceline_workload::{Place, RoundSeeds, Session, Workload};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::client::BackendClient;
 use super::failures::FailureStreak;
+use super::ideal_cache::IdealCache;
 
 /// Takes each record, whether it is counted, and the window as far as that is known.
 pub(super) type Sink =
@@ -31,15 +32,17 @@ pub(super) struct Measurement {
     pub(super) shard: Shard,
     pub(super) starts_at: Option<Timestamp>,
     pub(super) seeds: RoundSeeds,
-    pub(super) conversations: Option<u64>,
+    /// Of its sessions, or in a window of its turns.
+    pub(super) count: Option<u64>,
     pub(super) purpose: Purpose,
-    /// A user's pause after a conversation.
+    /// A user's pause after a session.
     pub(super) rest: Duration,
     /// If we started the engine.
     pub(super) process: Option<RunningEngine>,
     /// Opens the id of each record.
     pub(super) label: String,
     pub(super) sink: Arc<Sink>,
+    pub(super) ideal_cache: Mutex<IdealCache>,
     pub(super) streak: Arc<Mutex<FailureStreak>>,
     /// This measurement's own; cancelled on Ctrl-C, and when it cannot go on.
     pub(super) stop: CancellationToken,
@@ -50,7 +53,7 @@ pub(super) enum Purpose {
     Measure,
     /// Nothing is counted, and the first sign of a failing backend ends it.
     WarmUp {
-        /// Only a conversation's first turn is sent, for at most this many tokens.
+        /// Only a session's first turn is sent, for at most this many tokens.
         longest_output: Option<u32>,
     },
 }
@@ -76,6 +79,15 @@ impl<E: Into<BenchError>> From<E> for Halt {
 }
 
 impl Measurement {
+    pub(super) fn session(&self, place: Place) -> Result<Session, BenchError> {
+        self.workload
+            .session(self.seeds, place, self.client.form(), self.load)
+    }
+
+    pub(super) fn is_windowed(&self) -> bool {
+        self.spec.is_windowed(self.load)
+    }
+
     pub(super) fn starts_in(&self) -> Duration {
         self.starts_at
             .and_then(|at| at.duration_since(Timestamp::now()).try_into().ok())

@@ -1,7 +1,9 @@
 //! Puts engines under load, and writes down what happens.
 
 mod client;
+mod counting;
 mod failures;
+mod ideal_cache;
 mod lead_in;
 mod lookahead;
 mod measurement;
@@ -11,6 +13,7 @@ mod participation;
 mod plan;
 mod prepared;
 mod progress;
+mod ready;
 mod rounds;
 mod runner;
 mod schedule;
@@ -18,9 +21,11 @@ mod scrape;
 mod search;
 mod send;
 mod sender;
+mod session;
 mod sharding;
 mod warm_up;
 mod watch;
+mod window;
 
 pub use client::{BackendClient, constraints, needed_to_tokenize, probe, probe_all};
 pub use plan::RunPlan;

@@ -1,41 +1,38 @@
-//! Releases each of a measurement's conversations when a user is free or it is due.
+//! Releases each of a measurement's sessions when a user is free or it is due.
 //!
-//! One thread does that, and a task per conversation sends it, so no reply can hold up the schedule.
+//! One thread does that, and a task per session sends it, so no reply can hold up the schedule.
 //! The thread sleeps on the OS clock, which is finer than tokio's millisecond.
 //!
-//! A steady load has three phases with no gap between them: uncounted conversations bring it up,
+//! A steady load has three phases with no gap between them: uncounted sessions bring it up,
 //! the counted ones follow, and uncounted ones keep it up until the last counted one has ended.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use paceline_run::BenchError;
-use paceline_run::store::{Shard, Window};
+use paceline_run::store::Shard;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use super::lead_in::{FIRST_REQUESTS, LeadIn};
-use super::lookahead::{Lookahead, Ready};
+use super::lookahead::Lookahead;
 use super::measurement::Measurement;
+use super::ready::Ready;
 use super::schedule::{self, seconds};
-use super::sender::ConversationSender;
+use super::sender::Sender;
+use super::session;
 
-/// A conversation's number, and when it is due.
+/// A session's number, and when it is due.
 type Arrival = (usize, Duration);
 
 /// The longest that the releasing thread goes without looking for Ctrl-C.
 const NAP: Duration = Duration::from_millis(20);
 
-/// Returns when the last conversation has ended. A failure is left with the sender.
-pub(super) async fn send_all(
-    sender: &Arc<ConversationSender>,
-    counted: Lookahead,
-    uncounted: Lookahead,
-) {
+/// Returns when the last session has ended. A failure is left with the sender.
+pub(super) async fn send_all(sender: &Arc<Sender>, counted: Lookahead, uncounted: Lookahead) {
     let Measurement { load, shard, .. } = *sender.measurement;
     let slots = load
         .concurrency
@@ -61,10 +58,10 @@ pub(super) async fn send_all(
     tasks.wait().await;
 }
 
-/// The kinds of conversation that the pacer keeps a tally of.
+/// The kinds of session that the pacer keeps a tally of.
 #[derive(Clone, Copy, PartialEq)]
 enum Wave {
-    /// The uncounted conversations that open a measurement.
+    /// The uncounted sessions that open a measurement.
     First,
     Counted,
     /// The other uncounted ones.
@@ -79,7 +76,7 @@ struct Tally {
 }
 
 struct Pacer {
-    sender: Arc<ConversationSender>,
+    sender: Arc<Sender>,
     tasks: TaskTracker,
     slots: Arc<Semaphore>,
     counted: Lookahead,
@@ -97,7 +94,7 @@ impl Pacer {
             return self.user_by_user(&measurement);
         };
 
-        let arrivals = (0..).map_while(|row| measurement.workload.arrival(row));
+        let arrivals = (0..).map(|seq| measurement.workload.arrival(seq));
         let sped_up = arrivals.map(|arrival| seconds(arrival.as_secs_f64() / speed));
         self.on_schedule(sped_up.enumerate(), Duration::ZERO)
     }
@@ -117,7 +114,7 @@ impl Pacer {
         }
 
         let start = self.now();
-        self.set_window(start, None);
+        self.sender.set_window(start, None);
         while measurement
             .spec
             .duration
@@ -136,13 +133,14 @@ impl Pacer {
         while self.tally(Wave::Counted).in_flight > 0 {
             self.sleep_until(self.now() + NAP / 10)?;
         }
-        self.set_window(start, Some(self.tally(Wave::Counted).last_end));
+        self.sender
+            .set_window(start, Some(self.tally(Wave::Counted).last_end));
         Ok(())
     }
 
     fn at_rate(&mut self, measurement: &Measurement, rate: f64) -> Result<(), BenchError> {
         let Measurement { spec, seeds, .. } = measurement;
-        let count = schedule::count(spec, rate, measurement.conversations);
+        let count = schedule::count(spec, rate, measurement.count);
         let arrivals = |seed| schedule::arrivals(spec, rate, seed, count.unwrap_or(1)).enumerate();
         let start = self.lead_in(
             arrivals(seeds.prompts.with("lead-in", 0)),
@@ -152,7 +150,8 @@ impl Pacer {
         let length = count
             .map(|count| seconds(count as f64 / rate))
             .or(spec.duration);
-        self.set_window(start, length.map(|length| start + length));
+        self.sender
+            .set_window(start, length.map(|length| start + length));
         let mut arrivals = arrivals(seeds.prompts);
         let counted = arrivals
             .by_ref()
@@ -164,7 +163,7 @@ impl Pacer {
         self.hold_the_rate(own.map(|(_, due)| start + due), start)
     }
 
-    /// Sends uncounted conversations until the load has levelled off. Returns when that was.
+    /// Sends uncounted sessions until the load has levelled off. Returns when that was.
     fn lead_in(
         &mut self,
         arrivals: impl Iterator<Item = Arrival>,
@@ -197,7 +196,7 @@ impl Pacer {
         Ok(start)
     }
 
-    /// Sends uncounted conversations at these times, until the counted ones that began at `start` have ended.
+    /// Sends uncounted sessions at these times, until the counted ones that began at `start` have ended.
     fn hold_the_rate(
         &mut self,
         times: impl Iterator<Item = Duration>,
@@ -218,7 +217,7 @@ impl Pacer {
         Ok(())
     }
 
-    /// Sends the counted conversations, each at its time after `start`.
+    /// Sends the counted sessions, each at its time after `start`.
     fn on_schedule(
         &mut self,
         times: impl Iterator<Item = Arrival>,
@@ -258,15 +257,6 @@ impl Pacer {
                 || (is_shard && self.now() < counted.last_end + for_other_shards))
     }
 
-    fn set_window(&self, start: Duration, end: Option<Duration>) {
-        let end = end.map_or(Timestamp::MAX, |end| self.sender.timestamp(end.max(start)));
-        let window = Window {
-            start: self.sender.timestamp(start),
-            end,
-        };
-        *self.sender.window.lock() = self.sender.measurement.is_steady().then_some(window);
-    }
-
     fn send_uncounted(
         &mut self,
         wave: Wave,
@@ -284,7 +274,8 @@ impl Pacer {
         let sent = self.now();
         waves.lock()[wave as usize].in_flight += 1;
         self.tasks.spawn(async move {
-            sender.converse(&ready, due).await;
+            let rest = ready.plan.rest;
+            session::run(&sender, ready, due).await;
             let end = || {
                 let now = sender.origin.elapsed();
                 let tally = &mut waves.lock()[wave as usize];
@@ -299,10 +290,10 @@ impl Pacer {
             if wave != Wave::First {
                 end();
             }
-            if !ready.rest.is_zero() {
+            if !rest.is_zero() {
                 sender
                     .is_draining
-                    .run_until_cancelled(tokio::time::sleep(ready.rest))
+                    .run_until_cancelled(tokio::time::sleep(rest))
                     .await;
             }
 

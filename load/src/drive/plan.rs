@@ -6,7 +6,7 @@ use paceline_catalog::Config;
 use paceline_protocol::{Endpoint, PromptForm};
 use paceline_run::profile::Profile;
 use paceline_run::store::{AnswerLine, Folder};
-use paceline_workload::Workload;
+use paceline_workload::{Forecast, Workload};
 
 use super::Sharding;
 use super::client::BackendClient;
@@ -18,6 +18,7 @@ pub struct RunPlan {
     pub sharding: Sharding,
     pub clients: Vec<Arc<BackendClient>>,
     pub workload: Arc<Workload>,
+    pub forecast: Forecast,
     pub config: Arc<Config>,
 }
 

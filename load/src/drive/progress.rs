@@ -24,8 +24,10 @@ pub struct TurnStart {
     /// Counted from 1.
     pub round: u32,
     pub rounds: u32,
-    /// How many conversations, where that is fixed.
+    /// How many sessions, where that is fixed.
     pub conversations: Option<u64>,
+    /// Whether `conversations` counts each request of a session.
+    pub counts_turns: bool,
     pub duration: Option<Duration>,
     /// The wait for its place in a timetable.
     pub starts_in: Duration,

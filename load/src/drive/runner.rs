@@ -13,7 +13,7 @@ use paceline_run::store::{
     EngineStart, FORMAT, FinishedMeasurement, Folder, INCIDENTS, Incident, IncidentKind,
     MEASUREMENTS, REQUESTS, Shard, StoredRun, UNCOUNTED, Window,
 };
-use paceline_workload::{RoundSeeds, Seed};
+use paceline_workload::{RoundSeeds, Seed, Speed};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -22,7 +22,8 @@ use super::measurement::{Finished, Halt, Measurement, Purpose, Sink};
 use super::participation::{GiveUp, Participation};
 use super::plan::RunPlan;
 use super::progress::{Progress, Throughput, TurnStart};
-use super::{warm_up, watch};
+use super::warm_up::WarmUp;
+use super::watch;
 use crate::fidelity::AnswerCheck;
 
 /// What a job lends to the code that drives its engines.
@@ -78,6 +79,7 @@ pub struct Runner<'a> {
     backends: Vec<BackendState>,
     /// Skipped ones too, since this is the place in a timetable.
     measurements_passed: u64,
+    owes_a_forecast: bool,
 }
 
 impl<'a> Runner<'a> {
@@ -100,6 +102,7 @@ impl<'a> Runner<'a> {
             finished_earlier: Vec::new(),
             fresh_seed,
             measurements_passed: 0,
+            owes_a_forecast: false,
         }
     }
 
@@ -112,6 +115,12 @@ impl<'a> Runner<'a> {
                 .any(|line| line.backend == client.name());
         }
         self.finished_earlier = earlier.measurements;
+        self
+    }
+
+    /// Says how long the run is likely to take, once the first warm-up has shown an engine's speed.
+    pub fn with_forecast(mut self) -> Self {
+        self.owes_a_forecast = true;
         self
     }
 
@@ -170,6 +179,7 @@ impl<'a> Runner<'a> {
             self.ask_for_answers(backend).await?;
         }
         self.warm_up(backend, load).await?;
+        self.forecast(None);
 
         let keeps_failing = match self.measure(planned).await {
             Ok(finished) => {
@@ -208,7 +218,8 @@ impl<'a> Runner<'a> {
             step: planned.load.to_string(),
             round: planned.round + 1,
             rounds: planned.planned_rounds,
-            conversations: measurement.conversations,
+            conversations: measurement.count,
+            counts_turns: measurement.is_windowed(),
             duration: measurement.spec.duration,
             starts_in: measurement.starts_in(),
             turns_left: planned.measurements_left,
@@ -414,9 +425,50 @@ impl<'a> Runner<'a> {
             ..Step::default()
         };
         let batch = |number| self.warm_up_batch(backend, load_of_batch, number);
-        match warm_up::run(stated_requests, batch).await? {
-            Some(unsettled) => self.note(IncidentKind::StillWarming, backend, load, &unsettled),
+        let warmed = self
+            .warm_up_for(backend, load, own_users)
+            .run(batch)
+            .await?;
+        self.forecast(warmed.speed);
+        match warmed.complaint {
+            Some(complaint) => self.note(IncidentKind::StillWarming, backend, load, &complaint),
             None => Ok(()),
+        }
+    }
+
+    /// Unless its length is stated, it stays in proportion to the work that this start of the engine will count.
+    fn warm_up_for(&self, backend: usize, load: Step, users: usize) -> WarmUp {
+        let RunPlan {
+            profile,
+            clients,
+            forecast,
+            ..
+        } = &self.plan;
+        if let Some(requests) = profile.warmup {
+            return WarmUp::stated(requests);
+        }
+        let rounds = if clients[backend].has_command() {
+            1
+        } else {
+            profile.rounds
+        };
+        WarmUp::within(forecast.warm_up_requests(profile, load, rounds), users)
+    }
+
+    fn forecast(&mut self, measured: Option<Speed>) {
+        let is_resumed = !self.finished_earlier.is_empty();
+        if std::mem::take(&mut self.owes_a_forecast) && !is_resumed {
+            let RunPlan {
+                profile,
+                clients,
+                forecast,
+                ..
+            } = &self.plan;
+            let speed = measured.unwrap_or(Speed::ASSUMED);
+            tracing::info!(
+                "likely to take {}",
+                forecast.in_words(profile, clients.len(), speed)
+            );
         }
     }
 
@@ -446,11 +498,11 @@ impl<'a> Runner<'a> {
             sharding,
             clients,
             workload,
+            forecast,
             config,
         } = &self.plan;
-        let whole_file = workload
-            .row_count()
-            .filter(|_| profile.load.duration.is_none());
+        // The forecast's count includes the rows that were too long.
+        let whole_file = forecast.counted(profile, load).and(workload.row_count());
         Measurement {
             client: clients[backend].clone(),
             workload: workload.clone(),
@@ -465,7 +517,7 @@ impl<'a> Runner<'a> {
                 fresh: self.fresh_seed,
                 stretch: 0,
             },
-            conversations: profile.requests(load).or(whole_file),
+            count: profile.requests(load).or(whole_file),
             purpose: Purpose::Measure,
             rest: if profile.thinks_between_conversations(load) {
                 profile.workload.think_time
@@ -475,6 +527,7 @@ impl<'a> Runner<'a> {
             process: self.context.supervisor.current(),
             label: format!("t{}", self.measurements_passed),
             sink: Arc::new(|_, _, _| Ok(())),
+            ideal_cache: Mutex::default(),
             streak: self.backends[backend].streak.clone(),
             stop: self.context.stop.child_token(),
         }

@@ -1,4 +1,4 @@
-//! Sends a measurement's conversations turn by turn, and hands on the record of each call.
+//! Sends a measurement's turns, and hands on the record of each call.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,31 +12,47 @@ use paceline_workload::Place;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::lookahead::Ready;
+use super::counting::Counting;
 use super::measurement::{Halt, Measurement, Purpose};
 use super::prepared::Prepared;
+use super::ready::SessionPlan;
 use super::send::{Cancel, Sending};
 
-/// Without it, a closed loop on a dead engine would fill the disk with refusals.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
-
-pub(super) struct ConversationSender {
+pub(super) struct Sender {
     pub(super) measurement: Arc<Measurement>,
     pub(super) origin: Instant,
     pub(super) started_at: Timestamp,
-    pub(super) halt: Mutex<Option<Halt>>,
+    halt: Mutex<Option<Halt>>,
     /// Its end is the end of time until it is known.
     pub(super) window: Mutex<Option<Window>>,
-    /// Once set, uncounted conversations send no further turn.
+    pub(super) counting: Counting,
+    /// Once set, no further uncounted turn is sent.
     pub(super) is_draining: CancellationToken,
     sequences: AtomicUsize,
     pub(super) peak_sequences: AtomicUsize,
 }
 
-impl ConversationSender {
+/// One turn, as it goes out. Times are from the measurement's start.
+pub(super) struct Dispatch<'a> {
+    pub(super) plan: &'a SessionPlan,
+    pub(super) position: usize,
+    pub(super) prepared: &'a Prepared,
+    pub(super) is_counted: bool,
+    /// What its latencies count from.
+    pub(super) start: Duration,
+    pub(super) lag: Duration,
+}
+
+impl Sender {
     pub(super) fn begin(measurement: Arc<Measurement>) -> Self {
         Self {
             is_draining: measurement.stop.child_token(),
+            counting: Counting::new(
+                measurement
+                    .spec
+                    .duration
+                    .filter(|_| measurement.is_windowed()),
+            ),
             measurement,
             origin: Instant::now(),
             started_at: Timestamp::now(),
@@ -47,10 +63,30 @@ impl ConversationSender {
         }
     }
 
-    pub(super) fn timestamp(&self, since_origin: Duration) -> Timestamp {
+    /// Where the load is steady. `None` is an end that is not yet known.
+    pub(super) fn set_window(&self, start: Duration, end: Option<Duration>) {
+        let window = Window {
+            start: self.timestamp(start),
+            end: end.map_or(Timestamp::MAX, |end| self.timestamp(end.max(start))),
+        };
+        *self.window.lock() = self.measurement.is_steady().then_some(window);
+    }
+
+    fn timestamp(&self, since_origin: Duration) -> Timestamp {
         self.started_at
             .saturating_add(since_origin)
             .unwrap_or(self.started_at)
+    }
+
+    /// Why the measurement cannot go on, if it cannot.
+    pub(super) fn check(&self) -> Result<(), Halt> {
+        if let Some(halt) = self.halt.lock().take() {
+            return Err(halt);
+        }
+        if self.measurement.stop.is_cancelled() {
+            return Err(BenchError::Interrupted.into());
+        }
+        Ok(())
     }
 
     pub(super) fn stop(&self, halt: impl Into<Halt>) {
@@ -58,44 +94,36 @@ impl ConversationSender {
         self.measurement.stop.cancel();
     }
 
-    /// Sends each turn once the one before it has ended. `due` is when the first turn should have been sent, under a schedule.
-    pub(super) async fn converse(&self, ready: &Ready, due: Option<Duration>) {
-        let measurement = &self.measurement;
-        let is_counted = matches!(ready.place, Place::Counted(_));
-        let leaves = if is_counted || measurement.purpose != Purpose::Measure {
-            &measurement.stop
-        } else {
-            &self.is_draining
-        };
-        for (position, prepared) in ready.turns.iter().enumerate() {
-            if position > 0 {
-                let think_time = measurement.workload.spec.think_time;
-                let pause = tokio::time::sleep(prepared.pause.unwrap_or(think_time));
-                if leaves.run_until_cancelled(pause).await.is_none() {
-                    return;
-                }
-            }
+    /// Returns when the reply has ended, with a record for each call.
+    pub(super) async fn exchange(&self, turn: &Dispatch<'_>) -> Vec<Record> {
+        let Measurement {
+            streak,
+            ideal_cache,
+            ..
+        } = &*self.measurement;
+        let prefix = turn.prepared.prefix.as_ref();
+        let hit = prefix.map(|prefix| ideal_cache.lock().admit(prefix));
+        let ticket = streak.lock().begin_request();
 
-            let sent = self.origin.elapsed();
-            let start = due.filter(|_| position == 0).unwrap_or(sent);
-            let blank = |call| self.blank_record(ready, position, call, start, sent);
-            let ticket = measurement.streak.lock().begin_request();
-            let records = self.send(prepared, ready.cancel, start, blank).await;
-            let worst = records
-                .iter()
-                .find(|record| record.error.is_some())
-                .unwrap_or(&records[0]);
-            self.judge(ticket, worst, is_counted);
-            let window = *self.window.lock();
-            for record in &records {
-                if let Err(error) = (measurement.sink)(record, is_counted, window) {
-                    self.stop(error);
-                }
-            }
+        let blank = |call| self.blank_record(turn, call);
+        let mut records = self
+            .send(turn.prepared, turn.plan.cancel, turn.start, blank)
+            .await;
 
-            let is_endless = measurement.conversations.is_none() || !is_counted;
-            if is_endless && due.is_none() && worst.error.is_some() && worst.ttft_ms.is_none() {
-                measurement.pause(PAUSE_AFTER_FAILURE).await;
+        let worst = records.iter().find(|record| record.error.is_some());
+        self.judge(ticket, worst.unwrap_or(&records[0]), turn.is_counted);
+        for record in &mut records {
+            let tokens = |(prefix, hit)| ideal_cache.lock().tokens(prefix, hit, record);
+            record.cached_tokens_possible = prefix.zip(hit).and_then(tokens);
+        }
+        records
+    }
+
+    pub(super) fn hand_on(&self, records: &[Record], is_counted: bool) {
+        let window = *self.window.lock();
+        for record in records {
+            if let Err(error) = (self.measurement.sink)(record, is_counted, window) {
+                self.stop(error);
             }
         }
     }
@@ -164,35 +192,39 @@ impl ConversationSender {
         }
     }
 
-    fn blank_record(
-        &self,
-        ready: &Ready,
-        position: usize,
-        call: usize,
-        start: Duration,
-        sent: Duration,
-    ) -> Record {
+    fn blank_record(&self, turn: &Dispatch, call: usize) -> Record {
         let measurement = &self.measurement;
-        let has_turns = ready.turns.len() > 1;
-        let (kind, seq) = match ready.place {
-            Place::Counted(seq) => ("", seq),
-            Place::Uncounted(number) => ("u", number),
-        };
-        let suffix = if has_turns || call > 0 {
-            format!("-{position}.{call}")
-        } else {
-            String::new()
-        };
-        let id = format!("{}-{kind}{seq}{suffix}", measurement.label);
-        let served = &ready.turns[position].served;
-        let mut record = Record::new(id, &served.backend, &served.name, self.timestamp(start));
+        let Dispatch {
+            plan,
+            position,
+            prepared,
+            ..
+        } = *turn;
+        let (Place::Counted(seq) | Place::Uncounted(seq)) = plan.place;
+        let kind = if turn.is_counted { "" } else { "u" };
+        let mut id = format!("{}-{kind}{seq}", measurement.label);
+        if plan.primes {
+            id += "-primer";
+        }
+        if plan.has_turns || call > 0 {
+            id += &format!("-{position}.{call}");
+        }
+
+        let served = &prepared.served;
+        let mut record = Record::new(
+            id,
+            &served.backend,
+            &served.name,
+            self.timestamp(turn.start),
+        );
         measurement.load.stamp(&mut record);
         record.round = Some(measurement.round);
         record.seq = Some(seq);
-        record.inputs = ready.turns[position].inputs;
-        record.turn = has_turns.then_some(position as u32);
-        record.lag_ms = Some(Record::millis(sent.saturating_sub(start)));
-        record.cached_tokens_planned = ready.turns[position].planned_cache;
+        record.inputs = prepared.inputs;
+        record.turn = (plan.has_turns && !plan.primes).then_some(position as u32);
+        record.primer = plan.primes;
+        record.lag_ms = Some(Record::millis(turn.lag));
+        record.cached_tokens_planned = prepared.planned_cache;
         record
     }
 }

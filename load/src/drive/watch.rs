@@ -5,25 +5,38 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use paceline_launch::Readings;
-use paceline_run::BenchError;
 use paceline_run::store::{Resources, Shard, Window};
 use tokio_util::sync::CancellationToken;
 
 use super::lookahead::Lookahead;
 use super::measurement::{Finished, Halt, Measurement, Purpose};
-use super::pace;
 use super::scrape::Scraper;
-use super::sender::ConversationSender;
+use super::sender::Sender;
+use super::{pace, window};
 
 /// In a timetable, the engine's counters are first read this long before the load begins.
 const FIRST_SCRAPE_LEAD: Duration = Duration::from_millis(100);
 
+/// What has been built before the load begins.
+enum Work {
+    Sessions {
+        counted: Lookahead,
+        uncounted: Lookahead,
+    },
+    Window(Vec<window::Seated>),
+}
+
 pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
     let measurement = Arc::new(measurement);
-    let (counted, uncounted) = tokio::join!(
-        Lookahead::counted(&measurement),
-        Lookahead::uncounted(&measurement)
-    );
+    let work = if measurement.is_windowed() {
+        Work::Window(window::seat_users(&measurement).await?)
+    } else {
+        let (counted, uncounted) = tokio::join!(
+            Lookahead::counted(&measurement),
+            Lookahead::uncounted(&measurement)
+        );
+        Work::Sessions { counted, uncounted }
+    };
 
     // Every shard would see the same engine.
     let is_watched = measurement.shard.index == 0 && measurement.purpose == Purpose::Measure;
@@ -36,10 +49,15 @@ pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
     }
     measurement.pause(measurement.starts_in()).await;
 
-    let sender = Arc::new(ConversationSender::begin(measurement.clone()));
+    let sender = Arc::new(Sender::begin(measurement.clone()));
     let load_is_over = CancellationToken::new();
     let sending = async {
-        pace::send_all(&sender, counted, uncounted).await;
+        match work {
+            Work::Sessions { counted, uncounted } => {
+                pace::send_all(&sender, counted, uncounted).await;
+            }
+            Work::Window(seated) => window::send_all(&sender, seated).await,
+        }
         load_is_over.cancel();
     };
 
@@ -61,12 +79,7 @@ pub(super) async fn run(measurement: Measurement) -> Result<Finished, Halt> {
 
     let (engine, readings, ()) = tokio::join!(scraping, metering, sending);
 
-    if let Some(halt) = sender.halt.lock().take() {
-        return Err(halt);
-    }
-    if measurement.stop.is_cancelled() {
-        return Err(BenchError::Interrupted.into());
-    }
+    sender.check()?;
 
     let window = *sender.window.lock();
     Ok(Finished {

@@ -31,6 +31,7 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "shape",
         "outcome",
         "ineligible",
+        "depth",
     ])?;
 
     for figures in &summary.results {
@@ -68,6 +69,7 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
                     figures.load.shape,
                     versus.map(|comparison| comparison.verdict),
                     figures.ineligible.as_ref().map(|exclusion| exclusion.cause),
+                    figures.load.depth,
                 ),
             ))?;
         }
@@ -96,12 +98,12 @@ pub(crate) fn histogram_log(entries: &[Entry]) -> Result<Vec<u8>, Box<dyn Error>
         for round in cell.rounds.values() {
             let start = Duration::from_micros(round.flow.started_micros().max(0) as u64);
             let length = Duration::from_secs_f64(round.flow.seconds());
-            for latency in Latency::ALL {
+            for (latency, name, _) in Latency::CHARTED {
                 let histogram = in_microseconds(round.sample(latency))?;
                 if histogram.is_empty() {
                     continue;
                 }
-                let tag = tag_of(cell, latency);
+                let tag = tag_of(cell, name);
                 let written = writer.write_histogram(&histogram, start, length, Tag::new(&tag));
                 written.map_err(|error| error.to_string())?;
             }
@@ -124,9 +126,9 @@ fn in_microseconds(sample: Sample) -> Result<Histogram<u64>, Box<dyn Error>> {
 }
 
 /// The format allows neither commas nor white space in a tag.
-fn tag_of(cell: &Cell, latency: Latency) -> String {
+fn tag_of(cell: &Cell, latency: &str) -> String {
     let load = cell.load.to_string().replace('/', " per ");
-    let tag = format!("{}/{load}/{}", cell.backend, latency.name());
+    let tag = format!("{}/{load}/{latency}", cell.backend);
     tag.replace(
         |character: char| character == ',' || character.is_whitespace(),
         "_",

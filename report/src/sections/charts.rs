@@ -46,15 +46,15 @@ impl Charts<'_> {
             Some((cell, all)) => percentile_marks(all.sample(latency), cell.failed() > 0),
             None => Vec::new(),
         };
-        let chart = |latency: Latency| Chart {
-            name: format!("{}-by-percentile-{number}", latency.name()),
-            title: format!("{} by percentile", latency.label()),
+        let chart = |(latency, name, label)| Chart {
+            name: format!("{name}-by-percentile-{number}"),
+            title: format!("{label} by percentile"),
             x: Axis::Percentile,
             y_label: "milliseconds".to_owned(),
             has_lines: true,
             series: self.series(|backend| marks(backend, latency)),
         };
-        Latency::ALL.map(chart).into()
+        Latency::CHARTED.map(chart).into()
     }
 
     /// At the heaviest load. The baseline is at no distance from itself.

@@ -1,7 +1,7 @@
 //! For each load, the backends' figures side by side, and the verdicts on them.
 
 use paceline_analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Summary, Verdict};
-use paceline_run::metric::{Count, Metric, Prominence, Source};
+use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
 use paceline_run::profile::Step;
 
 use crate::layout::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
@@ -115,11 +115,20 @@ impl AtLoad<'_> {
 
     fn rows(&self) -> Vec<Row> {
         let plain = |(label, text): PlainRow| self.plain_row(label, text);
-        let shown = Metric::at_least(Prominence::Shown);
-        let mut rows: Vec<Row> = shown.filter_map(|metric| self.metric_row(metric)).collect();
-        rows.extend(self.prompt_rate_row());
+        let mut rows = Vec::new();
+        for metric in
+            Metric::at_least(Prominence::Shown).filter(|&metric| self.tells_anything(metric))
+        {
+            rows.extend(self.metric_row(metric));
+            if metric.source == Source::CacheHitRate {
+                rows.extend(self.plain_row("possible hit rate", |figures| {
+                    figures.cache_hit_rate_possible.map(percent)
+                }));
+            }
+        }
+        // At a depth, it would count the cached context.
+        rows.extend(self.prompt_rate_row().filter(|_| self.load.depth.is_none()));
         rows.extend(LOAD_ROWS.into_iter().filter_map(plain));
-        rows.extend(self.cache_row());
         rows.extend(ENGINE_ROWS.into_iter().filter_map(plain));
         rows.extend(self.requests_row());
         rows.extend(self.plain_row("cancelled", |figures| {
@@ -154,13 +163,13 @@ impl AtLoad<'_> {
         })
     }
 
-    /// Only where some backend cached more than 1% of its prompts.
-    fn cache_row(&self) -> Option<Row> {
-        self.columns
-            .iter()
-            .find(|figures| cached_share(figures) > Some(0.01))?;
-        self.plain_row("prompt cached", |figures| {
-            cached_share(figures).map(percent)
+    fn tells_anything(&self, metric: Metric) -> bool {
+        let ttft = Metric::median(Latency::Ttft);
+        self.columns.iter().any(|figures| match metric.source {
+            Source::CacheHitRate => figures.uses_cache,
+            // Without reasoning, it is the TTFT.
+            Source::Percentile(Latency::FirstAnswer, _) => figures.get(metric) != figures.get(ttft),
+            _ => true,
         })
     }
 
@@ -203,10 +212,10 @@ impl AtLoad<'_> {
             None => winner_of_mirror(&judged),
         };
         let left_out = ranking.map_or(&[][..], |ranking| &ranking.left_out);
-        let format = if matches!(metric.source, Source::CostPerMillion(_)) {
-            money
-        } else {
-            number
+        let format = match metric.source {
+            Source::CostPerMillion(_) => money,
+            Source::CacheHitRate => percent,
+            _ => number,
         };
 
         let cell = |figures: &&Figures| {
@@ -230,11 +239,6 @@ impl AtLoad<'_> {
             cells: self.columns.iter().map(cell).collect(),
         })
     }
-}
-
-fn cached_share(figures: &Figures) -> Option<f64> {
-    let prompt_tokens = figures.prompt_tokens.filter(|&tokens| tokens > 0)?;
-    Some(figures.cached_tokens? as f64 / prompt_tokens as f64)
 }
 
 /// Live traffic has no ranking, only a verdict on its mirror.

@@ -1,13 +1,16 @@
 //! What a report leads with: who wins, by how much, with which answers, at what cost, and whether to believe it.
 
 use indexmap::{IndexMap, IndexSet};
-use paceline_analysis::{Coverage, EQUAL_WITHIN, Ranking, Run, Standing, Summary};
-use paceline_run::metric::{Count, Metric, Prominence};
+use paceline_analysis::{Coverage, EQUAL_WITHIN, Figures, Ranking, Run, Standing, Summary};
+use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
 use paceline_run::profile::{Step, users};
 use serde::Serialize;
 
 use super::{answers, capacity};
-use crate::layout::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph};
+use crate::layout::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph, percent};
+
+/// Caching in whole blocks costs short prompts this much of their hit rate.
+const NOTABLE_CACHE_GAP: f64 = 0.1;
 
 #[derive(Serialize)]
 pub(crate) struct Overview {
@@ -29,6 +32,7 @@ impl Overview {
         let lines = [
             ("Left out", left_out(&leading, summary)),
             ("Answers", answers::overview(summary)),
+            ("Cache", cache_gaps(summary)),
             ("Capacity", capacity::capacities(summary)),
             ("Cost", capacity::costs(summary)),
             ("Setup", paragraph(runs.iter().flat_map(too_few_slots))),
@@ -51,6 +55,7 @@ fn is_leading(metric: Metric) -> bool {
     metric.prominence == Prominence::Headline
         || metric.counts(Count::GoodRequests)
         || metric.counts(Count::Inputs)
+        || metric == Metric::median(Latency::Session)
 }
 
 fn winners(rankings: &[&Ranking], summary: &Summary) -> Option<Table> {
@@ -136,12 +141,40 @@ fn left_out(rankings: &[&Ranking], summary: &Summary) -> Option<String> {
     paragraph(sentences)
 }
 
+/// For each backend, the load at which its cache fell furthest short.
+fn cache_gaps(summary: &Summary) -> Option<String> {
+    let mut widest = IndexMap::<&String, (f64, String)>::new();
+    for figures in &summary.results {
+        let Figures { backend, load, .. } = figures;
+        let hit_rate = figures.get(Metric::of(Source::CacheHitRate));
+        let Some((hit_rate, possible)) = hit_rate.zip(figures.cache_hit_rate_possible) else {
+            continue;
+        };
+        let gap = possible - hit_rate;
+        if gap
+            > widest
+                .get(backend)
+                .map_or(NOTABLE_CACHE_GAP, |(widest, _)| *widest)
+        {
+            let sentence = format!(
+                "At {load}, {backend} took {} of the prompts from its cache, where {} was possible.",
+                percent(hit_rate),
+                percent(possible)
+            );
+            widest.insert(backend, (gap, sentence));
+        }
+    }
+    let gaps = paragraph(widest.into_values().map(|(_, sentence)| sentence))?;
+    Some(gaps + " The difference is what more KV memory or better routing would save.")
+}
+
 fn too_few_slots(run: &Run) -> impl Iterator<Item = String> {
     run.backend_names().into_iter().filter_map(|name| {
         let slots = run.facts(&name)?.reported.get("slots")?.as_u64()?;
         let own_cells = run.cells.iter().filter(|cell| cell.backend == name);
         let most_users = own_cells.filter_map(|cell| users(&cell.load)).max()?;
-        let are_always_busy = run.manifest.as_ref()?.profile.workload.think_time.is_zero();
+        let manifest = run.manifest.as_ref()?;
+        let are_always_busy = manifest.profile.workload.think_time.is_zero() && !manifest.has_recorded_sessions;
         (most_users as u64 > slots && are_always_busy).then(|| {
             format!(
                 "{name} has slots for only {slots} of its {most_users} users, so the rest wait in its queue."

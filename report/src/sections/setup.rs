@@ -72,6 +72,11 @@ pub(crate) fn candidates(tuning: &Tuning) -> Table {
             .trial_score
             .unwrap_or(0.0)
             .total_cmp(&first.trial_score.unwrap_or(0.0));
+        let by_score = if tuning.lower_is_better {
+            by_score.reverse()
+        } else {
+            by_score
+        };
         first.status.cmp(&second.status).then(by_score)
     });
 

@@ -1,7 +1,7 @@
 //! The charts that have a point for each load: throughput, latency and cost, against the load and each other.
 
 use paceline_analysis::Figures;
-use paceline_run::metric::{Count, Latency, Metric};
+use paceline_run::metric::{Count, Latency, Metric, Source};
 use paceline_run::profile::Step;
 
 use super::charts::{Charts, crossed_if_ineligible};
@@ -12,6 +12,8 @@ use crate::layout::table::number;
 #[derive(Clone, Copy, PartialEq)]
 enum Quantity {
     Load,
+    Depth,
+    PrefillSpeed,
     Throughput,
     SpeedPerUser,
     Ttft,
@@ -60,6 +62,21 @@ const SWEEPS: [Sweep; 5] = [
     },
 ];
 
+const BY_DEPTH: [Sweep; 2] = [
+    Sweep {
+        name: "prefill-against-depth",
+        title: "Prefill speed at each depth",
+        x: Quantity::Depth,
+        y: Quantity::PrefillSpeed,
+    },
+    Sweep {
+        name: "decode-against-depth",
+        title: "Decode speed at each depth",
+        x: Quantity::Depth,
+        y: Quantity::SpeedPerUser,
+    },
+];
+
 impl Quantity {
     /// `load` is any of the chart's loads, which are all of one kind.
     fn label(self, load: Step) -> &'static str {
@@ -67,6 +84,8 @@ impl Quantity {
             Self::Load if load.rate.is_some() => "requests/s asked for",
             Self::Load if load.replay.is_some() => "speed of replay",
             Self::Load => "users at once",
+            Self::Depth => "tokens of cached context",
+            Self::PrefillSpeed => "prefill tokens/s",
             Self::Throughput => "output tokens/s",
             Self::SpeedPerUser => "tokens/s per user",
             Self::Ttft => "TTFT p50, ms",
@@ -79,6 +98,8 @@ impl Quantity {
     fn of(self, figures: &Figures) -> Option<f64> {
         match self {
             Self::Load => Some(figures.load.size()),
+            Self::Depth => figures.load.depth.map(f64::from),
+            Self::PrefillSpeed => figures.get(Metric::of(Source::PrefillSpeed)),
             Self::Throughput => figures.get(Metric::per_second(Count::OutputTokens)),
             Self::SpeedPerUser => figures.output_tokens_per_s_per_user,
             Self::Ttft => figures.get(Metric::median(Latency::Ttft)),
@@ -90,10 +111,13 @@ impl Quantity {
 }
 
 impl Charts<'_> {
-    /// A set for each shape.
+    /// A set for each shape and depth, after those against the depth.
     pub(crate) fn sweeps(&self, loads: &[Step]) -> Vec<Chart> {
-        let mut charts = Vec::new();
-        for of_shape in loads.chunk_by(|first, second| first.shape == second.shape) {
+        let mut charts = self.by_depth(loads);
+        for of_shape in loads.chunk_by(|a, b| a.shape == b.shape && a.depth == b.depth) {
+            if of_shape.len() == 1 && of_shape[0].depth.is_some() {
+                continue;
+            }
             for sweep in &SWEEPS {
                 // A frontier is worth showing with one point for each backend.
                 let has_enough_loads = of_shape.len() > 1 || sweep.x == Quantity::SpeedPerUser;
@@ -109,13 +133,37 @@ impl Charts<'_> {
         charts
     }
 
-    /// `loads` all have one shape.
+    /// A pair for each shape and number of users.
+    fn by_depth(&self, loads: &[Step]) -> Vec<Chart> {
+        let shallowest = loads.iter().filter_map(|load| load.depth).min();
+        let mut charts = Vec::new();
+        for first in loads
+            .iter()
+            .filter(|load| load.depth.is_some() && load.depth == shallowest)
+        {
+            let mut deeper = loads.to_vec();
+            deeper.retain(|load| load.shape == first.shape && load.load() == first.load());
+            charts.extend(BY_DEPTH.iter().map(|sweep| self.sweep(sweep, &deeper)));
+        }
+        charts
+    }
+
+    /// `loads` all have one shape, and differ in their size or else in their depth.
     fn sweep(&self, sweep: &Sweep, loads: &[Step]) -> Chart {
         let first = loads[0];
         let mut name = sweep.name.to_owned();
         let mut title = sweep.title.to_owned();
-        if sweep.x != Quantity::Load {
-            title += &format!(", by {}", Quantity::Load.label(first));
+        match sweep.x {
+            Quantity::Load => {}
+            Quantity::Depth => {
+                name += &format!("-{}", first.size());
+                title += &format!(", {}", first.load());
+            }
+            _ => title += &format!(", by {}", Quantity::Load.label(first)),
+        }
+        if let Some(depth) = first.depth.filter(|_| sweep.x != Quantity::Depth) {
+            name += &format!("-depth-{depth}");
+            title += &format!(", depth {depth}");
         }
         if let Some(shape) = first.shape {
             name += &format!("-{}x{}", shape.prompt, shape.output);
@@ -158,7 +206,8 @@ impl Sweep {
             format!("{load}: {} {x_label}, {} {y_label}", number(x), number(y))
         };
 
-        let label = (self.x != Quantity::Load).then(|| load.size().to_string());
+        let is_on_the_axis = matches!(self.x, Quantity::Load | Quantity::Depth);
+        let label = (!is_on_the_axis).then(|| load.size().to_string());
         let mark = Mark {
             at: (x, y),
             tooltip,

@@ -6,8 +6,8 @@ use paceline_catalog::SetupError;
 use paceline_protocol::Endpoint;
 
 use super::{
-    Arrivals, FidelitySpec, Gate, ImageSpec, LoadSpec, MAX_POSITIONS, Over, Profile, SearchRange,
-    Slo, WorkloadSpec,
+    Arrivals, FidelitySpec, Gate, ImageSpec, LoadSpec, MAX_POSITIONS, MAX_TOKENS, Over, Profile,
+    SearchRange, Slo, WorkloadSpec,
 };
 use crate::metric::Metric;
 
@@ -17,6 +17,7 @@ const SHARES: RangeInclusive<f64> = 0.0..=1.0;
 const CONCURRENCY: RangeInclusive<usize> = 1..=1_000_000;
 const IMAGES: RangeInclusive<u32> = 1..=64;
 const IMAGE_SIDES: RangeInclusive<u32> = 1..=4096;
+const SCALES: RangeInclusive<f64> = 1e-4..=100.0;
 const MAX_TURNS: u32 = 100;
 const MAX_BATCH: u32 = 2048;
 /// Each request's prompt and length are the workload's to decide.
@@ -59,6 +60,10 @@ impl Profile {
         self.workload.check()?;
         self.load.check()?;
         self.check_load_suits_the_rest()?;
+        self.check_depth()?;
+        self.objective
+            .iter()
+            .try_for_each(|name| check_metric("objective", name))?;
         if let Some(slo) = self.slo {
             slo.check()?;
         }
@@ -107,6 +112,12 @@ impl Profile {
         }
 
         let shapes = &self.load.shapes;
+        if !shapes.is_empty() && self.workload.agent {
+            return refuse(
+                "load.shapes",
+                "does not apply to agents, whose sessions have their own lengths",
+            );
+        }
         if !shapes.is_empty() && has_file {
             return refuse(
                 "load.shapes",
@@ -118,6 +129,31 @@ impl Profile {
             .any(|shape| shape.prompt <= self.workload.prefix_tokens)
         {
             return refuse("load.shapes", "has a prompt no longer than `prefix_tokens`");
+        }
+        Ok(())
+    }
+}
+
+impl Profile {
+    fn check_depth(&self) -> Checked {
+        let key = "load.depth";
+        let Self { workload, load, .. } = self;
+        if load.depth.is_empty() {
+            return Ok(());
+        }
+        if load.depth.iter().any(|&depth| depth > MAX_TOKENS) {
+            return refuse(key, &format!("must be at most {MAX_TOKENS}"));
+        }
+        if !load.rate.is_empty() || load.search.is_some() {
+            return refuse(
+                key,
+                "needs a `concurrency`, since each user has a context of its own",
+            );
+        }
+        if workload.file.is_some() || workload.agent || !workload.is_plain() {
+            let problem = "needs plain made-up prompts to complete or chat on, with no `file`, `agent`, \
+                           `turns`, `prefix_tokens` or `images`";
+            return refuse(key, problem);
         }
         Ok(())
     }
@@ -155,6 +191,7 @@ impl WorkloadSpec {
 
         self.check_turns()?;
         self.check_prefix()?;
+        self.check_sessions()?;
         if self.column.is_some() && self.file.is_none() {
             return refuse("workload.column", "needs a `file`");
         }
@@ -162,6 +199,34 @@ impl WorkloadSpec {
             self.check_images(images)?;
         }
         self.check_batch()
+    }
+
+    /// Whether each session is one request for generated text, and shares nothing.
+    fn is_plain(&self) -> bool {
+        let has_extras = self.turn_count() > 1 || self.prefix_tokens > 0 || self.images.is_some();
+        self.default_endpoint().generates() && !has_extras
+    }
+
+    fn check_sessions(&self) -> Checked {
+        if self.scale.is_some_and(|scale| !SCALES.contains(&scale)) {
+            return refuse(
+                "workload.scale",
+                "must be between 0.0001 and 100: 0.1 is a tenth",
+            );
+        }
+        if self.scale.is_some() && self.file.is_none() && !self.agent {
+            return refuse(
+                "workload.scale",
+                "needs a trace as the `file`, or the `agent` profile",
+            );
+        }
+        let has_prompts = self.file.is_some() || self.prompt_tokens.is_some();
+        if self.agent && (has_prompts || !self.is_plain()) {
+            let problem = "makes its own prompts to complete or chat on, so it takes no `file`, `prompt_tokens`, \
+                           `turns`, `prefix_tokens` or `images`; `scale` changes their lengths";
+            return refuse("workload.agent", problem);
+        }
+        Ok(())
     }
 
     fn check_turns(&self) -> Checked {
@@ -325,8 +390,14 @@ impl SearchRange {
 
 impl Slo {
     fn check(self) -> Checked {
-        if self.ttft.is_none() && self.tpot.is_none() && self.e2e.is_none() {
-            return refuse("slo", "needs `ttft`, `tpot` or `e2e`");
+        if self
+            .ttft
+            .or(self.first_answer)
+            .or(self.tpot)
+            .or(self.e2e)
+            .is_none()
+        {
+            return refuse("slo", "needs `ttft`, `first_answer`, `tpot` or `e2e`");
         }
         if !SHARES.contains(&self.attainment) {
             return refuse("slo.attainment", "must be between 0 and 1");
@@ -337,19 +408,9 @@ impl Slo {
 
 impl Gate {
     fn check(&self, slo: Option<Slo>) -> Checked {
-        if let Some(name) = self
-            .metrics
-            .iter()
-            .find(|name| Metric::named(name).is_none())
-        {
-            let known: Vec<&str> = Metric::ALL.iter().map(|metric| metric.name).collect();
-            let problem = format!(
-                "there is no metric `{name}`; the metrics are {}",
-                known.join(", ")
-            );
-            return refuse("gate.metrics", &problem);
+        for name in &self.metrics {
+            check_metric("gate.metrics", name)?;
         }
-
         if self.against.is_none() && slo.is_none() {
             return refuse(
                 "gate",
@@ -361,6 +422,10 @@ impl Gate {
         }
         Ok(())
     }
+}
+
+fn check_metric(key: &str, name: &str) -> Checked {
+    Metric::parse(name).map_or_else(|problem| refuse(key, &problem), |_| Ok(()))
 }
 
 fn has_repeats<T: PartialEq>(values: &[T]) -> bool {

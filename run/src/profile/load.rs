@@ -29,6 +29,14 @@ pub struct LoadSpec {
     pub search: Option<SearchRange>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shapes: Vec<Shape>,
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub depth: Vec<u32>,
+    /// Whether users join their sessions midway, and only a window of turns is counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<bool>,
     #[serde(deserialize_with = "any_case")]
     pub arrivals: Arrivals,
     pub burstiness: Option<f64>,
@@ -46,13 +54,23 @@ pub struct LoadSpec {
 impl LoadSpec {
     /// The loads of the sweep. A search finds its own.
     pub fn steps(&self) -> Vec<Step> {
-        self.each_shape()
-            .flat_map(|shape| {
-                self.loads()
-                    .into_iter()
-                    .map(move |load| Step { shape, ..load })
-            })
-            .collect()
+        let mut depths: Vec<_> = self.depth.iter().copied().map(Some).collect();
+        if depths.is_empty() {
+            depths.push(None);
+        }
+
+        let mut steps = Vec::new();
+        for shape in self.each_shape() {
+            for &depth in &depths {
+                let loads = self.loads().into_iter();
+                steps.extend(loads.map(|load| Step {
+                    shape,
+                    depth,
+                    ..load
+                }));
+            }
+        }
+        steps
     }
 
     /// Drops the steps of the sweep that are not wanted.
@@ -128,6 +146,11 @@ impl LoadSpec {
             && (load.rate.is_some() || load.concurrency > Some(1))
     }
 
+    /// Whether each user keeps to sessions of its own, whose prefixes are cached beforehand.
+    pub fn is_windowed(&self, load: Step) -> bool {
+        users(&load).is_some() && (self.window == Some(true) || load.depth.is_some())
+    }
+
     /// The most users of any step. A rate has one, as far as can be known.
     pub fn most_users(&self) -> usize {
         self.steps().iter().filter_map(users).max().unwrap_or(1)
@@ -173,7 +196,7 @@ fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     #[derive(Deserialize)]
     #[serde(
         untagged,
-        expecting = "must be a number above 0 (for concurrency, a whole one), or a list of them"
+        expecting = "must be a number (for concurrency and depth, a whole one), or a list of them"
     )]
     enum Values<T> {
         One(T),

@@ -17,8 +17,7 @@ use figment::providers::{Format, Toml};
 use paceline_catalog::{Config, HubFile, SetupError, extract, read_toml};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use lengths::Lengths;
-pub use lengths::MAX_TOKENS;
+pub use lengths::{Lengths, MAX_TOKENS};
 pub use load::{Arrivals, LoadSpec, users};
 pub use overrides::{GateFlags, Overrides};
 pub use search::{Bracket, Over, SearchRange};
@@ -28,6 +27,7 @@ pub use workload::{Api, ImageSpec, TimeUnit, WorkloadSpec};
 /// Per round and backend, for a synthetic workload that states neither a count nor a duration.
 const FEWEST_DEFAULT_REQUESTS: u64 = 20;
 const DEFAULT_REQUESTS_PER_USER: u64 = 2;
+const DEFAULT_TURNS_PER_USER: u64 = 8;
 const DEFAULT_SECONDS_OF_A_RATE: f64 = 4.0;
 const DEFAULT_MARGIN: f64 = 0.05;
 
@@ -54,6 +54,10 @@ pub struct Profile {
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[doc(hidden)]
     pub budget: Option<Duration>,
+    /// The metric that a tune makes best, in place of throughput.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[doc(hidden)]
+    pub objective: Option<String>,
     #[doc(hidden)]
     pub workload: WorkloadSpec,
     #[doc(hidden)]
@@ -80,6 +84,7 @@ impl Default for Profile {
             precision: None,
             max_rounds: 50,
             budget: None,
+            objective: None,
             workload: WorkloadSpec::default(),
             load: LoadSpec::default(),
             slo: None,
@@ -174,13 +179,17 @@ impl Profile {
         SetupError::new(format!("{}: `{key}`", self.origin), problem)
     }
 
-    /// The counted requests of a round. `None` runs for the duration, or through the whole file.
+    /// The counted sessions of a round, or in a window its counted turns. `None` runs for the duration, or through the whole file.
     #[doc(hidden)]
     pub fn requests(&self, load: Step) -> Option<u64> {
-        let is_open_ended = self.load.duration.is_some() || self.workload.file.is_some();
+        let joins_sessions = self.load.is_windowed(load) && load.depth.is_none();
+        let takes_whole_file = self.workload.file.is_some() && !joins_sessions;
+        let is_open_ended = self.load.duration.is_some() || takes_whole_file;
+        let users = load.concurrency.unwrap_or(0) as u64;
         let for_the_load = match load.rate {
             Some(rate) => (rate * DEFAULT_SECONDS_OF_A_RATE).ceil() as u64,
-            None => load.concurrency.unwrap_or(0) as u64 * DEFAULT_REQUESTS_PER_USER,
+            None if joins_sessions => users * DEFAULT_TURNS_PER_USER,
+            None => users * DEFAULT_REQUESTS_PER_USER,
         };
         let by_default = (!is_open_ended).then_some(for_the_load.max(FEWEST_DEFAULT_REQUESTS));
         self.load.requests.map(u64::from).or(by_default)
@@ -225,6 +234,9 @@ impl Profile {
         self.load.exact_rate = self.load.exact_rate.or(saved.load.exact_rate);
         self.warmup = self.warmup.or(saved.warmup);
         self.workload.cache = self.workload.cache.or(saved.workload.cache);
+        if self.workload.agent && saved.workload.agent {
+            self.workload.scale = self.workload.scale.or(saved.workload.scale);
+        }
     }
 
     /// Of the profile in a `run.json`, where `steady` has been written for as long as it has existed.
@@ -239,6 +251,8 @@ impl Profile {
 pub struct Slo {
     #[serde(with = "humantime_serde")]
     pub ttft: Option<Duration>,
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub first_answer: Option<Duration>,
     #[serde(with = "humantime_serde")]
     pub tpot: Option<Duration>,
     #[serde(with = "humantime_serde")]
@@ -251,6 +265,7 @@ impl Default for Slo {
     fn default() -> Self {
         Self {
             ttft: None,
+            first_answer: None,
             tpot: None,
             e2e: None,
             attainment: 0.95,

@@ -26,7 +26,7 @@ pub struct Overrides {
     /// Exact output length [default: 32]
     #[arg(long, value_name = "N")]
     output_tokens: Option<u32>,
-    /// A dataset, trace or capture to send instead of synthetic prompts: a path, or hf://datasets/OWNER/NAME/PATH
+    /// A dataset, trace or capture to send instead of synthetic prompts: a file, a folder of sessions, or hf://datasets/OWNER/NAME/PATH
     #[arg(long)]
     file: Option<PathBuf>,
     /// The file's column that holds the prompt [default: the usual names]
@@ -38,6 +38,12 @@ pub struct Overrides {
     /// The tokens that each of a trace's hashes stands for [default: what the file shows]
     #[arg(long, value_name = "N")]
     block_tokens: Option<NonZero<u32>>,
+    /// Multiply a trace's lengths by this, such as 0.1, and keep what they share
+    #[arg(long, value_name = "FACTOR", value_parser = parse_share)]
+    scale: Option<f64>,
+    /// The longest that a session pauses, such as 10s
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_wait: Option<Duration>,
     /// Cut prompts from real text in place of random words: `builtin`, or a text file
     #[arg(long, value_name = "FILE")]
     corpus: Option<PathBuf>,
@@ -47,7 +53,7 @@ pub struct Overrides {
     /// Texts to embed, or documents to rank, in each request [default: 1]
     #[arg(long, value_name = "N", alias = "batch")]
     batch_size: Option<NonZero<u32>>,
-    /// How many requests are in flight at once; give a list to measure each. With --rate or --replay, it is an upper limit [default: 1]
+    /// How many users or sessions are under way at once; give a list to measure each. With --rate or --replay, it is an upper limit [default: 1]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     concurrency: Vec<usize>,
     /// How many requests start each second; give a list to measure each
@@ -64,6 +70,12 @@ pub struct Overrides {
     /// Measure each of these pairs of prompt and output lengths
     #[arg(long, value_name = "PROMPT:OUTPUT,...", value_delimiter = ',', conflicts_with_all = ["prompt_tokens", "output_tokens"])]
     shapes: Vec<Shape>,
+    /// Measure prefill and decode after each of these lengths of cached context
+    #[arg(long, value_name = "TOKENS,...", value_delimiter = ',')]
+    depth: Vec<u32>,
+    /// Start each user in mid-session, with its history cached, and count --requests turns [default: for a trace's sessions with --duration]
+    #[arg(long)]
+    window: bool,
     /// Find the most users that each backend carries within the SLO
     #[arg(long, value_name = "MIN:MAX", value_parser = parse_range, conflicts_with_all = ["concurrency", "rate", "replay"])]
     search_users: Option<(f64, f64)>,
@@ -76,6 +88,9 @@ pub struct Overrides {
     /// The SLO's longest time to the first token, such as 500ms
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slo_ttft: Option<Duration>,
+    /// The SLO's longest time to the first token after any reasoning
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slo_first_answer: Option<Duration>,
     /// The SLO's longest time per output token
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slo_tpot: Option<Duration>,
@@ -85,7 +100,7 @@ pub struct Overrides {
     /// The share of requests that must meet the SLO [default: 95%]
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     slo_attainment: Option<f64>,
-    /// How many requests each backend gets in a round [default: two per user, 4 s of a rate, at least 20; or the whole file]
+    /// How many requests each backend gets in a round; a whole session counts as one [default: two per user, 4 s of a rate, at least 20; or the whole file]
     #[arg(long, value_name = "N")]
     requests: Option<NonZero<u64>>,
     /// How long each backend is measured in a round, such as 30s
@@ -145,6 +160,7 @@ impl Overrides {
         // A file's rows have lengths of their own.
         if self.file.is_some() {
             workload.file = self.file.clone();
+            workload.agent = false;
             workload.prompt_tokens = None;
             workload.output_tokens = None;
         }
@@ -168,6 +184,8 @@ impl Overrides {
         workload.block_tokens = self.block_tokens.or(workload.block_tokens);
         workload.corpus = self.corpus.clone().or(workload.corpus.take());
         workload.batch_size = self.batch_size.or(workload.batch_size);
+        workload.scale = self.scale.or(workload.scale);
+        workload.max_wait = self.max_wait.or(workload.max_wait);
         workload.think_time = self.think_time.unwrap_or(workload.think_time);
     }
 
@@ -194,6 +212,12 @@ impl Overrides {
         if !self.shapes.is_empty() {
             load.shapes = self.shapes.clone();
         }
+        if !self.depth.is_empty() {
+            load.depth = self.depth.clone();
+        }
+        if self.window {
+            load.window = Some(true);
+        }
         if self.requests.is_some() || self.duration.is_some() {
             load.requests = self.requests;
             load.duration = self.duration;
@@ -215,7 +239,11 @@ impl Overrides {
 
     /// These flags over the SLO that a profile has.
     fn slo_over(&self, own: Option<Slo>) -> Option<Slo> {
-        let any_limit = self.slo_ttft.or(self.slo_tpot).or(self.slo_e2e);
+        let any_limit = self
+            .slo_ttft
+            .or(self.slo_first_answer)
+            .or(self.slo_tpot)
+            .or(self.slo_e2e);
         if any_limit.is_none() && self.slo_attainment.is_none() {
             return own;
         }
@@ -223,6 +251,7 @@ impl Overrides {
         let own = own.unwrap_or_default();
         Some(Slo {
             ttft: self.slo_ttft.or(own.ttft),
+            first_answer: self.slo_first_answer.or(own.first_answer),
             tpot: self.slo_tpot.or(own.tpot),
             e2e: self.slo_e2e.or(own.e2e),
             attainment: self.slo_attainment.unwrap_or(own.attainment),

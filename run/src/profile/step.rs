@@ -1,4 +1,4 @@
-//! One point of a sweep: a load, and perhaps the lengths that go with it.
+//! One point of a sweep: a load, and perhaps the lengths and the depth that go with it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,6 +18,9 @@ pub struct Step {
     pub replay: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shape: Option<Shape>,
+    /// The tokens of cached context before each prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u32>,
 }
 
 impl Step {
@@ -34,12 +37,14 @@ impl Step {
             shape: record
                 .shape
                 .map(|[prompt, output]| Shape { prompt, output }),
+            depth: record.depth,
         }
     }
 
     pub fn stamp(self, record: &mut Record) {
         record.load = Some(self.load());
         record.shape = self.shape.map(|shape| [shape.prompt, shape.output]);
+        record.depth = self.depth;
     }
 
     pub fn load(self) -> Load {
@@ -62,9 +67,11 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.load().fmt(f)?;
-        self.shape.map_or(Ok(()), |shape| {
-            write!(f, ", {} tokens", String::from(shape))
-        })
+        if let Some(shape) = self.shape {
+            write!(f, ", {} tokens", String::from(shape))?;
+        }
+        self.depth
+            .map_or(Ok(()), |depth| write!(f, ", depth {depth}"))
     }
 }
 

@@ -43,6 +43,18 @@ pub struct WorkloadSpec {
     pub(crate) turns: Option<NonZero<u32>>,
     #[serde(with = "humantime_serde")]
     pub think_time: Duration,
+    /// Makes up coding agents' sessions.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub agent: bool,
+    /// A cap on each pause of a session.
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub max_wait: Option<Duration>,
+    /// Multiplies a trace's lengths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale: Option<f64>,
+    /// `false` replays a capture's requests one by one, even where they continue each other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_sessions: Option<bool>,
     /// `true` leaves the engines' prefix caches alone, and `false` keeps a file's text out of them.
     /// `None` lets them keep what the workload shares within a round.
     pub cache: Option<bool>,
@@ -63,6 +75,10 @@ impl WorkloadSpec {
             output_tokens: Some(Lengths::Fixed(output)),
             ..self.clone()
         })
+    }
+
+    pub fn capped(&self, pause: Duration) -> Duration {
+        pause.min(self.max_wait.unwrap_or(Duration::MAX))
     }
 
     pub fn batch_size(&self) -> u32 {

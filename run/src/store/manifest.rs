@@ -49,6 +49,12 @@ pub struct Manifest {
         skip_serializing_if = "Option::is_none"
     )]
     pub mean_pause: Option<Duration>,
+    /// Whether the sessions are a trace's or an agent's, with pauses of very different lengths.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_recorded_sessions: bool,
+    /// Where a file's rows name several models.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_mix: Option<ModelMix>,
     pub shard: Shard,
     /// Of a shard's machine, ahead of the first backend that tells its time.
     pub clock_offset_ms: Option<f64>,
@@ -79,9 +85,30 @@ impl Manifest {
             repeats_prompts: false,
             cache_use: None,
             mean_pause: None,
+            has_recorded_sessions: false,
+            model_mix: None,
             shard: Shard::WHOLE,
             clock_offset_ms: None,
         }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelMix {
+    /// The first few, in words.
+    pub names: String,
+    /// Otherwise every request went to the run's one model.
+    pub is_kept: bool,
+}
+
+impl ModelMix {
+    /// What to say where it is not kept.
+    pub fn loss(&self) -> String {
+        format!(
+            "the file's rows name several models ({}), and all go to one. The mix is kept only in a bench \
+             whose backends all serve each of them, without --model",
+            self.names
+        )
     }
 }
 

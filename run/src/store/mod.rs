@@ -15,7 +15,7 @@ pub use folder::{
     ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, MEASUREMENTS, PLANNED_CANCEL,
     REQUESTS, SUMMARY, UNCOUNTED, new_folder_name,
 };
-pub use manifest::{BackendFacts, CacheUse, FORMAT, Manifest, RunKind};
+pub use manifest::{BackendFacts, CacheUse, FORMAT, Manifest, ModelMix, RunKind};
 pub use measurement::{
     EngineLoad, EngineStart, FinishedMeasurement, Incident, IncidentKind, Resources, Window,
 };

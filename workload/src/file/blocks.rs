@@ -1,37 +1,106 @@
-//! How many tokens each of a trace's hashes stands for.
+//! A trace's block hashes: how many tokens each stands for, and what they say that prompts share.
 
-use super::{Content, Row};
+use serde::de::{Deserialize, Deserializer, Error, Visitor};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::content::Row;
+use crate::invented::tree::{Branch, HashIndex, PromptTree};
 
 /// Mooncake's.
 pub(super) const USUAL: u32 = 512;
 
+/// A number or a string, which is the same hash if it spells that number.
+pub(super) struct HashId(pub(super) u64);
+
+impl<'de> Deserialize<'de> for HashId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(0))
+    }
+}
+
+impl Visitor<'_> for HashId {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a hash, as a whole number or a string")
+    }
+
+    fn visit_u64<E: Error>(self, number: u64) -> Result<Self, E> {
+        Ok(Self(number))
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<Self, E> {
+        Ok(Self(number as u64))
+    }
+
+    /// A number of more than 64 bits, or one that pandas wrote as `12.0`.
+    fn visit_f64<E: Error>(self, number: f64) -> Result<Self, E> {
+        let whole = number as u64;
+        Ok(Self(if whole as f64 == number {
+            whole
+        } else {
+            number.to_bits()
+        }))
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(
+            text.parse().unwrap_or_else(|_| xxh3_64(text.as_bytes())),
+        ))
+    }
+}
+
+/// Gives each prompt that has hashes its place in the tree.
+pub(super) fn grow(tree: &mut PromptTree, rows: &mut [Row], is_capture: bool) {
+    let mut index = HashIndex::default();
+    for row in rows {
+        // Each turn's prompt, and how many hashes it had.
+        let mut earlier: Vec<Option<(Branch, usize)>> = Vec::new();
+        for position in 0..row.requests().len() {
+            let continued = row
+                .links()
+                .get(position)
+                .and_then(|link| earlier[link.continues?]);
+            earlier.push(None);
+            let Some(sizes) = row.requests_mut()[position].sizes_mut() else {
+                continue;
+            };
+            let Some(hashes) = sizes.hashes.take() else {
+                continue;
+            };
+
+            let blocks: Vec<u64> = hashes.blocks.iter().copied().map(u64::from).collect();
+            let found = index.find(&blocks);
+            // A capture's hashes may cover less than the engine counted, and its last is of a part of a block.
+            let shared = match continued {
+                Some((prompt, count)) if is_capture && found.blocks + 1 >= count => Some(prompt),
+                _ => found.shared(hashes.block_tokens),
+            };
+            let prompt = tree.add(shared, sizes.prompt);
+            index.insert(&blocks, found, prompt.node);
+            sizes.node = Some(prompt.node);
+            earlier[position] = Some((prompt, blocks.len()));
+        }
+    }
+}
+
 /// Gives a size to the rows that state none, and returns it. The number of hashes against the length tells.
 pub(super) fn settle(rows: &mut [Row], stated: Option<u32>) -> Result<Option<u32>, String> {
-    let mut open: Vec<_> = rows
-        .iter_mut()
-        .filter_map(|row| match &mut row.content {
-            Content::Sizes(sizes) if sizes.block_tokens == 0 && !sizes.blocks.is_empty() => {
-                Some(sizes)
-            }
-            _ => None,
-        })
+    let requests = rows.iter_mut().flat_map(Row::requests_mut);
+    let mut open: Vec<_> = requests
+        .filter_map(|request| request.sizes_mut())
+        .filter_map(|sizes| Some((sizes.prompt, sizes.hashes.as_mut()?)))
+        .filter(|(_, hashes)| hashes.block_tokens == 0)
         .collect();
-
     if open.is_empty() {
         return Ok(None);
     }
-    let size = stated.map_or_else(
-        || {
-            infer(
-                open.iter()
-                    .map(|sizes| (sizes.prompt, sizes.blocks.len() as u32)),
-            )
-        },
-        Ok,
-    )?;
-
-    for sizes in &mut open {
-        sizes.block_tokens = size;
+    let counts = open
+        .iter()
+        .map(|(tokens, hashes)| (*tokens, hashes.blocks.len() as u32));
+    let size = stated.map_or_else(|| infer(counts), Ok)?;
+    for (_, hashes) in &mut open {
+        hashes.block_tokens = size;
     }
     Ok(Some(size))
 }

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::Rows;
 use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
-use crate::conversation::raw;
 use crate::own::literal::{self, Exchange, Script};
+use crate::request::raw;
 
 /// A request as it stands, unless it holds its own answers or an agent's steps: then each is a turn.
 pub(super) fn messages(

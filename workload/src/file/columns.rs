@@ -8,7 +8,7 @@ use paceline_run::profile::MAX_TOKENS;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::conversation::Fields;
+use crate::request::Fields;
 
 const MAX_DELAY_MS: f64 = 864e5;
 
@@ -41,6 +41,19 @@ pub(super) enum Role {
     Time,
     Delay,
     Session,
+    /// How long a captured request took.
+    Duration,
+    /// A capture's hash of a request's messages.
+    HistoryHash,
+    /// The same, for the request that this one continues.
+    EarlierHash,
+    /// TraceLab's: how much of the session's last prompt is kept.
+    KeptTokens,
+    /// TraceLab's: all of a prompt's tokens.
+    TotalTokens,
+    Round,
+    WaitAfter,
+    Events,
     /// A whole request, as in a capture.
     Body,
     Url,
@@ -97,6 +110,14 @@ const ROLES: &[(Role, &str)] = &[
     ),
     (Role::Delay, "delay delay_ms"),
     (Role::Session, "session_id"),
+    (Role::Duration, "duration_ms"),
+    (Role::HistoryHash, "history_hash"),
+    (Role::EarlierHash, "earlier_hash"),
+    (Role::KeptTokens, "prefix_len prefix_tokens"),
+    (Role::TotalTokens, "input_tokens_total"),
+    (Role::Round, "round_idx round_index"),
+    (Role::WaitAfter, "tool_wait_after_ms"),
+    (Role::Events, "timing_events"),
     (Role::Body, "body"),
     (Role::Url, "url"),
     (Role::Model, "model"),
@@ -228,6 +249,16 @@ impl<'a> Cells<'a> {
         self.get(role).map(Cell::count).transpose()
     }
 
+    /// As text, so that `7` and `"7"` are one session.
+    pub(super) fn session(&self) -> Option<String> {
+        let is_id = |cell: &&Cell| cell.name.trim().eq_ignore_ascii_case("id");
+        let of_table = self
+            .get(Role::KeptTokens)
+            .and(self.0.iter().find(is_id).copied());
+        let cell = self.get(Role::Session).or(of_table)?;
+        Some(cell.value.get().trim_matches('"').to_owned())
+    }
+
     pub(super) fn names(&self) -> String {
         self.0
             .iter()
@@ -281,6 +312,10 @@ pub(super) fn request_fields(row: &Cells) -> Fields {
 }
 
 pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
+    millis(row, Role::Delay)
+}
+
+pub(super) fn millis(row: &Cells, role: Role) -> Result<Option<Duration>, String> {
     const EXPECTED: &str = "milliseconds, up to a day's";
     let read = |cell: Cell| {
         let millis: f64 = cell.parse(EXPECTED)?;
@@ -289,5 +324,5 @@ pub(super) fn delay(row: &Cells) -> Result<Option<Duration>, String> {
         }
         Ok(Duration::from_secs_f64(millis / 1e3))
     };
-    row.get(Role::Delay).map(read).transpose()
+    row.get(role).map(read).transpose()
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Read};
 use serde::de::IgnoredAny;
 
 use super::{Fault, Rows, each_line, json, sheet, table};
-use crate::conversation::raw;
+use crate::request::raw;
 
 /// A title or a few notes may stand above a header, so this many lines are looked at.
 const HEAD_LINES: u32 = 20;
@@ -90,7 +90,8 @@ impl<'a> Format<'a> {
         let has_json_objects = opening.starts_with("{\"")
             || extension.starts_with("json")
             || lines().any(|line| line.starts_with('{') && is_json(line));
-        let may_be_a_sheet = is_csv || (column.is_some() && !has_json_objects);
+        let lists_rounds = lines().any(|line| line.to_lowercase().contains("prefix_len"));
+        let may_be_a_sheet = is_csv || ((column.is_some() || lists_rounds) && !has_json_objects);
         if may_be_a_sheet && let Some(header) = sheet::Header::find(lines(), column) {
             return Ok(Self::Sheet(header));
         }

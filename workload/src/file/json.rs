@@ -5,7 +5,7 @@ use std::io::Read;
 use serde_json::value::RawValue;
 
 use super::columns::{Members, Role, role_of};
-use super::{Fault, Rows, unreadable};
+use super::{Fault, Rows, unreadable, weka};
 
 /// An array of rows, an object that holds one, or a lone row.
 pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> {
@@ -18,6 +18,9 @@ pub(super) fn read(mut reader: impl Read, rows: &mut Rows) -> Result<(), Fault> 
     let mut array = text.trim();
     if array.starts_with('{') {
         let members: Members = serde_json::from_str(&text).map_err(invalid)?;
+        if weka::is_session(&members) {
+            return rows.read_weka(1, array).map_err(|problem| (1, problem));
+        }
         let mut lists = members.iter().filter(|(name, value)| {
             value.get().starts_with('[') && role_of(name, None).0 == Role::Other
         });

@@ -3,9 +3,11 @@
 mod blocks;
 mod chat;
 mod columns;
+mod content;
 pub(crate) mod demand;
 mod format;
 mod json;
+mod linking;
 mod parquet;
 mod pictures;
 mod reading;
@@ -13,7 +15,11 @@ mod row;
 mod sheet;
 mod table;
 mod time;
+mod tracelab;
+mod weka;
 
+#[cfg(test)]
+mod session_tests;
 #[cfg(test)]
 mod tests;
 
@@ -31,9 +37,12 @@ use paceline_run::profile::{Profile, WorkloadSpec};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::conversation::raw;
-use crate::own::literal::{Literal, Opening, Script};
+use crate::invented::tree::{HashIndex, PromptTree, scaled};
+use crate::own::literal::{Opening, Script};
+use crate::request::raw;
 use columns::Columns;
+use content::Work;
+pub(crate) use content::{Content, Request, Row, Sizes};
 use pictures::Pictures;
 use time::Clock;
 
@@ -43,45 +52,12 @@ const PARQUET_MAGIC: &[u8] = b"PAR1";
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const NOT_UTF8: &str = "is not UTF-8 text; save the file as UTF-8";
 
-/// Kept small: a trace has millions.
-#[derive(Debug)]
-pub(crate) struct Row {
-    pub(crate) line: u32,
-    /// 0 where the file does not say.
-    pub(crate) output: u32,
-    /// 0 unless the file is replayed.
-    pub(crate) at_micros: i64,
-    pub(crate) content: Content,
-}
-
-#[derive(Debug)]
-pub(crate) enum Content {
-    Sizes(Sizes),
-    Literal(Box<Literal>),
-}
-
-impl From<Script> for Content {
-    fn from(script: Script) -> Self {
-        Self::Literal(Box::new(Literal {
-            script,
-            lengths: Vec::new(),
-            overlap: Default::default(),
-        }))
-    }
-}
-
-/// A prompt of which only the length is known, and perhaps which blocks it shares with others.
-#[derive(Debug)]
-pub(crate) struct Sizes {
-    pub(crate) prompt: u32,
-    pub(crate) block_tokens: u32,
-    pub(crate) blocks: Box<[u32]>,
-}
-
 pub struct DataFile {
     pub(crate) name: String,
     pub(crate) rows: Vec<Row>,
-    /// The models that a capture names.
+    /// What its made-up prompts share.
+    pub(crate) tree: PromptTree,
+    /// The models that its rows name.
     pub models: Vec<String>,
     /// Where the local images are, if rows name any.
     pub(crate) image_folder: Option<PathBuf>,
@@ -114,8 +90,14 @@ struct Rows<'a> {
     times: Option<(i64, i64)>,
     images: Pictures,
     models: IndexSet<String>,
-    /// Where each session's first row is.
+    /// Where each conversation's first row is.
     sessions: HashMap<String, usize>,
+    clues: Vec<linking::Clues>,
+    rounds: tracelab::Rounds,
+    tree: PromptTree,
+    has_weka_sessions: bool,
+    /// Of those of Weka's sessions that share their hashes.
+    global_hashes: HashIndex,
 }
 
 /// How a file was read.
@@ -144,7 +126,42 @@ impl<'a> Rows<'a> {
             },
             models: IndexSet::new(),
             sessions: HashMap::new(),
+            clues: Vec::new(),
+            rounds: tracelab::Rounds::default(),
+            tree: PromptTree::default(),
+            has_weka_sessions: false,
+            global_hashes: HashIndex::default(),
         }
+    }
+
+    /// Its JSON files, in the order of their names.
+    fn read_folder(&mut self, path: &Path, name: &str) -> Result<Source, SetupError> {
+        let entries = path
+            .read_dir()
+            .map_err(|error| SetupError::new(name, error))?;
+        let mut files: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        files.retain(|file| {
+            let file = file.to_string_lossy().to_lowercase();
+            let unpacked = file.trim_end_matches(".gz");
+            !file.starts_with('.') && (unpacked.ends_with(".json") || unpacked.ends_with(".jsonl"))
+        });
+        files.sort();
+        if files.is_empty() {
+            return Err(SetupError::new(
+                name,
+                "is a folder with no .json or .jsonl file in it",
+            ));
+        }
+
+        for file in files {
+            let file = path.join(file);
+            self.read_file(&file, &file.display().to_string(), u64::MAX)?;
+        }
+        Ok(Source {
+            format: "a folder of JSON",
+            unread_rows: 0,
+            digest: None,
+        })
     }
 
     /// Reads all of a text file, or about `wanted` rows of a Parquet file. Messages call it `name`.
@@ -206,33 +223,54 @@ impl<'a> Rows<'a> {
         Ok(None)
     }
 
-    /// A time that cannot be read spoils only a replay.
     fn push(
         &mut self,
         line: u32,
-        content: Content,
-        output: u32,
+        request: Request,
         at: Option<Result<i64, String>>,
     ) -> Result<(), String> {
-        if let Some(Ok(at)) = at {
-            self.times = Some(
-                self.times
-                    .map_or((at, at), |(first, last)| (first.min(at), last.max(at))),
-            );
-        }
-
-        let at_micros = if self.needs_times {
-            at.ok_or("has no time, which `replay` needs")??
-        } else {
-            0
-        };
+        let at_micros = self.note_time(at)?;
         self.rows.push(Row {
             line,
-            output,
             at_micros,
-            content,
+            work: Work::Lone(request),
         });
         Ok(())
+    }
+
+    /// Gives a row's `at_micros`. A time that cannot be read spoils only a replay.
+    fn note_time(&mut self, at: Option<Result<i64, String>>) -> Result<i64, String> {
+        if let Some(Ok(at)) = at {
+            let (first, last) = self.times.unwrap_or((at, at));
+            self.times = Some((first.min(at), last.max(at)));
+        }
+        if !self.needs_times {
+            return Ok(0);
+        }
+        at.ok_or("has no time, which `replay` needs")?
+    }
+
+    /// `None` for a blank name, and past more models than any server has.
+    fn model_number(&mut self, name: &str) -> Option<u16> {
+        let has_room = !name.is_empty() && self.models.len() < u16::MAX.into();
+        let known = self.models.get_index_of(name);
+        let position =
+            known.or_else(|| has_room.then(|| self.models.insert_full(name.to_owned()).0))?;
+        Some(position as u16)
+    }
+
+    /// Takes the rows out, with their sessions whole and in the order of their arrival.
+    fn finish(&mut self) -> Vec<Row> {
+        let mut rows = std::mem::take(&mut self.rows);
+        if self.spec.link_sessions != Some(false) {
+            rows = linking::link(rows, std::mem::take(&mut self.clues));
+        }
+        rows.extend(std::mem::take(&mut self.rounds).into_rows(&mut self.tree));
+        // A capture is written as requests end, not as they arrive.
+        if !rows.is_sorted_by_key(|row| row.at_micros) {
+            rows.sort_by_key(|row| row.at_micros);
+        }
+        in_batches(rows, self.spec.batch_size())
     }
 
     fn note_layout(&mut self, words: impl FnOnce() -> String) {
@@ -241,7 +279,7 @@ impl<'a> Rows<'a> {
 }
 
 impl DataFile {
-    /// `given` is a path, or the name of a dataset's file that has been fetched from the hub.
+    /// `given` is a file, a folder of them, or the name of a dataset's file that has been fetched from the hub.
     pub fn read(given: &Path, profile: &Profile) -> Result<Self, SetupError> {
         let name = given.display().to_string();
         let spec = &profile.workload;
@@ -249,27 +287,35 @@ impl DataFile {
 
         let mut rows = Rows::new(profile, &path);
         let wanted = demand::wanted_rows(profile).saturating_mul(spec.batch_size().into());
-        let source = rows.read_file(&path, &name, wanted)?;
-        if rows.rows.is_empty() {
-            return Err(SetupError::new(&name, "holds no request"));
-        }
+        let source = if path.is_dir() {
+            rows.read_folder(&path, &name)?
+        } else {
+            rows.read_file(&path, &name, wanted)?
+        };
 
         let span = rows
             .span()
             .map_err(|problem| SetupError::new(&name, problem))?;
-        let block_tokens = blocks::settle(&mut rows.rows, spec.block_tokens.map(u32::from))
+        let is_capture = rows.clues.iter().any(|clues| clues.history.is_some());
+        let mut kept = rows.finish();
+        if kept.is_empty() {
+            return Err(SetupError::new(&name, "holds no request"));
+        }
+        let block_tokens = blocks::settle(&mut kept, spec.block_tokens.map(u32::from))
             .map_err(|problem| SetupError::new(&name, problem))?;
 
-        // A capture is written as requests end, not as they arrive.
-        rows.rows
-            .sort_unstable_by_key(|row| (row.at_micros, row.line));
-        let kept = in_batches(rows.rows, spec.batch_size());
+        let of_rows = source.digest.unwrap_or_else(|| digest(&kept, &rows.tree));
+        blocks::grow(&mut rows.tree, &mut kept, is_capture);
+        if let Some(factor) = spec.scale {
+            scale(&mut kept, factor).map_err(|problem| profile.error("workload.scale", problem))?;
+            rows.tree.scale(factor);
+        }
 
-        let of_rows = source.digest.unwrap_or_else(|| digest(&kept));
         let unusual_block_tokens = block_tokens.filter(|&size| size != blocks::USUAL);
         Ok(Self {
             digest: of_rows ^ unusual_block_tokens.map_or(0, u64::from),
             rows: kept,
+            tree: rows.tree,
             models: rows.models.into_iter().collect(),
             image_folder: (!rows.images.checked.is_empty()).then_some(rows.images.folder),
             layout: rows.layout.unwrap_or_default(),
@@ -285,15 +331,48 @@ impl DataFile {
 
     /// Of the rows that have text of their own.
     pub fn openings(&self) -> impl Iterator<Item = Opening> {
-        self.rows.iter().filter_map(|row| match &row.content {
-            Content::Literal(literal) => literal.opening(),
-            Content::Sizes(_) => None,
-        })
+        let first_requests = self.rows.iter().map(|row| &row.requests()[0]);
+        first_requests.filter_map(|request| request.literal()?.opening())
     }
 
     pub fn row_count(&self) -> usize {
         self.rows.len()
     }
+
+    pub fn has_sessions(&self) -> bool {
+        self.rows.iter().any(Row::is_session)
+    }
+
+    /// How long one pass of a replay takes at its own speed, to the start of the next.
+    pub fn period(&self) -> Duration {
+        period(&self.rows)
+    }
+
+    pub(crate) fn requests(&self) -> impl Iterator<Item = &Request> {
+        self.rows.iter().flat_map(Row::requests)
+    }
+}
+
+/// The gap between two passes is the mean of those within one.
+pub(crate) fn period(rows: &[Row]) -> Duration {
+    let [first, .., last] = rows else {
+        return Duration::ZERO;
+    };
+    let span = Duration::from_micros(last.at_micros.abs_diff(first.at_micros));
+    span + span.div_f64((rows.len() - 1) as f64)
+}
+
+fn scale(rows: &mut [Row], factor: f64) -> Result<(), &'static str> {
+    for request in rows.iter_mut().flat_map(Row::requests_mut) {
+        if request.output > 0 {
+            request.output = scaled(request.output, factor);
+        }
+        let sizes = request
+            .sizes_mut()
+            .ok_or("needs a trace of lengths, and this file has prompts of its own")?;
+        sizes.prompt = scaled(sizes.prompt, factor);
+    }
+    Ok(())
 }
 
 /// Unpacks it once into nothing, so that one past the limit is refused before any row is kept.
@@ -319,17 +398,14 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
         return rows;
     }
 
-    let body_of = |row: &Row| match &row.content {
-        Content::Literal(literal)
-            if let Script::Request {
-                endpoint: Endpoint::Embeddings,
-                body,
-                ..
-            } = &literal.script =>
-        {
-            serde_json::from_str::<Value>(body.get())
-                .ok()
-                .filter(|body| body["input"].is_string() || body["input"][0].is_number())
+    let body_of = |row: &Row| match &row.requests()[0].literal()?.script {
+        Script::Request {
+            endpoint: Endpoint::Embeddings,
+            body,
+            ..
+        } => {
+            let body: Value = serde_json::from_str(body.get()).ok()?;
+            (body["input"].is_string() || body["input"][0].is_number()).then_some(body)
         }
         _ => None,
     };
@@ -342,11 +418,10 @@ fn in_batches(rows: Vec<Row>, size: u32) -> Vec<Row> {
                 std::iter::from_fn(|| body_of(&rows.next_if(|next| body_of(next).is_some())?));
             let inputs = [body.clone()].into_iter().chain(others).take(size as usize);
             body["input"] = inputs.map(|mut body| body["input"].take()).collect();
-            row.content = Script::Request {
+            row.requests_mut()[0].content = Script::Request {
                 endpoint: Endpoint::Embeddings,
                 body: raw(&body),
                 answer: None,
-                model: None,
             }
             .into();
         }
@@ -396,20 +471,12 @@ fn unreadable(error: &io::Error) -> String {
     }
 }
 
-fn digest(rows: &[Row]) -> u64 {
+fn digest(rows: &[Row], tree: &PromptTree) -> u64 {
     let mut hasher = Xxh3::new();
     for row in rows {
         hasher.update(&row.at_micros.abs_diff(rows[0].at_micros).to_le_bytes());
-        hasher.update(&row.output.to_le_bytes());
-        match &row.content {
-            Content::Sizes(sizes) => [sizes.prompt]
-                .iter()
-                .chain(&sizes.blocks)
-                .for_each(|number| hasher.update(&number.to_le_bytes())),
-            Content::Literal(literal) => literal
-                .script
-                .visit_text(|text| hasher.update(text.as_bytes())),
-        }
+        row.add_to_digest(&mut hasher);
     }
+    tree.add_to_digest(&mut hasher);
     hasher.digest()
 }

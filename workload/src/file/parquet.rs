@@ -5,7 +5,7 @@ use std::fs::File;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Content, Fault, MAX_UNPACKED_BYTES, Rows};
+use super::{Fault, MAX_UNPACKED_BYTES, Rows};
 
 /// Prompts are read until there are this many, or this much of them, unless the run asks for more.
 pub(super) const ENOUGH_ROWS: usize = 100_000;
@@ -29,7 +29,7 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
         let holds_text = rows
             .rows
             .last()
-            .is_some_and(|row| matches!(row.content, Content::Literal(_)));
+            .is_some_and(|row| row.requests()[0].literal().is_some());
         let is_enough = holds_text
             && !rows.needs_times
             && (rows.rows.len() >= ENOUGH_ROWS || bytes >= ENOUGH_BYTES);

@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
+use paceline_protocol::Endpoint;
 use paceline_run::profile::WorkloadSpec;
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Content, DataFile};
+use super::{Content, DataFile, Request};
 use crate::own::literal::BYTES_PER_TOKEN;
-use crate::own::sharing::BLOCK_BYTES;
+use crate::own::sharing::{BLOCK_BYTES, prefix_hashes};
 
 /// The share of prefix is taken over this many rows.
 const SAMPLE_ROWS: usize = 10_000;
@@ -47,17 +47,52 @@ impl DataFile {
             ("endpoint", Some(self.endpoints(spec))),
             (
                 "models",
-                listed(&self.models).filter(|_| self.models.len() > 1),
+                self.model_mix().map(|names| {
+                    format!(
+                        "{names}; kept if every backend serves them all, and --model is not given"
+                    )
+                }),
             ),
             ("first", self.first_request(spec)),
             ("lengths", Some(self.lengths(spec))),
+            ("sessions", self.sessions(spec)),
             ("span", self.span()),
             ("prefix", Some(self.shared_prefix())),
         ]
     }
 
+    /// The first of the models, where the rows name several.
+    pub fn model_mix(&self) -> Option<String> {
+        (self.models.len() > 1).then(|| format!("{:.200}", self.models.join(", ")))
+    }
+
+    fn sessions(&self, spec: &WorkloadSpec) -> Option<String> {
+        let sessions = self.rows.iter().filter(|row| row.is_session());
+        let turns = spread(
+            sessions
+                .clone()
+                .map(|row| row.links().len() as u32)
+                .collect(),
+        )?;
+        let later_turns = sessions.clone().flat_map(|row| &row.links()[1..]);
+        let pauses = later_turns.map(|link| spec.capped(link.pause).as_millis() as u32);
+        let pauses = spread(pauses.collect()).map(|millis| format!(", with pauses of {millis} ms"));
+        Some(format!(
+            "{} of {turns} turns{}",
+            sessions.count(),
+            pauses.unwrap_or_default()
+        ))
+    }
+
     fn size(&self) -> String {
         match (self.rows.len() as u64, self.unread_rows) {
+            (read, 0) if self.has_sessions() => {
+                format!(
+                    "{}, {} requests in {read} sessions",
+                    self.format,
+                    self.requests().count()
+                )
+            }
             (read, 0) => format!("{}, {read} rows", self.format),
             (read, unread) => {
                 format!(
@@ -75,18 +110,15 @@ impl DataFile {
     }
 
     fn endpoints(&self, spec: &WorkloadSpec) -> String {
-        let paths = self.rows.iter().map(|row| match &row.content {
-            Content::Literal(literal) => literal.script.endpoint(spec).path(),
-            Content::Sizes(_) => spec.default_endpoint().path(),
-        });
+        let paths = self
+            .requests()
+            .map(|request| endpoint(request, spec).path());
         let distinct: indexmap::IndexSet<_> = paths.collect();
         distinct.into_iter().collect::<Vec<_>>().join(", ")
     }
 
     fn first_request(&self, spec: &WorkloadSpec) -> Option<String> {
-        let Content::Literal(literal) = &self.rows[0].content else {
-            return None;
-        };
+        let literal = self.requests().next()?.literal()?;
         let mut body = serde_json::to_value(literal.body(0, spec, None).1).ok()?;
         shorten(&mut body);
         Some(format!("{:.600}", body.to_string()))
@@ -98,7 +130,7 @@ impl DataFile {
         let mut outputs = Vec::new();
         let mut turns = Vec::new();
         let mut has_text = false;
-        for row in &self.rows {
+        for row in self.requests() {
             let own = Some(row.output).filter(|&length| length > 0);
             match &row.content {
                 Content::Sizes(sizes) => {
@@ -123,10 +155,9 @@ impl DataFile {
         let outputs = spread(outputs)
             .filter(|_| spec.output_tokens.is_none())
             .unwrap_or(spec.output_lengths().to_string());
-        let generates = self.rows.iter().any(|row| match &row.content {
-            Content::Literal(literal) => literal.script.endpoint(spec).generates(),
-            Content::Sizes(_) => spec.default_endpoint().generates(),
-        });
+        let generates = self
+            .requests()
+            .any(|request| endpoint(request, spec).generates());
         let parts = [
             spread(prompts).map(|tokens| format!("prompts of {tokens} tokens")),
             generates.then(|| format!("outputs of {outputs}")),
@@ -140,39 +171,35 @@ impl DataFile {
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
     }
 
-    /// What a cache without limit would spare, over each row's first request.
+    /// What a cache without limit would spare. Of a conversation, only the first turn is counted.
     fn shared_prefix(&self) -> String {
         let mut seen = HashSet::new();
         let mut shared = 0;
         let mut all = 0;
-        for row in self.rows.iter().take(SAMPLE_ROWS) {
-            let mut hits = |blocks: &mut dyn Iterator<Item = &[u8]>| {
-                let prefixes = blocks.scan(0, |hash, block| {
-                    *hash = xxh3_64_with_seed(block, *hash);
-                    Some(*hash)
-                });
-                prefixes.filter(|&prefix| !seen.insert(prefix)).count()
-            };
-            let (length, found) = match &row.content {
+        for request in self
+            .rows
+            .iter()
+            .take(SAMPLE_ROWS)
+            .flat_map(|row| row.requests())
+        {
+            match &request.content {
                 Content::Sizes(sizes) => {
-                    let hashes: Vec<_> =
-                        sizes.blocks.iter().map(|hash| hash.to_le_bytes()).collect();
-                    (
-                        sizes.prompt as usize,
-                        hits(&mut hashes.iter().map(|hash| &hash[..]))
-                            * sizes.block_tokens as usize,
-                    )
+                    shared += sizes
+                        .branch()
+                        .map_or(0, |prompt| self.tree.shared_tokens(prompt))
+                        as usize;
+                    all += sizes.prompt as usize;
                 }
                 Content::Literal(literal) => {
-                    let text = literal.script.leading_text();
-                    (
-                        text.len(),
-                        hits(&mut text.as_bytes().chunks(BLOCK_BYTES)) * BLOCK_BYTES,
-                    )
+                    let of_history = literal.history().map(|history| history.text());
+                    let text = of_history.unwrap_or_else(|| literal.script.leading_text());
+                    shared += prefix_hashes(&text)
+                        .filter(|&hash| !seen.insert(hash))
+                        .count()
+                        * BLOCK_BYTES;
+                    all += text.len();
                 }
-            };
-            shared += found.min(length);
-            all += length;
+            }
         }
 
         let blocks = self.block_tokens.map_or(String::new(), |tokens| {
@@ -183,6 +210,13 @@ impl DataFile {
             100.0 * shared as f64 / all.max(1) as f64
         )
     }
+}
+
+fn endpoint(request: &Request, spec: &WorkloadSpec) -> Endpoint {
+    let own = request
+        .literal()
+        .map(|literal| literal.script.endpoint(spec));
+    own.unwrap_or(spec.default_endpoint())
 }
 
 fn spread(mut values: Vec<u32>) -> Option<String> {

@@ -1,5 +1,6 @@
 //! What one row asks of an engine: a request as written, a dataset's prompt, a conversation, or only lengths.
 
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use paceline_protocol::Endpoint;
@@ -7,10 +8,13 @@ use paceline_run::profile::Api;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::columns::{Cell, Cells, Members, Role, delay, request_fields};
-use super::{Content, Rows, Sizes, chat};
-use crate::conversation::{Fields, raw};
-use crate::own::literal::{self, Exchange, Script};
+use super::blocks::HashId;
+use super::columns::{Cell, Cells, Members, Role, delay, millis, request_fields};
+use super::content::Hashes;
+use super::linking::Clues;
+use super::{Content, Request, Rows, Sizes, chat, tracelab, weka};
+use crate::own::literal::{self, Exchange, Literal, Script};
+use crate::request::{Fields, raw};
 
 const CAPTURE_FORMAT: u32 = 1;
 /// In order of precedence.
@@ -30,8 +34,19 @@ impl Rows<'_> {
             return self.read_prompt(line, serde_json::from_str(text).map_err(invalid)?);
         }
 
+        // Such a line is megabytes long, and is parsed only once where it can be.
+        if self.has_weka_sessions {
+            return self.read_weka(line, text);
+        }
+
         let members: Members = serde_json::from_str(text).map_err(invalid)?;
+        if weka::is_session(&members) {
+            return self.read_weka(line, text);
+        }
         let row = self.columns.read(&members, self.spec.column.as_deref());
+        if tracelab::is_round(&row) {
+            return self.read_round(line, &row);
+        }
         if let Some(cell) = row
             .get(Role::Unsendable)
             .filter(|cell| !is_blank(cell.value))
@@ -42,28 +57,81 @@ impl Rows<'_> {
             ));
         }
 
-        let mut output = row.count(Role::OutputLength)?;
-        let content = match row
+        let body = row
             .get(Role::Body)
-            .filter(|cell| cell.value.get().starts_with('{'))
-        {
-            Some(body) => Some(self.as_written(&row, body, &mut output)?.into()),
-            None => self.of_dataset(&row, output)?,
+            .filter(|cell| cell.value.get().starts_with('{'));
+        let request = match body {
+            Some(body) => Some(self.as_written(&row, body)?),
+            None => self.of_columns(&row)?,
         };
-        let content = match content {
-            Some(content) if self.joins_session(&row, &content, output)? => return Ok(()),
-            Some(content) => content,
-            None => {
-                self.empty += 1;
-                return Ok(());
-            }
+        let Some(request) = request else {
+            self.empty += 1;
+            return Ok(());
         };
 
-        let at = row.get(Role::Time).map(|cell| {
-            self.clock
-                .read_json(cell, members.contains_key("parent_chat_id"))
-        });
-        self.push(line, content, output.unwrap_or(0), at)
+        let is_bailian = members.contains_key("parent_chat_id");
+        let at = row
+            .get(Role::Time)
+            .map(|cell| self.clock.read_json(cell, is_bailian));
+        let start = at.clone().and_then(Result::ok);
+        let is_recorded = (body.is_some() && start.is_some()) || request.sizes().is_some();
+        if is_recorded {
+            self.note_clues(&row, &request, start)?;
+        } else if self.joins_conversation(&row, &request)? {
+            return Ok(());
+        }
+        self.push(line, request, at)
+    }
+
+    /// Of the request that is about to become the next row.
+    fn note_clues(
+        &mut self,
+        row: &Cells,
+        request: &Request,
+        start: Option<i64>,
+    ) -> Result<(), String> {
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let stated = |role| {
+            row.get(role)
+                .map(|cell| cell.parse("a whole number"))
+                .transpose()
+        };
+        let history = request.literal().and_then(Literal::history);
+        let start = start.unwrap_or(0);
+        let duration = millis(row, Role::Duration)?.unwrap_or_default();
+        let clues = Clues {
+            row: self.rows.len(),
+            start,
+            end: start + duration.as_micros() as i64,
+            delay: delay(row)?,
+            session: row.session(),
+            history: stated(Role::HistoryHash)?
+                .or(history.as_ref().map(|history| history.hash(&hasher))),
+            earlier_history: stated(Role::EarlierHash)?
+                .or(history.and_then(|history| history.earlier_hash(&hasher))),
+        };
+        if clues.session.is_none() {
+            refuse_a_lone_delay(clues.delay)?;
+        }
+        if clues.session.is_some() || clues.history.is_some() {
+            self.clues.push(clues);
+        }
+        Ok(())
+    }
+
+    /// `None` for a row with nothing to send.
+    fn of_columns(&mut self, row: &Cells) -> Result<Option<Request>, String> {
+        let output = row.count(Role::OutputLength)?;
+        let Some(content) = self.of_dataset(row, output)? else {
+            return Ok(None);
+        };
+        Ok(Some(Request {
+            output: output.unwrap_or(0),
+            model: row
+                .text(Role::Model)
+                .and_then(|name| self.model_number(&name)),
+            content,
+        }))
     }
 
     pub(super) fn read_prompt(&mut self, line: u32, prompt: Box<RawValue>) -> Result<(), String> {
@@ -73,16 +141,16 @@ impl Rows<'_> {
             None,
             self.spec,
         );
-        self.push(line, checked(script)?.into(), 0, None)
+        let request = Request {
+            output: 0,
+            model: None,
+            content: checked(script)?.into(),
+        };
+        self.push(line, request, None)
     }
 
     /// A line of a capture, or of the batch API.
-    fn as_written(
-        &mut self,
-        row: &Cells,
-        body: Cell,
-        output: &mut Option<u32>,
-    ) -> Result<Script, String> {
+    fn as_written(&mut self, row: &Cells, body: Cell) -> Result<Request, String> {
         if row.count(Role::Format)? > Some(CAPTURE_FORMAT) {
             return Err("was captured by a newer Paceline".to_owned());
         }
@@ -93,10 +161,10 @@ impl Rows<'_> {
         let endpoint = row.text(Role::Url).map(known).transpose()?;
         let members: Members = body.parse("an object")?;
         let cells = self.columns.read(&members, None);
-        *output = output.map_or_else(
-            || cells.count(Role::OutputLength),
-            |length| Ok(Some(length)),
-        )?;
+        let output = match row.count(Role::OutputLength)? {
+            None => cells.count(Role::OutputLength)?,
+            generated => generated,
+        };
         self.columns.unused.clear();
         self.note_layout(|| "requests, sent as written".to_owned());
         let sent = cells.0.iter().filter(|cell| {
@@ -115,12 +183,13 @@ impl Rows<'_> {
             fields.insert("prompt".to_owned(), prompt);
         }
 
-        let mut script = checked(Script::request(fields, endpoint, self.spec))?;
-        if let (Script::Request { model, .. }, Some(name)) = (&mut script, cells.text(Role::Model))
-        {
-            *model = Some(self.models.insert_full(name).0);
-        }
-        Ok(script)
+        Ok(Request {
+            output: output.unwrap_or(0),
+            model: cells
+                .text(Role::Model)
+                .and_then(|name| self.model_number(&name)),
+            content: checked(Script::request(fields, endpoint, self.spec))?.into(),
+        })
     }
 
     /// `None` for a row with nothing to send.
@@ -240,48 +309,28 @@ impl Rows<'_> {
             return Ok(None);
         }
 
-        let hashes = row
-            .get(Role::Hashes)
-            .map(|cell| cell.parse::<Vec<i128>>("a list of whole numbers"));
-        // Halves the memory of a long trace. A collision would have to be at the same place after the same prefix.
-        let blocks = hashes
-            .transpose()?
-            .into_iter()
-            .flatten()
-            .map(|hash| (hash ^ (hash >> 32)) as u32)
-            .collect();
-
+        let blocks = row.get(Role::Hashes).map(block_hashes).transpose()?;
         let block_tokens = row.count(Role::BlockTokens)?.unwrap_or(0);
+        let hashes = blocks.filter(|blocks| !blocks.is_empty());
         Ok(Some(Content::Sizes(Sizes {
             prompt,
-            block_tokens,
-            blocks,
+            node: None,
+            hashes: hashes.map(|blocks| {
+                Box::new(Hashes {
+                    block_tokens,
+                    blocks,
+                })
+            }),
         })))
     }
 
     /// Prompts with one `session_id` are one conversation. Returns whether this row went into an earlier one.
-    fn joins_session(
-        &mut self,
-        row: &Cells,
-        content: &Content,
-        output: Option<u32>,
-    ) -> Result<bool, String> {
+    fn joins_conversation(&mut self, row: &Cells, request: &Request) -> Result<bool, String> {
         let delay = delay(row)?;
-        let session = row
-            .get(Role::Session)
-            .map(|cell| cell.value.get().to_owned());
-        let exchange = session
-            .as_ref()
-            .and_then(|_| Exchange::of(content, output, delay));
+        let session = row.session();
+        let exchange = session.as_ref().and_then(|_| Exchange::of(request, delay));
         let Some((session, exchange)) = session.zip(exchange) else {
-            return match delay.filter(|delay| !delay.is_zero()) {
-                Some(_) => Err(
-                    "`delay` is kept only between the turns of a conversation: prompts with one \
-                    `session_id`, or `turns`. Give each row a `timestamp` instead, or remove it"
-                        .to_owned(),
-                ),
-                None => Ok(false),
-            };
+            return refuse_a_lone_delay(delay).map(|()| false);
         };
 
         let position = *self.sessions.entry(session).or_insert(self.rows.len());
@@ -289,11 +338,8 @@ impl Rows<'_> {
             return Ok(false);
         };
 
-        let opening = Exchange::of(
-            &first.content,
-            Some(first.output).filter(|&length| length > 0),
-            None,
-        );
+        let first = &mut first.requests_mut()[0];
+        let opening = Exchange::of(first, None);
         if let Some(opening) = opening {
             first.content = Script::Dialogue {
                 system: None,
@@ -312,14 +358,31 @@ impl Rows<'_> {
     }
 }
 
+fn refuse_a_lone_delay(delay: Option<Duration>) -> Result<(), String> {
+    if delay.is_none_or(|delay| delay.is_zero()) {
+        return Ok(());
+    }
+    let problem = "`delay` is kept only between the turns of a session: prompts with one `session_id`, or \
+                   `turns`. Give each row a `timestamp` instead, or remove it";
+    Err(problem.to_owned())
+}
+
+/// 32 bits of each halve the memory of a long trace. A collision would have to be at the same place after the same prefix.
+fn block_hashes(cell: Cell) -> Result<Box<[u32]>, String> {
+    let hashes: Vec<i128> = cell.parse("").or_else(|_| {
+        let hashes: Vec<HashId> = cell.parse("a list of whole numbers or strings")?;
+        Ok::<_, String>(hashes.into_iter().map(|HashId(hash)| hash.into()).collect())
+    })?;
+    Ok(hashes
+        .into_iter()
+        .map(|hash| (hash ^ (hash >> 32)) as u32)
+        .collect())
+}
+
 impl Exchange {
     /// Of a row that is one question and nothing more.
-    fn of(content: &Content, output: Option<u32>, delay: Option<Duration>) -> Option<Self> {
-        let Content::Literal(literal) = content else {
-            return None;
-        };
-
-        let Script::Request { body, answer, .. } = &literal.script else {
+    fn of(request: &Request, delay: Option<Duration>) -> Option<Self> {
+        let Script::Request { body, answer, .. } = &request.literal()?.script else {
             return None;
         };
         let body: Value = serde_json::from_str(body.get()).ok()?;
@@ -340,7 +403,7 @@ impl Exchange {
             question,
             images,
             reply: answer.as_deref().map(str::to_owned),
-            output,
+            output: Some(request.output).filter(|&length| length > 0),
             delay,
         })
     }

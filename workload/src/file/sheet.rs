@@ -37,6 +37,7 @@ impl<'a> Header<'a> {
                         | Role::Text
                         | Role::Input
                         | Role::Hashes
+                        | Role::KeptTokens
                 ),
             };
 
@@ -148,7 +149,7 @@ fn typed(cell: &str, role: Role) -> Value {
         }
         _ if cell.trim().is_empty() => Some(Value::Null),
         Role::Answer | Role::Context | Role::System | Role::Other => None,
-        Role::Field => json.or_else(|| with_decimal_comma().map(Value::from)),
+        Role::Field | Role::WaitAfter => json.or_else(|| with_decimal_comma().map(Value::from)),
         _ => json,
     };
     value.unwrap_or_else(|| cell.replace("\r\n", "\n").trim_matches(' ').into())

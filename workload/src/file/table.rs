@@ -5,7 +5,7 @@ use std::io::{BufRead, Cursor, SeekFrom};
 use csv::{ByteRecord, Position, ReaderBuilder};
 use paceline_run::profile::{MAX_TOKENS, TimeUnit};
 
-use super::{Content, Fault, Rows, Sizes, each_line, time};
+use super::{Content, Fault, Request, Rows, Sizes, each_line, time};
 
 const PROMPT_COLUMNS: [&str; 5] = [
     "contexttokens",
@@ -27,6 +27,7 @@ pub(super) struct Layout {
     unit: Option<TimeUnit>,
     prompt: usize,
     output: usize,
+    model: Option<usize>,
     width: usize,
     /// Azure's times are dates, so a bare number there is a date that a spreadsheet has mangled.
     expects_dates: bool,
@@ -64,6 +65,7 @@ impl Layout {
             unit: time.and_then(|column| after_time(&names[column])?.parse().ok()),
             prompt,
             output,
+            model: find(&["model"]),
             width: names.len(),
             expects_dates: names[prompt] == PROMPT_COLUMNS[0],
         })
@@ -136,16 +138,19 @@ fn read_row(
         rows.empty += 1;
         return Ok(());
     }
-    rows.push(
-        line,
-        Content::Sizes(Sizes {
-            prompt,
-            block_tokens: 0,
-            blocks: Box::default(),
-        }),
+    let sizes = Sizes {
+        prompt,
+        node: None,
+        hashes: None,
+    };
+    let request = Request {
         output,
-        at,
-    )
+        model: layout
+            .model
+            .and_then(|column| rows.model_number(&cell(column))),
+        content: Content::Sizes(sizes),
+    };
+    rows.push(line, request, at)
 }
 
 /// `what` says which length it is, for the message.

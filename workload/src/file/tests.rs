@@ -2,9 +2,9 @@
 
 use paceline_run::profile::{Profile, WorkloadSpec};
 
-use super::{Content, DataFile};
+use super::{Content, DataFile, Row};
 
-fn read(name: &str, bytes: impl AsRef<[u8]>, replay: bool) -> Result<DataFile, String> {
+pub(super) fn read(name: &str, bytes: impl AsRef<[u8]>, replay: bool) -> Result<DataFile, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     let mut profile = Profile::default();
@@ -14,39 +14,31 @@ fn read(name: &str, bytes: impl AsRef<[u8]>, replay: bool) -> Result<DataFile, S
 
 /// Each row's time in ms after the first, its prompt length and its output length.
 fn sizes(file: &DataFile) -> Vec<(i64, u32, u32)> {
-    let rows = file.rows.iter().map(|row| match &row.content {
-        Content::Sizes(sizes) => (
-            (row.at_micros - file.rows[0].at_micros) / 1000,
-            sizes.prompt,
-            row.output,
-        ),
-        Content::Literal(literal) => panic!("{literal:?} is not a row of a trace"),
+    let rows = file.rows.iter().map(|row| {
+        let request = &row.requests()[0];
+        let millis = (row.at_micros - file.rows[0].at_micros) / 1000;
+        (millis, request.sizes().unwrap().prompt, request.output)
     });
     rows.collect()
 }
 
 /// Each turn's endpoint and body.
 fn bodies(file: &mut DataFile) -> Vec<String> {
-    let literals = file
-        .rows
-        .iter_mut()
-        .filter_map(|row| match &mut row.content {
-            Content::Literal(literal) => Some(literal),
-            Content::Sizes(_) => None,
-        });
-    let turns = literals.flat_map(|literal| {
+    let mut bodies = Vec::new();
+    for request in file.rows.iter_mut().flat_map(Row::requests_mut) {
+        let Content::Literal(literal) = &mut request.content else {
+            continue;
+        };
         literal.lengths = vec![(None, 2); literal.turn_count()];
-        literal.turns(&WorkloadSpec::default(), None, 0)
-    });
-    turns
-        .map(|turn| {
-            format!(
-                "{:?} {}",
-                turn.endpoint,
-                serde_json::to_string(&turn.fields).unwrap()
-            )
-        })
-        .collect()
+        for turn in 0..literal.turn_count() {
+            let (endpoint, fields) = literal.body(turn, &WorkloadSpec::default(), None);
+            bodies.push(format!(
+                "{endpoint:?} {}",
+                serde_json::to_string(&fields).unwrap()
+            ));
+        }
+    }
+    bodies
 }
 
 #[test]
@@ -301,10 +293,7 @@ fn a_sessions_rows_are_one_conversation_with_their_own_delays_and_lengths() {
         + &row("b", r#""delay": 0"#)
         + &row("a", r#""delay": 20"#);
     let file = read("a", text, false).unwrap();
-    let Content::Literal(first) = &file.rows[0].content else {
-        panic!("not text")
-    };
-
+    let first = file.rows[0].requests()[0].literal().unwrap();
     assert_eq!((file.rows.len(), first.turn_count()), (2, 2));
     assert_eq!(first.script.stated_output(0), Some(5));
     assert_eq!(

@@ -80,7 +80,7 @@ pub(super) fn from_cell(
         .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
     match cell.replacen(',', ".", 1).parse::<f64>() {
         Ok(_) if is_ambiguous => Err(format!(
-            "the time \"{cell}\" could have a decimal or a thousands round_prefix; save it with none of the latter, as comma-separated CSV"
+            "the time \"{cell}\" could have a decimal or a thousands separator; save it with none of the latter, as comma-separated CSV"
         )),
         Ok(days) if expects_dates && (30_000.0..80_000.0).contains(&days) => Err(format!(
             "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD \
@@ -109,7 +109,7 @@ fn scaled(number: f64, to_micros: f64) -> Result<i64, String> {
     }
 }
 
-fn from_date(text: &str) -> Result<i64, String> {
+pub(super) fn from_date(text: &str) -> Result<i64, String> {
     let civil = match text.parse::<DateTime>() {
         // An offset may differ from row to row.
         Ok(civil) if !text.get(11..).is_some_and(|time| time.contains(['+', '-'])) => civil,

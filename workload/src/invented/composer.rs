@@ -7,12 +7,14 @@ use paceline_protocol::{Endpoint, PromptForm};
 use paceline_run::BenchError;
 use paceline_run::profile::WorkloadSpec;
 use rand::Rng;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::words::{Word, Words};
-use crate::conversation::{Turn, count_chat, fields};
 use crate::own::{images, literal};
+use crate::request::{Body, Fields, Part, Prefix, count_chat, fields, raw};
 use crate::seed::Seed;
+use crate::session::{Draft, Link, Turn};
 
 /// Opens each chat message. Templates trim a leading space, which would change the first word's token.
 const LEAD_IN: &str = "Words:";
@@ -88,9 +90,11 @@ impl Composer {
         seq: u64,
         form: PromptForm,
     ) -> Result<(Vec<Turn>, bool), BenchError> {
-        let rng = &mut round.with("request", seq).rng();
+        let own_seed = round.with("request", seq);
+        let rng = &mut own_seed.rng();
         if self.endpoint == Endpoint::Rerank || spec.batch_size() > 1 {
-            return Ok((vec![self.batch(spec, rng, form)?], false));
+            let draft = Draft::Written(self.batch(spec, rng, form)?.into());
+            return Ok((vec![Turn::new(Link::default(), 0, draft)], false));
         }
 
         let own_words = spec
@@ -121,33 +125,69 @@ impl Composer {
             .into_iter()
             .flat_map(|images| (0..images.count).map(move |_| images));
         let pictures: Vec<_> = pictures.map(|images| images::invent(images, rng)).collect();
+        let common = (shared > 0).then(|| Part {
+            key: group.0,
+            end: self.overhead() + shared,
+        });
         loop {
             let output = spec.output_lengths().draw(rng);
-            let mut turn = self.turn(&history, output, cached, form)?;
+            let mut body = self.body(&history, form)?;
+            body.planned_cache = cached;
             if !pictures.is_empty() {
-                let mut messages = self.messages(&history);
-                let mut content = literal::content(
-                    messages[0]["content"].as_str().unwrap_or_default(),
-                    &pictures,
-                );
-                // A shared prefix must come first to be one.
-                if let Some(parts) = content.as_array_mut() {
-                    parts.rotate_right(usize::from(shared > 0));
-                }
-                messages[0]["content"] = content;
-                // Only an engine knows how many tokens it makes of a picture.
-                turn.fields = fields([("messages", messages)]);
-                turn.prompt_tokens = None;
+                self.add_pictures(&mut body, &history, &pictures, shared > 0);
             }
+            let own = (spec.turn_count() > 1).then_some(own_seed);
+            body.prefix = self.prefix(&body, &history, common, own);
+            cached = body.prompt_tokens;
 
-            turns.push(turn);
+            let link = Link::in_a_row(turns.len(), spec.think_time);
+            turns.push(Turn::new(link, output, Draft::Written(body.into())));
             if turns.len() == spec.turn_count() as usize {
                 return Ok((turns, shared > 0));
             }
-            cached = turns.last().and_then(|turn| turn.prompt_tokens);
             // The reply in the history is made up too, so that it is the same on every backend.
             let question = spec.prompt_lengths().draw(rng);
             history.extend([output, question].map(|length| self.words.draw(length, rng)));
+        }
+    }
+
+    fn add_pictures(
+        &self,
+        body: &mut Body,
+        history: &[Vec<Word>],
+        pictures: &[String],
+        has_prefix: bool,
+    ) {
+        let mut messages = self.messages(history);
+        let mut content = literal::content(
+            messages[0]["content"].as_str().unwrap_or_default(),
+            pictures,
+        );
+        // A shared prefix must come first to be one.
+        if let Some(parts) = content.as_array_mut() {
+            parts.rotate_right(usize::from(has_prefix));
+        }
+        messages[0]["content"] = content;
+        body.fields = fields([("messages", messages)]);
+        // Only an engine knows how many tokens it makes of a picture.
+        body.prompt_tokens = None;
+    }
+
+    /// `own` is given where later turns will repeat all of this one.
+    fn prefix(
+        &self,
+        body: &Body,
+        history: &[Vec<Word>],
+        common: Option<Part>,
+        own: Option<Seed>,
+    ) -> Prefix {
+        let end = body
+            .prompt_tokens
+            .unwrap_or_else(|| self.overhead() + self.token_count(history));
+        let own = own.map(|Seed(key)| Part { key, end });
+        Prefix {
+            parts: common.into_iter().chain(own).collect(),
+            rough_length: body.prompt_tokens.is_none().then_some(end),
         }
     }
 
@@ -157,7 +197,7 @@ impl Composer {
         spec: &WorkloadSpec,
         rng: &mut impl Rng,
         form: PromptForm,
-    ) -> Result<Turn, BenchError> {
+    ) -> Result<Body, BenchError> {
         let ranks = self.endpoint == Endpoint::Rerank;
         let form = if ranks { PromptForm::Text } else { form };
         let mut inputs = Vec::new();
@@ -172,65 +212,67 @@ impl Composer {
             tokens += length + self.overhead();
         }
 
-        let mut body = fields([(self.endpoint.input_key(), inputs.into())]);
+        let mut body = Fields::from([(self.endpoint.input_key().to_owned(), raw(&inputs))]);
         if ranks {
-            body.extend(fields([(
-                "query",
-                self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?,
-            )]));
+            let query = self.prompt(&self.words.draw(QUERY_TOKENS, rng), form)?;
+            body.insert("query".to_owned(), query);
         }
 
         // How a query is joined to each document is the engine's affair.
-        Ok(Turn {
+        Ok(Body {
             prompt_tokens: (!ranks).then_some(tokens),
-            ..Turn::new(self.endpoint, body)
+            ..Body::new(self.endpoint, body)
         })
     }
 
-    /// Rows that share block ids get the same words there, within one round.
-    pub(crate) fn follow_trace(
+    /// A prompt that shares nothing.
+    pub(crate) fn lone(
         &self,
-        row: &crate::file::Sizes,
-        output: u32,
-        round: Seed,
-        seq: u64,
+        tokens: u32,
+        seed: Seed,
         form: PromptForm,
-    ) -> Result<Turn, BenchError> {
-        let length = row.prompt.saturating_sub(self.overhead()).max(1);
-        let mut words = Vec::with_capacity(length as usize);
-        let mut left = length;
-        for &block in &row.blocks {
-            let wanted = row.block_tokens.min(left);
-            words.extend(
-                self.words
-                    .draw(wanted, &mut round.with("block", block.into()).rng()),
-            );
-            left -= wanted;
-        }
-
-        words.extend(self.words.draw(left, &mut round.with("request", seq).rng()));
-        self.turn(
-            &[words],
-            output,
-            row.blocks.is_empty().then(|| self.overhead()),
-            form,
-        )
+    ) -> Result<Body, BenchError> {
+        let length = tokens.saturating_sub(self.overhead()).max(1);
+        let mut body = self.body(&[self.words.draw(length, &mut seed.rng())], form)?;
+        body.planned_cache = Some(self.overhead());
+        Ok(body)
     }
 
-    fn turn(
+    /// Parts with one key get the same words, under one seed. The BOS or template is counted in the first.
+    pub(crate) fn of_parts(
         &self,
-        history: &[Vec<Word>],
-        output: u32,
-        planned_cache: Option<u32>,
+        mut parts: Vec<Part>,
+        seed: Seed,
         form: PromptForm,
-    ) -> Result<Turn, BenchError> {
-        let word_count = history
-            .iter()
-            .map(|words| self.words.length(words))
-            .sum::<u32>();
+    ) -> Result<Body, BenchError> {
+        let mut words = Vec::new();
+        let mut start = self.overhead();
+        let last = parts.len() - 1;
+        parts[last].end = parts[last].end.max(start + 1);
+        for part in &mut parts {
+            let of_part = seed.with("part", part.key);
+            words.extend(self.words.opening(part.end.saturating_sub(start), of_part));
+            start = start.max(part.end);
+            part.key = of_part.0;
+        }
+
+        let mut body = self.body(&[words], form)?;
+        body.prefix = Prefix {
+            parts,
+            rough_length: body.prompt_tokens.is_none().then_some(start),
+        };
+        Ok(body)
+    }
+
+    fn token_count(&self, history: &[Vec<Word>]) -> u32 {
+        history.iter().map(|words| self.words.length(words)).sum()
+    }
+
+    fn body(&self, history: &[Vec<Word>], form: PromptForm) -> Result<Body, BenchError> {
+        let word_count = self.token_count(history);
         let (input, prompt_tokens) = match self.endpoint {
             Endpoint::Chat => (
-                self.messages(history),
+                raw(&self.messages(history)),
                 self.template_tokens
                     .get(history.len() / 2)
                     .map(|template| template + word_count),
@@ -241,19 +283,17 @@ impl Composer {
             ),
         };
 
-        let bare = Turn::new(self.endpoint, fields([(self.endpoint.input_key(), input)]));
-        Ok(Turn {
+        let fields = [(self.endpoint.input_key().to_owned(), input)].into();
+        Ok(Body {
             prompt_tokens,
-            output_tokens: output,
-            planned_cache,
-            ..bare
+            ..Body::new(self.endpoint, fields)
         })
     }
 
-    fn prompt(&self, words: &[Word], form: PromptForm) -> Result<Value, BenchError> {
+    fn prompt(&self, words: &[Word], form: PromptForm) -> Result<Box<RawValue>, BenchError> {
         let ids = self.words.ids(words);
         if form == PromptForm::Tokens {
-            return Ok(ids.into());
+            return Ok(raw(&ids));
         }
         let text = self.words.prompt_text(words);
         match &self.verifier {
@@ -261,7 +301,7 @@ impl Composer {
                 "this tokenizer merges across words, so a text prompt cannot be made token-exact"
                     .to_owned(),
             )),
-            _ => Ok(text.into()),
+            _ => Ok(raw(&text)),
         }
     }
 

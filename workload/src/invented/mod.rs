@@ -1,5 +1,7 @@
 //! Prompts that are made up to an exact length.
 
+pub(crate) mod agent;
 pub(crate) mod composer;
 pub(crate) mod corpus;
+pub(crate) mod tree;
 pub(crate) mod words;

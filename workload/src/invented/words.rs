@@ -9,6 +9,8 @@ use paceline_protocol::{ApiError, ErrorKind};
 use paceline_run::BenchError;
 use rand::Rng;
 
+use crate::seed::Seed;
+
 const LOCAL_POOL: usize = 4096;
 /// Each candidate costs two requests to an engine's tokenizer.
 const ENGINE_POOL: usize = 256;
@@ -26,6 +28,8 @@ const OPENING_WORDS: u32 = 3;
 const ENGINE_CORPUS_WORDS: usize = 20_000;
 /// Past this mean, a stretch would seldom fit a prompt.
 const MAX_TOKENS_PER_WORD: usize = 16;
+
+const PIECE_TOKENS: u32 = 256;
 
 /// A position in the pool, or past it among a corpus's words.
 pub(crate) type Word = u32;
@@ -172,6 +176,23 @@ impl Words {
         let opening =
             (self.length(&stretch)..tokens).map(|_| rng.random_range(0..self.ids.len() as Word));
         opening.chain(stretch).collect()
+    }
+
+    /// Just `tokens` tokens, which open as any longer run from this seed does.
+    pub(crate) fn opening(&self, tokens: u32, seed: Seed) -> Vec<Word> {
+        let mut words = Vec::with_capacity(tokens as usize);
+        let mut left = tokens;
+        for piece in 0..tokens.div_ceil(PIECE_TOKENS) {
+            let rng = &mut seed.with("piece", piece.into()).rng();
+            let fitting = self.draw(PIECE_TOKENS, rng).into_iter().map_while(|word| {
+                left = left.checked_sub(self.ids_of(&word).len() as u32)?;
+                Some(word)
+            });
+            words.extend(fitting);
+        }
+        // In place of a corpus's word that is cut in two.
+        words.extend((0..left).map(|word| word % self.ids.len() as Word));
+        words
     }
 
     pub(crate) fn length(&self, words: &[Word]) -> u32 {

@@ -9,7 +9,7 @@ use paceline_run::profile::ImageSpec;
 use rand::Rng;
 use serde_json::Value;
 
-use crate::conversation::{Fields, raw};
+use crate::request::{Fields, raw};
 
 /// Squares of one colour keep the file as small as a photograph's, where noise would not.
 const SQUARE_PIXELS: usize = 8;

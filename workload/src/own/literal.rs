@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use paceline_catalog::{Tokenizer, chat_text};
-use paceline_protocol::{Endpoint, Object, Prompt, Request, RequestLimits};
+use paceline_protocol::{Endpoint, History, Object, Prompt, Request, RequestLimits};
 use paceline_run::profile::{Api, WorkloadSpec};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::round_prefix;
-use super::sharing::Overlap;
-use crate::conversation::{Fields, Turn, count_chat, fields, raw};
+use super::sharing::{self, Overlap};
+use crate::request::{Body, Fields, count_chat, fields, raw};
 use crate::seed::Seed;
 
 /// Of English, where there is no tokenizer to ask.
@@ -30,12 +30,10 @@ pub(crate) struct Literal {
 
 #[derive(Debug)]
 pub(crate) enum Script {
-    /// `model` is a position among those that the file names.
     Request {
         endpoint: Endpoint,
         body: Box<RawValue>,
         answer: Option<Box<str>>,
-        model: Option<usize>,
     },
     Dialogue {
         system: Option<String>,
@@ -90,7 +88,6 @@ impl Script {
                     endpoint: Endpoint::Completions,
                     body: raw(&body),
                     answer: None,
-                    model: None,
                 };
             }
 
@@ -106,7 +103,6 @@ impl Script {
             endpoint: target,
             body: raw(&body),
             answer: None,
-            model: None,
         }
     }
 
@@ -282,6 +278,16 @@ impl Literal {
         }
     }
 
+    /// Of a row that is one request with messages.
+    pub(crate) fn history(&self) -> Option<History> {
+        match &self.script {
+            Script::Request { endpoint, body, .. } if endpoint.generates() => {
+                History::of(&Object::parse(body.get()).ok()?)
+            }
+            _ => None,
+        }
+    }
+
     pub(crate) fn opening(&self) -> Option<Opening> {
         let (endpoint, body) = self.body(0, &WorkloadSpec::default(), None);
         let request = parse(endpoint, raw(&body).get()).ok()?;
@@ -385,49 +391,44 @@ impl Literal {
     }
 
     /// `common_tokens` is what any two prompts share.
-    pub(crate) fn turns(
+    pub(crate) fn request(
         &self,
+        turn: usize,
         spec: &WorkloadSpec,
         prefix_seed: Option<Seed>,
         common_tokens: u32,
-    ) -> Vec<Turn> {
-        let turn = |(turn, &(prompt_tokens, output_tokens)): (usize, &(Option<u32>, u32))| {
-            let (endpoint, fields) = self.body(turn, spec, prefix_seed);
-            let planned_cache = match (spec.cache, self.overlap, turn.checked_sub(1)) {
-                (Some(true), ..) => None,
-                (Some(false), ..) | (None, Overlap::None, None) => Some(common_tokens),
-                (None, Overlap::Prefix { own_words }, None) => prompt_tokens
-                    .zip(own_words)
-                    .map(|(all, own)| all.saturating_sub(own)),
-                // Two conversations that open alike may go on alike.
-                (
-                    None,
-                    Overlap::Prefix {
-                        own_words: None | Some(0),
-                    },
-                    Some(_),
-                ) => None,
-                (None, _, Some(earlier)) => self.lengths[earlier]
-                    .0
-                    .map(|prompt| prompt + self.lengths[earlier].1),
-            };
+    ) -> Body {
+        let (endpoint, fields) = self.body(turn, spec, prefix_seed);
+        let mut body = Body::new(endpoint, fields);
+        (body.prompt_tokens, _) = self.lengths[turn];
+        body.planned_cache = self.planned_cache(turn, spec, common_tokens);
+        if self.overlap != Overlap::None || self.turn_count() > 1 {
+            body.prefix = sharing::prefix_of(&body);
+        }
+        body
+    }
 
-            let model = if let Script::Request { model, .. } = self.script {
-                model
-            } else {
-                None
-            };
-            Turn {
-                endpoint,
-                fields,
-                prompt_tokens,
-                output_tokens,
-                planned_cache,
-                model,
-                pause: self.script.delay(turn),
+    fn planned_cache(&self, turn: usize, spec: &WorkloadSpec, common_tokens: u32) -> Option<u32> {
+        let (prompt_tokens, _) = self.lengths[turn];
+        match (spec.cache, self.overlap, turn.checked_sub(1)) {
+            (Some(true), ..) => None,
+            (Some(false), ..) | (None, Overlap::None, None) => Some(common_tokens),
+            (None, Overlap::Prefix { own_words }, None) => {
+                Some(prompt_tokens?.saturating_sub(own_words?))
             }
-        };
-        self.lengths.iter().enumerate().map(turn).collect()
+            // Two conversations that open alike may go on alike.
+            (
+                None,
+                Overlap::Prefix {
+                    own_words: None | Some(0),
+                },
+                Some(_),
+            ) => None,
+            (None, _, Some(earlier)) => {
+                let (prompt, output) = self.lengths[earlier];
+                Some(prompt? + output)
+            }
+        }
     }
 }
 

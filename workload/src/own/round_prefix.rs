@@ -5,7 +5,7 @@ use paceline_protocol::Endpoint;
 use rand::Rng;
 use serde_json::{Value, json};
 
-use crate::conversation::{Fields, raw};
+use crate::request::{Fields, raw};
 use crate::seed::Seed;
 
 /// Digits that stand alone are the same number of tokens whichever they are.

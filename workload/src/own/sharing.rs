@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
+use paceline_protocol::{History, Object};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::request::{Body, Part, Prefix, raw};
 
 pub(crate) const BLOCK_BYTES: usize = 32;
 /// Less than this is a common turn of phrase, and under one block of an engine's cache.
@@ -26,17 +29,7 @@ pub(crate) fn overlaps(
     } else {
         FEWEST_SHARED_BLOCKS
     };
-    let prefixes = |text: &str| -> Vec<u64> {
-        let extend = |hash: &mut u64, block| {
-            *hash = xxh3_64_with_seed(block, *hash);
-            Some(*hash)
-        };
-        text.as_bytes()
-            .chunks_exact(BLOCK_BYTES)
-            .take(depth)
-            .scan(0, extend)
-            .collect()
-    };
+    let prefixes = |text: &str| -> Vec<u64> { prefix_hashes(text).take(depth).collect() };
 
     let mut is_shared = HashMap::new();
     for prefix in texts.clone().flat_map(|text| prefixes(&text)) {
@@ -61,6 +54,30 @@ pub(crate) fn overlaps(
         }
     };
     texts.map(overlap).collect()
+}
+
+/// For each whole block of a text, a hash of it and of all before it.
+pub(crate) fn prefix_hashes(text: &str) -> impl Iterator<Item = u64> {
+    let extend = |hash: &mut u64, block| {
+        *hash = xxh3_64_with_seed(block, *hash);
+        Some(*hash)
+    };
+    text.as_bytes().chunks_exact(BLOCK_BYTES).scan(0, extend)
+}
+
+/// In bytes, since only an engine knows how it renders tools and their results.
+pub(crate) fn prefix_of(body: &Body) -> Prefix {
+    let written = raw(&body.fields);
+    let fields = Object::parse(written.get()).unwrap_or_default();
+    let prompt = || fields.raw("prompt").unwrap_or_default().to_owned();
+    let text = History::of(&fields).map_or_else(prompt, |history| history.text());
+
+    let ends = (1..).map(|block| block * BLOCK_BYTES as u32);
+    let parts = prefix_hashes(&text).zip(ends);
+    Prefix {
+        parts: parts.map(|(key, end)| Part { key, end }).collect(),
+        rough_length: Some(text.len() as u32),
+    }
 }
 
 #[cfg(test)]

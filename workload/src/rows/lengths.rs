@@ -5,9 +5,9 @@ use paceline_run::profile::WorkloadSpec;
 use rand_chacha::ChaCha8Rng;
 
 use super::constraints::Constraints;
-use crate::conversation::raw;
-use crate::file::{Content, Row};
+use crate::file::{Content, Request, Row};
 use crate::own::literal::{self, Literal, Script};
+use crate::request::raw;
 use crate::seed::Seed;
 
 /// More than any chat template adds.
@@ -27,6 +27,14 @@ pub(super) struct LengthCounter<'a> {
 impl LengthCounter<'_> {
     /// Fills in the row's lengths, and returns the most tokens of context that any of its turns needs.
     pub(super) async fn settle(&mut self, row: &mut Row) -> Result<u64, String> {
+        let mut longest = 0;
+        for request in row.requests_mut() {
+            longest = longest.max(self.settle_request(request).await?);
+        }
+        Ok(longest)
+    }
+
+    async fn settle_request(&mut self, row: &mut Request) -> Result<u64, String> {
         let is_stated = row.output > 0 && self.spec.output_tokens.is_none();
         let of_row = is_stated.then_some(row.output);
         match &mut row.content {

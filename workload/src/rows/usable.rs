@@ -30,7 +30,11 @@ pub(crate) async fn usable_rows(
 ) -> Result<UsableRows, SetupError> {
     let mut rows = file.rows;
     let needed = counted_rows(profile).saturating_add(spare_rows(profile));
-    let counts_all = needed.min(rows.len() as u64) <= MAX_ROWS_COUNTED as u64;
+    let first_rows = rows.iter().take(needed as usize);
+    let counts_all = first_rows
+        .flat_map(Row::requests)
+        .nth(MAX_ROWS_COUNTED)
+        .is_none();
 
     // Twice as many, in case some are too long.
     let likely = needed.saturating_mul(2).min(rows.len() as u64) as usize;
@@ -48,6 +52,7 @@ pub(crate) async fn usable_rows(
     let context = limits.context.map_or(u64::MAX, u64::from);
     let mut kept = 0;
     let mut skipped = 0;
+    let mut longest = 0;
     for position in 0..rows.len() {
         if kept as u64 == needed {
             break;
@@ -59,6 +64,7 @@ pub(crate) async fn usable_rows(
             .settle(&mut rows[position])
             .await
             .map_err(at_its_line)?;
+        longest = longest.max(tokens);
         if tokens <= context {
             rows.swap(kept, position);
             kept += 1;
@@ -67,11 +73,21 @@ pub(crate) async fn usable_rows(
         }
     }
 
-    if kept == 0 {
-        let problem = format!(
-            "all {skipped} rows are too long for the shortest context among the backends, {context} tokens"
-        );
-        return Err(SetupError::new(file.name, problem));
+    if skipped > 0 {
+        let mut problem =
+            format!("too long for the shortest context among the backends, {context} tokens");
+        if cache_use.is_none() {
+            let scale = profile.workload.scale.unwrap_or(1.0);
+            let fitting = (990.0 * scale * context as f64 / longest as f64).floor() / 1e3;
+            problem += &format!("; --scale {fitting} would make them fit");
+        }
+        if kept == 0 {
+            return Err(SetupError::new(
+                file.name,
+                format!("all {skipped} rows are {problem}"),
+            ));
+        }
+        tracing::warn!("{}: {skipped} rows are skipped as {problem}", file.name);
     }
     rows.truncate(kept);
     Ok(UsableRows {
@@ -91,7 +107,8 @@ fn settle_cache_use(
     let repeats = goes_through_again(profile, rows.len() as u64);
     let mut literals: Vec<_> = rows
         .iter_mut()
-        .filter_map(|row| match &mut row.content {
+        .flat_map(Row::requests_mut)
+        .filter_map(|request| match &mut request.content {
             Content::Literal(literal) => Some(literal),
             Content::Sizes(_) => None,
         })
@@ -113,6 +130,7 @@ fn settle_cache_use(
     let shares = literals
         .iter()
         .any(|literal| literal.overlap != Overlap::None || literal.turn_count() > 1);
+    let shares = overlap_sessions(rows) || shares;
     // A capture's own engine has seen all of it once already.
     let is_seen_before = repeats || !profile.load.replay.is_empty();
     Some(match profile.workload.cache {
@@ -122,4 +140,18 @@ fn settle_cache_use(
         None if is_seen_before && limits.caches_without_salt => CacheUse::WithinPrefixedRounds,
         None => CacheUse::WithinRounds,
     })
+}
+
+/// An engine may have written the very reply that a linked request repeats, so nothing there is sure to be its own.
+/// Returns whether there is any such request.
+fn overlap_sessions(rows: &mut [Row]) -> bool {
+    let sessions = rows.iter_mut().filter(|row| row.is_session());
+    let mut found = false;
+    for request in sessions.flat_map(Row::requests_mut) {
+        if let Content::Literal(literal) = &mut request.content {
+            literal.overlap = Overlap::Prefix { own_words: None };
+            found = true;
+        }
+    }
+    found
 }

@@ -1,6 +1,4 @@
-//! What a workload gives the bench to send.
-
-use std::time::Duration;
+//! One request, as a workload writes it.
 
 use indexmap::IndexMap;
 use paceline_catalog::Tokenizer;
@@ -9,51 +7,45 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::seed::Seed;
-
 /// A request's members, each kept as it was written.
 pub(crate) type Fields = IndexMap<String, Box<RawValue>>;
 
-/// One request of a conversation. Most conversations have just one.
-pub struct Turn {
+/// All of a request but its output's length and the bench's own settings.
+#[derive(Clone)]
+pub struct Body {
     pub endpoint: Endpoint,
     pub fields: Fields,
     pub prompt_tokens: Option<u32>,
-    pub output_tokens: u32,
     /// How much of the prompt an engine may fairly have cached. `None` is any amount.
     pub planned_cache: Option<u32>,
-    /// Its position among the models that a capture names.
-    pub model: Option<usize>,
-    /// Before it is sent, in place of the think time.
-    pub pause: Option<Duration>,
+    pub prefix: Prefix,
 }
 
-impl Turn {
+/// The parts of a prompt that other prompts may have too, from its start.
+#[derive(Clone, Default)]
+pub struct Prefix {
+    pub parts: Vec<Part>,
+    /// Where positions are not exact counts of tokens, the whole prompt's length in their unit.
+    pub rough_length: Option<u32>,
+}
+
+/// Two prompts with the same key are the same up to the nearer of their ends.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub key: u64,
+    pub end: u32,
+}
+
+impl Body {
     pub(crate) fn new(endpoint: Endpoint, fields: Fields) -> Self {
         Self {
             endpoint,
             fields,
             prompt_tokens: None,
-            output_tokens: 0,
             planned_cache: None,
-            model: None,
-            pause: None,
+            prefix: Prefix::default(),
         }
     }
-}
-
-pub struct Conversation {
-    pub turns: Vec<Turn>,
-    /// For each turn. `None` leaves the engine's cache alone.
-    pub cache_scopes: Vec<Option<CacheScope>>,
-}
-
-/// Which earlier requests one may find in a prefix cache: those of the same scope.
-#[derive(Clone, Copy)]
-pub struct CacheScope {
-    pub id: Seed,
-    /// Whether any other request that came before can be in it.
-    pub is_shared: bool,
 }
 
 pub fn raw(value: &(impl Serialize + ?Sized)) -> Box<RawValue> {

@@ -29,13 +29,16 @@ pub fn plan(
         .iter()
         .any(|&step| profile.load.is_windowed(step));
     let unit = if has_turns && !has_window {
-        "sessions"
+        "whole session(s)"
     } else {
         "requests"
     };
     let mut each_round = length_of_a_round(&requests, unit, &profile.load);
     if has_turns && has_window {
         each_round += ", from the middle of each user's session";
+    }
+    if has_turns && !has_window && profile.load.duration.is_none() {
+        each_round += "; --duration, --max-wait and --scale make that shorter";
     }
     if forecast.loops(profile) {
         each_round += ", for which the trace is looped";

@@ -90,8 +90,8 @@ impl<'a> Format<'a> {
         let has_json_objects = opening.starts_with("{\"")
             || extension.starts_with("json")
             || lines().any(|line| line.starts_with('{') && is_json(line));
-        let lists_rounds = lines().any(|line| line.to_lowercase().contains("prefix_len"));
-        let may_be_a_sheet = is_csv || ((column.is_some() || lists_rounds) && !has_json_objects);
+        let lists_rounds = || lines().any(|line| line.to_lowercase().contains("prefix_len"));
+        let may_be_a_sheet = is_csv || (!has_json_objects && (column.is_some() || lists_rounds()));
         if may_be_a_sheet && let Some(header) = sheet::Header::find(lines(), column) {
             return Ok(Self::Sheet(header));
         }

@@ -88,7 +88,7 @@ impl DataFile {
         match (self.rows.len() as u64, self.unread_rows) {
             (read, 0) if self.has_sessions() => {
                 format!(
-                    "{}, {} requests in {read} sessions",
+                    "{}, {} requests in {read} session(s)",
                     self.format,
                     self.requests().count()
                 )

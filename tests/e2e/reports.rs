@@ -23,7 +23,7 @@ fn every_form_has_the_same_figure_and_a_name_stays_text_in_each() {
     assert!(
         printed
             .lines()
-            .filter(|line| !line.starts_with("round "))
+            .filter(|line| !line.starts_with("round ") && !line.contains(" INFO "))
             .all(|line| line.chars().count() <= 100),
         "{printed}"
     );

@@ -128,7 +128,7 @@ fn tracelabs_table_and_its_rounds_give_the_same_session() {
     let expected = ["[]+0 0/100; [0]+300 100/150; [1]+2000 40/60"];
     for table in [
         "session_id,round_idx,prefix_len,input_len,output_len,tool_wait_after_ms\na,0,0,100,9,300\na,1,109,41,9,2000\na,2,40,20,9,0",
-        "ID;input_len;output_len;arrival_time;round_idx;tool_wait_after_ms;prefix_len\n7;20;9;5;2;0;40\n7;100;9;5;0;300,0;0\n7;41;9;5;1;2000;109",
+        "ID;input_len;output_len;arrival_time;round_idx;tool_wait_after_ms;prefix_len\n7;20;9;5;2;0;40\n7;100;9;5;0;300,0;0\n7;41,00;9;5;1;2000;109",
     ] {
         assert_eq!(sessions(&read("a.csv", table, true).unwrap()), expected);
     }
@@ -201,7 +201,7 @@ fn a_session_header_takes_in_subagents_which_run_side_by_side() {
 fn a_bad_session_is_named_by_its_line_and_cause() {
     let sound = weka(&[request(0.0, &[1])]);
     for (key, value, expected) in [
-        ("in", json!(-5), "a.jsonl:2: a request needs `in`"),
+        ("in", json!(-5), "a.jsonl:2: needs `in`"),
         ("t", json!(1e300), "a.jsonl:2: `t` is 1e300"),
         ("hash_ids", json!([{}]), "a whole number or a string"),
     ] {

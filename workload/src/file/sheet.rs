@@ -6,6 +6,7 @@ use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
 use super::columns::{Role, role_of};
+use super::table::formatted_count;
 use super::{Fault, Rows};
 
 const DELIMITERS: &[u8] = b",;\t|";
@@ -150,6 +151,9 @@ fn typed(cell: &str, role: Role) -> Value {
         _ if cell.trim().is_empty() => Some(Value::Null),
         Role::Answer | Role::Context | Role::System | Role::Other => None,
         Role::Field | Role::WaitAfter => json.or_else(|| with_decimal_comma().map(Value::from)),
+        Role::PromptLength | Role::OutputLength | Role::KeptTokens => {
+            formatted_count(cell.trim()).map(Value::from).or(json)
+        }
         _ => json,
     };
     value.unwrap_or_else(|| cell.replace("\r\n", "\n").trim_matches(' ').into())

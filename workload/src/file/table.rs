@@ -164,7 +164,7 @@ fn count(cell: &str, what: &str) -> Result<u32, String> {
 }
 
 /// A count is whole, so `1,313` and `1.313` are both thousands and `374,00` is not. `2.000` could be either.
-fn formatted_count(cell: &str) -> Option<u32> {
+pub(super) fn formatted_count(cell: &str) -> Option<u32> {
     if cell.contains(['e', 'E']) {
         let number: f64 = cell.replace(',', ".").parse().ok()?;
         return (number >= 0.0 && number.fract() == 0.0).then_some(number as u32);

@@ -46,6 +46,11 @@ impl Rows<'_> {
     pub(super) fn read_round(&mut self, line: u32, row: &Cells) -> Result<(), String> {
         self.note_layout(|| "TraceLab's rounds, for made-up prompts".to_owned());
         self.columns.unused.clear();
+        let session = row.session().unwrap_or_default();
+        if session.to_lowercase().starts_with("total") {
+            return Err("looks like a row of totals; remove it".to_owned());
+        }
+
         let kept_tokens = row.count(Role::KeptTokens)?.unwrap_or(0);
         // In a table, `input_len` counts only what follows the prefix.
         let appended = row.count(Role::PromptLength)?.unwrap_or(0);
@@ -79,7 +84,6 @@ impl Rows<'_> {
                 .text(Role::Model)
                 .and_then(|name| self.model_number(&name)),
         };
-        let session = row.session().unwrap_or_default();
         self.rounds.0.entry(session).or_default().push(round);
         Ok(())
     }

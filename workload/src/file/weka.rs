@@ -1,7 +1,6 @@
 //! Weka's traces of coding agents, which AgentX's set follows: each JSON object is a session, with its subagents.
 
 use std::borrow::Cow;
-use std::num::NonZero;
 use std::time::Duration;
 
 use paceline_run::profile::MAX_TOKENS;
@@ -14,14 +13,14 @@ use super::content::{Recorded, Request, Row, Work};
 use crate::invented::tree::{Branch, HashIndex};
 use crate::session::Link;
 
-const USUAL_BLOCK_TOKENS: u32 = 64;
+const USUAL_BLOCK_TOKENS: f64 = 64.0;
 /// A request's time is rounded to a whole second.
 const ROUNDING: f64 = 1.0;
 const LONGEST_SECONDS: f64 = 1e10;
 
 #[derive(Deserialize)]
 struct Trace<'a> {
-    block_size: Option<NonZero<u32>>,
+    block_size: Option<f64>,
     hash_id_scope: Option<String>,
     #[serde(borrow)]
     requests: Vec<Entry<'a>>,
@@ -93,7 +92,7 @@ impl Rows<'_> {
                 HashIndex::default()
             },
             rows: self,
-            block_tokens: trace.block_size.map_or(USUAL_BLOCK_TOKENS, u32::from),
+            block_tokens: count("block_size", trace.block_size.or(Some(USUAL_BLOCK_TOKENS)))?,
             origin: seconds("t", trace.requests.first().and_then(|first| first.t))?,
             session: Recorded::default(),
             prompts: Vec::new(),
@@ -280,6 +279,6 @@ fn seconds(key: &str, value: Option<f64>) -> Result<f64, String> {
 fn count(key: &str, value: Option<f64>) -> Result<u32, String> {
     let whole =
         value.filter(|tokens| tokens.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(tokens));
-    let missing = || format!("a request needs `{key}`, as a whole number from 0 to {MAX_TOKENS}");
+    let missing = || format!("needs `{key}`, as a whole number from 0 to {MAX_TOKENS}");
     whole.map(|tokens| tokens as u32).ok_or_else(missing)
 }

@@ -3,6 +3,8 @@
 python -m scripts.measure.sessions scale
 scripts/engines.sh llama -- python -m scripts.measure.sessions caches WEKA_TRACE SCALE
 scripts/engines.sh llama,llama-2 -- python -m scripts.measure.sessions capture
+
+The last needs a GGUF_FILE whose tool calls llama.cpp parses, such as Granite 3.1 with Granite 4's template.
 """
 
 import json
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import anthropic
-from anthropic.types import MessageParam, ToolParam
+from anthropic.types import MessageParam, ToolParam, ToolResultBlockParam
 
 from scripts.lib.processes import BINARY, backends, real_engines, require, start, summary_of
 
@@ -86,13 +88,17 @@ def work_as_an_agent(url: str, task: str) -> None:
     messages: list[MessageParam] = [{"role": "user", "content": task}]
     for _ in range(3):
         reply = client.messages.create(
-            model="smol", max_tokens=48, tools=[READ_FILE], tool_choice={"type": "any"}, messages=messages
+            model="smol", max_tokens=48, tools=[READ_FILE], messages=messages, extra_body={"temperature": 0}
         )
-        [call, *_] = [block for block in reply.content if block.type == "tool_use"]
+        calls = [block for block in reply.content if block.type == "tool_use"]
+        require(calls or len(messages) > 1, f"the model's reply has {len(calls)} tool call(s)")
         time.sleep(0.2)
         text = f"def add(a, b):\n    return a + b  # as of step {len(messages)}\n" * 4
         messages.append({"role": "assistant", "content": reply.content})
-        messages.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": text}]})
+        results: list[ToolResultBlockParam] = [
+            {"type": "tool_result", "tool_use_id": call.id, "content": text} for call in calls
+        ]
+        messages.append({"role": "user", "content": results or "Go on."})
 
 
 def capture() -> None:
@@ -100,7 +106,7 @@ def capture() -> None:
     for lengths_only in ["false", "true"]:
         config = f"capture = {{ path = 'seen.jsonl', lengths_only = {lengths_only} }}\n"
         with start("serve -c config.toml", config + backends({"llama": engines["llama"]})) as gateway:
-            work_as_an_agent(gateway.url, "Read a.py, and find the bug in it.")
+            work_as_an_agent(gateway.url, "Use the read_file tool to read a.py, then b.py, and then a.py again.")
             time.sleep(1)
             summary = summary_of(f"bench --file {gateway.folder}/seen.jsonl --rounds 3 --warmup 1", engines)
         show(summary)

@@ -42,11 +42,20 @@ pub(crate) async fn announced(address: &str) -> anyhow::Result<TcpListener> {
 
 /// For a job that has engines to stop and a report to write when it is told to end.
 pub(crate) fn on_interruption() -> std::io::Result<CancellationToken> {
-    on_signals(&[
-        SignalKind::interrupt(),
-        SignalKind::terminate(),
-        SignalKind::hangup(),
-    ])
+    let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
+    if !is_under_nohup() {
+        kinds.push(SignalKind::hangup());
+    }
+    on_signals(&kinds)
+}
+
+fn is_under_nohup() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Cancelled by the first of these signals. They no longer end the process by themselves.

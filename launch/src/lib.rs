@@ -5,6 +5,7 @@
 //! no stable API.
 #![doc(hidden)]
 
+mod descendants;
 mod meter;
 mod port;
 mod power;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use paceline_catalog::Backend;
-use rustix::process::Pid;
 use sysinfo::{ProcessRefreshKind, System};
 use tokio_util::sync::CancellationToken;
 
+use crate::descendants::{Descendants, KeeperIds, inspect};
 use crate::power::{PowerReading, PowerSource};
-use crate::process::{RunningEngine, inspect, members};
+use crate::process::RunningEngine;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -38,9 +38,9 @@ struct Rates {
     latest: Option<(f64, Option<Timestamp>)>,
 }
 
-/// The processes of one group.
+/// The processes of one engine.
 struct ProcessMeter {
-    group: Pid,
+    descendants: Descendants,
     system: System,
     /// By process, so that the time of one that has ended stays in the sum.
     cpu_millis: HashMap<sysinfo::Pid, u64>,
@@ -53,9 +53,9 @@ impl Readings {
         engine: Option<RunningEngine>,
         over: &CancellationToken,
     ) -> Self {
-        let group = engine.map(|engine| engine.group);
-        let mut processes = group.map(ProcessMeter::new);
-        let mut power = PowerSource::of(backend, group);
+        let in_sight = engine.filter(|engine| !engine.is_remote);
+        let mut processes = in_sight.map(|engine| ProcessMeter::new(engine.ids));
+        let mut power = PowerSource::of(backend, engine.map(|engine| engine.ids));
         let mut readings = Self::default();
 
         while processes.is_some() || power.is_some() {
@@ -158,9 +158,9 @@ impl Rates {
 }
 
 impl ProcessMeter {
-    fn new(group: Pid) -> Self {
+    fn new(keeper: KeeperIds) -> Self {
         Self {
-            group,
+            descendants: Descendants::of(keeper),
             system: System::new(),
             cpu_millis: HashMap::new(),
         }
@@ -170,7 +170,7 @@ impl ProcessMeter {
     fn read(&mut self) -> (f64, u64) {
         let details = ProcessRefreshKind::nothing().with_cpu().with_memory();
         let mut bytes = 0;
-        for process in inspect(&mut self.system, &members(self.group), details) {
+        for process in inspect(&mut self.system, &self.descendants.list(), details) {
             self.cpu_millis
                 .insert(process.pid(), process.accumulated_cpu_time());
             bytes += process.memory();

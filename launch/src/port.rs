@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use paceline_catalog::Link;
 use reqwest::{Method, StatusCode};
-use rustix::process::Pid;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::descendants::KeeperIds;
 use crate::process::POLL;
 
 /// An engine that was killed with the run before takes a moment to go.
@@ -55,23 +55,23 @@ async fn occupant(link: &Link) -> Occupant {
 
 /// The process that listens at a loopback address, if it was launched before the process `ours`.
 /// Some engines open their port only once they have loaded, which can be after we looked.
-pub(crate) async fn older_listener(link: &Link, ours: Pid) -> Option<String> {
+pub(crate) async fn older_listener(link: &Link, ours: KeeperIds) -> Option<String> {
     let mut addresses = link.addresses().await.ok()?;
     addresses.retain(|address| address.ip().is_loopback());
     find_older_listener(&addresses, ours)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn find_older_listener(_: &[SocketAddr], _: Pid) -> Option<String> {
+fn find_older_listener(_: &[SocketAddr], _: KeeperIds) -> Option<String> {
     None
 }
 
 #[cfg(target_os = "linux")]
-fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
+fn find_older_listener(addresses: &[SocketAddr], ours: KeeperIds) -> Option<String> {
     use procfs::net::{self, TcpState};
     use procfs::process::{FDTarget, Process, all_processes};
 
-    use crate::process::members;
+    use crate::descendants::Descendants;
 
     /// These run for long, and open ports on behalf of a container or a remote engine.
     const FORWARDERS: [&str; 8] = [
@@ -115,7 +115,8 @@ fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
             .collect()
     };
 
-    for own in members(ours)
+    for own in Descendants::of(ours)
+        .list()
         .into_iter()
         .filter_map(|id| Process::new(id as i32).ok())
     {
@@ -132,7 +133,7 @@ fn find_older_listener(addresses: &[SocketAddr], ours: Pid) -> Option<String> {
             .any(|inode| unexplained.contains(inode))
     };
     let start_time = |id: i32| Some(Process::new(id).ok()?.stat().ok()?.starttime);
-    let our_start = start_time(ours.as_raw_pid())?;
+    let our_start = start_time(ours.keeper as i32)?;
     for process in all_processes().ok()?.flatten() {
         let Ok(stat) = process.stat() else { continue };
         // An old script may have started its server only just now.

@@ -1,156 +1,163 @@
-//! One engine's process group, which ends with us however we end.
+//! One engine's processes, which end with us however we end.
 
-use std::fs::File;
+use std::collections::HashSet;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
-use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
-use tokio::io::AsyncWriteExt;
-use tokio::process::{Child, Command};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::{sleep, timeout};
 
-pub(crate) const POLL: Duration = Duration::from_millis(50);
-/// Each signal, and how long the engine then gets to go.
-const STOP_SIGNALS: [(Signal, Duration); 2] = [
-    (Signal::TERM, Duration::from_secs(20)),
-    (Signal::KILL, Duration::from_secs(2)),
-];
+use crate::descendants::{Descendants, KeeperIds};
 
-/// Reads a process group's id, and ends that group when its input closes: which it does however we die.
-const WATCHDOG: &str = r#"read group || exit; read _; kill -s TERM -- "-$group" && sleep 2 && kill -s KILL -- "-$group""#;
+pub(crate) const POLL: Duration = Duration::from_millis(50);
+const TERM_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+/// A shell adds this to the number of the signal that ended a command.
+const SIGNALLED: i32 = 128;
+const KEEPER: &str = include_str!("keeper.sh");
 
 /// An engine that we started, and that answers.
 #[derive(Clone, Copy, Debug)]
 pub struct RunningEngine {
-    pub(crate) group: Pid,
+    pub(crate) ids: KeeperIds,
+    /// Whether it runs out of our sight, as in a container.
+    pub(crate) is_remote: bool,
     /// Tells this start from every other.
     pub start_id: u32,
     pub ready_in: Duration,
 }
 
-/// Engines start workers, so each gets a group of its own. Dropping it kills them all.
-pub(crate) struct ProcessGroup {
-    leader: Child,
-    pub(crate) id: Pid,
-    /// After that, the id may be another's.
+/// A command under its keeper. Dropping it kills them all.
+pub(crate) struct ProcessTree {
+    keeper: Child,
+    pub(crate) ids: KeeperIds,
+    reports: Lines<BufReader<ChildStdout>>,
+    status: Option<ExitStatus>,
+    /// After that, the ids may be another's.
     is_stopped: bool,
-    _watchdog: Child,
+    _lifeline: Option<ChildStdin>,
 }
 
-impl ProcessGroup {
-    /// Its output is added to the file `log`.
-    pub(crate) async fn spawn(program: &str, arguments: &[String], log: &Path) -> io::Result<Self> {
-        let mut watchdog = spawn_watchdog()?;
-        let log = File::options().create(true).append(true).open(log)?;
-        let leader = Command::new(program)
-            .args(arguments)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .process_group(0)
-            .spawn()?;
-
-        let id = leader.id().and_then(|id| Pid::from_raw(id as i32));
-        let id = id.expect("a child has an id until it is waited for");
-        if let Some(input) = &mut watchdog.stdin {
-            let _ = input
-                .write_all(format!("{}\n", id.as_raw_pid()).as_bytes())
-                .await;
+impl ProcessTree {
+    pub(crate) async fn spawn(
+        words: &[String],
+        directory: Option<&Path>,
+        output: Stdio,
+    ) -> io::Result<Self> {
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", KEEPER, "sh"]).args(words);
+        command.stdin(Stdio::piped());
+        command.stdout(Stdio::piped()).stderr(output);
+        // Ctrl-C does not reach a group of its own.
+        command.process_group(0);
+        if let Some(directory) = directory {
+            command.current_dir(directory);
         }
+        // SAFETY: the closure makes two system calls, and allocates nothing.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            use rustix::process::{getpid, set_child_subreaper};
+            command.pre_exec(|| Ok(set_child_subreaper(Some(getpid()))?));
+        }
+
+        let mut keeper = command.spawn()?;
+        let id = keeper.id().expect("it has not been waited for");
+        let mut reports = BufReader::new(keeper.stdout.take().expect("it is piped")).lines();
+        let first_line = reports.next_line().await?.unwrap_or_default();
+        let watcher = first_line.parse().map_err(io::Error::other)?;
         Ok(Self {
-            leader,
-            id,
+            _lifeline: keeper.stdin.take(),
+            keeper,
+            ids: KeeperIds {
+                keeper: id,
+                watcher,
+            },
+            reports,
+            status: None,
             is_stopped: false,
-            _watchdog: watchdog,
         })
     }
 
-    pub(crate) fn is_alive(&mut self) -> bool {
-        matches!(self.leader.try_wait(), Ok(None))
+    pub(crate) async fn is_alive(&mut self) -> bool {
+        timeout(Duration::ZERO, self.exit()).await.is_err()
     }
 
-    pub(crate) async fn exit(&mut self) -> io::Result<ExitStatus> {
-        self.leader.wait().await
+    /// Waits for the end of the command itself.
+    pub(crate) async fn exit(&mut self) -> ExitStatus {
+        if let Some(status) = self.status {
+            return status;
+        }
+        let line = self.reports.next_line().await.ok().flatten();
+        let wait_status = match line.and_then(|line| line.parse::<i32>().ok()) {
+            Some(code) if (SIGNALLED + 1..SIGNALLED + 32).contains(&code) => code - SIGNALLED,
+            Some(code) => code << 8,
+            // Nothing else keeps the keeper from reporting.
+            None => Signal::KILL.as_raw(),
+        };
+        *self.status.insert(ExitStatus::from_raw(wait_status))
     }
 
     /// Returns once its memory is free. If this is interrupted, it can be called again.
     pub(crate) async fn stop(&mut self) {
-        for (signal, patience) in STOP_SIGNALS {
-            let _ = kill_process_group(self.id, signal);
-            if timeout(patience, self.until_empty()).await.is_ok() {
-                break;
-            }
+        if self.is_stopped {
+            return;
         }
+        let mut descendants = Descendants::of(self.ids);
+        let group_of = |id: u32| getpgid(Some(pid(id))).ok();
+        let mut groups: HashSet<Pid> = descendants
+            .list()
+            .into_iter()
+            .filter_map(group_of)
+            .collect();
+        groups.insert(pid(self.ids.keeper));
+        for group in groups {
+            let _ = kill_process_group(group, Signal::TERM);
+        }
+
+        let leaving = async {
+            while !descendants.list().is_empty() {
+                sleep(POLL).await;
+            }
+        };
+        let _ = timeout(TERM_PATIENCE, leaving).await;
+        let killing = async {
+            while kill_all(&mut descendants) {
+                sleep(POLL).await;
+            }
+        };
+        let _ = timeout(KILL_PATIENCE, killing).await;
+
+        // Without its watcher the keeper ends by itself, and leaves no zombie.
+        let _ = kill_process(pid(self.ids.watcher), Signal::KILL);
+        let _ = timeout(KILL_PATIENCE, self.keeper.wait()).await;
+        let _ = kill_process_group(pid(self.ids.keeper), Signal::KILL);
         self.is_stopped = true;
     }
-
-    async fn until_empty(&mut self) {
-        let _ = self.leader.wait().await;
-        while test_kill_process_group(self.id).is_ok() {
-            sleep(POLL).await;
-        }
-    }
 }
 
-impl Drop for ProcessGroup {
+impl Drop for ProcessTree {
+    /// The keeper sees to any that this misses.
     fn drop(&mut self) {
         if !self.is_stopped {
-            let _ = kill_process_group(self.id, Signal::KILL);
+            kill_all(&mut Descendants::of(self.ids));
         }
     }
 }
 
-/// In a group of its own, which Ctrl-C does not reach. Dropping it kills it before it can act.
-fn spawn_watchdog() -> io::Result<Child> {
-    Command::new("/bin/sh")
-        .args(["-c", WATCHDOG])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .process_group(0)
-        .kill_on_drop(true)
-        .spawn()
+/// Returns whether there were any.
+fn kill_all(descendants: &mut Descendants) -> bool {
+    let ids = descendants.list();
+    for &id in &ids {
+        let _ = kill_process(pid(id), Signal::KILL);
+    }
+    !ids.is_empty()
 }
 
-/// The ids of a group's processes.
-pub(crate) fn members(group: Pid) -> Vec<u32> {
-    // SAFETY: it takes and gives plain numbers. rustix's own cannot give the 0 of a kernel thread.
-    let group_of = |id: u32| unsafe { libc::getpgid(id as i32) };
-    let mut ids = all_process_ids();
-    ids.retain(|&id| group_of(id) == group.as_raw_pid());
-    ids
-}
-
-/// Reading each process's files, as sysinfo does, would take CPU from the engine that is measured.
-#[cfg(target_os = "linux")]
-fn all_process_ids() -> Vec<u32> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
-}
-
-#[cfg(not(target_os = "linux"))]
-fn all_process_ids() -> Vec<u32> {
-    let mut system = System::new();
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing());
-    system.processes().keys().map(|id| id.as_u32()).collect()
-}
-
-/// Those of `ids` that still exist, in that order, with the `details` that are asked for.
-pub(crate) fn inspect<'a>(
-    system: &'a mut System,
-    ids: &[u32],
-    details: ProcessRefreshKind,
-) -> Vec<&'a Process> {
-    let ids: Vec<sysinfo::Pid> = ids.iter().copied().map(sysinfo::Pid::from_u32).collect();
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&ids),
-        true,
-        details.without_tasks(),
-    );
-    ids.iter().filter_map(|&id| system.process(id)).collect()
+fn pid(id: u32) -> Pid {
+    Pid::from_raw(id as i32).expect("no child has the id 0")
 }

@@ -3,17 +3,21 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use paceline_catalog::Backend;
 use tokio::time::{sleep, timeout};
 
+use crate::descendants::Descendants;
 use crate::port::{self, Occupant};
-use crate::process::{POLL, ProcessGroup, RunningEngine};
+use crate::process::{POLL, ProcessTree, RunningEngine};
 
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
 /// An engine's sockets close a moment before it can be waited for.
 const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+/// A shell's exit status.
+const NOT_FOUND: i32 = 127;
 const MAX_FILE_NAME_BYTES: usize = 200;
 const LOG_END_BYTES: u64 = 600;
 const LOG_END_LINES: usize = 3;
@@ -32,7 +36,7 @@ pub struct Supervisor {
 
 struct Started {
     backend: String,
-    processes: ProcessGroup,
+    processes: ProcessTree,
     /// Once it answers.
     ready: Option<RunningEngine>,
     /// What [`Supervisor::fresh_for`] has given this start out for.
@@ -52,16 +56,16 @@ impl Supervisor {
     pub async fn switch_to(&mut self, backend: &Backend) -> Result<bool, LaunchError> {
         if let Some(started) = &mut self.started
             && started.backend == backend.name
-            && started.processes.is_alive()
+            && started.processes.is_alive().await
         {
             return Ok(false);
         }
         self.stop().await;
-        let Some((program, arguments)) = backend.config.command.split_first() else {
+        if backend.config.command.is_empty() {
             return Ok(false);
-        };
+        }
 
-        if let Err(problem) = self.start(backend, program, arguments).await {
+        if let Err(problem) = self.start(backend).await {
             self.stop().await;
             return Err(LaunchError {
                 backend: backend.name.clone(),
@@ -92,12 +96,7 @@ impl Supervisor {
         Ok(is_new)
     }
 
-    async fn start(
-        &mut self,
-        backend: &Backend,
-        program: &str,
-        arguments: &[String],
-    ) -> Result<(), String> {
+    async fn start(&mut self, backend: &Backend) -> Result<(), String> {
         let address = backend.link.base();
         let is_taken = |by: &str| {
             format!(
@@ -111,8 +110,8 @@ impl Supervisor {
 
         tracing::info!(backend = backend.name, "starting");
         let log = self.log_path(&backend.name);
-        let processes = ProcessGroup::spawn(program, arguments, &log).await;
-        let processes = processes.map_err(|error| format!("cannot run `{program}`: {error}"))?;
+        let processes = spawn(backend, &log).await;
+        let processes = processes.map_err(|error| format!("cannot run its `command`: {error}"))?;
         let started = self.started.insert(Started {
             backend: backend.name.clone(),
             processes,
@@ -123,14 +122,24 @@ impl Supervisor {
         let waited = wait_until_ready(backend, &mut started.processes).await;
         let ready_in =
             waited.map_err(|problem| format!("{problem}; its output is in {}", log.display()))?;
-        let group = started.processes.id;
+        let ids = started.processes.ids;
         if occupant == Occupant::Nothing
-            && let Some(stranger) = port::older_listener(&backend.link, group).await
+            && let Some(stranger) = port::older_listener(&backend.link, ids).await
         {
             return Err(is_taken(&stranger));
         }
+
+        let runner = Descendants::of(ids).remote_runner();
+        if let Some(runner) = runner {
+            tracing::warn!(
+                backend = backend.name,
+                "the engine runs behind `{runner}`, out of sight: its memory and CPU are not measured, \
+                 and it outlives us unless `{runner}` passes SIGTERM on"
+            );
+        }
         started.ready = Some(RunningEngine {
-            group,
+            ids,
+            is_remote: runner.is_some(),
             start_id: rand::random(),
             ready_in,
         });
@@ -146,7 +155,6 @@ impl Supervisor {
         let started = self.started.as_mut()?;
         let status = timeout(EXIT_PATIENCE, started.processes.exit())
             .await
-            .ok()?
             .ok()?;
         let log = self.log_path(&self.started.as_ref()?.backend);
         Some(format!(
@@ -180,10 +188,15 @@ impl Supervisor {
     }
 }
 
+async fn spawn(backend: &Backend, log: &Path) -> std::io::Result<ProcessTree> {
+    let output = Stdio::from(File::options().create(true).append(true).open(log)?);
+    ProcessTree::spawn(&backend.config.command, None, output).await
+}
+
 /// Returns how long that took.
 async fn wait_until_ready(
     backend: &Backend,
-    processes: &mut ProcessGroup,
+    processes: &mut ProcessTree,
 ) -> Result<Duration, String> {
     let started = Instant::now();
     let patience = backend
@@ -200,10 +213,10 @@ async fn wait_until_ready(
             Ok(()) => Ok(started.elapsed()),
             Err(_) => Err(format!("not ready within {patience:?} (`start_timeout`)")),
         },
-        status = processes.exit() => {
-            let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-            Err(format!("its `command` ended before it was ready ({status})"))
-        }
+        status = processes.exit() => Err(match status.code() {
+            Some(NOT_FOUND) => "its `command` names a program that was not found".to_owned(),
+            _ => format!("its `command` ended before it was ready ({status})"),
+        }),
     }
 }
 

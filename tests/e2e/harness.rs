@@ -89,6 +89,19 @@ impl Place {
         self.json(&format!("{out}/summary.json"))
     }
 
+    /// How many processes have this folder as their working directory.
+    pub(crate) fn processes(&self) -> usize {
+        let folder = self.path("").canonicalize().unwrap();
+        let all = std::fs::read_dir("/proc").unwrap().flatten();
+        let folders = all.filter_map(|process| process.path().join("cwd").read_link().ok());
+        folders.filter(|theirs| *theirs == folder).count()
+    }
+
+    pub(crate) async fn until_no_process(&self) {
+        let is_empty = async || (self.processes() == 0).then_some(());
+        eventually("every process has ended", is_empty).await;
+    }
+
     /// A tokenizer folder that agrees with the simulator's own: a word is a token.
     pub(crate) fn write_sim_tokenizer(&self) -> &Self {
         let spell = |id: u32| {

@@ -1,8 +1,10 @@
-//! Whatever is at an engine's address before its `command` runs must not be measured in its place.
+//! An engine that the bench starts is the one that is measured, and nothing of it is left afterwards.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::process::Command;
+
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -54,4 +56,82 @@ fn an_old_engine_that_opens_its_port_only_after_our_start_is_refused() {
     let printed = unwrapped(&place.run("bench -c c.toml", 1));
     let finding = format!("(process {}) already answers", old_engine.child.id());
     assert!(printed.contains(&finding), "{printed}");
+}
+
+const BRIEF: &str = "--rounds 1 --requests 4 --warmup 0 --output-tokens 4 --positions 0";
+
+/// A place whose `c.toml` runs a simulator behind `wrapper`.
+fn wrapped(wrapper: &str) -> Place {
+    let place = Place::new();
+    let address = unused_address();
+    let command = wrapper.replace("ENGINE", &format!("{BINARY} sim --listen {address}"));
+    let config = format!("[backends.a]\nurl = '{address}'\ncommand = '{command}'");
+    place.write("c.toml", config);
+    place
+}
+
+const WRAPPERS: [&str; 3] = [
+    "timeout 600 ENGINE; true",
+    "setsid ENGINE; true",
+    "(setsid env -i ENGINE &); sleep 600",
+];
+
+#[tokio::test]
+async fn an_engine_that_leaves_its_process_group_is_measured_and_stopped() {
+    let memory_behind = |wrapper: &str| {
+        let place = wrapped(wrapper);
+        let summary = place.bench("out", &format!("-c c.toml {BRIEF}"));
+        assert_eq!(place.processes(), 0, "{wrapper}");
+        number(&summary["results"][0]["peak_memory_mib"])
+    };
+    let alone = memory_behind("exec ENGINE");
+    for wrapper in WRAPPERS {
+        let memory = memory_behind(wrapper);
+        assert!(memory > 0.8 * alone, "{wrapper}: {memory} MiB of {alone}");
+    }
+}
+
+#[tokio::test]
+async fn nothing_outlives_a_kill_at_the_moment_of_the_start() {
+    let deaf = r#"trap "" TERM; setsid sleep 600; true"#;
+    let mut places = Vec::new();
+    for wrapper in WRAPPERS.into_iter().chain([deaf]) {
+        let place = wrapped(&format!("kill -9 $(cat bench.pid); {wrapper}"));
+        let script = format!("echo $$ > bench.pid; exec {BINARY} bench -c c.toml");
+        let mut bench = Command::new("sh");
+        bench.args(["-c", &script]).current_dir(place.path(""));
+        assert_eq!(bench.output().unwrap().status.code(), None);
+        places.push(place);
+    }
+    for place in places {
+        place.until_no_process().await;
+    }
+}
+
+#[test]
+fn behind_docker_the_wrappers_memory_is_not_given_as_the_engines() {
+    let place = wrapped("cp /bin/sh docker; ./docker -c \"ENGINE; true\"");
+    let printed = place.run(&format!("bench -c c.toml --out out {BRIEF}"), 0);
+    assert!(printed.contains("behind `docker`"), "{printed}");
+    let result = &place.json("out/summary.json")["results"][0];
+    assert!(result["peak_memory_mib"].is_null(), "{result}");
+}
+
+#[tokio::test]
+async fn under_nohup_a_hangup_ends_nothing() {
+    for (wrapper, status) in [("nohup", 0), ("env", 130)] {
+        let place = wrapped("touch launched; until [ -e go ]; do sleep 0.05; done; exec ENGINE");
+        let mut command = Command::new(wrapper);
+        command.args([BINARY, "bench", "-c", "c.toml"]);
+        command.args(BRIEF.split(' ')).current_dir(place.path(""));
+        let (mut bench, _) = Process::start(command);
+
+        eventually("the start", async || {
+            place.path("launched").exists().then_some(())
+        })
+        .await;
+        bench.signal(Signal::HUP);
+        place.write("go", "");
+        assert_eq!(bench.exit_code().await, Some(status), "{}", bench.log());
+    }
 }

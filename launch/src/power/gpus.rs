@@ -3,10 +3,9 @@
 use std::sync::OnceLock;
 
 use nvml_wrapper::{Device, Nvml};
-use rustix::process::Pid;
 use sysinfo::{ProcessRefreshKind, System, UpdateKind};
 
-use crate::process::{inspect, members};
+use crate::descendants::{Descendants, KeeperIds, inspect};
 
 /// GPUs by number, or by the start of their UUID, as `CUDA_VISIBLE_DEVICES` lists them.
 #[derive(Debug)]
@@ -38,8 +37,8 @@ impl GpuList {
 }
 
 impl EngineGpus {
-    pub(super) fn of_group(group: Pid) -> Self {
-        Self::of_processes(&members(group))
+    pub(super) fn of_engine(keeper: KeeperIds) -> Self {
+        Self::of_processes(&Descendants::of(keeper).list())
     }
 
     pub(super) fn of_this_process() -> Self {

@@ -6,7 +6,8 @@ mod nvml;
 mod rapl;
 
 use paceline_catalog::Backend;
-use rustix::process::Pid;
+
+use crate::descendants::KeeperIds;
 
 use dcgm::Dcgm;
 use gpus::{EngineGpus, GpuList};
@@ -32,17 +33,17 @@ pub(crate) enum PowerSource {
 }
 
 impl PowerSource {
-    /// `group` holds the engine's processes, if we started them.
-    pub(crate) fn of(backend: &Backend, group: Option<Pid>) -> Option<Self> {
-        let is_bundled = backend.config.weights.is_some() && group.is_none();
-        let engine_gpus = || match group {
-            Some(group) => EngineGpus::of_group(group),
+    /// `keeper` is given if we started the engine.
+    pub(crate) fn of(backend: &Backend, keeper: Option<KeeperIds>) -> Option<Self> {
+        let is_bundled = backend.config.weights.is_some() && keeper.is_none();
+        let engine_gpus = || match keeper {
+            Some(keeper) => EngineGpus::of_engine(keeper),
             None if is_bundled => EngineGpus::of_this_process(),
             None => EngineGpus::Unknown,
         };
         let Some(named) = backend.config.power.as_deref().map(str::trim) else {
             // Unasked, only an engine that runs here for certain is taken to be what this machine draws.
-            let runs_here = group.is_some() || is_bundled;
+            let runs_here = keeper.is_some() || is_bundled;
             return runs_here.then(|| Self::detect(engine_gpus())).flatten();
         };
 

@@ -1,11 +1,15 @@
 //! The arguments that say which backends there are.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
-use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
+use paceline_catalog::{BackendConfig, Catalog, Config, SetupError, Start};
 
 use crate::bundled::Bundled;
+
+/// Stands for a `--command` where a run is written down, since the real one may hold a key.
+const UNSTORED: &str = "COMMAND";
 
 #[derive(clap::Args)]
 pub(crate) struct Backends {
@@ -15,13 +19,16 @@ pub(crate) struct Backends {
     /// A running engine, under a name of your choice. Paceline finds out its kind and its models. Repeat the flag for each engine
     #[arg(long = "backend", value_name = "NAME=URL", value_parser = parse_backend)]
     backends: Vec<(String, String)>,
+    /// An engine to start, as a line for the shell in which {port} stands for its port. Repeat the flag for each engine
+    #[arg(long = "command", value_name = "NAME=COMMAND", value_parser = parse_command)]
+    commands: Vec<(String, String)>,
     /// Treat the engines' models as one model of this name, whatever each engine calls it
     #[arg(long, value_name = "NAME")]
     pub(crate) model: Option<String>,
     /// The model's tokenizer: a hub id, a folder, a tokenizer.json or a GGUF [default: the engines' own]
     #[arg(long, value_name = "SOURCE")]
     pub(crate) tokenizer: Option<String>,
-    /// The environment variable that holds the key for --backend or --gateway
+    /// The environment variable that holds the key for --backend, --command or --gateway
     #[arg(long, value_name = "VARIABLE")]
     pub(crate) api_key_env: Option<String>,
     /// A private CA's certificate, to trust for https backends in place of the system's
@@ -37,26 +44,31 @@ fn parse_backend(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.trim().to_owned(), url.to_owned()))
 }
 
+fn parse_command(text: &str) -> Result<(String, String), &'static str> {
+    let is_whole =
+        |(name, line): &(&str, &str)| !name.trim().contains(' ') && !line.trim().is_empty();
+    match text.split_once('=').filter(is_whole) {
+        Some((_, UNSTORED)) => Err("give the command again: a run does not store it"),
+        Some((name, line)) => Ok((name.trim().to_owned(), line.to_owned())),
+        None => {
+            Err("write it as NAME=COMMAND, such as llama='llama-server -m a.gguf --port {port}'")
+        }
+    }
+}
+
+fn refuse_repeats(flag: &str, given: &[(String, String)]) -> Result<(), SetupError> {
+    let mut names = HashSet::new();
+    match given.iter().find(|(name, _)| !names.insert(name)) {
+        Some((name, _)) => Err(SetupError::new(flag, format!("`{name}` is given twice"))),
+        None => Ok(()),
+    }
+}
+
 impl Backends {
     /// The file, then the environment, then the flags.
     pub(crate) fn load(&self) -> Result<Config, SetupError> {
         let mut config = Config::load(self.config.as_deref())?;
-        for (position, (name, url)) in self.backends.iter().enumerate() {
-            if self.backends[..position]
-                .iter()
-                .any(|(earlier, _)| earlier == name)
-            {
-                return Err(SetupError::new(
-                    "--backend",
-                    format!("`{name}` is given twice"),
-                ));
-            }
-            let backend: &mut BackendConfig = config.backends.entry(name.clone()).or_default();
-            backend.url = Some(url.clone());
-            backend.model = self.model.clone().or(backend.model.take());
-            backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
-        }
-
+        self.add_backends(&mut config)?;
         config.upstream_ca = self.upstream_ca.clone().or(config.upstream_ca);
         let absolute = |path: &PathBuf| {
             std::path::absolute(path)
@@ -83,7 +95,10 @@ impl Backends {
             .backends
             .iter()
             .map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
+        let commands = self.commands.iter();
+        let commands = commands.map(|(name, _)| ("--command", Some(format!("{name}={UNSTORED}"))));
         config.arguments = backends
+            .chain(commands)
             .chain(flags)
             .filter_map(|(flag, value)| Some([flag.to_owned(), value?]))
             .flatten()
@@ -91,8 +106,37 @@ impl Backends {
         Ok(config)
     }
 
+    fn add_backends(&self, config: &mut Config) -> Result<(), SetupError> {
+        refuse_repeats("--backend", &self.backends)?;
+        refuse_repeats("--command", &self.commands)?;
+        for (name, url) in &self.backends {
+            self.backend_in(config, name).url = Some(url.clone());
+        }
+
+        for (name, line) in &self.commands {
+            let backend = self.backend_in(config, name);
+            if !backend.command.is_empty() {
+                let problem = format!("`{name}` has a `command` in the config already");
+                return Err(SetupError::new("--command", problem));
+            }
+            backend.command = vec!["sh".to_owned(), "-c".to_owned(), line.clone()];
+            let table = &mut backend.written.table;
+            table.insert("command".to_owned(), line.as_str().into());
+            backend.start = Some(Start::Always);
+            backend.choose_port(name);
+        }
+        Ok(())
+    }
+
+    fn backend_in<'a>(&self, config: &'a mut Config, name: &str) -> &'a mut BackendConfig {
+        let backend = config.backends.entry(name.to_owned()).or_default();
+        backend.model = self.model.clone().or(backend.model.take());
+        backend.api_key_env = self.api_key_env.clone().or(backend.api_key_env.take());
+        backend
+    }
+
     pub(crate) fn names_any(&self) -> bool {
-        self.config.is_some() || !self.backends.is_empty()
+        self.config.is_some() || !self.backends.is_empty() || !self.commands.is_empty()
     }
 
     /// The backends themselves, or those of them that are `named`, with the bundled ones started.
@@ -106,7 +150,8 @@ impl Backends {
             .backends
             .retain(|name, _| named.is_empty() || named.contains(name));
         config.forget_routing();
-        crate::bundled::as_commands(&mut config)?;
+        // The combinations of a `vary` are started one at a time, as any engine with a command is.
+        crate::bundled::as_commands(&mut config, |backend| !backend.written.settings.is_empty())?;
         Bundled::default().start(&mut config).await?;
         Ok(Catalog::load(config, self.tokenizer.as_deref()).await?)
     }

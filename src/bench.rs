@@ -202,9 +202,8 @@ impl Prepared {
         let bench = Bench::resume(&out)?;
         if !targets.backends.names_any() && targets.gateway.is_none() {
             let program = String::new();
-            targets = Targets::try_parse_from(
-                std::iter::once(&program).chain(bench.backend_arguments()),
-            )?;
+            let stored = std::iter::once(&program).chain(bench.backend_arguments());
+            targets = Targets::try_parse_from(stored).unwrap_or_else(|error| error.exit());
         }
 
         let tune = bench.resumes_a_tune().then(|| match request {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZero;
 
-use paceline_catalog::{Config, SetupError};
+use paceline_catalog::{BackendConfig, Config, SetupError};
 use paceline_local_backend::{DeviceCheck, Engine, Options};
 use tokio::signal::unix::SignalKind;
 
@@ -129,17 +129,15 @@ fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
     Ok(options)
 }
 
-/// The combinations of a bundled backend's `vary` are started one at a time, as any engine with a command is.
-pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
+/// Gives the bundled backends that are `wanted` a `command`, which runs this binary.
+pub(crate) fn as_commands(
+    config: &mut Config,
+    wanted: fn(&BackendConfig) -> bool,
+) -> anyhow::Result<()> {
     let mut names = check(config)?;
-    names.retain(|name| !config.backends[name].written.settings.is_empty());
-    if names.is_empty() {
-        return Ok(());
-    }
-
-    let program = std::env::current_exe()?;
-    let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    names.retain(|name| wanted(&config.backends[name]));
     for name in names {
+        let program = std::env::current_exe()?;
         let backend = &mut config.backends[&name];
         let flags = [
             ("--weights", backend.weights.clone()),
@@ -154,7 +152,7 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
                 "--max-sequences",
                 backend.max_sequences.map(|count| count.to_string()),
             ),
-            ("--listen", Some(address.to_string())),
+            ("--listen", Some("127.0.0.1:{port}".to_owned())),
         ];
 
         backend.command = vec![program.display().to_string(), "local".to_owned()];
@@ -167,7 +165,10 @@ pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
         backend
             .command
             .extend((backend.prefix_cache == Some(false)).then(|| "--no-prefix-cache".to_owned()));
-        backend.url = Some(format!("http://{address}"));
+        backend.choose_port(&name);
+        if backend.is_started_by_serve() {
+            backend.model = backend.model.take().or(backend.weights.clone());
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Takes the place of `bundled.rs` in a build without the engine, and refuses what would need it.
 
-use paceline_catalog::{Config, SetupError};
+use paceline_catalog::{BackendConfig, Config, SetupError};
 
 #[derive(Default)]
 pub(crate) struct Bundled(());
@@ -26,6 +26,9 @@ pub(crate) fn check(config: &Config) -> Result<Vec<String>, SetupError> {
     }
 }
 
-pub(crate) fn as_commands(config: &mut Config) -> anyhow::Result<()> {
+pub(crate) fn as_commands(
+    config: &mut Config,
+    _: fn(&BackendConfig) -> bool,
+) -> anyhow::Result<()> {
     Ok(check(config).map(drop)?)
 }

@@ -16,7 +16,7 @@ mod model;
 pub use catalog::Catalog;
 pub use config::{
     ApiKey, BackendConfig, CaptureConfig, Config, HealthConfig, Limits, ModelConfig, Policy, Price,
-    Secret, TemplateOwner, Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
+    Secret, Start, TemplateOwner, Timeouts, TlsConfig, any_case, extract, open_text, read_toml,
 };
 pub use engine::{
     Agreement, Backend, Details, Diagnosis, Finding, Fitted, Health, Identity, Served, diagnose,

@@ -190,7 +190,8 @@ impl Supervisor {
 
 async fn spawn(backend: &Backend, log: &Path) -> std::io::Result<ProcessTree> {
     let output = Stdio::from(File::options().create(true).append(true).open(log)?);
-    ProcessTree::spawn(&backend.config.command, None, output).await
+    let directory = backend.config.directory.as_deref();
+    ProcessTree::spawn(&backend.config.launch_command(), directory, output).await
 }
 
 /// Returns how long that took.

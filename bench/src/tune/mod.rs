@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Bench;
 use budget::DEFAULT_BUDGET;
-use stages::{FEWEST_FINAL_ROUNDS, Stages};
+use stages::{FEWEST_FINAL_ROUNDS, Stages, table_name};
 
 const BEST: &str = "best.toml";
 
@@ -108,9 +108,16 @@ impl Tune {
             );
             return Err(BenchError::Failed(problem));
         };
-        write_private(&out.join(BEST), &catalog.config.with_only(&best.config))
+        let rivals: Vec<&str> = candidates
+            .iter()
+            .map(|backend| table_name(backend))
+            .collect();
+        let config = catalog
+            .config
+            .with_winner(table_name(best), &best.config, &rivals);
+        write_private(&out.join(BEST), &config)
             .map_err(|error| BenchError::Failed(format!("cannot write {BEST}: {error}")))?;
-        Ok(command_line(&best.config.command))
+        Ok(command_line(&best.config.launch_command()))
     }
 
     fn check_candidates(
@@ -147,7 +154,7 @@ fn parse_metric(name: &str) -> Result<String, String> {
     Metric::parse(name).map(|metric| metric.name.to_owned())
 }
 
-/// Only its owner can read it, since a command may hold a key.
+/// Only its owner can read it, since a config may hold keys.
 fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600);

@@ -284,16 +284,18 @@ impl FirstStarts {
     }
 }
 
+/// Of the table that a candidate is a combination of.
+pub(super) fn table_name(backend: &Backend) -> &str {
+    match backend.config.written.name.as_str() {
+        "" => &backend.name,
+        name => name,
+    }
+}
+
 fn as_candidate(backend: &Backend) -> Candidate {
-    let written = &backend.config.written;
-    let table = if written.name.is_empty() {
-        &backend.name
-    } else {
-        &written.name
-    };
     Candidate {
         name: backend.name.clone(),
-        backend: table.clone(),
-        settings: written.settings.clone(),
+        backend: table_name(backend).to_owned(),
+        settings: backend.config.written.settings.clone(),
     }
 }

@@ -1,11 +1,12 @@
 //! A `[backends.NAME]` table.
 
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use indexmap::IndexMap;
 use paceline_protocol::{Engine, PromptForm};
-use serde::de::IntoDeserializer;
+use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Secret, any_case};
@@ -40,6 +41,15 @@ pub struct BackendConfig {
     pub prefix_cache: Option<bool>,
     #[serde(deserialize_with = "command_line")]
     pub command: Vec<String>,
+    /// Where `command` runs.
+    pub directory: Option<PathBuf>,
+    #[serde(deserialize_with = "some_any_case")]
+    pub start: Option<Start>,
+    /// How long an engine that was started on demand may be idle.
+    #[serde(with = "humantime_serde")]
+    pub stop_after: Option<Duration>,
+    /// `serve` runs one backend of a group at a time.
+    pub group: Option<String>,
     #[serde(with = "humantime_serde")]
     pub start_timeout: Option<Duration>,
     pub cost_per_hour: Option<f64>,
@@ -53,6 +63,27 @@ pub struct BackendConfig {
     #[doc(hidden)]
     #[serde(skip)]
     pub written: Written,
+    /// Whether we chose the port in `url`.
+    #[serde(skip)]
+    pub(crate) has_free_port: bool,
+}
+
+/// When `serve` starts a backend's engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Start {
+    Never,
+    Always,
+    #[serde(alias = "on_demand", alias = "on demand")]
+    OnDemand,
+}
+
+impl BackendConfig {
+    #[doc(hidden)]
+    pub fn is_started_by_serve(&self) -> bool {
+        matches!(self.start, Some(Start::Always | Start::OnDemand))
+    }
 }
 
 /// Per million tokens.
@@ -82,9 +113,9 @@ fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<E
     }
 }
 
-fn some_any_case<'de, D: Deserializer<'de>>(
+fn some_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     deserializer: D,
-) -> Result<Option<PromptForm>, D::Error> {
+) -> Result<Option<T>, D::Error> {
     any_case(deserializer).map(Some)
 }
 

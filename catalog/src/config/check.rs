@@ -5,7 +5,7 @@ use std::time::Duration;
 use paceline_protocol::Engine;
 
 use super::address::{Address, header_map};
-use super::{BackendConfig, Config, ModelConfig, TemplateOwner, Timeouts};
+use super::{BackendConfig, Config, ModelConfig, Start, TemplateOwner, Timeouts};
 use crate::SetupError;
 
 /// Far longer would overflow the clock.
@@ -71,6 +71,7 @@ impl Config {
         }
         for (name, backend) in &self.backends {
             check_backend(name, backend)
+                .and_then(|()| self.check_start(name, backend))
                 .map_err(|(key, problem)| self.error(&format!("backends.{name}{key}"), problem))?;
         }
 
@@ -102,6 +103,80 @@ impl Config {
         self.backends
             .values()
             .any(|backend| backend.model.as_deref().is_none_or(|name| name == model))
+    }
+
+    fn check_start(&self, name: &str, backend: &BackendConfig) -> Result<(), Fault> {
+        let is_started = backend.is_started_by_serve();
+        let is_on_demand = backend.start == Some(Start::OnDemand);
+        let is_bundled = backend.weights.is_some() && backend.url.is_none();
+        let may_be_stopped = is_on_demand || backend.group.is_some();
+        let is_mirror = self
+            .models
+            .values()
+            .any(|model| model.mirror.iter().any(|it| it == name));
+        let is_always_in_its_group = |other: &&BackendConfig| {
+            other.start == Some(Start::Always)
+                && other.group.is_some()
+                && other.group == backend.group
+        };
+        let rules = [
+            (
+                is_started && backend.command.is_empty() && !is_bundled,
+                ".start",
+                "needs a `command`",
+            ),
+            (
+                is_started && backend.discover,
+                ".start",
+                "is for one engine, so it does not go with `discover`",
+            ),
+            (
+                backend.stop_after.is_some() && !is_on_demand,
+                ".stop_after",
+                "needs `start = \"on-demand\"`",
+            ),
+            (
+                backend.stop_after > Some(LONGEST_WAIT),
+                ".stop_after",
+                "must be at most a year",
+            ),
+            (
+                backend.group.is_some() && !is_started,
+                ".group",
+                "needs `start = \"on-demand\"` or `\"always\"`",
+            ),
+            (
+                self.backends
+                    .values()
+                    .filter(is_always_in_its_group)
+                    .count()
+                    > 1,
+                ".group",
+                "runs one backend at a time, so only one of them can have `start = \"always\"`",
+            ),
+            (
+                may_be_stopped && backend.model.is_none() && !is_bundled,
+                ".model",
+                "is missing: an engine that is stopped cannot be asked what it serves",
+            ),
+            (
+                may_be_stopped && is_mirror,
+                ".start",
+                "must be \"always\" for a mirror, with no `group`: copies of requests start nothing",
+            ),
+            (
+                backend
+                    .directory
+                    .as_ref()
+                    .is_some_and(|path| !path.is_dir()),
+                ".directory",
+                "is not a folder",
+            ),
+        ];
+        match rules.into_iter().find(|(is_broken, ..)| *is_broken) {
+            Some((_, key, problem)) => Err((key, problem.to_owned())),
+            None => Ok(()),
+        }
     }
 
     fn check_model(&self, name: &str, model: &ModelConfig) -> Result<(), Fault> {
@@ -207,7 +282,13 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
                 "is missing: give a hub id, a folder or a GGUF".to_owned(),
             ));
         }
-        (None, None) => return Err((".url", "is missing".to_owned())),
+        (None, None) if backend.command.is_empty() => {
+            return Err((".url", "is missing".to_owned()));
+        }
+        (None, None) => {
+            let problem = "is missing: give it, or write {port} in the command";
+            return Err((".url", problem.to_owned()));
+        }
         (None, Some(_)) => {}
     }
 

@@ -4,10 +4,12 @@ mod access;
 mod address;
 mod backend;
 mod check;
+mod command;
 mod limits;
 mod load;
 mod model;
 mod vary;
+mod winner;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -20,7 +22,7 @@ use serde::de::IgnoredAny;
 
 pub use access::{ApiKey, Secret, TlsConfig};
 pub(crate) use address::{Address, header_map};
-pub use backend::{BackendConfig, Price, Written};
+pub use backend::{BackendConfig, Price, Start, Written};
 pub use limits::{HealthConfig, Limits, Timeouts};
 pub use load::{any_case, decode_text, extract, open_text, read_toml, toml_key};
 pub use model::{ModelConfig, Policy, TemplateOwner};
@@ -74,9 +76,8 @@ pub struct Config {
     #[doc(hidden)]
     #[serde(skip)]
     pub arguments: Vec<String>,
-    /// The file's other tables that a bench reads.
     #[serde(skip)]
-    shared_tables: toml::Table,
+    source: winner::Source,
 }
 
 impl Default for Config {
@@ -100,7 +101,7 @@ impl Default for Config {
             backends: IndexMap::new(),
             origin: "the arguments".to_owned(),
             arguments: Vec::new(),
-            shared_tables: toml::Table::new(),
+            source: winner::Source::default(),
         }
     }
 }
@@ -156,44 +157,6 @@ impl Config {
             .collect();
     }
 
-    /// A config with this backend alone, which works from any folder.
-    #[doc(hidden)]
-    pub fn with_only(&self, backend: &BackendConfig) -> String {
-        let absolute = |source: &String| {
-            toml::Value::from(
-                std::fs::canonicalize(source)
-                    .map_or(source.clone(), |path| path.display().to_string()),
-            )
-        };
-
-        let mut table = backend.written.table.clone();
-        if let Some(weights) = &backend.weights {
-            table.insert("weights".to_owned(), absolute(weights));
-        } else if backend.api_base.is_none()
-            && let Some(url) = &backend.url
-        {
-            table.insert("url".to_owned(), url.clone().into());
-        }
-
-        let mut models = toml::Table::new();
-        for (name, model) in &self.models {
-            let is_served = backend.model.as_ref().is_none_or(|own| own == name);
-            if is_served && let Some(tokenizer) = &model.tokenizer {
-                models.insert(
-                    name.clone(),
-                    table_of("tokenizer", absolute(tokenizer)).into(),
-                );
-            }
-        }
-
-        let mut file = self.shared_tables.clone();
-        if !models.is_empty() {
-            file.insert("models".to_owned(), models.into());
-        }
-        file.extend(table_of("backends", table_of(&backend.written.name, table)));
-        file.to_string()
-    }
-
     /// Reads a config's text, with the keys of `environment` laid over it. Messages call it `origin`.
     fn overlaid(text: &str, environment: Option<Env>, origin: String) -> Result<Self, SetupError> {
         let read = |text: &str| Self::read_as_written(text, environment.as_ref(), &origin);
@@ -242,8 +205,7 @@ impl Config {
             }
         }
 
-        file.retain(|key, _| matches!(key, "timeouts" | "limits"));
-        config.shared_tables = file;
+        text.clone_into(&mut config.source.text);
         config.origin = origin;
         let place_in_file = |name: &String| order.get_index_of(name).unwrap_or(usize::MAX);
         config
@@ -273,11 +235,13 @@ impl Config {
                 ));
             }
             backend.url = backend.url.take().or(backend.api_base.clone());
+            backend.choose_port(name);
         }
         Ok(config)
     }
 
     fn resolve_paths(&mut self, folder: &Path) {
+        folder.clone_into(&mut self.source.folder);
         let tls = self
             .tls
             .iter_mut()
@@ -292,24 +256,25 @@ impl Config {
         }
 
         // These may be hub ids instead.
-        let tokenizers = self
-            .models
-            .values_mut()
-            .flat_map(|model| &mut model.tokenizer);
-        let weights = self.backends.values_mut().flat_map(
-            |BackendConfig {
-                 weights, variants, ..
-             }| {
-                variants
-                    .iter_mut()
-                    .flat_map(|(_, variant)| &mut variant.weights)
-                    .chain(weights)
-            },
-        );
-
-        for source in tokenizers.chain(weights) {
-            if folder.join(&source).exists() {
+        let resolve_source = |source: &mut Option<String>| {
+            if let Some(source) = source
+                && folder.join(&source).exists()
+            {
                 *source = folder.join(&source).display().to_string();
+            }
+        };
+        for model in self.models.values_mut() {
+            resolve_source(&mut model.tokenizer);
+        }
+
+        let resolve_own = |backend: &mut BackendConfig| {
+            resolve_source(&mut backend.weights);
+            backend.directory = backend.directory.take().map(|path| folder.join(path));
+        };
+        for backend in self.backends.values_mut() {
+            resolve_own(backend);
+            for (_, variant) in &mut backend.variants {
+                resolve_own(variant);
             }
         }
     }

@@ -67,11 +67,14 @@ fn as_list(value: &Value) -> &[Value] {
 }
 
 fn check_setting(key: &str, values: &[Value], table: &Table) -> Result<(), String> {
-    let is_nested = |value: &Value| value.is_array() || value.is_table();
+    let is_nested = |value: &Value| {
+        let mut words = as_list(value).iter();
+        words.any(|word| word.is_array() || word.is_table())
+    };
     let distinct: HashSet<String> = values.iter().map(text).collect();
     if values.is_empty() || values.iter().any(is_nested) || distinct.len() < values.len() {
         return Err(format!(
-            "`{key}` must be a list of different strings, numbers or booleans"
+            "`{key}` must be a list of different strings, numbers, booleans or lists of those"
         ));
     }
 
@@ -114,7 +117,9 @@ fn name_with(name: &str, settings: &Settings, vary: &Table) -> String {
         let alike = as_list(&vary[key])
             .iter()
             .filter(|other| file_name(other) == short);
-        let shown = if alike.count() > 1 {
+        let shown = if as_list(value).is_empty() {
+            "(none)".to_owned()
+        } else if alike.count() > 1 {
             text(value)
         } else {
             short
@@ -147,11 +152,14 @@ fn fill(table: &Table, settings: &Settings) -> Table {
 }
 
 fn fill_words(words: &[Value], settings: &Settings) -> Value {
-    let fill_word = |word: &Value| match word {
-        Value::String(word) => fill_text(word, settings, false).into(),
-        other => other.clone(),
+    let fill_word = |word: &Value| -> Vec<Value> {
+        let Value::String(word) = word else {
+            return vec![word.clone()];
+        };
+        let filled = fill_value(word, settings);
+        as_list(&filled).iter().map(|it| text(it).into()).collect()
     };
-    Value::Array(words.iter().map(fill_word).collect())
+    Value::Array(words.iter().flat_map(fill_word).collect())
 }
 
 /// Text that is one `{name}` and no more gets the value as it is, since its key may take a number.
@@ -163,6 +171,11 @@ fn fill_value(text: &str, settings: &Settings) -> Value {
         Some(value) => value.clone(),
         None => fill_text(text, settings, false).into(),
     }
+}
+
+pub(super) fn with_port(text: &str, port: u16) -> String {
+    let port = Settings::from([("port".to_owned(), i64::from(port).into())]);
+    fill_text(text, &port, false)
 }
 
 /// In a line for the shell, a value is quoted to suit whatever quotes stand around it.
@@ -177,12 +190,15 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
         if character == '{'
             && !filled.ends_with('$')
             && let Some((name, after)) = rest.split_once('}')
-            && let Some(value) = settings.get(name).map(text)
+            && let Some(value) = settings.get(name)
         {
             filled += &if is_shell {
-                as_one_word(value, quote)
+                let words = as_list(value)
+                    .iter()
+                    .map(|word| as_one_word(text(word), quote));
+                words.collect::<Vec<_>>().join(" ")
             } else {
-                value
+                text(value)
             };
             rest = after;
             continue;
@@ -215,14 +231,42 @@ fn as_one_word(value: String, open_quote: Option<char>) -> String {
 }
 
 fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned)
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(words) => words.iter().map(text).collect::<Vec<_>>().join(" "),
+        other => other.to_string(),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_list_is_that_many_arguments_or_none() {
+        let commands = |command: &str| -> Vec<String> {
+            let table = format!("command = {command}\nvary.cache = [[], ['-k', 'a b', 8]]");
+            let all = combinations("x", table.parse().unwrap(), &[&"cache".to_owned()]);
+            let shown = |(name, written): (String, Written)| {
+                format!("{name}: {}", written.table["command"])
+            };
+            all.unwrap().into_iter().map(shown).collect()
+        };
+        assert_eq!(
+            commands("'go {cache} on'"),
+            [
+                r#"x[cache=(none)]: "go  on""#,
+                r#"x[cache=-k a b 8]: "go -k 'a b' 8 on""#
+            ]
+        );
+        assert_eq!(
+            commands("['go', '{cache}']"),
+            [
+                r#"x[cache=(none)]: ["go"]"#,
+                r#"x[cache=-k a b 8]: ["go", "-k", "a b", "8"]"#
+            ]
+        );
+    }
 
     #[test]
     fn a_value_stays_one_argument_in_any_quotes_and_other_braces_are_left() {

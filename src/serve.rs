@@ -1,6 +1,6 @@
 //! `paceline serve`, and its signals.
 
-use paceline_catalog::{Catalog, Config, SetupError};
+use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
 use paceline_gateway::Gateway;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -29,6 +29,8 @@ impl Args {
 
     async fn catalog(&self, bundled: &mut Bundled) -> anyhow::Result<Catalog> {
         let mut config = self.config()?;
+        say_which_commands_are_not_run(&config);
+        bundled::as_commands(&mut config, BackendConfig::is_started_by_serve)?;
         bundled.start(&mut config).await?;
         let catalog = Catalog::load(config, self.backends.tokenizer.as_deref()).await?;
         Ok(catalog.rediscover().await.unwrap_or(catalog))
@@ -75,6 +77,18 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn say_which_commands_are_not_run(config: &Config) {
+    for (name, backend) in &config.backends {
+        if !backend.command.is_empty() && backend.start.is_none() {
+            tracing::warn!(
+                backend = name,
+                "`serve` does not run its `command`; set `start` to \"always\" or \"on-demand\" for that, \
+                 or to \"never\" if you start the engine yourself"
+            );
+        }
+    }
+}
+
 async fn next_discovery(catalog: &Catalog) -> Catalog {
     loop {
         tokio::time::sleep(catalog.config.health.interval).await;
@@ -86,6 +100,8 @@ async fn next_discovery(catalog: &Catalog) -> Catalog {
 
 async fn check(args: &Args) -> anyhow::Result<()> {
     let mut config = args.config()?;
+    say_which_commands_are_not_run(&config);
+    bundled::as_commands(&mut config, BackendConfig::is_started_by_serve)?;
     // Loading weights is not part of a check; any address will do in their place.
     for name in bundled::check(&config)? {
         config.backends[&name].url = Some("http://127.0.0.1".to_owned());

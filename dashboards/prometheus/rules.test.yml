@@ -10,6 +10,8 @@ tests:
       - { series: 'paceline_backend_up{backend="a", instance="g1"}', values: "1x20" }
       - { series: 'paceline_backend_up{backend="a", instance="g2"}', values: "0x20" }
       - { series: 'paceline_backend_up{backend="b", instance="g1"}', values: "0x20" }
+      - { series: 'paceline_backend_up{backend="idle", instance="g1"}', values: "0x20" }
+      - { series: 'paceline_backend_engines{backend="idle", state="stopped", instance="g1"}', values: "1x20" }
       - { series: 'paceline_requests_total{backend="a", model="m", traffic="live", outcome="ok"}', values: "0+90x20" }
       - { series: 'paceline_requests_total{backend="a", model="m", traffic="live", outcome="timeout"}', values: "0+10x20" }
       - { series: 'paceline_requests_total{backend="b", model="m", traffic="live", outcome="cancelled"}', values: "0+10x20" }

@@ -21,7 +21,9 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "The gateway at {{ $labels.instance }} cannot be scraped" }
       - alert: PacelineBackendDown
-        expr: max by (backend) (paceline_backend_up) == 0
+        expr: >-
+          max by (backend) (paceline_backend_up) == 0
+          unless max by (backend) (paceline_backend_engines{state=~"stopped|starting"}) > 0
         for: 2m
         labels: { severity: warning }
         annotations: { summary: "No gateway can use backend {{ $labels.backend }}" }

@@ -75,7 +75,7 @@ impl Gateway {
         .await;
     }
 
-    /// Cancels what is still under way, and writes out its records.
+    /// Cancels what is still under way, writes out its records, and stops the engines that it started.
     pub async fn stop(self) {
         let state = self.state.clone();
         drop(self);
@@ -85,6 +85,7 @@ impl Gateway {
         }
         state.shared.request_log.flush().await;
         state.shared.capture.flush().await;
+        state.active().fleet.groups.close().await;
     }
 }
 

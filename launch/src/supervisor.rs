@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use paceline_catalog::Backend;
@@ -13,7 +13,7 @@ use crate::descendants::Descendants;
 use crate::port::{self, Occupant};
 use crate::process::{POLL, ProcessTree, RunningEngine};
 
-const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
+pub const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(900);
 /// An engine's sockets close a moment before it can be waited for.
 const EXIT_PATIENCE: Duration = Duration::from_millis(200);
 /// A shell's exit status.
@@ -22,15 +22,25 @@ const MAX_FILE_NAME_BYTES: usize = 200;
 const LOG_END_BYTES: u64 = 600;
 const LOG_END_LINES: usize = 3;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("backend `{backend}`: {problem}")]
 pub struct LaunchError {
     backend: String,
     problem: String,
 }
 
+impl LaunchError {
+    pub(crate) fn new(backend: &Backend, problem: impl Into<String>) -> Self {
+        Self {
+            backend: backend.name.clone(),
+            problem: problem.into(),
+        }
+    }
+}
+
 pub struct Supervisor {
-    log_folder: PathBuf,
+    /// Without one, an engine's output joins our own diagnostics.
+    log_folder: Option<PathBuf>,
     started: Option<Started>,
 }
 
@@ -46,7 +56,14 @@ struct Started {
 impl Supervisor {
     pub fn new(log_folder: &Path) -> Self {
         Self {
-            log_folder: log_folder.to_owned(),
+            log_folder: Some(log_folder.to_owned()),
+            started: None,
+        }
+    }
+
+    pub(crate) fn logging_to_stderr() -> Self {
+        Self {
+            log_folder: None,
             started: None,
         }
     }
@@ -67,10 +84,7 @@ impl Supervisor {
 
         if let Err(problem) = self.start(backend).await {
             self.stop().await;
-            return Err(LaunchError {
-                backend: backend.name.clone(),
-                problem,
-            });
+            return Err(LaunchError::new(backend, problem));
         }
         Ok(true)
     }
@@ -100,7 +114,7 @@ impl Supervisor {
         let address = backend.link.base();
         let is_taken = |by: &str| {
             format!(
-                "{by} already answers at {address}, and would be measured instead of its `command`"
+                "{by} already answers at {address}, and would be taken for the engine of its `command`"
             )
         };
         let occupant = port::settled_occupant(&backend.link).await;
@@ -110,7 +124,7 @@ impl Supervisor {
 
         tracing::info!(backend = backend.name, "starting");
         let log = self.log_path(&backend.name);
-        let processes = spawn(backend, &log).await;
+        let processes = spawn(backend, log.as_deref()).await;
         let processes = processes.map_err(|error| format!("cannot run its `command`: {error}"))?;
         let started = self.started.insert(Started {
             backend: backend.name.clone(),
@@ -120,8 +134,7 @@ impl Supervisor {
         });
 
         let waited = wait_until_ready(backend, &mut started.processes).await;
-        let ready_in =
-            waited.map_err(|problem| format!("{problem}; its output is in {}", log.display()))?;
+        let ready_in = waited.map_err(|problem| pointing_to(log.as_deref(), problem))?;
         let ids = started.processes.ids;
         if occupant == Occupant::Nothing
             && let Some(stranger) = port::older_listener(&backend.link, ids).await
@@ -157,10 +170,16 @@ impl Supervisor {
             .await
             .ok()?;
         let log = self.log_path(&self.started.as_ref()?.backend);
-        Some(format!(
-            "its `command` died ({status}); its output is in {}",
-            log.display()
-        ))
+        let problem = format!("its `command` died ({status})");
+        Some(pointing_to(log.as_deref(), problem))
+    }
+
+    /// Waits for the engine's `command` to end by itself.
+    pub(crate) async fn exit(&mut self) -> ExitStatus {
+        match &mut self.started {
+            Some(started) => started.processes.exit().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Returns once the engine's memory is free.
@@ -174,22 +193,36 @@ impl Supervisor {
 
     /// `why`, followed by the last lines that the backend's command wrote.
     pub fn with_end_of_log(&self, why: &str, backend: &str) -> String {
-        match end_of_log(&self.log_path(backend)) {
+        match self.log_path(backend).and_then(|path| end_of_log(&path)) {
             Some(end) => format!("{why}. Its log ends: {end}"),
             None => why.to_owned(),
         }
     }
 
-    fn log_path(&self, backend: &str) -> PathBuf {
+    fn log_path(&self, backend: &str) -> Option<PathBuf> {
         let name = backend.replace(|character: char| !character.is_alphanumeric(), "-");
         // The end of a long name is what tells it from the others.
         let cut = name.ceil_char_boundary(name.len().saturating_sub(MAX_FILE_NAME_BYTES));
-        self.log_folder.join(format!("{}.log", &name[cut..]))
+        Some(
+            self.log_folder
+                .as_ref()?
+                .join(format!("{}.log", &name[cut..])),
+        )
     }
 }
 
-async fn spawn(backend: &Backend, log: &Path) -> std::io::Result<ProcessTree> {
-    let output = Stdio::from(File::options().create(true).append(true).open(log)?);
+fn pointing_to(log: Option<&Path>, problem: String) -> String {
+    match log {
+        Some(log) => format!("{problem}; its output is in {}", log.display()),
+        None => problem,
+    }
+}
+
+async fn spawn(backend: &Backend, log: Option<&Path>) -> std::io::Result<ProcessTree> {
+    let output = match log {
+        Some(log) => File::options().create(true).append(true).open(log)?.into(),
+        None => Stdio::inherit(),
+    };
     let directory = backend.config.directory.as_deref();
     ProcessTree::spawn(&backend.config.launch_command(), directory, output).await
 }

@@ -30,6 +30,7 @@ mod runs;
 mod security;
 mod sessions;
 mod shards;
+mod starting;
 mod tune;
 mod verdicts;
 mod verify;

@@ -30,6 +30,7 @@ pub(crate) fn copy(inbound: &Arc<Inbound>) {
     for node in model.mirror.iter().filter_map(best) {
         // Half of the buffers are kept for live requests alone.
         let has_room = node.health.status() != Status::Down
+            && !node.is_off()
             && !node.is_full()
             && shared.buffered_bytes.used() < limits.buffered_bytes / 2;
         let Some(place) = has_room

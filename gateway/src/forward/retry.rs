@@ -51,9 +51,14 @@ pub(crate) async fn answer(
 
         client.set_header(PIN_HEADER, node.name());
         let tried = async {
-            let (served, fitted) = tokio::select! {
+            let preparing = async {
+                let lease = node.lease(inbound.config()).await;
+                let lease = lease.map_err(|error| attempt.record_failure(error))?;
+                Ok::<_, ApiError>((lease, attempt.fit().await?))
+            };
+            let (_lease, (served, fitted)) = tokio::select! {
                 biased;
-                fitted = Box::pin(attempt.fit()) => fitted?,
+                prepared = Box::pin(preparing) => prepared?,
                 left = client.left() => return Err(attempt.record_failure(left)),
             };
             describe_fit(client, &fitted);

@@ -11,7 +11,7 @@ use super::state::{ActiveConfig, State};
 use super::tokenize::tokenize;
 use super::{status, ui};
 use crate::client::{Client, JSON};
-use crate::route::{Fleet, Status};
+use crate::route::Fleet;
 
 /// What a path names.
 enum Resource {
@@ -151,28 +151,12 @@ async fn serve(
         Resource::Model(name) => Box::pin(status::model(fleet, &name)).await?,
         Resource::Stats => status::stats(shared, fleet),
         Resource::Health => json!({"status": "ok"}),
-        Resource::Ready if !state.draining.is_cancelled() && is_ready(fleet) => {
-            json!({"status": "ready"})
-        }
-        Resource::Ready => return Err(ApiError::new(503, "not_ready", "no backend can serve")),
+        Resource::Ready => status::readiness(fleet, state.draining.is_cancelled())?,
     };
 
     let body = answer.to_string();
     client.respond(200, JSON, body.as_bytes()).await;
     Ok(())
-}
-
-fn is_ready(fleet: &Fleet) -> bool {
-    let takes_live_traffic = |name: &String, models: Vec<String>| {
-        models
-            .iter()
-            .any(|model| !fleet.catalog.model(model).config.mirror.contains(name))
-    };
-    let mut nodes = fleet.nodes.iter();
-    nodes.any(|node| {
-        node.health.status() == Status::Up
-            && takes_live_traffic(&node.backend.name, node.model_names())
-    })
 }
 
 async fn preflight(client: &mut Client) -> Result<(), ApiError> {

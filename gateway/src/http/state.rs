@@ -57,6 +57,7 @@ impl State {
         let active = ActiveConfig::new(catalog, Some(&old), &self.shared.stopping)?;
         let files = open_files(active.config())?;
         old.retired.cancel();
+        old.fleet.groups.make_way_for(&active.fleet.groups);
         self.active.store(Arc::new(active));
         self.activate(files);
         Ok(())
@@ -67,6 +68,7 @@ impl State {
         let active = self.active();
         shared.request_log.switch_to(request_log);
         shared.capture.switch_to(capture);
+        active.fleet.groups.activate();
         for node in &active.fleet.nodes {
             let watching =
                 route::watch(shared.metrics.clone(), node.clone(), active.config().health);

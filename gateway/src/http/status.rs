@@ -1,15 +1,15 @@
-//! What the gateway says about itself: `/v1/models`, `/metrics` and `/stats`.
+//! What the gateway says about itself: `/v1/models`, `/ready`, `/metrics` and `/stats`.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_catalog::TemplateOwner;
+use paceline_catalog::{Start, TemplateOwner};
 use paceline_protocol::{ApiError, Outcome};
 use serde_json::{Value, json};
 
 use crate::forward::Shared;
 use crate::observe::BackendGauges;
-use crate::route::{Fleet, Node, Status, model_names};
+use crate::route::{Fleet, Node, NodeState, model_names};
 
 /// Beside OpenAI's fields, each entry says which backends serve it: `bench --gateway` reads that.
 pub(crate) async fn models(fleet: &Fleet) -> Vec<Value> {
@@ -50,10 +50,7 @@ pub(crate) async fn model(fleet: &Fleet, name: &str) -> Result<Value, ApiError> 
 
 /// The engine that speaks for a backend: one that is up, if any is.
 fn representative(nodes: &[Arc<Node>]) -> &Node {
-    nodes
-        .iter()
-        .find(|node| node.health.status() == Status::Up)
-        .unwrap_or(&nodes[0])
+    nodes.iter().find(|node| node.is_up()).unwrap_or(&nodes[0])
 }
 
 fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
@@ -62,7 +59,8 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
     json!({
         "name": node.name(),
         "position": position,
-        "up": node.health.status() == Status::Up,
+        "up": node.is_up(),
+    "state": node.state().name(),
         "engine": served.as_ref().map(|served| served.dialect.engine),
         "version": node.backend.known().and_then(|identity| identity.version.clone()),
         "prompts": served.as_ref().map(|served| served.dialect.prompts),
@@ -74,11 +72,45 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
     })
 }
 
+/// An engine that waits to be asked for counts as ready, or no request would ever come to start it.
+pub(super) fn readiness(fleet: &Fleet, is_draining: bool) -> Result<Value, ApiError> {
+    let can_serve = |node: &Arc<Node>| {
+        let is_live = |model: &String| {
+            let mirrors = &fleet.catalog.model(model).config.mirror;
+            !mirrors.contains(&node.backend.name)
+        };
+        let is_on_demand = node.is_off() && node.backend.config.start == Some(Start::OnDemand);
+        (node.is_up() || is_on_demand) && node.model_names().iter().any(is_live)
+    };
+    let count = |state| {
+        fleet
+            .nodes
+            .iter()
+            .filter(|node| node.state() == state)
+            .count()
+    };
+
+    if is_draining || !fleet.nodes.iter().any(can_serve) {
+        let message = match count(NodeState::Starting) {
+            0 => "no backend can serve".to_owned(),
+            starting => format!("no backend can serve yet; {starting} starting"),
+        };
+        return Err(ApiError::new(503, "not_ready", message));
+    }
+    let mut answer = json!({"status": "ready"});
+    if fleet.nodes.iter().any(|node| node.group.is_some()) {
+        let counts = NodeState::ALL.map(|state| (state.name(), count(state)));
+        answer["engines"] = counts.into_iter().collect();
+    }
+    Ok(answer)
+}
+
 pub(super) fn metrics(shared: &Shared, fleet: &Fleet) -> String {
     let engines = fleet.nodes.iter().map(|node| BackendGauges {
         backend: node.name(),
         models: node.model_names(),
-        is_up: node.health.status() == Status::Up,
+        is_up: node.is_up(),
+        states: NodeState::ALL.map(|state| (state.name(), state == node.state())),
         queued: node.queue_length(),
     });
     shared.metrics.render(engines, shared.buffered_bytes.used())
@@ -93,10 +125,11 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
         let identity = json!({
             "backend": node.name(),
             "engine": node.backend.known().map(|identity| identity.dialect.engine),
-            "up": node.health.status() == Status::Up,
-            "reason": node.health.reason(),
+            "up": node.is_up(),
+        "state": node.state().name(),
+            "reason": node.reason(),
             "models": node.model_names(),
-            "engines_up": nodes.iter().filter(|node| node.health.status() == Status::Up).count(),
+            "engines_up": nodes.iter().filter(|node| node.is_up()).count(),
             "queued": nodes.iter().map(|node| node.queue_length()).sum::<usize>(),
         });
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::client::Client;
 use crate::forward::Shared;
-use crate::route::{Fleet, Status};
+use crate::route::Fleet;
 
 pub(super) async fn tokenize(
     shared: &Shared,
@@ -22,6 +22,7 @@ pub(super) async fn tokenize(
     let mut route = fleet
         .route(asked.as_deref(), client.header(PIN_HEADER))
         .await?;
+    let mut _lease = None;
     let (tokenizer, vocabulary) = match &fleet.catalog.model(&route.model).tokenizer {
         Some(local) => (
             paceline_catalog::Tokenizer::Local(local.clone()),
@@ -30,7 +31,7 @@ pub(super) async fn tokenize(
         None => {
             route.nodes.sort_by_key(|node| {
                 (
-                    node.health.status() != Status::Up,
+                    node.state(),
                     node.served(&route.model)
                         .is_none_or(|served| served.dialect.engine == Engine::Openai),
                 )
@@ -40,6 +41,7 @@ pub(super) async fn tokenize(
             // One at a time: a backend may be a gateway that lists this one.
             for node in &route.nodes {
                 let asking = async {
+                    _lease = node.lease(&fleet.catalog.config).await?;
                     let served = node.identify(&route.model).await?;
                     let details = served.details().await?;
                     Ok((served.tokenizer(details)?.clone(), details.vocabulary))

@@ -192,6 +192,7 @@ impl GatewayMetrics {
 /// About the state of each backend.
 pub(super) struct BackendMetrics {
     pub(super) up: IntGaugeVec,
+    pub(super) engines: IntGaugeVec,
     pub(super) queued: IntGaugeVec,
 }
 
@@ -204,10 +205,16 @@ impl BackendMetrics {
                 "Whether the backend is getting traffic",
                 &["backend", "model"],
             ),
+            engines: gauge(
+                registry,
+                "backend_engines",
+                "The backend's engines that are up, starting, stopped or down",
+                &["backend", "state"],
+            ),
             queued: gauge(
                 registry,
                 "requests_queued",
-                "Requests waiting for room under max_in_flight",
+                "Requests waiting for room under max_in_flight, or for their engine to start",
                 &["backend"],
             ),
         }

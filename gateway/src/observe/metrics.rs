@@ -50,6 +50,8 @@ pub(crate) struct BackendGauges<'a> {
     pub(crate) backend: &'a str,
     pub(crate) models: Vec<String>,
     pub(crate) is_up: bool,
+    /// Each state, and whether the engine is in it.
+    pub(crate) states: [(&'static str, bool); 4],
     pub(crate) queued: usize,
 }
 
@@ -178,9 +180,14 @@ impl Metrics {
         engines: impl Iterator<Item = BackendGauges<'a>>,
         buffered_bytes: usize,
     ) -> String {
-        let BackendMetrics { up, queued } = &*self.backends.lock();
+        let BackendMetrics {
+            up,
+            engines: by_state,
+            queued,
+        } = &*self.backends.lock();
         // A reload may have removed backends.
         up.reset();
+        by_state.reset();
         queued.reset();
         for engine in engines {
             let mut models = engine.models;
@@ -192,6 +199,10 @@ impl Metrics {
                 let up = up.with_label_values(&[engine.backend, &model]);
                 // A backend is up if any of its engines is.
                 up.set(up.get().max(engine.is_up.into()));
+            }
+            for (state, is_in_it) in engine.states {
+                let count = by_state.with_label_values(&[engine.backend, state]);
+                count.add(is_in_it.into());
             }
             queued
                 .with_label_values(&[engine.backend])

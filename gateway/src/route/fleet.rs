@@ -7,11 +7,13 @@ use paceline_catalog::Catalog;
 use parking_lot::Mutex;
 use pingora_core::connectors::TransportConnector;
 
+use super::groups::Groups;
 use super::node::Node;
 
 pub(crate) struct Fleet {
     pub(crate) catalog: Catalog,
     pub(crate) nodes: Vec<Arc<Node>>,
+    pub(crate) groups: Groups,
     pub(crate) connector: TransportConnector,
     /// Requests routed so far, per model, for the policies that take turns.
     pub(super) turns: Mutex<HashMap<String, u64>>,
@@ -30,16 +32,22 @@ pub(crate) struct Route {
 impl Fleet {
     /// Each engine carries on from its self in `old`, the fleet before a reload.
     pub(crate) fn new(catalog: Catalog, connector: TransportConnector, old: Option<&Self>) -> Self {
+        let groups = Groups::new(&catalog.backends, old.map(|old| &old.groups));
         let nodes = catalog.backends.iter().map(|backend| {
             let earlier = old.and_then(|old| {
                 old.named(&backend.name)
                     .iter()
                     .find(|node| node.backend.link.base() == backend.link.base())
             });
-            Arc::new(Node::new(backend.clone(), earlier.map(Arc::as_ref)))
+            Arc::new(Node::new(
+                backend.clone(),
+                groups.of(backend),
+                earlier.map(Arc::as_ref),
+            ))
         });
         Self {
             nodes: nodes.collect(),
+            groups,
             connector,
             turns: Mutex::default(),
             catalog,

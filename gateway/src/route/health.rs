@@ -116,6 +116,13 @@ impl Health {
         }
     }
 
+    /// Its engine has been stopped, so nothing that is known holds for the next one.
+    pub(super) fn forget(&self) {
+        let mut tally = self.tally.lock();
+        *tally = Tally::default();
+        self.is_awaited.store(false, Relaxed);
+    }
+
     /// Whether it has stopped answering checks, so that another engine may be there when it is back.
     pub(super) fn is_away(&self) -> bool {
         let tally = self.tally.lock();

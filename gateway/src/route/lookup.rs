@@ -15,9 +15,7 @@ use super::node::Node;
 const BRIEF_WAIT: Duration = Duration::from_millis(1500);
 
 async fn list_again(nodes: &[Arc<Node>]) {
-    let live = nodes
-        .iter()
-        .filter(|node| node.health.status() == Status::Up);
+    let live = nodes.iter().filter(|node| node.is_up());
     let _ = timeout(
         BRIEF_WAIT / 3,
         futures::future::join_all(
@@ -65,6 +63,12 @@ impl Fleet {
         };
         let unknown = nodes.iter().filter(|node| node.model_names().is_empty());
         let probes = unknown.map(|node| async {
+            // While no model is known, the request may as well wait for an engine that is starting.
+            let _lease = if model_names(nodes).is_empty() {
+                node.lease(&self.catalog.config).await?
+            } else {
+                None
+            };
             let silent =
                 || ApiError::unreachable(format!("backend `{}` has not answered yet", node.name()));
             timeout(patience, node.backend.identify())
@@ -80,7 +84,8 @@ impl Fleet {
 
     /// Brings the lists of models up to date, without waiting long for any backend.
     pub(crate) async fn catch_up(&self) {
-        let probes = self.nodes.iter().map(async |node| {
+        let running = self.nodes.iter().filter(|node| !node.is_off());
+        let probes = running.map(async |node| {
             // One that is down gets only the moment in which a live engine would answer.
             let patience = if node.health.status() == Status::Down {
                 BRIEF_WAIT / 8
@@ -127,16 +132,12 @@ impl Fleet {
                 .join(", ")
         };
 
-        let name = match asked {
-    Some(name) => Cow::Borrowed(name),
-    None => self.model_by_default(nodes).map(Cow::Owned).ok_or_else(|| {
-        let message = format!(
-            "the request names no model, and there is no `default_model`; the models are: {}",
-            known()
-        );
-        ApiError::invalid("model", message)
-    })?,
-};
+        let by_default = || self.model_by_default(nodes).map(Cow::Owned);
+        let Some(name) = asked.map(Cow::Borrowed).or_else(by_default) else {
+            let problem = "the request names no model, and there is no `default_model`";
+            let message = format!("{problem}; the models are: {}", known());
+            return Err(ApiError::invalid("model", message));
+        };
         let name = &*name;
 
         let aliased = config

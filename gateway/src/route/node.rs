@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_catalog::{Backend, Config, Served};
-use paceline_protocol::ApiError;
+use paceline_launch::{DEFAULT_START_TIMEOUT, Group, Lease, Phase};
+use paceline_protocol::{ApiError, ErrorKind};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::health::Health;
+use super::health::{Health, Status};
 use super::pool::Pool;
 use crate::budget::Budget;
 
@@ -21,11 +22,35 @@ pub(crate) struct Node {
     queued: Budget,
     slots: Option<Arc<Semaphore>>,
     pub(crate) pool: Arc<Pool>,
+    /// If the gateway starts it.
+    pub(crate) group: Option<Group>,
+}
+
+/// What the routes and the metrics say of an engine.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NodeState {
+    Up,
+    Starting,
+    Stopped,
+    Down,
+}
+
+impl NodeState {
+    pub(crate) const ALL: [Self; 4] = [Self::Up, Self::Starting, Self::Stopped, Self::Down];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Starting => "starting",
+            Self::Stopped => "stopped",
+            Self::Down => "down",
+        }
+    }
 }
 
 impl Node {
     /// Carries on from `earlier`, the same backend before a reload, so that its cap still holds.
-    pub(crate) fn new(backend: Arc<Backend>, earlier: Option<&Self>) -> Self {
+    pub(crate) fn new(backend: Arc<Backend>, group: Option<Group>, earlier: Option<&Self>) -> Self {
         let cap = backend.config.max_in_flight;
         let slots = match earlier.filter(|earlier| earlier.backend.config.max_in_flight == cap) {
             Some(earlier) => earlier.slots.clone(),
@@ -45,12 +70,79 @@ impl Node {
             queued: kept(|node| &node.queued),
             slots,
             pool: Arc::default(),
+            group,
             backend,
         }
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.backend.name
+    }
+
+    fn phase(&self) -> Option<Phase> {
+        Some(self.group.as_ref()?.phase(self.name()))
+    }
+
+    /// Whether the gateway would have to start it. Another engine may have its port meanwhile.
+    pub(crate) fn is_off(&self) -> bool {
+        self.phase().is_some_and(|phase| phase != Phase::Running)
+    }
+
+    pub(crate) fn state(&self) -> NodeState {
+        match (self.phase(), self.health.status()) {
+            (Some(Phase::Stopped), _) => NodeState::Stopped,
+            (Some(Phase::Starting), _) => NodeState::Starting,
+            (Some(Phase::Failed), _) | (_, Status::Down) | (None, Status::Unchecked) => {
+                NodeState::Down
+            }
+            _ => NodeState::Up,
+        }
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.state() == NodeState::Up
+    }
+
+    /// Why it is down.
+    pub(crate) fn reason(&self) -> Option<String> {
+        match self.phase() {
+            None | Some(Phase::Running) => self.health.reason(),
+            Some(Phase::Failed) => Some("its `command` failed, and the log says how".to_owned()),
+            Some(Phase::Stopped | Phase::Starting) => None,
+        }
+    }
+
+    /// Starts the engine if it is the gateway's to start, and keeps it running while the lease is held.
+    pub(crate) async fn lease(&self, config: &Config) -> Result<Option<Lease>, ApiError> {
+        let Some(group) = &self.group else {
+            return Ok(None);
+        };
+        let limit = config.limits.queue;
+        let _place = if self.is_off() {
+            Some(
+                self.queued
+                    .try_one(limit)
+                    .ok_or_else(|| queue_is_full(limit))?,
+            )
+        } else {
+            None
+        };
+
+        let not_ready =
+            |cause: String| ApiError::new(503, "not_ready", cause).with_kind(ErrorKind::Network);
+        let for_start = self
+            .backend
+            .config
+            .start_timeout
+            .unwrap_or(DEFAULT_START_TIMEOUT);
+        let patience = for_start.saturating_add(config.timeouts.queue);
+        match timeout(patience, group.lease(&self.backend)).await {
+            Ok(Ok(lease)) => Ok(Some(lease)),
+            Ok(Err(error)) => Err(not_ready(error.to_string())),
+            Err(_) => Err(overloaded(format!(
+                "its turn did not come within {patience:?}"
+            ))),
+        }
     }
 
     /// Tells it from the backend's other engines, and is the same on every replica.
@@ -126,8 +218,6 @@ impl Node {
             return Ok(Some(slot));
         }
 
-        let overloaded =
-            |cause: String| ApiError::new(429, "overloaded", format!("it is overloaded: {cause}"));
         let (limit, patience) = if admitted {
             (usize::MAX, Duration::MAX)
         } else {
@@ -136,10 +226,18 @@ impl Node {
         let _place = self
             .queued
             .try_one(limit)
-            .ok_or_else(|| overloaded(format!("its queue of {limit} is full")))?;
+            .ok_or_else(|| queue_is_full(limit))?;
         let slot = timeout(patience, slots.clone().acquire_owned()).await;
         Ok(slot
             .map_err(|_| overloaded(format!("no room came free within {patience:?}")))?
             .ok())
     }
+}
+
+fn overloaded(cause: String) -> ApiError {
+    ApiError::new(429, "overloaded", format!("it is overloaded: {cause}"))
+}
+
+fn queue_is_full(limit: usize) -> ApiError {
+    overloaded(format!("its queue of {limit} is full"))
 }

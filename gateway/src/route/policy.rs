@@ -169,6 +169,8 @@ struct Drawbacks {
     is_ejected: bool,
     /// It has said that it takes no images or no tools, and the request has them.
     lacks_a_feature: bool,
+    /// It would have to be started first.
+    is_off: bool,
     /// It has requests already, and has yet to show that it answers them.
     is_doubtful: bool,
     is_full: bool,
@@ -193,6 +195,7 @@ impl Drawbacks {
             is_ejected: node.health.status() == Status::Down,
             lacks_a_feature: (has_images || has_tools)
                 && node.served(&route.model).is_some_and(lacks_a_feature),
+            is_off: node.is_off(),
             is_doubtful: node.assigned.used() > 0
                 && (node.health.is_on_trial() || node.health.is_silent(latest)),
             is_full: node.is_full(),

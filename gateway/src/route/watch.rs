@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use paceline_catalog::{HealthConfig, Identity, TemplateOwner, toml_key};
+use paceline_launch::Phase;
 use paceline_protocol::{Engine, ErrorKind, PromptForm};
 
 use super::health::Status;
@@ -12,6 +13,27 @@ use crate::observe::Metrics;
 const CHECKS_PER_LISTING: u64 = 10;
 
 pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: HealthConfig) {
+    let Some(group) = &node.group else {
+        return check_in_turn(&metrics, &node, config).await;
+    };
+    loop {
+        if node.is_off() {
+            node.health.forget();
+            group
+                .until(node.name(), |phase| phase == Phase::Running)
+                .await;
+            // Requests have failed meanwhile, if it would not start.
+            node.health.forget();
+        }
+        tokio::select! {
+            biased;
+            () = group.until(node.name(), |phase| phase != Phase::Running) => {}
+            () = check_in_turn(&metrics, &node, config) => {}
+        }
+    }
+}
+
+async fn check_in_turn(metrics: &Metrics, node: &Node, config: HealthConfig) {
     for checks in 1u64.. {
         let was_away = node.health.is_away();
         let checked = match node.backend.check_health().await {
@@ -23,7 +45,7 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
         };
         match checked {
             Ok(identity) if node.health.check_passed() => {
-                announce(&metrics, node.name(), &identity);
+                announce(metrics, node.name(), &identity);
             }
             Ok(_) => {}
             Err(error) if error.kind == ErrorKind::Local => {}

@@ -85,7 +85,7 @@ function showStatus(text, isLive) {
 
 function backendRow(it, isLive) {
   const period = it[byId("window").value] ?? it;
-  const health = isLive ? element("span", it.up ? "good" : "bad", it.up ? "up" : "down") : element("span", "soft", "unknown");
+  const health = isLive ? element("span", { up: "good", down: "bad" }[it.state] ?? "soft", it.state) : element("span", "soft", "unknown");
   const failed = period.requests && period.requests.error + period.requests.truncated + period.requests.timeout;
   const what = element("small", "", [it.engine, it.model, it.mirror && "mirror"].filter(Boolean).join(" · "));
   const times = ["ttft_ms", "itl_ms", "e2e_ms"].map((key) => spread(period[key]));

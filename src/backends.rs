@@ -4,12 +4,14 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
+use paceline_bench::Launch;
 use paceline_catalog::{BackendConfig, Catalog, Config, SetupError, Start};
 
 use crate::bundled::Bundled;
 
 /// Stands for a `--command` where a run is written down, since the real one may hold a key.
 const UNSTORED: &str = "COMMAND";
+const NOT_STORED: &str = "give the command again: a run does not store it";
 
 #[derive(clap::Args)]
 pub(crate) struct Backends {
@@ -48,7 +50,7 @@ fn parse_command(text: &str) -> Result<(String, String), &'static str> {
     let is_whole =
         |(name, line): &(&str, &str)| !name.trim().contains(' ') && !line.trim().is_empty();
     match text.split_once('=').filter(is_whole) {
-        Some((_, UNSTORED)) => Err("give the command again: a run does not store it"),
+        Some((_, UNSTORED)) => Err(NOT_STORED),
         Some((name, line)) => Ok((name.trim().to_owned(), line.to_owned())),
         None => {
             Err("write it as NAME=COMMAND, such as llama='llama-server -m a.gguf --port {port}'")
@@ -114,17 +116,44 @@ impl Backends {
         }
 
         for (name, line) in &self.commands {
-            let backend = self.backend_in(config, name);
-            if !backend.command.is_empty() {
-                let problem = format!("`{name}` has a `command` in the config already");
-                return Err(SetupError::new("--command", problem));
-            }
-            backend.command = vec!["sh".to_owned(), "-c".to_owned(), line.clone()];
-            let table = &mut backend.written.table;
-            table.insert("command".to_owned(), line.as_str().into());
-            backend.start = Some(Start::Always);
-            backend.choose_port(name);
+            self.add_command(config, name, line)?;
         }
+        Ok(())
+    }
+
+    /// Adds the command after `--`, as a backend with `vary = "auto"`.
+    pub(crate) fn add_launch(
+        &self,
+        config: &mut Config,
+        words: &[String],
+    ) -> Result<(), SetupError> {
+        if words == [UNSTORED] {
+            return Err(SetupError::new("the command after `--`", NOT_STORED));
+        }
+        let Launch { name, line, url } = Launch::of(words)?;
+        let backend = self.backend_in(config, name);
+        backend.url = Some(url.clone());
+        backend.written.table.insert("url".to_owned(), url.into());
+        backend.written.is_auto = true;
+        config
+            .arguments
+            .extend(["--".to_owned(), UNSTORED.to_owned()]);
+        self.add_command(config, name, &line)
+    }
+
+    fn add_command(&self, config: &mut Config, name: &str, line: &str) -> Result<(), SetupError> {
+        let backend = self.backend_in(config, name);
+        if !backend.command.is_empty() {
+            let problem = format!("`{name}` has a `command` in the config already");
+            return Err(SetupError::new("--command", problem));
+        }
+        backend.command = ["sh", "-c", line].map(str::to_owned).into();
+        backend
+            .written
+            .table
+            .insert("command".to_owned(), line.into());
+        backend.start = Some(Start::Always);
+        backend.choose_port(name);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use anyhow::bail;
 use clap::Parser;
 use paceline_bench::{
     Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune,
-    new_folder_name,
+    choose_settings, new_folder_name,
 };
 use paceline_catalog::{Catalog, Config, SetupError};
 
@@ -64,6 +64,9 @@ struct Targets {
     /// Send through this running gateway, to each of its backends
     #[arg(long, value_name = "URL")]
     gateway: Option<String>,
+    /// A command that starts llama-server, vllm, sglang or `paceline local`. A tune finds the flags to add to it
+    #[arg(last = true, value_name = "COMMAND", conflicts_with = "gateway")]
+    launch: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -134,7 +137,10 @@ async fn run(args: Args, request: Request) -> anyhow::Result<()> {
     } else {
         // Before any model is loaded, since these find what is wrong with the plan.
         let names: Vec<String> = config.backends.keys().cloned().collect();
-        let plan = describe(&names)?;
+        let plan = match &tune {
+            Some(tune) => tune.describe_for(&bench, &config)?,
+            None => bench.describe(&names)?,
+        };
         if let Some(tune) = &tune {
             tune.check(&bench, &config)?;
         }
@@ -167,7 +173,8 @@ impl Prepared {
             None => Bench::profile_of_gate(&args.overrides)?.unwrap_or_default(),
         };
         let mut profile = profile.with(args.overrides, args.targets.backends.model.clone());
-        let config = args.targets.config(&mut profile)?;
+        let tuned = matches!(request, Request::Tune(_)).then(|| profile.clone());
+        let config = args.targets.config(&mut profile, tuned.as_ref())?;
         profile.fetch().await?;
 
         let (bench, tune, out) = match request {
@@ -200,7 +207,7 @@ impl Prepared {
     /// The folder says whether it holds a bench or a tune, and which backends it had unless some are named.
     fn resumed(out: PathBuf, mut targets: Targets, request: Request) -> anyhow::Result<Self> {
         let bench = Bench::resume(&out)?;
-        if !targets.backends.names_any() && targets.gateway.is_none() {
+        if !targets.backends.names_any() && targets.gateway.is_none() && targets.launch.is_empty() {
             let program = String::new();
             let stored = std::iter::once(&program).chain(bench.backend_arguments());
             targets = Targets::try_parse_from(stored).unwrap_or_else(|error| error.exit());
@@ -210,7 +217,8 @@ impl Prepared {
             Request::Tune(tune) => tune,
             Request::Bench { .. } => Tune::default(),
         });
-        let config = targets.config(&mut Profile::default())?;
+        let tuned = tune.is_some().then(|| bench.profile());
+        let config = targets.config(&mut Profile::default(), tuned)?;
         Ok(Self {
             bench,
             tune,
@@ -222,9 +230,16 @@ impl Prepared {
 }
 
 impl Targets {
-    /// With each `vary` expanded, in the profile's list of backends too.
-    fn config(&self, profile: &mut Profile) -> Result<Config, SetupError> {
+    /// With each `vary` expanded, in the profile's list of backends too. `tuned` is the work of a tune,
+    /// which alone has a use for `vary = "auto"`.
+    fn config(&self, profile: &mut Profile, tuned: Option<&Profile>) -> Result<Config, SetupError> {
         let mut config = self.backends.load()?;
+        if !self.launch.is_empty() {
+            self.backends.add_launch(&mut config, &self.launch)?;
+        }
+        if let Some(work) = tuned {
+            choose_settings(&mut config, work)?;
+        }
         if self.gateway.is_none() {
             profile.expand(&mut config);
             bundled::check(&config)?;

@@ -37,5 +37,7 @@ pub use results::comparison::Comparison;
 pub use results::figures::Figures;
 pub use results::ranking::{Ranking, Standing};
 pub use summary::{Summary, rounds_needed};
-pub use tuning::{CandidateStatus, TrialStanding, Tuning, trial_result, trial_standings};
+pub use tuning::{
+    CandidateStatus, Effect, TrialStanding, Tuning, effects, trial_result, trial_standings,
+};
 pub use warning::Warning;

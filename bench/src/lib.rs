@@ -18,4 +18,6 @@ pub use paceline_run::profile::{GateFlags, Overrides, Profile};
 pub use paceline_run::store::new_folder_name;
 pub use run::Bench;
 pub use tune::Tune;
+#[doc(hidden)]
+pub use tune::{Launch, choose_settings};
 pub use verify::Verify;

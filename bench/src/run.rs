@@ -105,6 +105,11 @@ impl Bench {
             .map_or(&[], |manifest| &manifest.arguments)
     }
 
+    #[doc(hidden)]
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
     pub fn resumes_a_tune(&self) -> bool {
         self.resumed
             .as_ref()

@@ -241,3 +241,48 @@ fn the_healthy_are_ranked_when_the_baseline_fails_and_the_reports_command_repeat
         json!(["c", "b"])
     );
 }
+
+#[tokio::test]
+async fn one_line_finds_the_flag_that_matters_and_its_config_serves() {
+    // It has one slot unless it is told otherwise, and takes no KV type.
+    let script = format!(
+        "#!/bin/sh\nslots=1\nwhile [ $# -gt 0 ]; do\n\
+         case $1 in --port) port=$2 ;; -np) slots=$2 ;; -ctk) exit 1 ;; esac; shift; done\n\
+         exec {BINARY} sim --listen 127.0.0.1:$port --slots $slots --ttft 5ms --itl 15ms 2>/dev/null"
+    );
+    let place = Place::new();
+    place.write("script", script);
+    // A file that this process has had open for writing may be busy when it is run.
+    let mut install = std::process::Command::new("install");
+    install
+        .args(["script", "llama-server"])
+        .current_dir(place.path(""));
+    assert!(install.status().unwrap().success());
+    let line = format!("tune --out out {SHORT} -- ./llama-server -t 1 -fa on");
+
+    let plan = place.run(&line.replacen("--out", "--dry-run --out", 1), 0);
+    assert!(plan.contains("llama: 12 candidates, screened"), "{plan}");
+    let printed = place.run(&line, 0);
+    let tune = &place.json("out/summary.json")["tune"];
+    assert_eq!(tune["outcome"], "gain", "{printed}");
+    assert_eq!(tune["winner"]["settings"]["slots"], json!(["-np", "4"]));
+    let effect = &tune["effects"][0];
+    assert_eq!(
+        [&effect["setting"], &effect["value"]],
+        [&json!("slots"), &json!(["-np", "4"])]
+    );
+    assert!(number(&effect["ratio"]) > 1.5, "{effect}");
+    assert!(
+        printed.contains("kv_type=-ctk q8_0 -ctv q8_0] is out"),
+        "{printed}"
+    );
+
+    assert!(
+        place
+            .run("tune --resume out", 2)
+            .contains("give the command again")
+    );
+    place.run("tune --resume out -- ./llama-server -t 1 -fa on", 0);
+    let gateway = Server::start(place, "serve -c out/best.toml --listen 127.0.0.1:0");
+    assert_eq!(gateway.post(COMPLETIONS, hello()).await.status, 200);
+}

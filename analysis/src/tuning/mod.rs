@@ -1,6 +1,8 @@
 //! What a tune found: what became of each candidate, and the gain that its final rounds show.
 
+mod effects;
 mod finals;
+mod least_squares;
 mod sentence;
 mod trials;
 
@@ -10,6 +12,7 @@ mod tests;
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
+pub use effects::{Effect, effects};
 pub(crate) use finals::TuneOutcome;
 pub use trials::{TrialStanding, trial_result, trial_standings};
 
@@ -38,7 +41,11 @@ pub struct Tuning {
     pub(crate) gain: Option<f64>,
     pub(crate) interval: Option<[f64; 2]>,
     pub sentence: String,
+    /// Of a table that was screened, only those that were tried or should have been.
     pub candidates: Vec<CandidateResult>,
+    /// Of the tables that were screened.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub effects: Vec<Effect>,
     #[serde(skip)]
     pub lower_is_better: bool,
     #[serde(skip)]
@@ -80,6 +87,16 @@ impl Tuning {
             .filter(|manifest| manifest.kind == RunKind::Tune)?;
         let metric = trials::stated_objective(run).or(run.entries().next().map(trials::objective));
         let objective = metric.map_or("work/s", |metric| metric.label);
+        let all = &manifest.candidates;
+        let is_start = |candidate: &&Candidate| manifest.screened_from.contains(&candidate.name);
+        let starts: Vec<&Candidate> = all.iter().filter(is_start).collect();
+        let listed = all.iter().filter(|candidate| {
+            let start = starts
+                .iter()
+                .find(|start| start.backend == candidate.backend);
+            let is_due = start.is_none_or(|start| candidate.is_next_to(start));
+            is_due || run.attempts.iter().any(|it| it.name == candidate.name)
+        });
         let after_trials = |candidate| CandidateResult::after_trials(candidate, &run.attempts);
         let mut tuning = Self {
             objective: objective.to_owned(),
@@ -91,7 +108,11 @@ impl Tuning {
             gain: None,
             interval: None,
             sentence: "Not finished: the tune did not reach its final rounds.".to_owned(),
-            candidates: manifest.candidates.iter().map(after_trials).collect(),
+            candidates: listed.map(after_trials).collect(),
+            effects: starts
+                .iter()
+                .flat_map(|start| effects(all, start, &run.attempts))
+                .collect(),
             lower_is_better: false,
             margin: finals::margin(manifest),
         };

@@ -1,6 +1,8 @@
 //! Finds the backend and settings that serve a workload best: short trials, then fresh paired rounds.
 
+mod auto;
 mod budget;
+mod screening;
 mod selection;
 mod stages;
 mod trials;
@@ -14,17 +16,20 @@ use std::time::Duration;
 
 use humantime_serde::re::humantime::{format_duration, parse_duration};
 use paceline_analysis::{Run, Tuning};
-use paceline_catalog::{BackendConfig, Catalog, Config, SetupError};
+use paceline_catalog::{Backend, BackendConfig, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
 use paceline_load::drive::{Context, Progress};
 use paceline_run::BenchError;
 use paceline_run::metric::Metric;
 use paceline_run::profile::{Profile, users};
+use paceline_run::store::Candidate;
 use tokio_util::sync::CancellationToken;
 
 use crate::Bench;
+pub use auto::{Launch, choose_settings};
 use budget::DEFAULT_BUDGET;
-use stages::{FEWEST_FINAL_ROUNDS, Stages, table_name};
+use screening::Screening;
+use stages::{FEWEST_FINAL_ROUNDS, Stages, as_candidate, is_screened};
 
 const BEST: &str = "best.toml";
 
@@ -46,6 +51,55 @@ impl Tune {
     /// What a tune among `backends` would do, in words.
     pub fn describe(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
         let candidates = bench.choose(backends, |name| name)?;
+        let (count, names) = (candidates.len(), candidates.join("\n  "));
+        let work = self.describe_work(bench, backends)?;
+        Ok(format!(
+            "{work}{count} candidates, the first being the baseline:\n  {names}\n"
+        ))
+    }
+
+    /// Like [`Self::describe`], with only the first trials of a table that is screened.
+    #[doc(hidden)]
+    pub fn describe_for(&self, bench: &Bench, config: &Config) -> Result<String, SetupError> {
+        let names: Vec<String> = config.backends.keys().cloned().collect();
+        let chosen = bench.choose(&names, |name| name)?;
+        let candidates = chosen
+            .iter()
+            .map(|name| as_candidate(name, &config.backends[name]));
+        let candidates = &candidates.collect::<Vec<_>>();
+        let is_large =
+            |start: &Candidate| is_screened(&start.name, &config.backends[&start.name], candidates);
+        let tables = || candidates.chunk_by(|one, other| one.backend == other.backend);
+        if !tables().any(|table| is_large(&table[0])) {
+            return self.describe(bench, &names);
+        }
+
+        let mut text = self.describe_work(bench, &names)?;
+        for table in tables() {
+            let (start, count) = (&table[0], table.len());
+            let (how, listed) = if is_large(start) {
+                let changes = Screening { candidates, start }.single_changes();
+                let trials = Screening::most_trials(changes.len());
+                (
+                    format!("screened in at most {trials} short trials, starting with these"),
+                    changes,
+                )
+            } else {
+                (
+                    "all tried".to_owned(),
+                    table.iter().map(|it| it.name.as_str()).collect(),
+                )
+            };
+            text += &format!(
+                "{}: {count} candidates, {how}:\n  {}\n",
+                start.backend,
+                listed.join("\n  ")
+            );
+        }
+        Ok(text)
+    }
+
+    fn describe_work(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
         let budget = format_duration(
             self.budget
                 .or(bench.profile.budget)
@@ -56,12 +110,7 @@ impl Tune {
         let holds_for_trials =
             |line: &&str| !line.starts_with("backends") && !line.starts_with("in all");
         let plan: Vec<&str> = of_bench.lines().filter(holds_for_trials).collect();
-        Ok(format!(
-            "{}\nbudget      {budget}\n{} candidates, the first being the baseline:\n  {}\n",
-            plan.join("\n"),
-            candidates.len(),
-            candidates.join("\n  ")
-        ))
+        Ok(format!("{}\nbudget      {budget}\n", plan.join("\n")))
     }
 
     /// Refuses a tune that could not find a winner among the config's backends.
@@ -108,13 +157,13 @@ impl Tune {
             );
             return Err(BenchError::Failed(problem));
         };
-        let rivals: Vec<&str> = candidates
-            .iter()
-            .map(|backend| table_name(backend))
-            .collect();
+        let table_of =
+            |backend: &Arc<Backend>| as_candidate(&backend.name, &backend.config).backend;
+        let rivals: Vec<String> = candidates.iter().map(table_of).collect();
+        let rivals: Vec<&str> = rivals.iter().map(String::as_str).collect();
         let config = catalog
             .config
-            .with_winner(table_name(best), &best.config, &rivals);
+            .with_winner(&table_of(best), &best.config, &rivals);
         write_private(&out.join(BEST), &config)
             .map_err(|error| BenchError::Failed(format!("cannot write {BEST}: {error}")))?;
         Ok(command_line(&best.config.launch_command()))

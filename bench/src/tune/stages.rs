@@ -1,12 +1,13 @@
 //! Runs a tune's stages. Each attempt is written down, so a resumed tune takes the same path and repeats none.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use humantime_serde::re::humantime::format_duration;
 use paceline_analysis::{Run, Tuning, trial_standings};
-use paceline_catalog::{Backend, Config};
+use paceline_catalog::{Backend, BackendConfig, Config};
 use paceline_launch::Supervisor;
 use paceline_load::drive::{self, BackendClient, Context, Rounds, RunPlan, Runner};
 use paceline_run::BenchError;
@@ -18,6 +19,7 @@ use paceline_workload::Seed;
 use rand::seq::SliceRandom;
 
 use super::budget::Budget;
+use super::screening::{BATCHES, MOST_UNSCREENED, Screening};
 use super::selection::{self, FINALISTS, STAGES};
 use super::trials::Trials;
 use crate::Bench;
@@ -26,6 +28,9 @@ use crate::Bench;
 pub(super) const FEWEST_FINAL_ROUNDS: u32 = 3;
 /// Trials stop when only these, and one to spare, still fit in the budget.
 const FEWEST_FINAL_MEASUREMENTS: u32 = (FINALISTS as u32 + 1) * FEWEST_FINAL_ROUNDS + 1;
+
+/// A screening's own trials stop earlier, to leave time for its contenders.
+const CONTENDERS_MEASUREMENTS: u32 = 3;
 
 pub(super) struct Stages<'a> {
     trials: Trials<'a>,
@@ -57,6 +62,8 @@ impl<'a> Stages<'a> {
             .as_ref()
             .map_or(Vec::new(), |manifest| manifest.backends.clone());
 
+        let screened_from = bench.resumed.as_ref().map(|it| it.screened_from.clone());
+
         let preparing = async {
             let first = FirstStarts::find(
                 candidates,
@@ -78,8 +85,17 @@ impl<'a> Stages<'a> {
         manifest.backends = finalists;
         manifest.candidates = candidates
             .iter()
-            .map(|backend| as_candidate(backend))
+            .map(|backend| as_candidate(&backend.name, &backend.config))
             .collect();
+        manifest.screened_from = match screened_from {
+            Some(earlier) => earlier,
+            None => {
+                let starts = plan.clients.iter().map(|client| &client.backend);
+                let screened = starts
+                    .filter(|start| is_screened(&start.name, &start.config, &manifest.candidates));
+                screened.map(|start| start.name.clone()).collect()
+            }
+        };
         manifest.profile.backends = candidates
             .iter()
             .map(|backend| backend.name.clone())
@@ -124,24 +140,76 @@ impl<'a> Stages<'a> {
             .rng();
         names[first + 1..].shuffle(&mut rng);
 
+        // Its answers are the ones that the others are held to.
+        self.run_stage(0, &names[first..=first], 0).await?;
+        self.screen(&mut names).await?;
+
         for stage in 0..STAGES {
             if stage == 0 || names.len() > FINALISTS {
-                self.run_stage(stage, &names).await?;
+                self.run_stage(stage, &names, FEWEST_FINAL_MEASUREMENTS)
+                    .await?;
             }
             names = selection::survivors(&names, &self.attempts, stage);
         }
         Ok(names)
     }
 
-    async fn run_stage(&mut self, stage: u32, names: &[&str]) -> Result<(), BenchError> {
+    /// Leaves among `names` only the survivors of each table that is screened.
+    async fn screen(&mut self, names: &mut Vec<&'a str>) -> Result<(), BenchError> {
+        let candidates = &self.manifest.candidates.clone();
+        let is_start = |it: &&Candidate| self.manifest.screened_from.contains(&it.name);
+        let starts = candidates.iter().filter(is_start);
+        let screenings: Vec<_> = starts
+            .map(|start| Screening { candidates, start })
+            .collect();
+
+        let reserve = FEWEST_FINAL_MEASUREMENTS + CONTENDERS_MEASUREMENTS * screenings.len() as u32;
+        for screening in &screenings {
+            self.run_stage(0, &screening.single_changes(), reserve)
+                .await?;
+        }
+        let seed = Seed(self.trials.plan.profile.seed.unwrap_or(0));
+        for batch in 0..BATCHES {
+            for screening in &screenings {
+                let mixtures = screening.mixtures(&self.attempts, seed.with("mixtures", batch));
+                self.run_stage(0, &mixtures, reserve).await?;
+            }
+        }
+
+        for screening in &screenings {
+            let contenders = screening.contenders(&self.attempts);
+            self.run_stage(0, &contenders, 0).await?;
+            let standings = trial_standings(&contenders, &self.attempts);
+            if standings.len() > 1 {
+                let sound: Vec<&str> = standings.iter().map(|it| it.name).collect();
+                self.run_stage(1, &sound, FEWEST_FINAL_MEASUREMENTS).await?;
+            }
+
+            let survivors = Screening::survivors(&contenders, &self.attempts);
+            let own = candidates
+                .iter()
+                .filter(|it| it.backend == screening.start.backend);
+            let own: HashSet<&str> = own.map(|it| it.name.as_str()).collect();
+            names.retain(|name| !own.contains(name) || survivors.contains(name));
+        }
+        Ok(())
+    }
+
+    /// Stops when only `reserve` measurements of the final rounds still fit in the budget.
+    async fn run_stage(
+        &mut self,
+        stage: u32,
+        names: &[&str],
+        reserve: u32,
+    ) -> Result<(), BenchError> {
         for (place, &name) in names.iter().enumerate() {
             let is_done = self
                 .attempts
                 .iter()
                 .any(|attempt| attempt.name == name && attempt.stage == stage);
             let standings = trial_standings(&self.names(), &self.attempts);
-            let is_out_of_time = self.budget.final_measurements_left(&self.attempts)
-                < f64::from(FEWEST_FINAL_MEASUREMENTS);
+            let is_out_of_time =
+                self.budget.final_measurements_left(&self.attempts) < f64::from(reserve);
             if is_done || (is_out_of_time && standings.len() > 1) {
                 continue;
             }
@@ -260,7 +328,16 @@ impl FirstStarts {
 
         let mut first = Self::default();
         for table in candidates.chunk_by(is_same_table) {
-            for backend in table.iter().filter(|backend| !has_failed(&backend.name)) {
+            // If the user's own command does not start, no flag of ours is the cure.
+            let worth_a_try = if table[0].config.written.is_auto {
+                &table[..1]
+            } else {
+                table
+            };
+            for backend in worth_a_try
+                .iter()
+                .filter(|backend| !has_failed(&backend.name))
+            {
                 match drive::probe(backend, profile, &[], supervisor).await {
                     Ok(client) => {
                         first.probed.push(client);
@@ -284,18 +361,18 @@ impl FirstStarts {
     }
 }
 
-/// Of the table that a candidate is a combination of.
-pub(super) fn table_name(backend: &Backend) -> &str {
-    match backend.config.written.name.as_str() {
-        "" => &backend.name,
-        name => name,
+pub(super) fn as_candidate(name: &str, config: &BackendConfig) -> Candidate {
+    let table = Some(config.written.name.as_str()).filter(|table| !table.is_empty());
+    Candidate {
+        name: name.to_owned(),
+        backend: table.unwrap_or(name).to_owned(),
+        settings: config.written.settings.clone(),
     }
 }
 
-fn as_candidate(backend: &Backend) -> Candidate {
-    Candidate {
-        name: backend.name.clone(),
-        backend: table_name(backend).to_owned(),
-        settings: backend.config.written.settings.clone(),
-    }
+/// Whether the table of the candidate `name` is screened.
+pub(super) fn is_screened(name: &str, config: &BackendConfig, all: &[Candidate]) -> bool {
+    let table = as_candidate(name, config).backend;
+    let combinations = all.iter().filter(|it| it.backend == table).count();
+    combinations > MOST_UNSCREENED || (config.written.is_auto && combinations > 1)
 }

@@ -143,6 +143,7 @@ impl<'a> Trials<'a> {
             profile: profile.clone(),
             backends: vec![client.facts()],
             candidates: Vec::new(),
+            screened_from: Vec::new(),
             ..manifest.clone()
         })?;
 

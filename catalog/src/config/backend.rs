@@ -104,6 +104,8 @@ pub struct Written {
     pub settings: IndexMap<String, toml::Value>,
     /// With those filled in.
     pub table: toml::Table,
+    /// Whether `vary` is `"auto"`.
+    pub is_auto: bool,
 }
 
 fn engine_or_auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Engine>, D::Error> {

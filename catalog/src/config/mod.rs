@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use figment::Figment;
 use figment::providers::{Env, Format, Toml};
 use indexmap::IndexMap;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 
 pub use access::{ApiKey, Secret, TlsConfig};
 pub(crate) use address::{Address, header_map};
@@ -296,7 +296,14 @@ pub struct CaptureConfig {
 #[serde(default)]
 struct Order {
     backends: IndexMap<String, Order>,
+    #[serde(deserialize_with = "table_or_empty")]
     vary: IndexMap<String, IgnoredAny>,
+}
+
+fn table_or_empty<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<IndexMap<String, IgnoredAny>, D::Error> {
+    Ok(IndexMap::deserialize(deserializer).unwrap_or_default())
 }
 
 fn table_of(key: &str, value: impl Into<toml::Value>) -> toml::Table {

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
+use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::backend::Written;
+use super::backend::{BackendConfig, Written};
 
 const MAX_COMBINATIONS: usize = 4096;
 /// These may be varied by name, with no `{name}` to fill.
@@ -27,10 +28,13 @@ pub(super) fn combinations(
     mut table: Table,
     order: &[&String],
 ) -> Result<Vec<(String, Written)>, String> {
-    let vary = match table.remove("vary") {
-        Some(Value::Table(vary)) => vary,
-        Some(_) => return Err("must be a table, such as { slots = [1, 4] }".to_owned()),
-        None => Table::new(),
+    let (vary, is_auto) = match table.remove("vary") {
+        Some(Value::Table(vary)) => (vary, false),
+        Some(Value::String(word)) if word.trim().eq_ignore_ascii_case("auto") => {
+            (Table::new(), true)
+        }
+        Some(_) => return Err("must be \"auto\" or a table, such as { slots = [1, 4] }".to_owned()),
+        None => (Table::new(), false),
     };
 
     let mut all = vec![Settings::new()];
@@ -53,10 +57,54 @@ pub(super) fn combinations(
             name: name.to_owned(),
             table: fill(&table, &settings),
             settings,
+            is_auto,
         };
         (own_name, written)
     };
     Ok(all.into_iter().map(combination).collect())
+}
+
+impl BackendConfig {
+    /// Gives it the combinations of `settings`, whose values are lists of arguments to add to its `command`.
+    /// For a bundled backend they are values of its own keys.
+    #[doc(hidden)]
+    pub fn vary_over(
+        &mut self,
+        name: &str,
+        settings: &IndexMap<String, Vec<Value>>,
+    ) -> Result<(), String> {
+        let mut table = self.written.table.clone();
+        for key in settings.keys() {
+            match table.get_mut("command") {
+                Some(Value::String(line)) => *line = format!("{} {{{key}}}", line.trim_end()),
+                Some(Value::Array(words)) => words.push(format!("{{{key}}}").into()),
+                _ => {}
+            }
+        }
+        let vary = settings
+            .iter()
+            .map(|(key, values)| (key.clone(), values.clone().into()));
+        table.insert("vary".to_owned(), Value::Table(vary.collect()));
+
+        let mut variants = Vec::new();
+        for (own_name, mut written) in
+            combinations(name, table, &settings.keys().collect::<Vec<_>>())?
+        {
+            let read =
+                Self::deserialize(written.table.clone()).map_err(|error| error.to_string())?;
+            written.is_auto = true;
+            let variant = Self {
+                command: read.command,
+                dtype: read.dtype,
+                max_sequences: read.max_sequences,
+                written,
+                ..self.clone()
+            };
+            variants.push((own_name, variant));
+        }
+        self.variants = variants;
+        Ok(())
+    }
 }
 
 /// A lone value is a list of one.
@@ -112,19 +160,23 @@ fn name_with(name: &str, settings: &Settings, vary: &Table) -> String {
             .to_owned()
     };
     let mut labels = Vec::new();
-    for (key, value) in settings {
+    for (key, value) in settings
+        .iter()
+        .filter(|(_, value)| !as_list(value).is_empty())
+    {
         let short = file_name(value);
         let alike = as_list(&vary[key])
             .iter()
             .filter(|other| file_name(other) == short);
-        let shown = if as_list(value).is_empty() {
-            "(none)".to_owned()
-        } else if alike.count() > 1 {
+        let shown = if alike.count() > 1 {
             text(value)
         } else {
             short
         };
         labels.push(format!("{key}={shown}").replace(char::is_control, " "));
+    }
+    if labels.is_empty() {
+        return format!("{name}[as given]");
     }
     format!("{name}[{}]", labels.join(" "))
 }
@@ -200,6 +252,11 @@ fn fill_text(mut rest: &str, settings: &Settings, is_shell: bool) -> String {
             } else {
                 text(value)
             };
+            // No arguments leave no gap.
+            let is_gap = filled.ends_with(' ') && (after.is_empty() || after.starts_with(' '));
+            if is_shell && quote.is_none() && is_gap {
+                filled.pop();
+            }
             rest = after;
             continue;
         }
@@ -255,14 +312,14 @@ mod tests {
         assert_eq!(
             commands("'go {cache} on'"),
             [
-                r#"x[cache=(none)]: "go  on""#,
+                r#"x[as given]: "go on""#,
                 r#"x[cache=-k a b 8]: "go -k 'a b' 8 on""#
             ]
         );
         assert_eq!(
             commands("['go', '{cache}']"),
             [
-                r#"x[cache=(none)]: ["go"]"#,
+                r#"x[as given]: ["go"]"#,
                 r#"x[cache=-k a b 8]: ["go", "-k", "a b", "8"]"#
             ]
         );

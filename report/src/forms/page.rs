@@ -69,6 +69,7 @@ pub(crate) fn files(
         prices => draw(charts.speed_against_distance(summary)),
         overview => Overview::new(runs, summary),
         candidates => summary.tune.as_ref().map(setup::candidates),
+        effects => summary.tune.as_ref().and_then(setup::effects),
         settings => setup::settings(runs),
         legends => context!(marks => figures::MARKS, terms => figures::TERMS, ratios => figures::RATIOS),
         warnings => warnings::grouped(&summary.warnings),

@@ -29,6 +29,9 @@ pub(crate) fn render(runs: &[Run], summary: &Summary, has_colour: bool) -> Strin
     screen.overview(&Overview::new(runs, summary), has_figures);
 
     if let Some(tune) = &summary.tune {
+        if let Some(effects) = setup::effects(tune) {
+            screen.section(&effects);
+        }
         screen.section(&setup::candidates(tune));
     }
     if has_figures {

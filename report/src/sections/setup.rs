@@ -1,7 +1,7 @@
 //! What was compared: each engine's settings side by side, and a tune's candidates.
 
 use indexmap::{IndexMap, IndexSet};
-use paceline_analysis::{CandidateStatus, Run, Tuning};
+use paceline_analysis::{CandidateStatus, Effect, Run, Tuning};
 use paceline_run::store::BackendFacts;
 
 use crate::layout::table::{Row, Table, Value, keyword, number};
@@ -50,18 +50,67 @@ fn described(facts: &BackendFacts) -> IndexMap<String, String> {
         )
     });
 
-    let varied = facts.settings.iter().map(|(name, value)| {
-        (
-            format!("{{{name}}}"),
-            value.as_str().map_or(value.to_string(), str::to_owned),
-        )
-    });
+    let varied = facts.settings.iter();
+    let varied = varied.map(|(name, value)| (format!("{{{name}}}"), setting_text(value)));
     known
         .into_iter()
         .filter_map(|(name, value)| Some((name.to_owned(), value?)))
         .chain(told)
         .chain(varied)
         .collect()
+}
+
+fn setting_text(value: &toml::Value) -> String {
+    match value {
+        toml::Value::String(text) => text.clone(),
+        toml::Value::Array(words) if words.is_empty() => "left out".to_owned(),
+        toml::Value::Array(words) => words.iter().map(setting_text).collect::<Vec<_>>().join(" "),
+        other => other.to_string(),
+    }
+}
+
+/// The greatest gain first. `None` unless the tune screened its settings.
+pub(crate) fn effects(tuning: &Tuning) -> Option<Table> {
+    let first = tuning.effects.first()?;
+    let has_one_backend = tuning.effects.iter().all(|it| it.backend == first.backend);
+    let mut effects: Vec<&Effect> = tuning.effects.iter().collect();
+    effects.sort_by(|first, second| second.ratio.total_cmp(&first.ratio));
+
+    let row = |effect: &Effect| {
+        let finding = match effect {
+            _ if effect.helps() => "helps",
+            _ if effect.hurts() => "hurts",
+            _ if effect.is_negligible() => "no matter",
+            _ => "too noisy to tell",
+        };
+        let interval = effect
+            .interval
+            .map(|[low, high]| format!(" [{low:.2}, {high:.2}]"));
+        let worth = format!("{:.2}×{}", effect.ratio, interval.unwrap_or_default());
+        let owner = (!has_one_backend).then(|| format!("{}: ", effect.backend));
+        let cells = [
+            setting_text(&effect.value),
+            setting_text(&effect.baseline_value),
+            worth,
+            finding.to_owned(),
+        ];
+        Row {
+            label: owner.unwrap_or_default() + &effect.setting,
+            cells: cells.map(Value::text).into(),
+        }
+    };
+    let headings = ["value", "against", "worth", "finding"].map(str::to_owned);
+    let mut table = Table::new(
+        "setting",
+        headings.into(),
+        effects.into_iter().map(row).collect(),
+    );
+    table.notes.push(format!(
+        "Each worth is in {}, and above 1 is better. It comes from the short trials, and assumes that the \
+         settings' effects multiply. The 95% intervals hold for all of a backend's settings at once.",
+        tuning.objective
+    ));
+    Some(table)
 }
 
 /// The best first.

@@ -12,6 +12,15 @@ pub struct Candidate {
     pub settings: IndexMap<String, toml::Value>,
 }
 
+impl Candidate {
+    /// Whether it is `start`, or `start` with one setting changed.
+    pub fn is_next_to(&self, start: &Self) -> bool {
+        let is_changed =
+            |(name, value): &(&String, &toml::Value)| start.settings.get(*name) != Some(value);
+        self.backend == start.backend && self.settings.iter().filter(is_changed).count() <= 1
+    }
+}
+
 /// A line of `candidates.jsonl`: one candidate's part in one stage of the search.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {

@@ -29,6 +29,9 @@ pub struct Manifest {
     /// All that a tune chose among. `backends` has its finalists.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub candidates: Vec<Candidate>,
+    /// For each table with too many combinations to try them all, the one that its screening starts from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub screened_from: Vec<String>,
     /// The arguments that said which backends there are.
     #[serde(default)]
     pub arguments: Vec<String>,
@@ -77,6 +80,7 @@ impl Manifest {
             profile,
             backends,
             candidates: Vec::new(),
+            screened_from: Vec::new(),
             arguments: Vec::new(),
             launch_digests: None,
             through_gateway,

@@ -31,7 +31,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     for (path, (_, text)) in paths.iter().zip(FILES) {
         let written = fs::create_dir_all(&args.folder)
             .and_then(|()| File::create_new(path)?.write_all(text.as_bytes()));
-        written.map_err(|error| SetupError::new(path.display(), error))?;
+        written.map_err(|error| SetupError::unwritable(path.display(), &error))?;
     }
 
     let [config, profile] = paths.each_ref().map(|path| path.display());

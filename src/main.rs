@@ -165,10 +165,11 @@ fn allow_many_connections() {
 
 /// `docs/compare.md` lists them.
 fn exit_status(error: &anyhow::Error) -> u8 {
+    let of_setup = |error: &SetupError| if error.is_lack_of_space() { 1 } else { 2 };
     match error.downcast_ref() {
         Some(BenchError::Interrupted) => 130,
-        Some(BenchError::Setup(_)) => 2,
-        None if error.is::<SetupError>() => 2,
+        Some(BenchError::Setup(error)) => of_setup(error),
+        None => error.downcast_ref().map_or(1, of_setup),
         _ => 1,
     }
 }

@@ -34,6 +34,39 @@ async fn a_hung_engine_gets_a_few_requests_and_the_others_finish() {
     assert!(!warnings(&summary).contains(&"incomplete"));
 }
 
+#[tokio::test]
+async fn a_lead_in_does_not_flood_a_hung_engine() {
+    let hung = sim("--fault hang");
+    let place = Place::new();
+    let engine = backend("hung", &hung.url);
+    place.write(
+        "c.toml",
+        format!("[timeouts]\nfirst_token = '2s'\n{engine}"),
+    );
+
+    place.run(
+        "bench -c c.toml --rate 500 --requests 20 --warmup 0 --positions 0 --out out",
+        1,
+    );
+    let requests = number(&hung.state().await["requests"]);
+    assert!((20.0..=60.0).contains(&requests), "{requests}");
+}
+
+#[test]
+fn a_full_disk_is_no_usage_error_and_leaves_the_last_summary_whole() {
+    let place = Place::new();
+    let engine = sim("");
+    let flags = format!("--rounds 1 --positions 0 --backend a={}", engine.url);
+    let summary = place.bench("out", &flags);
+
+    let mut report = std::process::Command::new("sh");
+    report.args(["-c", &format!("ulimit -f 1; exec {BINARY} report out")]);
+    let output = report.current_dir(place.path("")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    assert_eq!(place.json("out/summary.json"), summary);
+    assert!(!place.path("out/summary.partial").exists());
+}
+
 #[test]
 fn a_command_that_dies_is_named_with_its_log() {
     let sound = sim("");

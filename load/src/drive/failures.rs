@@ -1,6 +1,7 @@
 //! When a backend has failed for long enough to be given up on.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use paceline_protocol::{ErrorKind, Record};
 
@@ -20,6 +21,7 @@ pub(super) struct FailureStreak {
     in_flight: BTreeSet<u64>,
     tickets: u64,
     last_error: String,
+    slowest_success_ms: f64,
 }
 
 impl FailureStreak {
@@ -38,6 +40,7 @@ impl FailureStreak {
             None => {
                 self.weight = 0;
                 self.failures = 0;
+                self.slowest_success_ms = self.slowest_success_ms.max(record.e2e_ms.unwrap_or(0.0));
             }
             Some(ErrorKind::Cancelled | ErrorKind::Local) => {}
             Some(_) if !is_oldest => {}
@@ -55,6 +58,11 @@ impl FailureStreak {
             }
         }
         false
+    }
+
+    /// Whether a request that has taken this long is far slower than any that has succeeded.
+    pub(super) fn is_overdue(&self, waited: Duration) -> bool {
+        Record::millis(waited) > 2.0 * self.slowest_success_ms
     }
 
     pub(super) fn is_failing(&self) -> bool {

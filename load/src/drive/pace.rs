@@ -30,6 +30,8 @@ type Arrival = (usize, Duration);
 
 /// The longest that the releasing thread goes without looking for Ctrl-C.
 const NAP: Duration = Duration::from_millis(20);
+/// A lead-in waits at this many overdue sessions, since the engine may have hung.
+const MOST_UNANSWERED: usize = 32;
 
 /// Returns when the last session has ended. A failure is left with the sender.
 pub(super) async fn send_all(sender: &Arc<Sender>, counted: Lookahead, uncounted: Lookahead) {
@@ -170,9 +172,21 @@ impl Pacer {
         shard: Shard,
     ) -> Result<Duration, BenchError> {
         let mut start = Duration::ZERO;
+        let mut resumed_at = Duration::ZERO;
+        let mut delay = Duration::ZERO;
         let mut lead_in = LeadIn::default();
         let shards = shard.count.get() as usize;
-        for (seq, due) in arrivals {
+        for (seq, planned) in arrivals {
+            if self.may_have_hung() {
+                while self.tally(Wave::First).in_flight > 0 {
+                    self.sleep_until(self.now() + NAP)?;
+                }
+                resumed_at = self.now();
+                delay = resumed_at.saturating_sub(planned);
+                lead_in = LeadIn::default();
+            }
+            let due = planned + delay;
+
             // Shards decide at the same arrivals, so that theirs go on interleaving.
             if seq % shards == 0 {
                 self.sleep_until(due)?;
@@ -180,7 +194,7 @@ impl Pacer {
                 let first = self.tally(Wave::First);
                 let first_latency = (first.in_flight == 0).then_some(first.longest);
                 if !self.wants_uncounted()
-                    || lead_in.is_over(self.now(), self.in_flight(), first_latency)
+                    || lead_in.is_over(self.now() - resumed_at, self.in_flight(), first_latency)
                 {
                     break;
                 }
@@ -194,6 +208,14 @@ impl Pacer {
             }
         }
         Ok(start)
+    }
+
+    fn may_have_hung(&self) -> bool {
+        let streak = &self.sender.measurement.streak;
+        self.tally(Wave::First).in_flight > 0
+            && self.in_flight() >= MOST_UNANSWERED
+            && self.tally(Wave::Filler).longest.is_zero()
+            && streak.lock().is_overdue(self.now())
     }
 
     /// Sends uncounted sessions at these times, until the counted ones that began at `start` have ended.

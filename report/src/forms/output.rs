@@ -2,10 +2,11 @@
 
 use std::error::Error;
 use std::fs;
+use std::io;
 use std::path::Path;
 
 use paceline_catalog::SetupError;
-use paceline_run::store::{MANIFEST, SUMMARY};
+use paceline_run::store::{MANIFEST, SUMMARY, replace};
 use serde::Serialize;
 
 /// Each file's path within the folder, and its text.
@@ -25,16 +26,15 @@ pub(crate) fn write(
     summary: &impl Serialize,
     other_files: impl FnOnce() -> Result<Files, Box<dyn Error>>,
 ) -> Result<(), SetupError> {
-    let write_all = || -> Result<(), Box<dyn Error>> {
+    let write_all = || -> io::Result<()> {
         fs::create_dir_all(folder.join("charts"))?;
-        fs::write(
-            folder.join(SUMMARY),
-            serde_json::to_string_pretty(summary)? + "\n",
-        )?;
-        for (name, text) in other_files()? {
-            fs::write(folder.join(name), text)?;
+        let summary = serde_json::to_string_pretty(summary)? + "\n";
+        replace(&folder.join(SUMMARY), summary.as_bytes())?;
+        let others = other_files().map_err(|error| io::Error::other(error.to_string()))?;
+        for (name, text) in others {
+            replace(&folder.join(name), text.as_bytes())?;
         }
         Ok(())
     };
-    write_all().map_err(|error| SetupError::new(folder.display(), error))
+    write_all().map_err(|error| SetupError::unwritable(folder.display(), &error))
 }

@@ -65,7 +65,7 @@ impl Folder {
 
         let requests =
             fs::create_dir_all(path).and_then(|()| File::create_new(path.join(REQUESTS)));
-        requests.map_err(|error| SetupError::new(path.display(), error))?;
+        requests.map_err(|error| SetupError::unwritable(path.display(), &error))?;
         Self::take(path, was_created)
     }
 
@@ -143,8 +143,12 @@ fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-/// Whole or not at all, even if we are killed.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Whole or not at all, even if we are killed or the disk is full.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path))
+    let written = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path));
+    if written.is_err() {
+        let _ = fs::remove_file(&partial);
+    }
+    written
 }

@@ -13,7 +13,7 @@ pub use answer::{Answer, AnswerLine, Choice, Failure, Followed, Reference, Suite
 pub use candidate::{Attempt, Candidate, TrialResult};
 pub use folder::{
     ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, MEASUREMENTS, PLANNED_CANCEL,
-    REQUESTS, SUMMARY, UNCOUNTED, new_folder_name,
+    REQUESTS, SUMMARY, UNCOUNTED, new_folder_name, replace,
 };
 pub use manifest::{BackendFacts, CacheUse, FORMAT, Manifest, ModelMix, RunKind};
 pub use measurement::{

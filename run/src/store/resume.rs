@@ -91,5 +91,5 @@ fn keep_lines<T: DeserializeOwned>(
         }
         fs::rename(partial, path)
     };
-    sift().map_err(|error| SetupError::new(path.display(), error))
+    sift().map_err(|error| SetupError::unwritable(path.display(), &error))
 }

@@ -32,7 +32,7 @@ pub use reduce::cell::Cell;
 pub use reduce::flow::Flow;
 pub use reduce::sample::Sample;
 pub use reduce::scatter::Point;
-pub use results::capacity::{Capacity, Extent};
+pub use results::capacity::{Capacity, Extent, Fleet};
 pub use results::comparison::Comparison;
 pub use results::figures::Figures;
 pub use results::ranking::{Ranking, Standing};

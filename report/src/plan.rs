@@ -64,8 +64,9 @@ fn loads(load: &LoadSpec) -> String {
     let mut parts: Vec<String> = load.steps().iter().map(ToString::to_string).collect();
     if let Some(range) = load.search {
         let unit = match range.over {
-            Over::Users => "users",
-            Over::Rate => "requests/s",
+            Over::Users => "users".to_owned(),
+            Over::Rate => "requests/s".to_owned(),
+            Over::Replicas => format!("replicas, which share {}", load.searched(1.0, None).load()),
         };
         parts.push(format!(
             "a search from {} to {} {unit}",
@@ -84,7 +85,10 @@ fn requests_at_each_load(profile: &Profile, forecast: &Forecast) -> Vec<u64> {
     let load = &profile.load;
 
     let mut steps = load.steps();
-    steps.extend(load.search.map(|range| load.searched(range.min, None)));
+    steps.extend(
+        load.search
+            .map(|range| load.searched(range.sizes().0, None)),
+    );
     let requests = |step| forecast.counted(profile, step);
     steps.into_iter().filter_map(requests).collect()
 }
@@ -99,7 +103,12 @@ fn length_of_a_round(requests: &[u64], unit: &str, load: &LoadSpec) -> String {
     if let Some(duration) = load.duration {
         limits.push(format_duration(duration).to_string());
     }
-    limits.join(", for at most ") + " per backend and load"
+    let each = if load.searches_replicas() {
+        " in all, of which each backend gets one replica's share"
+    } else {
+        " per backend and load"
+    };
+    limits.join(", for at most ") + each
 }
 
 fn rounds(profile: &Profile) -> String {

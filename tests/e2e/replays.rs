@@ -115,3 +115,46 @@ async fn long_prompts_get_a_short_warm_up_and_the_plan_says_how_long_the_run_tak
     assert!(printed.contains("likely to take about"), "{printed}");
     assert_eq!(engine.state().await["requests"], 5);
 }
+
+#[tokio::test]
+async fn the_fewest_replicas_are_found_on_one_engine_and_priced() {
+    let place = Place::new();
+    // One replica serves 5 a second, so 12 need three.
+    let engine = sim("--slots 1 --ttft 200ms");
+    place.write("c.toml", backend("a", &engine.url) + "cost_per_hour = 2");
+    let search =
+        "bench -c c.toml --search-replicas 1:4 --slo-ttft 450ms --output-tokens 1 --positions 0";
+    assert!(place.run(search, 2).contains("--rate or --replay"));
+
+    let flags = "--rate 12 --requests 36 --rounds 1 --warmup 0 --out out";
+    let printed = unwrapped(&place.run(&format!("{search} {flags}"), 0));
+    let capacity = &place.json("out/summary.json")["capacity"][0];
+    assert_eq!(capacity["replicas"], 3, "{printed}");
+    assert_eq!(capacity["failed_at"], 2.0);
+    assert_eq!(capacity["cost_per_hour"], 6.0);
+    assert_eq!(capacity["cost_per_month"], 4380.0);
+    assert!(
+        printed.contains("a needs 3 replicas for 12 requests/s"),
+        "{printed}"
+    );
+    assert!(printed.contains("assumes even routing"), "{printed}");
+    assert!(printed.contains("rests on only 12 requests"), "{printed}");
+}
+
+#[tokio::test]
+async fn each_pass_through_a_trace_gives_the_engine_another_replicas_share() {
+    let place = Place::new();
+    let engine = sim("");
+    place.write("t.csv", trace(4));
+    let search = "--file t.csv --replay 1 --requests 8 --search-replicas 1:2 --slo-ttft 1m";
+    let summary = place.bench(
+        "out",
+        &format!("{search} {QUICK} --backend a={}", engine.url),
+    );
+    assert_eq!(summary["capacity"][0]["replicas"], 1);
+
+    let mut records = place.lines("out/requests.jsonl");
+    records.retain(|record| record["replicas"] == 2);
+    records.sort_by_key(|record| record["seq"].as_u64());
+    assert_eq!(column(&records, "prompt_tokens"), json!([10, 12, 11, 13]));
+}

@@ -51,13 +51,9 @@ pub(super) fn warnings(entry: Entry) -> impl Iterator<Item = Warning> {
 
 /// A trace is the same work for every backend, so the verdicts stand. But they flatter an engine that is falling behind.
 fn growing_at_the_end(cell: &Cell) -> Option<String> {
-    let growing = cell
-        .rounds
-        .values()
-        .filter(|round| round.ends_with_growing_queue);
     let advice = "its queue was still growing when the replay ended, so a longer one would be slower; \
                   loop the trace with --duration or --requests";
-    (2 * growing.count() > cell.rounds.len()).then(|| advice.to_owned())
+    cell.ends_with_growing_queue().then(|| advice.to_owned())
 }
 
 /// By how much the load was not reached, if it was not.
@@ -66,7 +62,7 @@ pub(crate) fn shortfall(Entry { run, cell }: Entry) -> Option<String> {
     if cell.failed() > 0 || run.faults.iter().any(|fault| fault.withholds_verdict) {
         return None;
     }
-    if let Some(rate) = cell.load.rate {
+    if let Some(rate) = cell.load.own_rate() {
         let is_late = Sample::Sorted(&cell.lags_ms).quantile(0.5)? > IDLE_FLOOR_MS;
         let offered = cell
             .offered_per_s()

@@ -90,7 +90,7 @@ impl Cell {
         let spread = spec.map_or(0.0, LoadSpec::gap_spread);
         let wait_by_chance_ms = self
             .load
-            .rate
+            .own_rate()
             .map(|rate| QUEUED_BY_CHANCE * spread * 1e3 / rate);
         for round in self.rounds.values_mut() {
             round.finish(wait_by_chance_ms);
@@ -171,6 +171,15 @@ impl Cell {
     /// Whether the queue grew through most rounds.
     pub(crate) fn is_overloaded(&self) -> bool {
         let growing = self.rounds.values().filter(|round| round.has_growing_queue);
+        2 * growing.count() > self.rounds.len()
+    }
+
+    /// Whether it was growing at the end of most rounds of a replay.
+    pub(crate) fn ends_with_growing_queue(&self) -> bool {
+        let growing = self
+            .rounds
+            .values()
+            .filter(|round| round.ends_with_growing_queue);
         2 * growing.count() > self.rounds.len()
     }
 

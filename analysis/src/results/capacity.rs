@@ -1,13 +1,16 @@
 //! The most load that each backend carries within the SLOs.
 
+use paceline_protocol::Load;
 use paceline_run::metric::{Count, Metric};
 use paceline_run::profile::{Bracket, LoadSpec, Shape, users};
 use paceline_run::store::RunKind;
 use serde::Serialize;
 
-use super::figures::Figures;
+use super::figures::{Figures, tidy};
 use crate::eligibility::{Exclusion, SloResult};
 use crate::read::run::{Entry, Run};
+
+const HOURS_PER_MONTH: f64 = 365.0 * 24.0 / 12.0;
 
 /// The heaviest load tried that met the SLOs, with every lighter one meeting them too.
 #[derive(Debug, Serialize)]
@@ -16,7 +19,9 @@ pub struct Capacity {
     pub rate: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub users: Option<usize>,
-    /// The lowest rate, or the fewest users, that did not.
+    #[serde(flatten)]
+    pub fleet: Option<Fleet>,
+    /// The lowest rate, the fewest users or the most replicas that did not.
     pub failed_at: Option<f64>,
     /// The heaviest load that met them in every round, and the lightest that missed them in every round.
     pub interval: [Option<f64>; 2],
@@ -30,6 +35,43 @@ pub struct Capacity {
     pub cost_per_million_output_tokens: Option<f64>,
     #[serde(skip)]
     pub counts_users: bool,
+}
+
+/// What a search over replicas found.
+#[derive(Debug, Serialize)]
+pub struct Fleet {
+    /// `None` if no number that was tried is enough.
+    pub replicas: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_per_hour: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_per_month: Option<f64>,
+    /// Of all the replicas together.
+    #[serde(skip)]
+    pub traffic: Load,
+    /// How many the measured one got.
+    #[serde(skip)]
+    pub requests: u64,
+    #[serde(skip)]
+    pub ends_with_growing_queue: bool,
+}
+
+impl Fleet {
+    fn of(best: Option<Entry>, traffic: Load) -> Self {
+        let replicas = best.and_then(|entry| entry.cell.load.replicas);
+        let of_one = best.and_then(|entry| entry.run.facts(&entry.cell.backend)?.cost_per_hour);
+        let hourly = of_one
+            .zip(replicas)
+            .map(|(cost, count)| cost * f64::from(count));
+        Self {
+            replicas,
+            cost_per_hour: hourly.map(tidy),
+            cost_per_month: hourly.map(|hourly| tidy(hourly * HOURS_PER_MONTH)),
+            traffic,
+            requests: best.map_or(0, |entry| entry.cell.ok()),
+            ends_with_growing_queue: best.is_some_and(|entry| entry.cell.ends_with_growing_queue()),
+        }
+    }
 }
 
 /// How far the loads that were tried pin a capacity down.
@@ -63,7 +105,8 @@ pub(crate) fn capacities(run: &Run) -> Vec<Capacity> {
         for backend in run.backend_names() {
             let is_own = |entry: &Entry| {
                 let load = entry.cell.load;
-                entry.cell.backend == backend && load.shape == shape && load.replay.is_none()
+                let has_capacity = load.replay.is_none() || load.replicas.is_some();
+                entry.cell.backend == backend && load.shape == shape && has_capacity
             };
             let lightest_first: Vec<Entry> = run.entries().filter(is_own).collect();
             capacities.extend(Capacity::from_loads(&lightest_first, spec));
@@ -104,8 +147,11 @@ impl Capacity {
             backend: lightest.backend.clone(),
             rate: best.and_then(|entry| entry.cell.load.rate),
             users: best.and_then(|entry| users(&entry.cell.load)),
-            failed_at: bracket.missed,
-            interval: [always_met, always_missed].map(|entry| entry.copied().map(size)),
+            fleet: spec
+                .searches_replicas()
+                .then(|| Fleet::of(best, lightest.load.load())),
+            failed_at: first_miss.map(number),
+            interval: [always_met, always_missed].map(|entry| entry.map(number)),
             extent: extent(tried, beyond.first().copied(), bracket, spec),
             ineligible: best.and_then(Entry::exclusion),
             shape: lightest.load.shape,
@@ -113,6 +159,10 @@ impl Capacity {
             counts_users,
         })
     }
+}
+
+fn number(entry: &Entry) -> f64 {
+    entry.cell.load.number()
 }
 
 fn size(entry: Entry) -> f64 {

@@ -24,16 +24,14 @@ pub(super) struct Lookahead(
 impl Lookahead {
     /// The sessions that this shard counts.
     pub(super) async fn counted(measurement: &Arc<Measurement>) -> Self {
-        let shard = measurement.shard;
-        let load = measurement.load;
+        let owner = measurement.clone();
         let purpose = measurement.purpose;
         let place = if purpose == Purpose::Measure {
             Place::Counted
         } else {
             Place::Uncounted
         };
-        let own =
-            (0..measurement.count.unwrap_or(u64::MAX)).filter(move |&seq| shard.sends(seq, load));
+        let own = (0..measurement.count.unwrap_or(u64::MAX)).filter(move |&seq| owner.sends(seq));
         Self::start(measurement.clone(), own.map(place), 1000).await
     }
 

@@ -84,6 +84,15 @@ impl Measurement {
             .session(self.seeds, place, self.client.form(), self.load)
     }
 
+    /// Whether this session is ours to send. Each round, and each pass through a looped trace, takes
+    /// another replica's share, so that no row is always left out.
+    pub(super) fn sends(&self, seq: u64) -> bool {
+        let rows = self.load.replay.and(self.workload.row_count());
+        let place = rows.map_or(seq, |rows| seq % rows + seq / rows);
+        let is_this_replicas = (place + u64::from(self.round)).is_multiple_of(self.load.stride());
+        is_this_replicas && self.shard.sends(seq, self.load)
+    }
+
     pub(super) fn is_windowed(&self) -> bool {
         self.spec.is_windowed(self.load)
     }

@@ -143,25 +143,23 @@ impl Pacer {
     fn at_rate(&mut self, measurement: &Measurement, rate: f64) -> Result<(), BenchError> {
         let Measurement { spec, seeds, .. } = measurement;
         let count = schedule::count(spec, rate, measurement.count);
-        let arrivals = |seed| schedule::arrivals(spec, rate, seed, count.unwrap_or(1)).enumerate();
-        let start = self.lead_in(
-            arrivals(seeds.prompts.with("lead-in", 0)),
-            measurement.shard,
-        )?;
+        let arrivals = |seed| schedule::arrivals(spec, rate, seed, count.unwrap_or(1));
+        let opening = arrivals(seeds.prompts.with("lead-in", 0));
+        let opening = opening.step_by(measurement.load.stride() as usize);
+        let start = self.lead_in(opening.enumerate(), measurement.shard)?;
 
         let length = count
             .map(|count| seconds(count as f64 / rate))
             .or(spec.duration);
         self.sender
             .set_window(start, length.map(|length| start + length));
-        let mut arrivals = arrivals(seeds.prompts);
+        let mut arrivals = arrivals(seeds.prompts).enumerate();
         let counted = arrivals
             .by_ref()
             .take(count.map_or(usize::MAX, |count| count as usize));
         self.on_schedule(counted, start)?;
 
-        let own =
-            arrivals.filter(|&(seq, _)| measurement.shard.sends(seq as u64, measurement.load));
+        let own = arrivals.filter(|&(seq, _)| measurement.sends(seq as u64));
         self.hold_the_rate(own.map(|(_, due)| start + due), start)
     }
 
@@ -252,9 +250,7 @@ impl Pacer {
                 .duration
                 .is_none_or(|duration| due < duration)
         });
-        for (_, due) in
-            in_time.filter(|&(seq, _)| measurement.shard.sends(seq as u64, measurement.load))
-        {
+        for (_, due) in in_time.filter(|&(seq, _)| measurement.sends(seq as u64)) {
             let Some(ready) = self.counted.next()? else {
                 break;
             };

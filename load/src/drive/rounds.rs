@@ -133,11 +133,11 @@ impl<'a> Rounds<'a> {
         self.loads.len() - 1
     }
 
-    /// Where each round costs a start of the engine, the bisection takes one round at a load, and
-    /// only the two loads that it ends between get the others.
+    /// Where each round costs a start of the engine or a whole trace, the bisection takes one round at a
+    /// load, and only the two loads that it ends between get the others.
     async fn search(&mut self, range: SearchRange, shape: Option<Shape>) -> Result<(), BenchError> {
         let spec = self.runner.plan.profile.load.clone();
-        let confirms_later = self.runner.plan.starts_engines();
+        let confirms_later = self.runner.plan.starts_engines() || spec.searches_replicas();
         let mut search = Search::new(range, self.all_backends().len());
         let mut confirmed = Vec::new();
         loop {

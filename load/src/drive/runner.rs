@@ -218,7 +218,9 @@ impl<'a> Runner<'a> {
             step: planned.load.to_string(),
             round: planned.round + 1,
             rounds: planned.planned_rounds,
-            conversations: measurement.count,
+            conversations: measurement
+                .count
+                .map(|count| count.div_ceil(planned.load.stride())),
             counts_turns: measurement.is_windowed(),
             duration: measurement.spec.duration,
             starts_in: measurement.starts_in(),

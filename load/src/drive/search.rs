@@ -1,4 +1,4 @@
-//! Bisects for the highest rate, or the most users, at which each backend meets the SLOs.
+//! Bisects for the highest rate, the most users or the fewest replicas at which each backend meets the SLOs.
 
 use paceline_run::profile::{Bracket, SearchRange};
 
@@ -99,6 +99,21 @@ mod tests {
         assert!((36.0..=40.0).contains(&found[1]), "{found:?}");
         assert_eq!(found[2..], [0.0, 100.0]);
         assert!(loads <= 18, "{loads} loads");
+    }
+
+    #[test]
+    fn the_fewest_replicas_are_found_exactly() {
+        let range = SearchRange {
+            min: 1.0,
+            max: 64.0,
+            over: Over::Replicas,
+        };
+        for needed in 1..=65 {
+            let share = f64::from(needed).recip();
+            let mut search = Search::new(range, 1);
+            assert!(bisect(&mut search, &[share]) <= 10);
+            assert_eq!(search.bracket(0).met, (needed <= 64).then_some(share));
+        }
     }
 
     #[test]

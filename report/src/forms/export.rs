@@ -32,6 +32,7 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
         "outcome",
         "ineligible",
         "depth",
+        "replicas",
     ])?;
 
     for figures in &summary.results {
@@ -70,6 +71,7 @@ pub(crate) fn csv(summary: &Summary) -> Result<Vec<u8>, Box<dyn Error>> {
                     versus.map(|comparison| comparison.verdict),
                     figures.ineligible.as_ref().map(|exclusion| exclusion.cause),
                     figures.load.depth,
+                    figures.load.replicas,
                 ),
             ))?;
         }

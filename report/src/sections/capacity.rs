@@ -1,15 +1,22 @@
 //! The overview's sentences on capacity and cost. A backend that is not eligible comes last, and says why.
 
 use indexmap::IndexMap;
-use paceline_analysis::{Capacity, Extent, Figures, Summary};
+use paceline_analysis::{Capacity, Extent, Figures, Fleet, Summary};
 use paceline_run::metric::{Count, Metric};
 
 use crate::layout::table::{money, paragraph};
 
+/// With fewer, a share such as 95% is hardly measured.
+const FEWEST_REQUESTS: u64 = 100;
+const EVEN_ROUTING: &str = "One engine was measured on one replica's share of the sessions, so this assumes even \
+                            routing, and that each replica has hardware of its own.";
+
 pub(crate) fn capacities(summary: &Summary) -> Option<String> {
     let mut capacities: Vec<&Capacity> = summary.capacity.iter().collect();
     capacities.sort_by_key(|capacity| capacity.ineligible.is_some());
-    paragraph(capacities.into_iter().map(describe))
+    let counts_replicas = capacities.iter().any(|capacity| capacity.fleet.is_some());
+    let assumption = counts_replicas.then(|| EVEN_ROUTING.to_owned());
+    paragraph(capacities.into_iter().map(describe).chain(assumption))
 }
 
 fn describe(capacity: &Capacity) -> String {
@@ -24,11 +31,59 @@ fn describe(capacity: &Capacity) -> String {
         Some(shape) => format!("At {} tokens, {backend}", String::from(shape)),
         None => backend,
     };
-    let mut text = format!("{subject} {}.", finding(capacity));
+    let finding = match &capacity.fleet {
+        Some(fleet) => replicas_needed(capacity, fleet),
+        None => finding(capacity),
+    };
+    let mut text = format!("{subject} {finding}.");
     if capacity.extent == Extent::Found {
         text += &format!(" {}", uncertainty(capacity));
     }
+    if let Some(fleet) = capacity
+        .fleet
+        .as_ref()
+        .filter(|fleet| fleet.replicas.is_some())
+    {
+        if fleet.ends_with_growing_queue {
+            text += " Its queue was still growing when the replay ended, so longer traffic may need more.";
+        }
+        if fleet.requests < FEWEST_REQUESTS {
+            text += &format!(
+                " That rests on only {} requests, so raise --duration.",
+                fleet.requests
+            );
+        }
+    }
     text
+}
+
+fn replicas_needed(capacity: &Capacity, fleet: &Fleet) -> String {
+    let traffic = fleet.traffic;
+    let too_few = capacity.failed_at.unwrap_or_default();
+    let Some(replicas) = fleet.replicas else {
+        return match capacity.extent {
+            Extent::BelowRange => {
+                format!("misses the SLO at {traffic} even with {too_few} replicas, the most tried")
+            }
+            _ => finding(capacity),
+        };
+    };
+
+    let plural = if replicas == 1 { "" } else { "s" };
+    let mut enough = format!("{replicas} replica{plural} for {traffic} within the SLO");
+    if let Some((hourly, monthly)) = fleet.cost_per_hour.zip(fleet.cost_per_month) {
+        enough += &format!(
+            ", at {} an hour or {} a month",
+            money(hourly),
+            money(monthly)
+        );
+    }
+    match capacity.extent {
+        Extent::Found => format!("needs {enough}; {too_few} would miss it"),
+        Extent::AboveRange if replicas == 1 => format!("needs {enough}"),
+        Extent::AboveRange => format!("needs at most {enough}; no fewer were tried"),
+        _ => format!("needs at most {enough}; the search was not finished"),
+    }
 }
 
 fn finding(capacity: &Capacity) -> String {

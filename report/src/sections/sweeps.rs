@@ -81,6 +81,7 @@ impl Quantity {
     /// `load` is any of the chart's loads, which are all of one kind.
     fn label(self, load: Step) -> &'static str {
         match self {
+            Self::Load if load.replicas.is_some() => "replicas",
             Self::Load if load.rate.is_some() => "requests/s asked for",
             Self::Load if load.replay.is_some() => "speed of replay",
             Self::Load => "users at once",
@@ -97,7 +98,7 @@ impl Quantity {
 
     fn of(self, figures: &Figures) -> Option<f64> {
         match self {
-            Self::Load => Some(figures.load.size()),
+            Self::Load => Some(figures.load.number()),
             Self::Depth => figures.load.depth.map(f64::from),
             Self::PrefillSpeed => figures.get(Metric::of(Source::PrefillSpeed)),
             Self::Throughput => figures.get(Metric::per_second(Count::OutputTokens)),
@@ -207,7 +208,7 @@ impl Sweep {
         };
 
         let is_on_the_axis = matches!(self.x, Quantity::Load | Quantity::Depth);
-        let label = (!is_on_the_axis).then(|| load.size().to_string());
+        let label = (!is_on_the_axis).then(|| load.number().to_string());
         let mark = Mark {
             at: (x, y),
             tooltip,

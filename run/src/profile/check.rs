@@ -321,9 +321,16 @@ impl LoadSpec {
     }
 
     fn check_steps(&self) -> Checked {
+        let is_one_schedule = self.schedules().count() == 1 && self.concurrency.is_empty();
+        if self.searches_replicas() && !is_one_schedule {
+            let problem = "over replicas needs the traffic that they must carry: one `rate` or one \
+                           `replay` (--rate or --replay), and no `concurrency`";
+            return refuse("load.search", problem);
+        }
+
         let schedules = usize::from(!self.rate.is_empty())
             + usize::from(!self.replay.is_empty())
-            + usize::from(self.search.is_some());
+            + usize::from(self.search.is_some() && !self.searches_replicas());
         if schedules > 1 {
             return refuse("load", "takes only one of `rate`, `replay` and `search`");
         }
@@ -354,7 +361,7 @@ impl LoadSpec {
     }
 
     fn check_arrivals(&self) -> Checked {
-        let has_a_rate = !self.rate.is_empty() || self.search.is_some();
+        let has_a_rate = !self.rate.is_empty() || (self.search.is_some() && self.replay.is_empty());
         if self.arrivals != Arrivals::Constant && !has_a_rate {
             return refuse("load.arrivals", "needs a `rate` or a `search`");
         }
@@ -378,10 +385,10 @@ impl SearchRange {
         }
 
         let are_whole = min.fract() == 0.0 && max.fract() == 0.0;
-        if over == Over::Users && !(are_whole && CONCURRENCY.contains(&(max as usize))) {
+        if over != Over::Rate && !(are_whole && CONCURRENCY.contains(&(max as usize))) {
             return refuse(
                 "load.search",
-                "needs whole numbers of users, up to 1,000,000",
+                "needs whole numbers of users or replicas, up to 1,000,000",
             );
         }
         Ok(())

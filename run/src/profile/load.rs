@@ -98,26 +98,42 @@ impl LoadSpec {
             .chain(self.shapes.is_empty().then_some(None))
     }
 
-    /// The load at one value of a search.
-    pub fn searched(&self, value: f64, shape: Option<Shape>) -> Step {
+    /// The load of this size in a search.
+    pub fn searched(&self, size: f64, shape: Option<Shape>) -> Step {
         match self.search.map(|range| range.over) {
             Some(Over::Users) => Step {
-                concurrency: Some(value as usize),
+                concurrency: Some(size as usize),
                 shape,
                 ..Step::default()
             },
+            Some(Over::Replicas) => Step {
+                replicas: Some(size.recip().round() as u32),
+                shape,
+                ..self.schedules().next().unwrap_or_default()
+            },
             _ => Step {
                 shape,
-                ..self.at_rate(value)
+                ..self.at_rate(size)
             },
         }
     }
 
-    fn loads(&self) -> Vec<Step> {
+    pub fn searches_replicas(&self) -> bool {
+        self.search
+            .is_some_and(|range| range.over == Over::Replicas)
+    }
+
+    pub(crate) fn schedules(&self) -> impl Iterator<Item = Step> {
         let rates = self.rate.iter().map(|&rate| self.at_rate(rate));
-        let speeds = self.replay.iter().map(|&speed| self.at_speed(speed));
-        let scheduled: Vec<Step> = rates.chain(speeds).collect();
-        if !scheduled.is_empty() || self.search.is_some() {
+        rates.chain(self.replay.iter().map(|&speed| self.at_speed(speed)))
+    }
+
+    fn loads(&self) -> Vec<Step> {
+        if self.search.is_some() {
+            return Vec::new();
+        }
+        let scheduled: Vec<Step> = self.schedules().collect();
+        if !scheduled.is_empty() {
             return scheduled;
         }
 

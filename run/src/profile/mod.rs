@@ -191,7 +191,8 @@ impl Profile {
             None if joins_sessions => users * DEFAULT_TURNS_PER_USER,
             None => users * DEFAULT_REQUESTS_PER_USER,
         };
-        let by_default = (!is_open_ended).then_some(for_the_load.max(FEWEST_DEFAULT_REQUESTS));
+        let fewest = FEWEST_DEFAULT_REQUESTS * load.stride();
+        let by_default = (!is_open_ended).then_some(for_the_load.max(fewest));
         self.load.requests.map(u64::from).or(by_default)
     }
 

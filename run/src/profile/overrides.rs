@@ -82,6 +82,9 @@ pub struct Overrides {
     /// Find the highest rate that each backend carries within the SLO
     #[arg(long, value_name = "MIN:MAX", value_parser = parse_range, conflicts_with_all = ["search_users", "rate", "replay"])]
     search_rate: Option<(f64, f64)>,
+    /// Find the fewest replicas of each backend that carry --rate or --replay within the SLO, by measuring one
+    #[arg(long, value_name = "MIN:MAX", value_parser = parse_range, conflicts_with_all = ["search_users", "search_rate", "concurrency"])]
+    search_replicas: Option<(f64, f64)>,
     /// A user's pause between a reply and the next request, such as 5s
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     think_time: Option<Duration>,
@@ -195,7 +198,7 @@ impl Overrides {
             load.concurrency = self.concurrency.clone();
             load.rate = self.rate.clone();
             load.replay = self.replay.clone();
-            load.search = None;
+            load.search = load.search.filter(|range| range.over == Over::Replicas);
             if self.rate.is_empty() {
                 load.arrivals = Arrivals::default();
                 load.burstiness = None;
@@ -204,8 +207,10 @@ impl Overrides {
 
         if let Some(range) = self.search() {
             load.concurrency = self.concurrency.clone();
-            load.rate = Vec::new();
-            load.replay = Vec::new();
+            if range.over != Over::Replicas {
+                load.rate = Vec::new();
+                load.replay = Vec::new();
+            }
             load.search = Some(range);
         }
 
@@ -228,13 +233,12 @@ impl Overrides {
     }
 
     fn search(&self) -> Option<SearchRange> {
-        let over = if self.search_users.is_some() {
-            Over::Users
-        } else {
-            Over::Rate
-        };
-        let (min, max) = self.search_users.or(self.search_rate)?;
-        Some(SearchRange { min, max, over })
+        let range = |over| move |(min, max)| SearchRange { min, max, over };
+        let users = self.search_users.map(range(Over::Users));
+        let rate = self.search_rate.map(range(Over::Rate));
+        users
+            .or(rate)
+            .or(self.search_replicas.map(range(Over::Replicas)))
     }
 
     /// These flags over the SLO that a profile has.

@@ -23,6 +23,8 @@ pub enum Over {
     Rate,
     #[serde(alias = "concurrency")]
     Users,
+    /// That share one `rate` or `replay`. The size of such a load is one replica's share.
+    Replicas,
 }
 
 /// The lightest load that missed the SLOs, and the heaviest below it that met them.
@@ -39,19 +41,35 @@ impl Bracket {
 }
 
 impl SearchRange {
-    /// The rate or the number of users to try next. `None` when the search is over.
+    /// The sizes of its lightest load and its heaviest.
+    pub fn sizes(self) -> (f64, f64) {
+        match self.over {
+            Over::Replicas => (self.max.recip(), self.min.recip()),
+            Over::Rate | Over::Users => (self.min, self.max),
+        }
+    }
+
+    /// The size of the load to try next. `None` when the search is over.
     pub fn next(self, bracket: Bracket) -> Option<f64> {
+        let (lightest, heaviest) = self.sizes();
         let Some(low) = bracket.met else {
-            return bracket.missed.is_none().then_some(self.min);
+            return bracket.missed.is_none().then_some(lightest);
         };
 
-        let high = bracket.missed.unwrap_or(self.max);
+        let high = bracket.missed.unwrap_or(heaviest);
         let middle = (low * high).sqrt();
         match self.over {
             Over::Users => {
                 let users = middle.round().max(low + 1.0);
                 if users < high && high / low > RESOLUTION.sqrt() {
                     return Some(users);
+                }
+            }
+            Over::Replicas => {
+                let [too_few, enough] = [high, low].map(|share| share.recip().round());
+                if enough - too_few > 1.0 {
+                    let replicas = middle.recip().round().clamp(too_few + 1.0, enough - 1.0);
+                    return Some(replicas.recip());
                 }
             }
             // Three digits make a rate that reads well.

@@ -21,6 +21,9 @@ pub struct Step {
     /// The tokens of cached context before each prompt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub depth: Option<u32>,
+    /// The engine gets the share of the rate or the replay that one of this many would.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u32>,
 }
 
 impl Step {
@@ -38,6 +41,7 @@ impl Step {
                 .shape
                 .map(|[prompt, output]| Shape { prompt, output }),
             depth: record.depth,
+            replicas: record.replicas,
         }
     }
 
@@ -45,6 +49,7 @@ impl Step {
         record.load = Some(self.load());
         record.shape = self.shape.map(|shape| [shape.prompt, shape.output]);
         record.depth = self.depth;
+        record.replicas = self.replicas;
     }
 
     pub fn load(self) -> Load {
@@ -55,18 +60,39 @@ impl Step {
         }
     }
 
-    /// Its rate, its speed of replay, or its users.
+    /// Grows with the engine's work: its rate, speed of replay or users, or one replica's share.
     pub fn size(self) -> f64 {
-        self.rate
-            .or(self.replay)
-            .or(self.concurrency.map(|users| users as f64))
-            .unwrap_or(0.0)
+        self.replicas
+            .map_or(self.number(), |replicas| f64::from(replicas).recip())
+    }
+
+    /// What tells it from the other loads of its sweep or search.
+    pub fn number(self) -> f64 {
+        let users = self.concurrency.map(|users| users as f64);
+        let replicas = self.replicas.map(f64::from);
+        let number = replicas.or(self.rate).or(self.replay).or(users);
+        number.unwrap_or(0.0)
+    }
+
+    /// The engine gets one session in this many.
+    pub fn stride(self) -> u64 {
+        self.replicas.map_or(1, u64::from)
+    }
+
+    /// The rate that reaches the engine.
+    pub fn own_rate(self) -> Option<f64> {
+        Some(self.rate? / self.stride() as f64)
     }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.load().fmt(f)?;
+        match self.replicas {
+            Some(1) => f.write_str(" on 1 replica")?,
+            Some(replicas) => write!(f, " over {replicas} replicas")?,
+            None => {}
+        }
         if let Some(shape) = self.shape {
             write!(f, ", {} tokens", String::from(shape))?;
         }

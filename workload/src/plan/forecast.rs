@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_run::profile::{Profile, Step, users};
+use paceline_run::profile::{Profile, SearchRange, Step, users};
 
 use super::size::SessionSize;
 use crate::file::DataFile;
@@ -67,7 +67,7 @@ impl Forecast {
     /// Whether a replay goes through its trace more than once.
     pub fn loops(&self, profile: &Profile) -> bool {
         let rows = self.rows.unwrap_or(u64::MAX) as f64;
-        let loads = profile.load.steps();
+        let loads = loads(profile);
         let mut replays = loads.iter().filter(|load| load.replay.is_some());
         replays.any(|&load| self.scheduled(profile, load) > rows)
     }
@@ -89,15 +89,7 @@ impl Forecast {
 
     /// Of the measurements of one backend.
     fn time(&self, profile: &Profile, speed: Speed) -> Duration {
-        let spec = &profile.load;
-        let mut loads = spec.steps();
-        if let Some(range) = spec.search {
-            let middle = (range.min * range.max).sqrt().max(1.0);
-            for shape in spec.each_shape() {
-                loads.extend([spec.searched(middle, shape); SEARCHED_LOADS]);
-            }
-        }
-        let of_round: f64 = loads
+        let of_round: f64 = loads(profile)
             .iter()
             .map(|&load| self.seconds(profile, load, speed))
             .sum();
@@ -168,6 +160,19 @@ impl Forecast {
         let history = load.depth.map_or(size.prompts / size.turns, f64::from);
         history / speed.prompt_tokens_per_s + (each * turn).min(limit_seconds(profile)) + uncounted
     }
+}
+
+/// With stand-ins for those of a search.
+fn loads(profile: &Profile) -> Vec<Step> {
+    let spec = &profile.load;
+    let mut loads = spec.steps();
+    if let Some((lightest, heaviest)) = spec.search.map(SearchRange::sizes) {
+        let middle = (lightest * heaviest).sqrt();
+        for shape in spec.each_shape() {
+            loads.extend([spec.searched(middle, shape); SEARCHED_LOADS]);
+        }
+    }
+    loads
 }
 
 fn limit_seconds(profile: &Profile) -> f64 {

@@ -5,7 +5,6 @@
 //! It serves Paceline's other crates, and is no stable API.
 #![doc(hidden)]
 
-mod backoff;
 mod descendants;
 mod group;
 mod meter;

@@ -3,6 +3,8 @@
 //! Requests are let in by their order of arrival. So once one waits for another engine, the running engine
 //! gets no new ones, and is stopped when those that it has are over. A new engine takes all that wait for it.
 
+mod backoff;
+
 use std::collections::{HashMap, VecDeque};
 use std::future::pending;
 use std::sync::Arc;
@@ -13,8 +15,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::backoff::Backoff;
 use crate::supervisor::{LaunchError, Supervisor};
+use backoff::Backoff;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {

@@ -265,14 +265,11 @@ async fn search(tune: &Tune, bench: Bench, catalog: &Catalog, out: &Path) -> any
     let result = tune
         .run(bench, catalog, out, progress, &on_interruption()?)
         .await;
-    let how_to_start = match &result {
-        Ok(Some(command)) => format!(" Start it with:\n  {command}"),
-        _ => String::new(),
-    };
     conclude(result.map(drop), out)?;
+    let best = out.join("best.toml");
+    let best = best.display();
     print(&format!(
-        "The config to use is {}.{how_to_start}\n",
-        out.join("best.toml").display()
+        "The config to use is {best}. Serve it with:\n  paceline serve -c {best}\n"
     ));
     Ok(())
 }

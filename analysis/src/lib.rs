@@ -38,6 +38,7 @@ pub use results::figures::Figures;
 pub use results::ranking::{Ranking, Standing};
 pub use summary::{Summary, rounds_needed};
 pub use tuning::{
-    CandidateStatus, Effect, TrialStanding, Tuning, effects, trial_result, trial_standings,
+    CandidateStatus, Effect, TrialStanding, Tuning, effects, trial_noise, trial_result,
+    trial_standings,
 };
 pub use warning::Warning;

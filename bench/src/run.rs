@@ -203,6 +203,10 @@ impl Bench {
         Ok(backends)
     }
 
+    pub(crate) fn forecast(&self) -> Forecast {
+        Forecast::new(&self.profile, self.file.as_ref())
+    }
+
     /// Those that the rows ask for by name, if they are several and none was chosen for all.
     fn models(&self) -> &[String] {
         match &self.file {

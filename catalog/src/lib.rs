@@ -27,7 +27,7 @@ pub use model::{LocalTokenizer, Model, ModelFiles, Tokenizer, chat_text};
 
 // Shared with the other crates, and no part of the API.
 #[doc(hidden)]
-pub use config::{Written, decode_text, toml_key};
+pub use config::{Secrets, Written, decode_text, toml_key};
 #[doc(hidden)]
 pub use engine::Series;
 #[doc(hidden)]

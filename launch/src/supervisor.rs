@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use paceline_catalog::Backend;
+use paceline_catalog::{Backend, Secrets};
 use tokio::time::{sleep, timeout};
 
 use crate::descendants::Descendants;
@@ -19,7 +19,9 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(200);
 /// A shell's exit status.
 const NOT_FOUND: i32 = 127;
 const MAX_FILE_NAME_BYTES: usize = 200;
-const LOG_END_BYTES: u64 = 600;
+const LOG_END_BYTES: usize = 600;
+/// More is read than is shown, so that no secret is cut in two before it is struck.
+const LOG_READ_BYTES: u64 = 16_384;
 const LOG_END_LINES: usize = 3;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -192,8 +194,9 @@ impl Supervisor {
     }
 
     /// `why`, followed by the last lines that the backend's command wrote.
-    pub fn with_end_of_log(&self, why: &str, backend: &str) -> String {
-        match self.log_path(backend).and_then(|path| end_of_log(&path)) {
+    pub fn with_end_of_log(&self, why: &str, backend: &Backend) -> String {
+        let log = self.log_path(&backend.name);
+        match log.and_then(|path| end_of_log(&path, &backend.config.secrets())) {
             Some(end) => format!("{why}. Its log ends: {end}"),
             None => why.to_owned(),
         }
@@ -254,14 +257,15 @@ async fn wait_until_ready(
     }
 }
 
-fn end_of_log(path: &Path) -> Option<String> {
+fn end_of_log(path: &Path, secrets: &Secrets) -> Option<String> {
     let mut log = File::open(path).ok()?;
-    let skipped = log.metadata().ok()?.len().saturating_sub(LOG_END_BYTES);
+    let skipped = log.metadata().ok()?.len().saturating_sub(LOG_READ_BYTES);
     log.seek(SeekFrom::Start(skipped)).ok()?;
     let mut end = Vec::new();
     log.read_to_end(&mut end).ok()?;
 
-    let text = String::from_utf8_lossy(&end);
+    let text = secrets.strike(&String::from_utf8_lossy(&end));
+    let text = &text[text.ceil_char_boundary(text.len().saturating_sub(LOG_END_BYTES))..];
     let lines: Vec<&str> = text
         .lines()
         .filter(|line| !line.trim().is_empty())

@@ -212,12 +212,51 @@ fn a_tune_that_ran_out_of_time_says_how_few_it_tried() {
         "step = [2, 21, 22, 23, 24, 25, 26, 27]",
     );
     let printed = unwrapped(&place.run(&format!("tune {SHORT_TUNE} --budget 1ms"), 0));
+    assert!(printed.starts_with("Not finished: "), "{printed}");
     assert!(
-        printed.starts_with("Not finished: only 2 of 8 candidates were tried"),
+        printed.contains("2 of 8 candidates were tried"),
         "{printed}"
     );
     assert!(tune_of(&place)["winner"].is_null(), "{printed}");
     assert!(!printed.contains("★ winner"), "{printed}");
+}
+
+#[test]
+fn a_budget_cuts_off_work_that_would_take_hours_and_keeps_the_first_candidate() {
+    let place = Place::new();
+    vary(&place, "--step {step}", "step = ['1ms', '1h']");
+    let printed = unwrapped(&place.run(&format!("tune {SHORT_TUNE} --budget 10s"), 0));
+    assert!(
+        printed.starts_with("Not finished: the budget ran out"),
+        "{printed}"
+    );
+    assert!(place.read("out/best.toml").contains("--step 1ms"));
+}
+
+#[test]
+fn rounds_that_would_outlast_the_budget_are_shortened_for_all_alike() {
+    let place = Place::new();
+    vary(
+        &place,
+        "--step {step}ms # --api-key sk-0123456789",
+        "step = [8, 2]",
+    );
+    let work = "--concurrency 2 --requests 1000000 --output-tokens 8 --positions 0 --rounds 3";
+    let printed = place.run(&format!("tune -c c.toml --out out {work} --budget 20s"), 0);
+    assert!(
+        unwrapped(&printed).contains("to fit the budget"),
+        "{printed}"
+    );
+
+    let summary = place.json("out/summary.json");
+    assert_eq!(
+        summary["results"][0]["requests"],
+        summary["results"][1]["requests"]
+    );
+    let command = summary["tune"]["command"].as_str().unwrap();
+    assert!(command.ends_with("# --api-key [secret]"), "{command}");
+    assert!(place.read("out/report.html").contains("--api-key [secret]"));
+    assert!(!place.read("out/candidates.jsonl").contains("sk-0123456789"));
 }
 
 #[test]

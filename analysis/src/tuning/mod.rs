@@ -9,12 +9,13 @@ mod trials;
 #[cfg(test)]
 mod tests;
 
+use indexmap::IndexSet;
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
 pub use effects::{Effect, effects};
 pub(crate) use finals::TuneOutcome;
-pub use trials::{TrialStanding, trial_result, trial_standings};
+pub use trials::{TrialStanding, trial_noise, trial_result, trial_standings};
 
 use crate::compare::Margin;
 use crate::eligibility::Cause;
@@ -23,7 +24,7 @@ use crate::results::figures::tidy;
 use finals::Finals;
 use paceline_run::metric::Better;
 use paceline_run::profile::Step;
-use paceline_run::store::{Attempt, Candidate, IncidentKind, RunKind, TrialResult};
+use paceline_run::store::{Attempt, Candidate, IncidentKind, Manifest, RunKind, TrialResult};
 
 #[derive(Debug, Serialize)]
 pub struct Tuning {
@@ -33,6 +34,9 @@ pub struct Tuning {
     pub(crate) winner: Option<Candidate>,
     /// What `best.toml` holds: the winner, or else the first eligible finalist.
     pub best: Option<String>,
+    /// What starts that one, with secrets struck.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
     /// The first candidate that ran.
     pub(crate) baseline: Option<String>,
     /// The one load of the final rounds.
@@ -70,6 +74,8 @@ pub struct CandidateResult {
 pub enum CandidateStatus {
     Winner,
     Finalist,
+    /// It had no final rounds, though its trials do not show that it is behind.
+    Close,
     Behind,
     /// It missed the SLO, or was overloaded.
     Ineligible,
@@ -103,6 +109,7 @@ impl Tuning {
             outcome: TuneOutcome::Unfinished,
             winner: None,
             best: None,
+            command: None,
             baseline: manifest.backends.first().map(|facts| facts.name.clone()),
             load: None,
             gain: None,
@@ -118,6 +125,7 @@ impl Tuning {
         };
 
         tuning.note_those_given_up_on(run);
+        tuning.note_those_that_are_close(&run.attempts);
 
         if let Some(finals) = Finals::of(run, manifest) {
             tuning.note_finalists(&finals);
@@ -135,11 +143,66 @@ impl Tuning {
         }
         tuning.lower_is_better = metric.is_some_and(|metric| metric.better == Better::Lower);
 
-        let can_go_on = run.stopped_early || run.cells.is_empty();
-        if tuning.outcome == TuneOutcome::Unfinished && can_go_on {
-            tuning.sentence += " `paceline tune --resume` finishes it.";
-        }
+        tuning.say_how_it_ended(run, manifest);
+        let mut of_best = run
+            .attempts
+            .iter()
+            .filter(|it| Some(&it.name) == tuning.best.as_ref());
+        tuning.command = of_best.find_map(|attempt| attempt.command.clone());
         Some(tuning)
+    }
+
+    fn say_how_it_ended(&mut self, run: &Run, manifest: &Manifest) {
+        let can_go_on = run.stopped_early || run.cells.is_empty();
+        if self.outcome == TuneOutcome::Unfinished && can_go_on {
+            if manifest.ran_out_of_budget {
+                self.keep_the_first_sound_one();
+            } else {
+                self.sentence += " `paceline tune --resume` finishes it.";
+            }
+        } else if manifest.shortened_trials.is_some() {
+            self.sentence += " The rounds were shorter than the profile's, to fit the budget.";
+        }
+    }
+
+    /// For a tune that was cut off, and so has confirmed nothing.
+    fn keep_the_first_sound_one(&mut self) {
+        let is_sound =
+            |result: &&CandidateResult| result.why.is_none() && result.trial_score.is_some();
+        let first = self.candidates.iter().find(is_sound);
+        self.best = first.map(|result| result.candidate.name.clone());
+        let kept = self
+            .best
+            .as_ref()
+            .map(|name| format!(", so {name} is kept"));
+        self.sentence = format!(
+            "Not finished: the budget ran out before anything was confirmed{}. {} of {} candidates were tried. \
+             `paceline tune --resume` with a larger --budget finishes it.",
+            kept.unwrap_or_default(),
+            self.tried(),
+            self.candidates.len()
+        );
+    }
+
+    fn tried(&self) -> usize {
+        let statuses = self.candidates.iter().map(|result| result.status);
+        statuses
+            .filter(|&status| status != CandidateStatus::NotTried)
+            .count()
+    }
+
+    fn note_those_that_are_close(&mut self, attempts: &[Attempt]) {
+        let names: IndexSet<&str> = attempts.iter().map(|it| it.name.as_str()).collect();
+        let standings = trial_standings(&names.into_iter().collect::<Vec<_>>(), attempts);
+        let noise = trial_noise(attempts);
+        for standing in &standings {
+            if standing.may_reach(&standings[0], 1.0, noise)
+                && let Some(result) = self.result_of(standing.name)
+                && result.status == CandidateStatus::Behind
+            {
+                result.status = CandidateStatus::Close;
+            }
+        }
     }
 
     fn result_of(&mut self, name: &str) -> Option<&mut CandidateResult> {
@@ -215,11 +278,7 @@ impl Tuning {
     /// A gain stands whatever was left untried. That nothing better exists does not.
     fn admit_the_untried(&mut self) {
         let all = self.candidates.len();
-        let tried = self
-            .candidates
-            .iter()
-            .filter(|result| result.status != CandidateStatus::NotTried)
-            .count();
+        let tried = self.tried();
         if tried == all {
             return;
         }

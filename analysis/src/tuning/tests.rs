@@ -5,9 +5,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use paceline_protocol::Record;
 use paceline_run::profile::{Profile, Slo, Step};
-use paceline_run::store::{
-    Attempt, BackendFacts, Candidate, FORMAT, Manifest, RunKind, TrialResult,
-};
+use paceline_run::store::{Attempt, BackendFacts, Candidate, Manifest, RunKind, TrialResult};
 
 use super::{TuneOutcome, Tuning};
 use crate::read::run::Run;
@@ -70,13 +68,7 @@ fn trial(name: &str) -> Attempt {
         load: Step::default(),
         is_ineligible: false,
     };
-    Attempt {
-        format: FORMAT,
-        name: name.to_owned(),
-        stage: 0,
-        seconds: 1.0,
-        result,
-    }
+    Attempt::new(name, result)
 }
 
 /// It starts when the one before it has ended.

@@ -1,5 +1,6 @@
 //! What a tune's short trials say of its candidates. They choose the finalists, and decide nothing.
 
+use indexmap::IndexMap;
 use paceline_run::metric::{Count, Metric};
 use paceline_run::profile::Step;
 use paceline_run::store::{Attempt, TrialResult};
@@ -7,6 +8,12 @@ use statrs::statistics::Statistics;
 
 use crate::eligibility::Cause;
 use crate::read::run::{Entry, Run};
+
+/// Of a trial's log score, until [`FEWEST_REPEATS`] repeated trials show it.
+const ASSUMED_NOISE: f64 = 0.1;
+const FEWEST_REPEATS: usize = 3;
+/// How far behind a candidate must be, for that to count as shown.
+const STANDARD_ERRORS: f64 = 2.0;
 
 /// A candidate that has never failed, over its trials so far.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +24,42 @@ pub struct TrialStanding<'a> {
     pub(crate) is_eligible: bool,
     /// The load that suited it best in its latest trial.
     pub load: Step,
+    pub trials: usize,
+}
+
+impl TrialStanding<'_> {
+    /// Whether its true score may be `ratio` times the leader's. `noise` is from [`trial_noise`].
+    pub fn may_reach(&self, leader: &Self, ratio: f64, noise: f64) -> bool {
+        let is_surely_out = leader.is_eligible && !self.is_eligible && self.trials > 1;
+        let error = noise * (1.0 / self.trials as f64 + 1.0 / leader.trials as f64).sqrt();
+        !is_surely_out && self.score * (STANDARD_ERRORS * error).exp() >= ratio * leader.score
+    }
+}
+
+/// The standard deviation of a trial's log score, pooled over the candidates that were tried again.
+pub fn trial_noise(attempts: &[Attempt]) -> f64 {
+    let mut log_scores = IndexMap::<&str, Vec<f64>>::new();
+    for attempt in attempts {
+        if let TrialResult::Measured { score, .. } = attempt.result
+            && score > 0.0
+        {
+            log_scores
+                .entry(&attempt.name)
+                .or_default()
+                .push(score.ln());
+        }
+    }
+
+    let mut squares = 0.0;
+    let mut repeats = 0;
+    for scores in log_scores.values().filter(|scores| scores.len() > 1) {
+        squares += scores.variance() * (scores.len() - 1) as f64;
+        repeats += scores.len() - 1;
+    }
+    if repeats < FEWEST_REPEATS {
+        return ASSUMED_NOISE;
+    }
+    (squares / repeats as f64).sqrt()
 }
 
 /// The metric that the profile names, if any.
@@ -120,6 +163,7 @@ fn standing<'a>(name: &'a str, attempts: &[Attempt]) -> Option<TrialStanding<'a>
         name,
         load: latest_load?,
         is_eligible: 2 * ineligible_trials <= scores.len(),
+        trials: scores.len(),
         score: scores.mean(),
     })
 }

@@ -2,6 +2,10 @@
 
 mod auto;
 mod budget;
+mod candidates;
+mod finals;
+mod length;
+mod plan;
 mod screening;
 mod selection;
 mod stages;
@@ -14,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use humantime_serde::re::humantime::{format_duration, parse_duration};
+use humantime_serde::re::humantime::parse_duration;
 use paceline_analysis::{Run, Tuning};
 use paceline_catalog::{Backend, BackendConfig, Catalog, Config, SetupError};
 use paceline_launch::Supervisor;
@@ -22,21 +26,20 @@ use paceline_load::drive::{Context, Progress};
 use paceline_run::BenchError;
 use paceline_run::metric::Metric;
 use paceline_run::profile::{Profile, users};
-use paceline_run::store::Candidate;
 use tokio_util::sync::CancellationToken;
 
 use crate::Bench;
 pub use auto::{Launch, choose_settings};
-use budget::DEFAULT_BUDGET;
-use screening::Screening;
-use stages::{FEWEST_FINAL_ROUNDS, Stages, as_candidate, is_screened};
+use candidates::{as_candidate, command_line};
+use finals::FEWEST_FINAL_ROUNDS;
+use stages::Stages;
 
 const BEST: &str = "best.toml";
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[group(skip)]
 pub struct Tune {
-    /// How long it may take, the final rounds included [default: 2h]
+    /// The longest that it may take, the final rounds included [default: 2h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     budget: Option<Duration>,
     /// A candidate whose KL divergence from the first is above this cannot win [default: 0.1, which is `far`]
@@ -48,71 +51,6 @@ pub struct Tune {
 }
 
 impl Tune {
-    /// What a tune among `backends` would do, in words.
-    pub fn describe(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
-        let candidates = bench.choose(backends, |name| name)?;
-        let (count, names) = (candidates.len(), candidates.join("\n  "));
-        let work = self.describe_work(bench, backends)?;
-        Ok(format!(
-            "{work}{count} candidates, the first being the baseline:\n  {names}\n"
-        ))
-    }
-
-    /// Like [`Self::describe`], with only the first trials of a table that is screened.
-    #[doc(hidden)]
-    pub fn describe_for(&self, bench: &Bench, config: &Config) -> Result<String, SetupError> {
-        let names: Vec<String> = config.backends.keys().cloned().collect();
-        let chosen = bench.choose(&names, |name| name)?;
-        let candidates = chosen
-            .iter()
-            .map(|name| as_candidate(name, &config.backends[name]));
-        let candidates = &candidates.collect::<Vec<_>>();
-        let is_large =
-            |start: &Candidate| is_screened(&start.name, &config.backends[&start.name], candidates);
-        let tables = || candidates.chunk_by(|one, other| one.backend == other.backend);
-        if !tables().any(|table| is_large(&table[0])) {
-            return self.describe(bench, &names);
-        }
-
-        let mut text = self.describe_work(bench, &names)?;
-        for table in tables() {
-            let (start, count) = (&table[0], table.len());
-            let (how, listed) = if is_large(start) {
-                let changes = Screening { candidates, start }.single_changes();
-                let trials = Screening::most_trials(changes.len());
-                (
-                    format!("screened in at most {trials} short trials, starting with these"),
-                    changes,
-                )
-            } else {
-                (
-                    "all tried".to_owned(),
-                    table.iter().map(|it| it.name.as_str()).collect(),
-                )
-            };
-            text += &format!(
-                "{}: {count} candidates, {how}:\n  {}\n",
-                start.backend,
-                listed.join("\n  ")
-            );
-        }
-        Ok(text)
-    }
-
-    fn describe_work(&self, bench: &Bench, backends: &[String]) -> Result<String, SetupError> {
-        let budget = format_duration(
-            self.budget
-                .or(bench.profile.budget)
-                .unwrap_or(DEFAULT_BUDGET),
-        );
-
-        let of_bench = bench.describe(backends)?;
-        let holds_for_trials =
-            |line: &&str| !line.starts_with("backends") && !line.starts_with("in all");
-        let plan: Vec<&str> = of_bench.lines().filter(holds_for_trials).collect();
-        Ok(format!("{}\nbudget      {budget}\n", plan.join("\n")))
-    }
-
     /// Refuses a tune that could not find a winner among the config's backends.
     #[doc(hidden)]
     pub fn check(&self, bench: &Bench, config: &Config) -> Result<(), SetupError> {
@@ -141,7 +79,7 @@ impl Tune {
         let context = Context {
             supervisor: &mut supervisor,
             progress,
-            stop,
+            stop: &stop.child_token(),
         };
         let result = Stages::run(bench, &candidates, &catalog.config, out, context).await;
         supervisor.stop().await;
@@ -166,7 +104,7 @@ impl Tune {
             .with_winner(&table_of(best), &best.config, &rivals);
         write_private(&out.join(BEST), &config)
             .map_err(|error| BenchError::Failed(format!("cannot write {BEST}: {error}")))?;
-        Ok(command_line(&best.config.launch_command()))
+        Ok(command_line(&best.config))
     }
 
     fn check_candidates(
@@ -208,14 +146,6 @@ fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
     options.open(path)?.write_all(text.as_bytes())
-}
-
-fn command_line(command: &[String]) -> Option<String> {
-    match command {
-        [] => None,
-        [shell, flag, line] if shell == "sh" && flag == "-c" => Some(line.clone()),
-        words => shlex::try_join(words.iter().map(String::as_str)).ok(),
-    }
 }
 
 fn check(

@@ -9,14 +9,15 @@ use paceline_workload::Seed;
 use rand::seq::SliceRandom;
 use toml::Value;
 
+use super::selection::WORTHWHILE;
+
 /// Up to this many combinations are all tried.
 pub(super) const MOST_UNSCREENED: usize = 32;
 /// Each has half as many mixtures as there are changes.
 pub(super) const BATCHES: u64 = 4;
+pub(super) const CONTENDERS: usize = 3;
 /// A change that alone keeps less of the start's score than this would only slow the mixtures down.
 const LEAST_SHARE: f64 = 0.6;
-/// What a candidate must score beyond the plainest good one, for its further changes to go to the finals.
-const WORTHWHILE: f64 = 1.03;
 
 pub(super) struct Screening<'a> {
     /// Of every table.
@@ -25,9 +26,28 @@ pub(super) struct Screening<'a> {
 }
 
 impl<'a> Screening<'a> {
+    /// One for each of the `starts`.
+    pub(super) fn of_each(candidates: &'a [Candidate], starts: &[String]) -> Vec<Self> {
+        let starts = candidates.iter().filter(|it| starts.contains(&it.name));
+        starts.map(|start| Self { candidates, start }).collect()
+    }
+
     pub(super) fn most_trials(single_changes: usize) -> usize {
-        // Two new contenders, and all three again.
-        single_changes + BATCHES as usize * single_changes.div_ceil(2) + 5
+        // The best so far has had its first.
+        single_changes + BATCHES as usize * single_changes.div_ceil(2) + 2 * CONTENDERS - 1
+    }
+
+    /// Of a whole tune, if half of the trials that may be needed to settle things are.
+    pub(super) fn likely_trials(candidates: &'a [Candidate], starts: &[String]) -> usize {
+        let screenings = Self::of_each(candidates, starts);
+        let of_screening = |screening: &Self| {
+            let single_changes = screening.single_changes().len();
+            single_changes.midpoint(Self::most_trials(single_changes))
+        };
+        let is_screened =
+            |it: &&Candidate| screenings.iter().any(|own| own.start.backend == it.backend);
+        let others = candidates.len() - candidates.iter().filter(is_screened).count();
+        screenings.iter().map(of_screening).sum::<usize>() + others + others / 2
     }
 
     /// The start, and each candidate that differs from it in one setting.
@@ -147,7 +167,7 @@ impl<'a> Screening<'a> {
 #[cfg(test)]
 mod tests {
     use paceline_run::profile::Step;
-    use paceline_run::store::{FORMAT, TrialResult};
+    use paceline_run::store::TrialResult;
     use rand::Rng;
 
     use super::*;
@@ -183,17 +203,14 @@ mod tests {
 
         let is_right = |&seed: &u64| {
             let mut rng = Seed(seed).rng();
-            let mut trial = |name: &str| Attempt {
-                format: FORMAT,
-                name: name.to_owned(),
-                stage: 0,
-                seconds: 1.0,
-                result: TrialResult::Measured {
+            let mut trial = |name: &str| {
+                let result = TrialResult::Measured {
                     score: true_score(&candidates[name.parse::<usize>().unwrap()])
                         * rng.random_range(0.95..1.05),
                     load: Step::default(),
                     is_ineligible: false,
-                },
+                };
+                Attempt::new(name, result)
             };
             let mut attempts: Vec<_> = screening
                 .single_changes()

@@ -1,36 +1,16 @@
 //! Which candidates go on after each stage of trials, and which get to the final rounds.
 
-use paceline_analysis::{TrialStanding, trial_standings};
+use paceline_analysis::{TrialStanding, trial_noise, trial_standings};
 use paceline_run::store::Attempt;
 
 /// How many are compared with the first candidate at the end.
 pub(super) const FINALISTS: usize = 2;
-pub(super) const STAGES: u32 = CUTS.len() as u32;
+pub(super) const STAGES: u32 = 5;
+/// A smaller gain is not worth more trials.
+pub(super) const WORTHWHILE: f64 = 1.03;
 
-/// Who stays in after a stage.
-struct Cut {
-    /// The share of the leader's score that a candidate needs.
-    least_score: f64,
-    /// The share of the candidates that may stay, beyond [`FINALISTS`].
-    most_candidates: f64,
-}
-
-const CUTS: [Cut; 3] = [
-    Cut {
-        least_score: 0.75,
-        most_candidates: 1.0 / 3.0,
-    },
-    Cut {
-        least_score: 0.85,
-        most_candidates: 0.5,
-    },
-    Cut {
-        least_score: 0.9,
-        most_candidates: 0.0,
-    },
-];
-
-/// Those of `names` that go on after a stage, the best first.
+/// Those of `names` that go on after a stage, the best first: whoever may yet prove clearly better than
+/// the leader, and the next best unless it is shown to be behind.
 pub(super) fn survivors<'a>(names: &[&'a str], attempts: &[Attempt], stage: u32) -> Vec<&'a str> {
     // A resumed tune has later attempts too, and must make the same cut as before.
     let so_far: Vec<Attempt> = attempts
@@ -39,13 +19,14 @@ pub(super) fn survivors<'a>(names: &[&'a str], attempts: &[Attempt], stage: u32)
         .cloned()
         .collect();
     let standings = trial_standings(names, &so_far);
-    let cut = &CUTS[stage as usize];
+    let noise = trial_noise(&so_far);
 
-    let is_close =
-        |standing: &&TrialStanding| standing.score >= cut.least_score * standings[0].score;
-    let room = (standings.len() as f64 * cut.most_candidates).ceil() as usize;
-    let staying = standings.iter().filter(is_close).take(room.max(FINALISTS));
-    staying.map(|standing| standing.name).collect()
+    let stays = |&(place, standing): &(usize, &TrialStanding)| {
+        let ratio = if place < FINALISTS { 1.0 } else { WORTHWHILE };
+        standing.may_reach(&standings[0], ratio, noise)
+    };
+    let staying = standings.iter().enumerate().filter(stays);
+    staying.map(|(_, standing)| standing.name).collect()
 }
 
 /// The baseline, which is the first of `all` that never failed, and then the best of the `survivors`.
@@ -80,7 +61,7 @@ pub(super) fn finalists<'a>(
 mod tests {
     use super::*;
     use paceline_run::profile::Step;
-    use paceline_run::store::{FORMAT, TrialResult};
+    use paceline_run::store::TrialResult;
 
     fn measured(name: &str, score: f64, is_ineligible: bool) -> Attempt {
         let result = TrialResult::Measured {
@@ -88,13 +69,7 @@ mod tests {
             load: Step::default(),
             is_ineligible,
         };
-        Attempt {
-            format: FORMAT,
-            name: name.to_owned(),
-            stage: 0,
-            seconds: 1.0,
-            result,
-        }
+        Attempt::new(name, result)
     }
 
     #[test]
@@ -119,6 +94,26 @@ mod tests {
             measured("faster", 10.0, true),
             measured("steady", 2.0, false),
         ];
-        assert_eq!(survivors(&all, &attempts, 0), ["steady", "faster"]);
+        assert_eq!(survivors(&all, &attempts, 0)[..2], ["steady", "faster"]);
+    }
+
+    #[test]
+    fn nobody_is_dropped_until_the_trials_show_that_it_cannot_be_clearly_best() {
+        let all = ["a", "b", "c", "d", "slow"];
+        let stage_of = |scores: [f64; 5]| {
+            let scored = all.into_iter().zip(scores);
+            scored.map(|(name, score)| measured(name, score, false))
+        };
+        let after = |second: [f64; 5]| {
+            let first = stage_of([100.0, 99.9, 99.0, 92.0, 60.0]);
+            let attempts: Vec<_> = first.chain(stage_of(second)).collect();
+            assert_eq!(survivors(&all, &attempts[..5], 0), all[..4]);
+            survivors(&all, &attempts, 0)
+        };
+        assert_eq!(after([100.5, 99.5, 99.4, 92.3, 60.0]), ["a", "b"]);
+        assert_eq!(
+            after([112.0, 90.0, 110.0, 105.0, 66.0]),
+            ["a", "c", "d", "b"]
+        );
     }
 }

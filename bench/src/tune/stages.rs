@@ -6,31 +6,53 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use humantime_serde::re::humantime::format_duration;
-use paceline_analysis::{Run, Tuning, trial_standings};
-use paceline_catalog::{Backend, BackendConfig, Config};
-use paceline_launch::Supervisor;
-use paceline_load::drive::{self, BackendClient, Context, Rounds, RunPlan, Runner};
+use paceline_analysis::trial_standings;
+use paceline_catalog::{Backend, Config};
+use paceline_load::drive::Context;
 use paceline_run::BenchError;
-use paceline_run::profile::{Profile, Step};
-use paceline_run::store::{
-    Attempt, CANDIDATES, Candidate, FORMAT, Manifest, RunKind, StoredRun, TrialResult,
-};
+use paceline_run::store::{Attempt, CANDIDATES, Manifest, RunKind, TrialResult};
 use paceline_workload::Seed;
 use rand::seq::SliceRandom;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::budget::Budget;
-use super::screening::{BATCHES, MOST_UNSCREENED, Screening};
+use super::budget::{
+    Budget, FINAL_MEASUREMENT_IN_TRIALS, seconds_of_a_final_round, seconds_of_a_trial,
+};
+use super::candidates::{FirstStarts, as_candidate, command_line, is_screened};
+use super::finals::{FEWEST_FINAL_ROUNDS, FinalRounds};
+use super::length;
+use super::screening::{BATCHES, CONTENDERS, Screening};
 use super::selection::{self, FINALISTS, STAGES};
-use super::trials::Trials;
+use super::trials::{Trial, Trials};
 use crate::Bench;
 
-/// Fewer give an interval too wide to confirm any gain.
-pub(super) const FEWEST_FINAL_ROUNDS: u32 = 3;
-/// Trials stop when only these, and one to spare, still fit in the budget.
-const FEWEST_FINAL_MEASUREMENTS: u32 = (FINALISTS as u32 + 1) * FEWEST_FINAL_ROUNDS + 1;
+/// What the budget must still hold after a trial.
+#[derive(Clone, Copy)]
+struct Reserve {
+    trials: usize,
+    finalists: usize,
+    rounds: u32,
+}
 
-/// A screening's own trials stop earlier, to leave time for its contenders.
-const CONTENDERS_MEASUREMENTS: u32 = 3;
+impl Reserve {
+    const NOTHING: Self = Self {
+        trials: 0,
+        finalists: 0,
+        rounds: 0,
+    };
+    /// To try a candidate at all is worth the shortest finals.
+    const SHORTEST_FINALS: Self = Self {
+        trials: 0,
+        finalists: 2,
+        rounds: FEWEST_FINAL_ROUNDS,
+    };
+    /// To try one again is not.
+    const FULL_FINALS: Self = Self {
+        trials: 0,
+        finalists: FINALISTS + 1,
+        rounds: FEWEST_FINAL_ROUNDS + 1,
+    };
+}
 
 pub(super) struct Stages<'a> {
     trials: Trials<'a>,
@@ -39,15 +61,8 @@ pub(super) struct Stages<'a> {
     budget: Budget,
 }
 
-/// For each table of the config, its first combination that starts.
-#[derive(Default)]
-struct FirstStarts {
-    probed: Vec<Arc<BackendClient>>,
-    /// The name of each that came before one of those, and why it did not start.
-    failures: Vec<(String, String)>,
-}
-
 impl<'a> Stages<'a> {
+    /// It cancels `context.stop` itself, at the end of the budget.
     pub(super) async fn run(
         bench: Bench,
         candidates: &'a [Arc<Backend>],
@@ -57,12 +72,12 @@ impl<'a> Stages<'a> {
     ) -> Result<(), BenchError> {
         let (folder, earlier) = bench.open(out, config)?;
         let budget = Budget::begin(bench.profile.budget, &earlier.attempts);
-        let finalists = bench
-            .resumed
-            .as_ref()
-            .map_or(Vec::new(), |manifest| manifest.backends.clone());
-
-        let screened_from = bench.resumed.as_ref().map(|it| it.screened_from.clone());
+        let stop = context.stop.clone();
+        let _alarm = AbortOnDropHandle::new(tokio::spawn(async move {
+            tokio::time::sleep_until(budget.limit().into()).await;
+            stop.cancel();
+        }));
+        let resumed = bench.resumed.clone();
 
         let preparing = async {
             let first = FirstStarts::find(
@@ -79,23 +94,32 @@ impl<'a> Stages<'a> {
         };
 
         let prepared = context.stop.run_until_cancelled(preparing).await;
-        let ((plan, mut manifest), failures) = prepared.ok_or(BenchError::Interrupted)??;
+        let ((plan, mut manifest), failures) = match prepared {
+            Some(prepared) => prepared?,
+            None if budget.is_spent() => {
+                let problem =
+                    "the budget ran out before the first engine was ready; raise --budget";
+                return Err(BenchError::Failed(problem.to_owned()));
+            }
+            None => return Err(BenchError::Interrupted),
+        };
 
         manifest.kind = RunKind::Tune;
-        manifest.backends = finalists;
         manifest.candidates = candidates
             .iter()
             .map(|backend| as_candidate(&backend.name, &backend.config))
             .collect();
-        manifest.screened_from = match screened_from {
-            Some(earlier) => earlier,
-            None => {
-                let starts = plan.clients.iter().map(|client| &client.backend);
-                let screened = starts
-                    .filter(|start| is_screened(&start.name, &start.config, &manifest.candidates));
-                screened.map(|start| start.name.clone()).collect()
-            }
-        };
+        if let Some(earlier) = resumed {
+            manifest.backends = earlier.backends;
+            manifest.screened_from = earlier.screened_from;
+            manifest.shortened_trials = earlier.shortened_trials;
+        } else {
+            let starts = plan.clients.iter().map(|client| &client.backend);
+            let screened = starts
+                .filter(|start| is_screened(&start.name, &start.config, &manifest.candidates));
+            manifest.screened_from = screened.map(|start| start.name.clone()).collect();
+            manifest.backends.clear();
+        }
         manifest.profile.backends = candidates
             .iter()
             .map(|backend| backend.name.clone())
@@ -109,13 +133,28 @@ impl<'a> Stages<'a> {
             budget,
         };
         for (name, why) in failures {
-            stages.record(&name, 0, Duration::ZERO, TrialResult::Failed { why })?;
+            stages.record(&name, 0, Duration::ZERO, TrialResult::Failed { why }.into())?;
         }
-        if stages.manifest.backends.is_empty() {
-            let survivors = stages.run_trials().await?;
-            stages.name_finalists(&survivors).await?;
+        match stages.run_to_the_end().await {
+            Err(BenchError::Interrupted) if budget.is_spent() => {
+                stages.manifest.ran_out_of_budget = true;
+                stages.trials.folder.describe(&stages.manifest)
+            }
+            other => other,
         }
-        stages.run_finals().await
+    }
+
+    async fn run_to_the_end(&mut self) -> Result<(), BenchError> {
+        if self.manifest.backends.is_empty() {
+            let survivors = self.run_trials().await?;
+            self.name_finalists(&survivors).await?;
+        }
+        let finals = FinalRounds {
+            trials: &mut self.trials,
+            manifest: &mut self.manifest,
+            budget: self.budget,
+        };
+        finals.run(&self.attempts).await
     }
 
     fn names(&self) -> Vec<&'a str> {
@@ -141,13 +180,15 @@ impl<'a> Stages<'a> {
         names[first + 1..].shuffle(&mut rng);
 
         // Its answers are the ones that the others are held to.
-        self.run_stage(0, &names[first..=first], 0).await?;
+        self.run_stage(0, &names[first..=first], Reserve::NOTHING)
+            .await?;
         self.screen(&mut names).await?;
 
         for stage in 0..STAGES {
-            if stage == 0 || names.len() > FINALISTS {
-                self.run_stage(stage, &names, FEWEST_FINAL_MEASUREMENTS)
-                    .await?;
+            if stage == 0 {
+                self.run_stage(0, &names, Reserve::SHORTEST_FINALS).await?;
+            } else if names.len() > FINALISTS {
+                self.run_stage(stage, &names, Reserve::FULL_FINALS).await?;
             }
             names = selection::survivors(&names, &self.attempts, stage);
         }
@@ -157,17 +198,20 @@ impl<'a> Stages<'a> {
     /// Leaves among `names` only the survivors of each table that is screened.
     async fn screen(&mut self, names: &mut Vec<&'a str>) -> Result<(), BenchError> {
         let candidates = &self.manifest.candidates.clone();
-        let is_start = |it: &&Candidate| self.manifest.screened_from.contains(&it.name);
-        let starts = candidates.iter().filter(is_start);
-        let screenings: Vec<_> = starts
-            .map(|start| Screening { candidates, start })
-            .collect();
+        let screenings = Screening::of_each(candidates, &self.manifest.screened_from);
 
-        let reserve = FEWEST_FINAL_MEASUREMENTS + CONTENDERS_MEASUREMENTS * screenings.len() as u32;
+        let reserve = Reserve {
+            trials: screenings.len(),
+            ..Reserve::SHORTEST_FINALS
+        };
         for screening in &screenings {
             self.run_stage(0, &screening.single_changes(), reserve)
                 .await?;
         }
+        let reserve = Reserve {
+            trials: CONTENDERS * screenings.len(),
+            ..Reserve::FULL_FINALS
+        };
         let seed = Seed(self.trials.plan.profile.seed.unwrap_or(0));
         for batch in 0..BATCHES {
             for screening in &screenings {
@@ -178,11 +222,14 @@ impl<'a> Stages<'a> {
 
         for screening in &screenings {
             let contenders = screening.contenders(&self.attempts);
-            self.run_stage(0, &contenders, 0).await?;
+            self.run_stage(0, &contenders[..contenders.len().min(1)], Reserve::NOTHING)
+                .await?;
+            self.run_stage(0, &contenders, Reserve::SHORTEST_FINALS)
+                .await?;
             let standings = trial_standings(&contenders, &self.attempts);
             if standings.len() > 1 {
                 let sound: Vec<&str> = standings.iter().map(|it| it.name).collect();
-                self.run_stage(1, &sound, FEWEST_FINAL_MEASUREMENTS).await?;
+                self.run_stage(1, &sound, Reserve::FULL_FINALS).await?;
             }
 
             let survivors = Screening::survivors(&contenders, &self.attempts);
@@ -195,12 +242,12 @@ impl<'a> Stages<'a> {
         Ok(())
     }
 
-    /// Stops when only `reserve` measurements of the final rounds still fit in the budget.
+    /// Passes over a candidate whose trial would eat into the `reserve`, once two are there to compare.
     async fn run_stage(
         &mut self,
         stage: u32,
         names: &[&str],
-        reserve: u32,
+        reserve: Reserve,
     ) -> Result<(), BenchError> {
         for (place, &name) in names.iter().enumerate() {
             let is_done = self
@@ -208,9 +255,7 @@ impl<'a> Stages<'a> {
                 .iter()
                 .any(|attempt| attempt.name == name && attempt.stage == stage);
             let standings = trial_standings(&self.names(), &self.attempts);
-            let is_out_of_time =
-                self.budget.final_measurements_left(&self.attempts) < f64::from(reserve);
-            if is_done || (is_out_of_time && standings.len() > 1) {
+            if is_done || (standings.len() > 1 && !self.has_room(reserve)) {
                 continue;
             }
 
@@ -225,11 +270,59 @@ impl<'a> Stages<'a> {
                 names.len()
             );
 
-            let started = Instant::now();
-            let result = self.trials.run(name, stage, &self.manifest).await?;
-            self.record(name, stage, started.elapsed(), result)?;
+            self.try_out(name, stage, standings.is_empty()).await?;
         }
         Ok(())
+    }
+
+    /// For one more trial.
+    fn has_room(&self, reserve: Reserve) -> bool {
+        if reserve.rounds == 0 {
+            return true;
+        }
+        let names = self.names();
+        let standings = trial_standings(&names, &self.attempts);
+        let best_first: Vec<&str> = standings.iter().map(|it| it.name).collect();
+        let mut finalists = selection::finalists(&names, &best_first, &self.attempts);
+        finalists.truncate(reserve.finalists);
+
+        let finals =
+            f64::from(reserve.rounds) * seconds_of_a_final_round(&finalists, &self.attempts);
+        let trials = (1 + reserve.trials) as f64 * seconds_of_a_trial(&self.attempts);
+        self.budget.has_room_for(trials + finals)
+    }
+
+    /// The first trial has only its share of the budget, and the others send what it had time for.
+    async fn try_out(&mut self, name: &str, stage: u32, is_first: bool) -> Result<(), BenchError> {
+        let profile = &self.trials.plan.profile.clone();
+        let wanted = length::of_a_trial(profile, &self.trials.plan.forecast);
+        let length = if is_first {
+            length::within(self.share_of_a_trial(), wanted, profile)
+        } else {
+            self.manifest.shortened_trials.unwrap_or(wanted)
+        };
+
+        let started = Instant::now();
+        let trial = self.trials.run(name, stage, length, &self.manifest).await?;
+        if is_first && matches!(trial.result, TrialResult::Measured { .. }) {
+            let affordable = length::after_the_first(length, trial.requests, profile);
+            self.manifest.shortened_trials = (affordable != wanted).then_some(affordable);
+            self.trials.folder.describe(&self.manifest)?;
+        }
+        self.record(name, stage, started.elapsed(), trial)
+    }
+
+    fn share_of_a_trial(&self) -> Duration {
+        let Manifest {
+            candidates,
+            screened_from,
+            ..
+        } = &self.manifest;
+        let finals = candidates.len().min(FINALISTS + 1) as f64 * f64::from(FEWEST_FINAL_ROUNDS);
+        let trials = Screening::likely_trials(candidates, screened_from) as f64;
+        self.budget
+            .time_left()
+            .div_f64(trials + finals * FINAL_MEASUREMENT_IN_TRIALS)
     }
 
     fn record(
@@ -237,142 +330,42 @@ impl<'a> Stages<'a> {
         name: &str,
         stage: u32,
         took: Duration,
-        result: TrialResult,
+        trial: Trial,
     ) -> Result<(), BenchError> {
-        if let TrialResult::Failed { why } | TrialResult::FarAnswers { why } = &result {
+        if let TrialResult::Failed { why } | TrialResult::FarAnswers { why } = &trial.result {
             tracing::warn!("{name} is out: {why}");
         }
+        // A bundled engine's command is of our own making.
+        let config = &self.trials.named(name).config;
+        let command = command_line(config).filter(|_| config.weights.is_none());
         let attempt = Attempt {
-            format: FORMAT,
-            name: name.to_owned(),
             stage,
             seconds: took.as_secs_f64(),
-            result,
+            seconds_for_answers: trial.time_for_answers.as_secs_f64(),
+            command: command.map(|line| config.secrets().strike(&line)),
+            ..Attempt::new(name, trial.result)
         };
         self.trials.folder.append(CANDIDATES, &attempt)?;
         self.attempts.push(attempt);
         Ok(())
     }
 
+    /// The baseline has a second rival only if the budget holds the rounds of all three.
     async fn name_finalists(&mut self, survivors: &[&'a str]) -> Result<(), BenchError> {
-        for name in selection::finalists(&self.names(), survivors, &self.attempts) {
-            let facts = self.trials.probe(name).await?.facts();
-            self.manifest.backends.push(facts);
+        let mut names = selection::finalists(&self.names(), survivors, &self.attempts);
+        let of_a_round = seconds_of_a_final_round(&names, &self.attempts);
+        if !self
+            .budget
+            .has_room_for(f64::from(FEWEST_FINAL_ROUNDS) * of_a_round)
+        {
+            names.truncate(Reserve::SHORTEST_FINALS.finalists);
         }
-        let measurements = self.budget.final_measurements_left(&self.attempts);
-        let affordable = (measurements / self.manifest.backends.len().max(1) as f64) as u32;
-        let rounds = &mut self.manifest.profile.rounds;
-        *rounds = affordable.min(*rounds).max(FEWEST_FINAL_ROUNDS);
-        self.trials.folder.describe(&self.manifest)
-    }
-
-    /// The best of many noisy trials looks better than it is, so the gain comes from these rounds
-    /// alone. They are at the leader's load, and move to a lighter one if nobody is eligible there.
-    async fn run_finals(mut self) -> Result<(), BenchError> {
-        let names: Vec<&str> = self
-            .manifest
-            .backends
-            .iter()
-            .map(|facts| facts.name.as_str())
-            .collect();
-        let Some(leader) = trial_standings(&names, &self.attempts).first().copied() else {
-            return Ok(());
-        };
 
         let mut finalists = Vec::new();
-        for name in &names {
-            finalists.push(self.trials.probe(name).await?);
+        for name in names {
+            finalists.push(self.trials.probe(name).await?.facts());
         }
-
-        let mut loads: Vec<Step> = self.manifest.profile.load.steps();
-        loads.retain(|load| load.size() <= leader.load.size());
-        loads.sort_by(|a, b| b.size().total_cmp(&a.size()));
-        let folder = self.trials.folder.clone();
-        for load in loads {
-            tracing::info!("final rounds at {load}: {}", names.join(", "));
-            let mut profile = self.manifest.profile.clone();
-            profile.load.keep(|step| step == load);
-            let plan = RunPlan {
-                profile,
-                clients: finalists.clone(),
-                ..self.trials.plan.clone()
-            };
-            let runner = Runner::new(plan, folder.clone(), self.trials.context.reborrow());
-            Rounds::run(runner.resuming(StoredRun::open(&folder.path)?)).await?;
-
-            let tuning = Tuning::of(&Run::read(&folder.path)?);
-            if tuning.is_some_and(|tuning| tuning.load == Some(load) && tuning.best.is_some()) {
-                break;
-            }
-        }
-        Ok(())
+        self.manifest.backends = finalists;
+        self.trials.folder.describe(&self.manifest)
     }
-}
-
-impl FirstStarts {
-    async fn find(
-        candidates: &[Arc<Backend>],
-        earlier: &[Attempt],
-        profile: &Profile,
-        supervisor: &mut Supervisor,
-    ) -> Result<Self, BenchError> {
-        let is_same_table = |first: &Arc<Backend>, second: &Arc<Backend>| {
-            let written = &first.config.written;
-            !written.settings.is_empty() && written.name == second.config.written.name
-        };
-        let has_failed = |name: &str| {
-            earlier.iter().any(|attempt| {
-                attempt.name == name && matches!(attempt.result, TrialResult::Failed { .. })
-            })
-        };
-
-        let mut first = Self::default();
-        for table in candidates.chunk_by(is_same_table) {
-            // If the user's own command does not start, no flag of ours is the cure.
-            let worth_a_try = if table[0].config.written.is_auto {
-                &table[..1]
-            } else {
-                table
-            };
-            for backend in worth_a_try
-                .iter()
-                .filter(|backend| !has_failed(&backend.name))
-            {
-                match drive::probe(backend, profile, &[], supervisor).await {
-                    Ok(client) => {
-                        first.probed.push(client);
-                        break;
-                    }
-                    Err(error) => {
-                        let why = supervisor.with_end_of_log(&error.to_string(), &backend.name);
-                        first.failures.push((backend.name.clone(), why));
-                    }
-                }
-            }
-        }
-
-        if first.probed.is_empty() {
-            let why = first.failures.first().map_or("", |(_, why)| why);
-            return Err(BenchError::Failed(format!(
-                "no candidate starts; the first: {why}"
-            )));
-        }
-        Ok(first)
-    }
-}
-
-pub(super) fn as_candidate(name: &str, config: &BackendConfig) -> Candidate {
-    let table = Some(config.written.name.as_str()).filter(|table| !table.is_empty());
-    Candidate {
-        name: name.to_owned(),
-        backend: table.unwrap_or(name).to_owned(),
-        settings: config.written.settings.clone(),
-    }
-}
-
-/// Whether the table of the candidate `name` is screened.
-pub(super) fn is_screened(name: &str, config: &BackendConfig, all: &[Candidate]) -> bool {
-    let table = as_candidate(name, config).backend;
-    let combinations = all.iter().filter(|it| it.backend == table).count();
-    combinations > MOST_UNSCREENED || (config.written.is_auto && combinations > 1)
 }

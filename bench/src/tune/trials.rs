@@ -1,20 +1,40 @@
 //! One candidate's short trial: its start, its answers, and one short round at each load.
 
-use std::collections::HashMap;
-use std::num::NonZero;
-use std::path::PathBuf;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use paceline_analysis::{Run, assess, trial_result};
-use paceline_catalog::Backend;
+use paceline_catalog::{Backend, SetupError};
 use paceline_load::drive::{self, BackendClient, Context, Rounds, RunPlan, Runner};
 use paceline_load::fidelity::AnswerCheck;
+use paceline_protocol::Record;
 use paceline_run::BenchError;
-use paceline_run::profile::{Profile, users};
-use paceline_run::store::{AnswerLine, Folder, Manifest, RunKind, StoredRun, TrialResult};
-use paceline_workload::Seed;
+use paceline_run::profile::{Profile, Step};
+use paceline_run::store::{
+    AnswerLine, Folder, Manifest, REQUESTS, RunKind, StoredRun, TrialLength, TrialResult, each_line,
+};
 
-const FEWEST_TRIAL_REQUESTS: u64 = 6;
+use super::length;
+
+/// What came of one trial.
+pub(super) struct Trial {
+    pub(super) result: TrialResult,
+    pub(super) time_for_answers: Duration,
+    /// The fewest requests that any of its loads counted.
+    pub(super) requests: u64,
+}
+
+impl From<TrialResult> for Trial {
+    fn from(result: TrialResult) -> Self {
+        Self {
+            result,
+            time_for_answers: Duration::ZERO,
+            requests: 0,
+        }
+    }
+}
 
 pub(super) struct Trials<'a> {
     pub(super) candidates: &'a [Arc<Backend>],
@@ -50,7 +70,7 @@ impl<'a> Trials<'a> {
         if let Some(known) = self.probed.get(name) {
             return Ok(known.clone());
         }
-        let backend = &self.candidates[self.position_of(name)];
+        let backend = self.named(name);
         let probing = drive::probe(backend, &self.plan.profile, &[], self.context.supervisor);
         let probed = self.context.stop.run_until_cancelled(probing).await;
         let client = probed.ok_or(BenchError::Interrupted)??;
@@ -63,37 +83,53 @@ impl<'a> Trials<'a> {
         &mut self,
         name: &str,
         stage: u32,
+        length: TrialLength,
         manifest: &Manifest,
-    ) -> Result<TrialResult, BenchError> {
-        let result = match self.probe(name).await {
-            Ok(client) => self.judge(client, stage, manifest).await?,
-            Err(BenchError::Failed(why)) => TrialResult::Failed { why },
+    ) -> Result<Trial, BenchError> {
+        let mut trial = match self.probe(name).await {
+            Ok(client) => self.judge(client, stage, length, manifest).await?,
+            Err(BenchError::Failed(why)) => TrialResult::Failed { why }.into(),
             Err(other) => return Err(other),
         };
-        let failure = match &result {
+        let failure = match &trial.result {
             TrialResult::Failed { why } => Some(why.clone()),
             // An engine that has died gives no answers either.
             TrialResult::FarAnswers { .. } => self.context.supervisor.death().await,
             TrialResult::Measured { .. } => None,
         };
-        Ok(failure.map_or(result, |why| TrialResult::Failed {
-            why: self.context.supervisor.with_end_of_log(&why, name),
-        }))
+        if let Some(why) = failure {
+            let why = self
+                .context
+                .supervisor
+                .with_end_of_log(&why, self.named(name));
+            trial.result = TrialResult::Failed { why };
+        }
+        Ok(trial)
     }
 
     async fn judge(
         &mut self,
         client: Arc<BackendClient>,
         stage: u32,
+        length: TrialLength,
         manifest: &Manifest,
-    ) -> Result<TrialResult, BenchError> {
+    ) -> Result<Trial, BenchError> {
+        let began = Instant::now();
         if stage == 0 {
             self.ask_for_answers(&client).await?;
             if let Some(why) = self.objection_to_answers(client.name())? {
-                return Ok(TrialResult::FarAnswers { why });
+                return Ok(TrialResult::FarAnswers { why }.into());
             }
         }
-        self.measure(client, stage, manifest).await
+        let time_for_answers = began.elapsed();
+
+        let path = self.unused_folder(client.name(), stage);
+        let profile = length::trial_profile(&self.plan.profile, length, stage);
+        Ok(Trial {
+            result: self.measure(client, profile, &path, manifest).await?,
+            time_for_answers,
+            requests: fewest_counted(&path, &self.plan.profile)?,
+        })
     }
 
     async fn ask_for_answers(&mut self, client: &BackendClient) -> Result<(), BenchError> {
@@ -132,12 +168,11 @@ impl<'a> Trials<'a> {
     async fn measure(
         &mut self,
         client: Arc<BackendClient>,
-        stage: u32,
+        profile: Profile,
+        path: &Path,
         manifest: &Manifest,
     ) -> Result<TrialResult, BenchError> {
-        let path = self.unused_folder(client.name(), stage);
-        let folder = Arc::new(Folder::create(&path)?);
-        let profile = shortened(&self.plan.profile, stage);
+        let folder = Arc::new(Folder::create(path)?);
         folder.describe(&Manifest {
             kind: RunKind::Bench,
             profile: profile.clone(),
@@ -154,10 +189,10 @@ impl<'a> Trials<'a> {
         };
         Rounds::run(Runner::new(plan, folder, self.context.reborrow())).await?;
 
-        if let Ok(run) = Run::read(&path) {
+        if let Ok(run) = Run::read(path) {
             return Ok(trial_result(&run));
         }
-        let incident = StoredRun::open(&path)?.incidents.pop();
+        let incident = StoredRun::open(path)?.incidents.pop();
         Ok(TrialResult::Failed {
             why: incident.map_or(String::new(), |incident| incident.message),
         })
@@ -172,6 +207,10 @@ impl<'a> Trials<'a> {
         self.folder.path.join(folder)
     }
 
+    pub(super) fn named(&self, name: &str) -> &'a Arc<Backend> {
+        &self.candidates[self.position_of(name)]
+    }
+
     fn position_of(&self, name: &str) -> usize {
         let position = self
             .candidates
@@ -181,34 +220,17 @@ impl<'a> Trials<'a> {
     }
 }
 
-/// One round of half the length, with prompts that no other stage has.
-fn shortened(profile: &Profile, stage: u32) -> Profile {
-    let loads = profile.load.steps().into_iter();
-    let heaviest = loads
-        .max_by(|a, b| a.size().total_cmp(&b.size()))
-        .unwrap_or_default();
-    let most_users = users(&heaviest).unwrap_or(0) as u64;
-    let halved = |count: u64| {
-        (count / 2)
-            .max(FEWEST_TRIAL_REQUESTS)
-            .max(most_users)
-            .min(count)
-    };
-
-    let mut short = Profile {
-        rounds: 1,
-        precision: None,
-        gate: None,
-        ..profile.clone()
-    };
-    short.seed = profile
-        .seed
-        .map(|seed| Seed(seed).with("stage", stage.into()).0 >> 32);
-    short.warmup = profile.warmup.or(Some(most_users.max(2)));
-    short.load.requests = profile
-        .requests(heaviest)
-        .map(halved)
-        .and_then(NonZero::new);
-    short.load.duration = profile.load.duration.map(|duration| duration / 2);
-    short
+/// In the unit of a profile's `requests`: sessions, or in a window turns.
+fn fewest_counted(trial: &Path, profile: &Profile) -> Result<u64, SetupError> {
+    let loads = profile.load.steps();
+    let mut counted = vec![HashSet::new(); loads.len()];
+    each_line(&trial.join(REQUESTS), |record: Record| {
+        let load = Step::of(&record);
+        let turn = record.turn.filter(|_| profile.load.is_windowed(load));
+        if let Some(position) = loads.iter().position(|&step| step == load) {
+            counted[position].insert((record.seq, turn));
+        }
+    })?;
+    let counts = counted.iter().map(|own| own.len() as u64);
+    Ok(counts.filter(|&count| count > 0).min().unwrap_or(0))
 }

@@ -8,6 +8,7 @@ mod command;
 mod limits;
 mod load;
 mod model;
+mod secrets;
 mod vary;
 mod winner;
 
@@ -26,6 +27,7 @@ pub use backend::{BackendConfig, Price, Start, Written};
 pub use limits::{HealthConfig, Limits, Timeouts};
 pub use load::{any_case, decode_text, extract, open_text, read_toml, toml_key};
 pub use model::{ModelConfig, Policy, TemplateOwner};
+pub use secrets::Secrets;
 
 use crate::SetupError;
 

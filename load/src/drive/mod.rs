@@ -30,6 +30,6 @@ mod window;
 pub use client::{BackendClient, constraints, needed_to_tokenize, probe, probe_all};
 pub use plan::RunPlan;
 pub use progress::{Progress, Throughput, TurnStart};
-pub use rounds::Rounds;
+pub use rounds::{Deadline, Rounds};
 pub use runner::{Context, Runner};
 pub use sharding::{Sharding, clock_offset_ms};

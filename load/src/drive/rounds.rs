@@ -1,6 +1,7 @@
 //! Decides which measurements a run has: the rounds of its sweep, or those of its search.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use paceline_analysis::{Run, rounds_needed};
 use paceline_run::BenchError;
@@ -13,19 +14,42 @@ use super::search::Search;
 /// A backend, by its position in the plan, at a load.
 type Placement = (usize, Step);
 
+/// A further round is begun only if one this much slower than the last would end in time.
+const MARGIN: f64 = 1.25;
+
+/// After `fewest_rounds`, no round is begun that would end later than `at`.
+#[derive(Clone, Copy)]
+pub struct Deadline {
+    pub at: Instant,
+    pub fewest_rounds: u32,
+}
+
 pub struct Rounds<'a> {
     runner: Runner<'a>,
     /// Every load so far, in the order in which it first came.
     loads: Vec<Step>,
+    deadline: Option<Deadline>,
+    /// How many rounds there were, if the deadline ended them.
+    cut_short_at: Option<u32>,
 }
 
 impl<'a> Rounds<'a> {
     /// Takes all the measurements of the runner's plan.
     pub async fn run(runner: Runner<'a>) -> Result<(), BenchError> {
+        Self::run_until(runner, None).await.map(drop)
+    }
+
+    /// Returns how many rounds there were, if the deadline ended them.
+    pub async fn run_until(
+        runner: Runner<'a>,
+        deadline: Option<Deadline>,
+    ) -> Result<Option<u32>, BenchError> {
         let spec = runner.plan.profile.load.clone();
         let mut rounds = Self {
             runner,
             loads: spec.steps(),
+            deadline,
+            cut_short_at: None,
         };
 
         if rounds.runner.plan.has_timetable() {
@@ -39,7 +63,8 @@ impl<'a> Rounds<'a> {
             let placements = each_at_each(&rounds.all_backends(), &spec.steps());
             rounds.measure(&placements, 0).await?;
         }
-        rounds.runner.ask_for_answers_at_the_end().await
+        rounds.runner.ask_for_answers_at_the_end().await?;
+        Ok(rounds.cut_short_at)
     }
 
     fn all_backends(&self) -> Vec<usize> {
@@ -103,12 +128,12 @@ impl<'a> Rounds<'a> {
         };
         let mut measurements_left = rounds.len() * placements.len();
         for round in rounds.clone() {
-            if !placements
-                .iter()
-                .any(|&(backend, load)| self.runner.takes_part_at(backend, load))
-            {
+            let takes_part =
+                |&(backend, load): &Placement| self.runner.takes_part_at(backend, load);
+            if self.cut_short_at.is_some() || !placements.iter().any(takes_part) {
                 break;
             }
+            let began = Instant::now();
             for (backend, load) in measurements_of_round(round, placements, grouping) {
                 measurements_left -= 1;
                 let planned = Planned {
@@ -121,6 +146,10 @@ impl<'a> Rounds<'a> {
                 };
                 self.runner.take(planned).await?;
             }
+
+            let end_of_the_next = Instant::now() + began.elapsed().mul_f64(MARGIN);
+            let is_last = |it: Deadline| round + 1 >= it.fewest_rounds && end_of_the_next > it.at;
+            self.cut_short_at = self.deadline.is_some_and(is_last).then_some(round + 1);
         }
         Ok(())
     }

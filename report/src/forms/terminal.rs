@@ -85,6 +85,10 @@ impl Screen {
 
     fn overview(&mut self, overview: &Overview, has_figures: bool) {
         self.paragraphs(overview.conclusion.as_slice());
+        if let Some(command) = &overview.command {
+            // Never wrapped, so that it can be copied.
+            self.text += &format!("\n  {command}\n\n");
+        }
         if let Some(winners) = &overview.winners {
             self.table(winners);
         }

@@ -16,6 +16,10 @@ const NOTABLE_CACHE_GAP: f64 = 0.1;
 pub(crate) struct Overview {
     /// A tune's conclusion.
     pub(crate) conclusion: Option<String>,
+    /// What starts the candidate that a tune keeps.
+    pub(crate) command: Option<String>,
+    /// Whether a tune wrote `best.toml`.
+    pub(crate) has_config: bool,
     /// A row for each load, and a column for each leading metric.
     pub(crate) winners: Option<Table>,
     /// Labelled paragraphs.
@@ -42,6 +46,15 @@ impl Overview {
 
         Self {
             conclusion: summary.tune.as_ref().map(|tune| tune.sentence.clone()),
+            command: summary
+                .tune
+                .as_ref()
+                .and_then(|tune| tune.command.as_deref())
+                .map(on_one_line),
+            has_config: summary
+                .tune
+                .as_ref()
+                .is_some_and(|tune| tune.best.is_some()),
             winners: winners(&leading, summary).filter(|_| summary.tune.is_none()),
             lines: lines
                 .into_iter()
@@ -49,6 +62,11 @@ impl Overview {
                 .collect(),
         }
     }
+}
+
+fn on_one_line(command: &str) -> String {
+    let joined = command.trim().replace("\\\n", " ");
+    joined.replace('\n', "; ").replace(char::is_control, " ")
 }
 
 fn is_leading(metric: Metric) -> bool {

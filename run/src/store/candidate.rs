@@ -1,5 +1,7 @@
 //! What a tune tried, and what it decided on the way.
 
+use std::time::Duration;
+
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +31,37 @@ pub struct Attempt {
     pub stage: u32,
     /// With its start.
     pub seconds: f64,
+    /// The part of those that went to checking its answers.
+    #[serde(default)]
+    pub seconds_for_answers: f64,
+    /// What starts it, with secrets struck.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
     #[serde(flatten)]
     pub result: TrialResult,
+}
+
+impl Attempt {
+    /// One of the first stage that took no time.
+    pub fn new(name: &str, result: TrialResult) -> Self {
+        Self {
+            format: super::FORMAT,
+            name: name.to_owned(),
+            stage: 0,
+            seconds: 0.0,
+            seconds_for_answers: 0.0,
+            command: None,
+            result,
+        }
+    }
+}
+
+/// The limits of a trial at each load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialLength {
+    pub requests: Option<u64>,
+    #[serde(default, with = "humantime_serde")]
+    pub duration: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

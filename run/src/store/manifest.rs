@@ -9,7 +9,7 @@ use paceline_catalog::Price;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use super::{Candidate, Shard};
+use super::{Candidate, Shard, TrialLength};
 use crate::profile::Profile;
 
 pub const FORMAT: u32 = 1;
@@ -32,6 +32,12 @@ pub struct Manifest {
     /// For each table with too many combinations to try them all, the one that its screening starts from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub screened_from: Vec<String>,
+    /// Where a tune's budget had no room for trials of half a round.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shortened_trials: Option<TrialLength>,
+    /// Whether a tune was cut off at the end of its budget.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ran_out_of_budget: bool,
     /// The arguments that said which backends there are.
     #[serde(default)]
     pub arguments: Vec<String>,
@@ -81,6 +87,8 @@ impl Manifest {
             backends,
             candidates: Vec::new(),
             screened_from: Vec::new(),
+            shortened_trials: None,
+            ran_out_of_budget: false,
             arguments: Vec::new(),
             launch_digests: None,
             through_gateway,

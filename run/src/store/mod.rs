@@ -10,7 +10,7 @@ mod resume;
 mod shard;
 
 pub use answer::{Answer, AnswerLine, Choice, Failure, Followed, Reference, Suite};
-pub use candidate::{Attempt, Candidate, TrialResult};
+pub use candidate::{Attempt, Candidate, TrialLength, TrialResult};
 pub use folder::{
     ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, MEASUREMENTS, PLANNED_CANCEL,
     REQUESTS, SUMMARY, UNCOUNTED, new_folder_name, replace,

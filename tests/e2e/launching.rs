@@ -119,10 +119,13 @@ fn behind_docker_the_wrappers_memory_is_not_given_as_the_engines() {
 
 #[tokio::test]
 async fn under_nohup_a_hangup_ends_nothing() {
-    for (wrapper, status) in [("nohup", 0), ("env", 130)] {
+    for (wrapper, status) in [
+        (["env", "nohup"], 0),
+        (["env", "--default-signal=HUP"], 130),
+    ] {
         let place = wrapped("touch launched; until [ -e go ]; do sleep 0.05; done; exec ENGINE");
-        let mut command = Command::new(wrapper);
-        command.args([BINARY, "bench", "-c", "c.toml"]);
+        let mut command = Command::new(wrapper[0]);
+        command.args([wrapper[1], BINARY, "bench", "-c", "c.toml"]);
         command.args(BRIEF.split(' ')).current_dir(place.path(""));
         let (mut bench, _) = Process::start(command);
 

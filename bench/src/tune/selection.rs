@@ -110,7 +110,7 @@ mod tests {
             assert_eq!(survivors(&all, &attempts[..5], 0), all[..4]);
             survivors(&all, &attempts, 0)
         };
-        assert_eq!(after([100.5, 99.5, 99.4, 92.3, 60.0]), ["a", "b"]);
+        assert_eq!(after([100.5, 100.4, 99.4, 92.3, 60.0]), ["a", "b"]);
         assert_eq!(
             after([112.0, 90.0, 110.0, 105.0, 66.0]),
             ["a", "c", "d", "b"]

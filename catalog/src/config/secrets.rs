@@ -124,8 +124,8 @@ fn in_command(command: &[String]) -> Vec<String> {
             secrets.extend(values_of(value.trim_end_matches(';')));
         }
         if word.contains(' ') {
-            // It may be a line for a shell.
-            let inner = shlex::split(word).filter(|inner| inner.len() > 1);
+            // It may be a line for a shell, whose comments may hold an old key.
+            let inner = shlex::split(&word.replace(" #", " ")).filter(|inner| inner.len() > 1);
             secrets.extend(in_command(&inner.unwrap_or_default()));
         }
     }

@@ -11,6 +11,8 @@ pub(crate) struct Costs {
     pub(crate) step: Duration,
     pub(crate) per_stream: Duration,
     pub(crate) prefill: Duration,
+    /// How long after the first request it freezes, and for how long.
+    pub(crate) stall: Option<(Duration, Duration)>,
 }
 
 struct Sequence {
@@ -43,7 +45,12 @@ impl Batch {
 }
 
 fn run(costs: Costs, inbox: &mpsc::Receiver<Sequence>) {
+    let mut first_request = None;
     while let Ok(first) = inbox.recv() {
+        let began = *first_request.get_or_insert_with(Instant::now);
+        let stall = costs
+            .stall
+            .map(|(after, length)| began + after..began + after + length);
         let mut waiting = VecDeque::from([first]);
         let mut running = Vec::<Sequence>::new();
         // Deadlines are absolute, so that the timer's lateness does not add up.
@@ -54,6 +61,9 @@ fn run(costs: Costs, inbox: &mpsc::Receiver<Sequence>) {
                 running.push(admitted);
             }
             due += costs.step + costs.per_stream * running.len() as u32;
+            if let Some(stall) = stall.as_ref().filter(|stall| stall.contains(&due)) {
+                due = stall.end;
+            }
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             // Before the tokens go out, so that no reply to them can race into the next step.
             waiting.extend(inbox.try_iter());

@@ -53,6 +53,7 @@ impl Engine {
         let [per_stream, prefill] =
             [options.per_stream, options.prefill].map(|cost| cost.mul_f64(pace));
         let step = options.step.map(|step| step.mul_f64(pace));
+        let stall = options.stall_after.map(|after| (after, options.stall_for));
         Self {
             options,
             batch: step.map(|step| {
@@ -60,6 +61,7 @@ impl Engine {
                     step,
                     per_stream,
                     prefill,
+                    stall,
                 })
             }),
             generated_tokens: AtomicU64::new(0),

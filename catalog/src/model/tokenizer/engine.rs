@@ -1,9 +1,9 @@
 //! An engine's own `/tokenize` and `/detokenize`.
 
-use paceline_protocol::{ApiError, Object, TokenizeApi};
+use paceline_protocol::{ApiError, ErrorKind, Object, TokenizeApi};
 use serde_json::{Value, json};
 
-use super::{Frame, failed};
+use super::Frame;
 use crate::Link;
 use crate::link::optional;
 
@@ -77,7 +77,7 @@ impl EngineTokenizer {
         self.encode(
             rendered["prompt"]
                 .as_str()
-                .ok_or_else(|| failed("/apply-template gave no prompt"))?,
+                .ok_or_else(|| unreadable("/apply-template gave no prompt"))?,
             true,
         )
         .await
@@ -90,7 +90,7 @@ impl EngineTokenizer {
             .iter()
             .find_map(|key| reply[key].as_str());
         text.map(str::to_owned)
-            .ok_or_else(|| failed("/detokenize gave no text"))
+            .ok_or_else(|| unreadable("/detokenize gave no text"))
     }
 
     /// Bisects for the first id that has no text. Detokenizing never reaches the model, so it is safe.
@@ -110,6 +110,12 @@ impl EngineTokenizer {
     async fn tokenize(&self, body: Value) -> Result<Vec<u32>, ApiError> {
         let reply = self.link.post("/tokenize", &body).await?;
         serde::Deserialize::deserialize(&reply["tokens"])
-            .map_err(|_| failed("/tokenize gave no ids"))
+            .map_err(|_| unreadable("/tokenize gave no ids"))
     }
+}
+
+/// The route is there, and is something else than we took it for.
+fn unreadable(problem: &str) -> ApiError {
+    ApiError::new(502, "tokenizer", format!("the engine's {problem}"))
+        .with_kind(ErrorKind::Unsupported)
 }

@@ -11,6 +11,7 @@ use crate::bundled::Bundled;
 
 /// Stands for a `--command` where a run is written down, since the real one may hold a key.
 const UNSTORED: &str = "COMMAND";
+const UNSTORED_QUERY: &str = "?QUERY";
 const NOT_STORED: &str = "give the command again: a run does not store it";
 
 #[derive(clap::Args)]
@@ -58,6 +59,26 @@ fn parse_command(text: &str) -> Result<(String, String), &'static str> {
     }
 }
 
+/// For a run to store. A query may hold a key, unless it only names the API's version.
+fn without_query(url: &str) -> String {
+    match url.split_once('?') {
+        Some((address, query)) if query.contains('&') || !query.starts_with("api-version=") => {
+            format!("{address}{UNSTORED_QUERY}")
+        }
+        _ => url.to_owned(),
+    }
+}
+
+fn refuse_an_unstored_query(flag: &str, url: &str) -> Result<(), SetupError> {
+    if url.ends_with(UNSTORED_QUERY) {
+        return Err(SetupError::new(
+            flag,
+            "give the URL again: a run does not store its query",
+        ));
+    }
+    Ok(())
+}
+
 fn refuse_repeats(flag: &str, given: &[(String, String)]) -> Result<(), SetupError> {
     let mut names = HashSet::new();
     match given.iter().find(|(name, _)| !names.insert(name)) {
@@ -96,7 +117,7 @@ impl Backends {
         let backends = self
             .backends
             .iter()
-            .map(|(name, url)| ("--backend", Some(format!("{name}={url}"))));
+            .map(|(name, url)| ("--backend", Some(format!("{name}={}", without_query(url)))));
         let commands = self.commands.iter();
         let commands = commands.map(|(name, _)| ("--command", Some(format!("{name}={UNSTORED}"))));
         config.arguments = backends
@@ -112,6 +133,7 @@ impl Backends {
         refuse_repeats("--backend", &self.backends)?;
         refuse_repeats("--command", &self.commands)?;
         for (name, url) in &self.backends {
+            refuse_an_unstored_query("--backend", url)?;
             self.backend_in(config, name).url = Some(url.clone());
         }
 
@@ -192,10 +214,11 @@ impl Backends {
         url: &str,
         named: &[String],
     ) -> anyhow::Result<Catalog> {
+        refuse_an_unstored_query("--gateway", url)?;
         let names: Vec<_> = config.backends.keys().cloned().collect();
         config
             .arguments
-            .extend(["--gateway".to_owned(), url.to_owned()]);
+            .extend(["--gateway".to_owned(), without_query(url)]);
         let unset = |_| {
             SetupError::new(
                 "--api-key-env",

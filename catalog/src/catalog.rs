@@ -24,13 +24,14 @@ impl Catalog {
         config.check()?;
         let client = client(&config)?;
         let models = load_models(&config, tokenizer).await?;
+        let secrets = Arc::new(config.secrets());
         let mut backends = Vec::new();
         for (name, backend) in &config.backends {
             let key = backend
                 .api_key_env
                 .as_ref()
                 .and_then(|variable| std::env::var(variable).ok());
-            let link = Link::new(client.clone(), backend, key.as_deref());
+            let link = Link::new(client.clone(), backend, key.as_deref(), secrets.clone());
             let link =
                 link.map_err(|problem| config.error(&format!("backends.{name}"), problem))?;
             backends.push(Arc::new(Backend::new(
@@ -64,6 +65,7 @@ impl Catalog {
                 ..BackendConfig::default()
             },
             key.as_deref(),
+            Arc::new(key.iter().cloned().collect()),
         )
         .map_err(|problem| SetupError::new("--gateway", problem))?;
 

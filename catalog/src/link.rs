@@ -1,6 +1,7 @@
 //! The way to one engine: its address and credentials.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_protocol::{ApiError, ErrorKind};
@@ -10,7 +11,7 @@ use rustix::io::Errno;
 use serde_json::Value;
 use url::Url;
 
-use crate::config::{Address, BackendConfig, header_map};
+use crate::config::{Address, BackendConfig, Secrets, header_map};
 
 /// Pins a request to a backend, and names the backend on a reply.
 pub const PIN_HEADER: &str = "x-paceline-backend";
@@ -31,6 +32,7 @@ pub struct Link {
     /// Kept out of `base`, which is shown and stored.
     query: Option<String>,
     headers: HeaderMap,
+    secrets: Arc<Secrets>,
 }
 
 impl Link {
@@ -38,6 +40,7 @@ impl Link {
         client: Client,
         config: &BackendConfig,
         key: Option<&str>,
+        secrets: Arc<Secrets>,
     ) -> Result<Self, String> {
         let mut headers = header_map(&config.headers)?;
         if let Some(key) = key {
@@ -60,7 +63,19 @@ impl Link {
             is_api_base,
             query,
             headers,
+            secrets,
         })
+    }
+
+    /// Every error in an engine's own words goes through here, since engines quote what they were sent.
+    #[doc(hidden)]
+    pub fn without_secrets(&self, mut error: ApiError) -> ApiError {
+        if error.from_engine && !error.refuses_key() {
+            error.message = self.secrets.strike(&error.message);
+            error.code = self.secrets.strike(&error.code);
+            error.param = error.param.map(|param| self.secrets.strike(&param));
+        }
+        error
     }
 
     /// llama.cpp's router takes the model of a GET from the query.
@@ -156,11 +171,17 @@ impl Link {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Value, ApiError> {
-        answer(self.request(Method::GET, path).timeout(QUICK)).await
+        let request = self.request(Method::GET, path).timeout(QUICK);
+        answer(request)
+            .await
+            .map_err(|error| self.without_secrets(error))
     }
 
     pub(crate) async fn post(&self, path: &str, body: &Value) -> Result<Value, ApiError> {
-        answer(self.request(Method::POST, path).json(body).timeout(PATIENT)).await
+        let request = self.request(Method::POST, path).json(body).timeout(PATIENT);
+        answer(request)
+            .await
+            .map_err(|error| self.without_secrets(error))
     }
 }
 
@@ -239,7 +260,7 @@ mod tests {
                 ..Default::default()
             };
             assert_eq!(
-                Link::new(Client::new(), &config, None)
+                Link::new(Client::new(), &config, None, Arc::default())
                     .unwrap()
                     .path("/v1/chat/completions"),
                 expected

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use crate::budget::Reservation;
 
 pub(crate) const JSON: &str = "application/json";
+const EVENTS: &str = "text/event-stream";
 pub(crate) const REQUEST_ID: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 200;
 /// Closing on a client that is still sending resets the connection before it has read the refusal.
@@ -29,6 +30,8 @@ pub(crate) struct Client {
     pub(crate) reply_headers: HeaderMap,
     /// The name of its key.
     pub(crate) key: Option<String>,
+    /// Of a stream that is not our own events.
+    pub(crate) stream_type: Option<String>,
     streaming: bool,
     has_events: bool,
     gone: bool,
@@ -52,6 +55,7 @@ impl Client {
             request_id,
             reply_headers: HeaderMap::new(),
             key: None,
+            stream_type: None,
             streaming: false,
             has_events: false,
             gone: false,
@@ -181,7 +185,7 @@ impl Client {
     /// A comment, for proxies that cut a silent connection.
     pub(crate) async fn keep_alive(&mut self) -> Result<(), ApiError> {
         let had_events = self.has_events;
-        self.send(": keep-alive\n\n")
+        self.send(b": keep-alive\n\n")
             .await
             .map(|()| self.has_events = had_events)
     }
@@ -222,11 +226,12 @@ impl Client {
     }
 
     /// Sends events at once; the first call sends the head too.
-    pub(crate) async fn send(&mut self, events: &str) -> Result<(), ApiError> {
+    pub(crate) async fn send(&mut self, events: &[u8]) -> Result<(), ApiError> {
         self.has_events = true;
         let sending = async {
             if !std::mem::replace(&mut self.streaming, true) {
-                let mut head = response_head(200, &self.reply_headers, "text/event-stream")?;
+                let content_type = self.stream_type.as_deref().unwrap_or(EVENTS);
+                let mut head = response_head(200, &self.reply_headers, content_type)?;
                 head.insert_header(header::CACHE_CONTROL, "no-cache")?;
                 // Keeps an nginx in front of us from holding events back.
                 head.insert_header("x-accel-buffering", "no")?;
@@ -238,7 +243,7 @@ impl Client {
             }
 
             if !events.is_empty() {
-                self.session.write_body(events.as_bytes()).await?;
+                self.session.write_body(events).await?;
             }
             Ok::<_, pingora_core::BError>(())
         };
@@ -252,8 +257,21 @@ impl Client {
     }
 
     pub(crate) async fn end_stream(&mut self, last_events: &str) {
-        self.gone =
-            self.send(last_events).await.is_err() || self.session.finish_body().await.is_err();
+        self.gone = self.send(last_events.as_bytes()).await.is_err()
+            || self.session.finish_body().await.is_err();
+    }
+
+    /// A stream of sound has no room for an error, so it is left without its end.
+    pub(crate) async fn fail_stream(&mut self, error_event: &str) {
+        if self
+            .stream_type
+            .as_ref()
+            .is_none_or(|it| it.starts_with(EVENTS))
+        {
+            self.end_stream(error_event).await;
+        } else {
+            self.gone = true;
+        }
     }
 
     /// The connection, if it can carry another request.

@@ -31,6 +31,18 @@ const TOO_LONG: [&str; 4] = [
     "exceeds the maximum allowed length",
 ];
 
+/// A 403 that says none of these is about what was asked, and not about who asked.
+const ABOUT_KEYS: [&str; 7] = [
+    "api key",
+    "api_key",
+    "api-key",
+    "auth",
+    "credential",
+    "access token",
+    "invalid token",
+];
+const KEY_REFUSED: &str = "the engine refused the API key";
+
 /// Whose failure it was, set where it arose. Retries, health and failure rates read this, and never
 /// a code, which an engine can choose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,12 +186,17 @@ impl ApiError {
             .unwrap_or(502) as u16;
         let text = String::from_utf8_lossy(body);
         let message = match [&error["message"], &error["detail"], error].map(Value::as_str) {
-            // Some servers quote the key that they refused.
-            _ if matches!(status, 401 | 403) => "the engine refused the API key",
             [Some(message), ..] | [_, Some(message), _] | [.., Some(message)] => message,
             _ if text.trim().is_empty() => "the engine failed and gave no reason",
             _ => text.trim(),
         };
+        let is_about_keys = || {
+            let lowercase = message.to_lowercase();
+            text.trim().is_empty() || ABOUT_KEYS.iter().any(|word| lowercase.contains(word))
+        };
+        // Some servers quote a part of the key that they refused.
+        let refuses_key = status == 401 || (status == 403 && is_about_keys());
+        let message = if refuses_key { KEY_REFUSED } else { message };
 
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         let kind = match status {
@@ -197,7 +214,7 @@ impl ApiError {
             kind,
             retry_after: None,
             status,
-            message: message.chars().take(MAX_ENGINE_MESSAGE_CHARS).collect(),
+            message: opening_of(message).to_owned(),
             code: error["code"]
                 .as_str()
                 .filter(is_word)
@@ -205,6 +222,12 @@ impl ApiError {
             param: error["param"].as_str().map(str::to_owned),
             from_engine: true,
         }
+    }
+
+    /// Whether it is an engine's refusal of the key that it was sent.
+    #[doc(hidden)]
+    pub fn refuses_key(&self) -> bool {
+        self.from_engine && self.message.ends_with(KEY_REFUSED)
     }
 
     pub fn to_json(&self) -> String {
@@ -236,5 +259,20 @@ impl ApiError {
             _ => "server_error",
         };
         json!({"message": self.message, "type": kind, "param": self.param, "code": self.code})
+    }
+}
+
+/// It ends between words, since half a secret could not be recognized and struck.
+fn opening_of(message: &str) -> &str {
+    let Some((limit, _)) = message.char_indices().nth(MAX_ENGINE_MESSAGE_CHARS) else {
+        return message;
+    };
+    let is_within_a_word =
+        |character: char| !character.is_whitespace() && !"\"',<>".contains(character);
+    let opening = message[..limit].trim_end_matches(is_within_a_word);
+    if opening.is_empty() {
+        &message[..message.floor_char_boundary(limit / 2)]
+    } else {
+        opening
     }
 }

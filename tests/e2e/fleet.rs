@@ -109,8 +109,8 @@ async fn a_backend_that_fails_or_hangs_while_it_passes_its_checks_gets_ever_fewe
 
         assert_eq!(
             number(&bad.state().await["requests"]) - before,
-            2.0,
-            "one trial after each pause"
+            4.0,
+            "after each pause, one trial and the gateway's own request"
         );
         assert!(
             gateway.process.log().contains("for 1.6s"),

@@ -171,6 +171,27 @@ async fn a_reload_drops_no_stream_and_a_bad_file_changes_nothing() {
 }
 
 #[tokio::test]
+async fn requests_under_way_count_against_a_cap_that_a_reload_lowers() {
+    let engine = sim("");
+    let capped = |cap: u32| format!("{}max_in_flight = {cap}", backend("a", &engine.url));
+    let gateway = gateway(&capped(2));
+    let held = [
+        gateway.open_stream("!stall", 9).await,
+        gateway.open_stream("!stall", 9).await,
+    ];
+    gateway.place.write("config.toml", capped(1));
+    gateway.process.signal(Signal::HUP);
+    gateway.until_logged("reloaded", 1).await;
+
+    let waiting = tokio::spawn(Reply::of(gateway.request(COMPLETIONS, &hello())));
+    gateway
+        .until_metric("paceline_requests_queued", &[], 1.0)
+        .await;
+    drop(held);
+    waiting.await.unwrap().json();
+}
+
+#[tokio::test]
 async fn sigterm_lets_streams_finish_and_ctrl_c_does_not_wait() {
     let engine = sim("--itl 10ms");
     let mut draining = gateway(&backend("a", &engine.url));

@@ -239,7 +239,12 @@ async fn health_checks_generate_nothing_and_failed_requests_eject() {
     ));
     gateway.until_metric("paceline_backend_up", &[], 2.0).await;
     assert_eq!(sequence(&gateway, vec![hello(); 8]).await, "y".repeat(8));
-    assert_eq!(broken.state().await["requests"], 3);
+    gateway.until_logged("ejected after 3", 1).await;
+    assert_eq!(
+        broken.state().await["requests"],
+        4,
+        "three, and the gateway's own"
+    );
     assert_eq!(good.state().await["requests"], 8);
 }
 

@@ -61,13 +61,8 @@ impl Address {
             return Err("must start with http:// or https://".to_owned());
         }
 
-        let has_other_query =
-            !is_api_base && base.query_pairs().any(|(name, _)| name != "api-version");
-        if !base.username().is_empty() || base.password().is_some() || has_other_query {
-            return Err(
-                "must hold no credentials or query; give a key with `api_key_env`, and a query in `api_base`"
-                    .to_owned(),
-            );
+        if !base.username().is_empty() || base.password().is_some() {
+            return Err("must hold no credentials; give a key with `api_key_env`".to_owned());
         }
 
         let path = base.path().trim_end_matches('/').to_owned();

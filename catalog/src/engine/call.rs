@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::backend::Served;
+use super::quotes;
 use super::reading::{Reading, TAIL_PATIENCE};
 use crate::{Timeouts, network_error};
 
@@ -167,6 +168,26 @@ impl Served {
     /// With `leaves_early`, it hangs up at the first token.
     #[doc(hidden)]
     pub async fn send(
+        &self,
+        call: &Call,
+        reader: &mut Reader,
+        timeouts: &Timeouts,
+        leaves_early: bool,
+        sink: impl FnMut(Event) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        let result = self
+            .converse(call, reader, timeouts, leaves_early, sink)
+            .await;
+        result.map_err(|error| {
+            let mut error = self.link.without_secrets(error);
+            if error.from_engine && !error.refuses_key() {
+                error.message = quotes::strike(&error.message, &call.body);
+            }
+            error
+        })
+    }
+
+    async fn converse(
         &self,
         call: &Call,
         reader: &mut Reader,

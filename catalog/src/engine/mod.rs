@@ -8,6 +8,7 @@ mod call;
 mod doctor;
 mod metrics_page;
 mod probe;
+mod quotes;
 mod reading;
 mod settings;
 

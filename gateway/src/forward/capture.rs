@@ -28,7 +28,7 @@ pub(crate) struct Captured {
 pub(crate) fn begin(inbound: &Arc<Inbound>, body: Bytes) -> Option<Captured> {
     let capture = inbound.config().capture.as_ref()?;
     let replayable = inbound.request.endpoint.generates()
-        || !(capture.lengths_only || inbound.request.endpoint.is_opaque());
+        || !(capture.lengths_only || inbound.request.endpoint.has_opaque_reply());
     replayable.then(|| Captured {
         inbound: inbound.clone(),
         body: (!capture.lengths_only).then_some(body),

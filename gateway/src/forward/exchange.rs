@@ -91,7 +91,7 @@ pub(crate) async fn run(
         Some(mut error) => {
             error.retry_after = exchange
                 .noted_header
-                .filter(|_| error.from_engine)
+                .filter(|_| error.from_engine && error.status >= 400)
                 .map(Into::into);
             Err((call.input, error))
         }
@@ -105,9 +105,10 @@ pub(crate) async fn run(
     }
 }
 
-fn blame(attempt: &Attempt, mut error: ApiError) -> ApiError {
+fn blame(attempt: &Attempt, error: ApiError) -> ApiError {
+    let mut error = attempt.node.backend.link.without_secrets(error);
     // The client's key was fine; ours was not.
-    if matches!(error.status, 401 | 403) && !attempt.node.backend.config.forward_client_key {
+    if error.refuses_key() && !attempt.node.backend.config.forward_client_key {
         error.status = 502;
         error.kind = ErrorKind::Engine;
     }
@@ -145,19 +146,24 @@ impl Exchange<'_> {
             health.heard_from();
         }
 
-        let noted = if status >= 400 {
-            Some("retry-after")
+        let is_opaque = status < 300 && inbound.request.endpoint.has_opaque_reply();
+        let noted = if is_opaque {
+            Some("content-type")
         } else {
-            inbound.verbatim.as_ref().map(|_| "content-type")
+            (status >= 400).then_some("retry-after")
         };
         self.noted_header =
             noted.and_then(|name| Some(session.get_header(name)?.to_str().ok()?.to_owned()));
+        if is_opaque && let Some(content_type) = &self.noted_header {
+            reading.reader.content_type(content_type);
+        }
+
         let mut goes_on = true;
         let mut is_broken = false;
         while goes_on {
             if self
                 .events
-                .is_some_and(|outbox| outbox.lock().len() > OUTBOX_BYTES)
+                .is_some_and(|outbox| outbox.lock().as_bytes().len() > OUTBOX_BYTES)
             {
                 tokio::task::yield_now().await;
             }
@@ -165,10 +171,7 @@ impl Exchange<'_> {
             let read = session
                 .read_body_ref()
                 .map(|read| read.inspect_err(|_| is_broken = true).ok()?);
-            let sink = |event: Event| match self.events {
-                Some(outbox) => self.part.push(&inbound.reply, event, &mut outbox.lock()),
-                None => Ok(()),
-            };
+            let sink = |event: Event| self.pass_on(event);
             goes_on = reading.next(read, sink).await?;
             if reading.reader.has_token() || !goes_on {
                 health.heard_from();
@@ -176,10 +179,30 @@ impl Exchange<'_> {
             self.account(reading.reader)?;
         }
 
+        // Other replies have an end of their own to show that they are whole.
+        if is_broken && is_opaque {
+            return Err(ApiError::truncated("the reply broke off"));
+        }
+
         let will_close = served.dialect.quirks.hangs_up && reading.reader.is_done();
         if !is_broken && !will_close {
             self.release(session).await;
         }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, event: Event) -> Result<(), ApiError> {
+        let Some(outbox) = self.events else {
+            return Ok(());
+        };
+        let mut outgoing = outbox.lock();
+        let Some(bytes) = event.as_bytes() else {
+            return self
+                .part
+                .push(&self.attempt.inbound.reply, event, &mut outgoing.events);
+        };
+        outgoing.bytes.extend_from_slice(bytes);
+        outgoing.content_type.clone_from(&self.noted_header);
         Ok(())
     }
 

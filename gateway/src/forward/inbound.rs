@@ -106,7 +106,30 @@ impl Inbound {
 }
 
 /// Events on their way from the calls to the client.
-pub(crate) type Outbox = Mutex<String>;
+pub(crate) type Outbox = Mutex<Outgoing>;
+
+#[derive(Default)]
+pub(crate) struct Outgoing {
+    pub(super) events: String,
+    /// In their place, for a reply that goes on as it comes.
+    pub(super) bytes: Vec<u8>,
+    pub(super) content_type: Option<String>,
+}
+
+impl Outgoing {
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        if self.bytes.is_empty() {
+            self.events.as_bytes()
+        } else {
+            &self.bytes
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.events.clear();
+        self.bytes.clear();
+    }
+}
 
 /// One backend's try at an inbound request.
 pub(crate) struct Attempt<'a> {

@@ -120,16 +120,17 @@ impl<'a> Recorder<'a> {
                         .reader
                         .as_ref()
                         .is_some_and(|reader| !reader.has_token());
+                let config = &inbound.config().health;
                 if error.kind.blames_backend() {
                     node.health.request_failed(
-                        node.name(),
-                        &inbound.config().health,
+                        config,
+                        &inbound.model,
                         record.error.as_deref().unwrap_or_default(),
                     );
                 } else if was_left_waiting && inbound.fleet.is_hung(node) {
                     node.health.request_failed(
-                        node.name(),
-                        &inbound.config().health,
+                        config,
+                        &inbound.model,
                         "it answers nothing, while other backends do",
                     );
                 }

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use super::capture;
 use super::exchange::{FinishedCall, STALE_CONNECTION};
-use super::inbound::{Attempt, Inbound, Outbox};
+use super::inbound::{Attempt, Inbound, Outbox, Outgoing};
 use super::mirror;
 use crate::client::{Client, JSON};
 use crate::route::Route;
@@ -151,7 +151,7 @@ async fn relay(
     client: &mut Client,
 ) -> Result<Vec<FinishedCall>, ApiError> {
     let outbox = Outbox::default();
-    let mut sending = String::new();
+    let mut sending = Outgoing::default();
     let keep_alive = attempt
         .inbound
         .config()
@@ -163,7 +163,7 @@ async fn relay(
         // Only polling the calls fills the outbox, so it needs no waker of its own.
         let progress = poll_fn(|context| match calls.as_mut().poll(context) {
             Poll::Ready(result) => Poll::Ready(Some(result)),
-            Poll::Pending if outbox.lock().is_empty() => Poll::Pending,
+            Poll::Pending if outbox.lock().as_bytes().is_empty() => Poll::Pending,
             Poll::Pending => Poll::Ready(None),
         });
         let result = tokio::select! {
@@ -178,8 +178,9 @@ async fn relay(
 
         // What came before a failure still belongs to the client.
         std::mem::swap(&mut sending, &mut outbox.lock());
-        if !sending.is_empty() {
-            client.send(&sending).await?;
+        if !sending.as_bytes().is_empty() {
+            client.stream_type = sending.content_type.take().or(client.stream_type.take());
+            client.send(sending.as_bytes()).await?;
             sending.clear();
         }
         if let Some(result) = result {
@@ -195,7 +196,7 @@ async fn finish(inbound: &Inbound, mut calls: Vec<FinishedCall>, client: &mut Cl
         .map(|call| (call.part, call.reserved))
         .unzip();
     let ending = inbound.reply.finish(parts);
-    if inbound.request.stream {
+    if inbound.request.stream || client.is_streaming() {
         client.end_stream(&ending).await;
     } else {
         let content_type = content_type.as_deref().unwrap_or(JSON);

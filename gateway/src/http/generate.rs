@@ -17,8 +17,6 @@ use crate::forward::{
 };
 use crate::route::Fleet;
 
-const SMALL_BODY_BYTES: usize = 256 << 10;
-
 pub(super) async fn generate(
     shared: &Arc<Shared>,
     fleet: &Arc<Fleet>,
@@ -54,9 +52,6 @@ pub(super) async fn generate(
 
 /// What a body takes in memory while it is parsed and sent on. One that is alone is never refused for that.
 fn cost(body: &[u8], budget: usize) -> usize {
-    if body.len() < SMALL_BODY_BYTES {
-        return body.len();
-    }
     let as_ids = size_of::<u32>() * memchr::memchr_iter(b',', body).count();
     (2 * body.len() + as_ids.max(body.len()))
         .min(budget / 4 * 3)
@@ -141,7 +136,9 @@ async fn forward(
     let pin = client.header(PIN_HEADER).map(str::to_owned);
     let mut route = fleet.route(asked.as_deref(), pin.as_deref()).await?;
     let stored = stored_id(client).or_else(|| {
-        (endpoint == Endpoint::Responses).then(|| fields.get("previous_response_id"))?
+        endpoint
+            .continues_responses()
+            .then(|| fields.get("previous_response_id"))?
     });
     route.holder = stored.and_then(|id| Some(shared.stored_responses.find(id)?.1));
     let seeks_stored = stored.is_some() && route.holder.is_none();
@@ -185,7 +182,7 @@ async fn forward(
 
     match forward::answer(&inbound, body, route, client).await {
         Err(error) if client.is_streaming() => {
-            client.end_stream(&inbound.reply.error_event(&error)).await;
+            client.fail_stream(&inbound.reply.error_event(&error)).await;
             Ok(())
         }
         result => result,

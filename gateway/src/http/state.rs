@@ -70,8 +70,8 @@ impl State {
         shared.capture.switch_to(capture);
         active.fleet.groups.activate();
         for node in &active.fleet.nodes {
-            let watching =
-                route::watch(shared.metrics.clone(), node.clone(), active.config().health);
+            node.apply_cap();
+            let watching = route::watch(shared.metrics.clone(), node.clone(), active.fleet.clone());
             shared
                 .background
                 .spawn(active.retired.clone().run_until_cancelled_owned(watching));

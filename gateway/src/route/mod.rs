@@ -7,6 +7,8 @@ mod lookup;
 mod node;
 mod policy;
 mod pool;
+mod slots;
+mod suspicion;
 mod watch;
 
 pub(crate) use fleet::{Fleet, Route, model_names};

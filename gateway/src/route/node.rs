@@ -6,11 +6,11 @@ use std::time::Duration;
 use paceline_catalog::{Backend, Config, Served};
 use paceline_launch::{DEFAULT_START_TIMEOUT, Group, Lease, Phase};
 use paceline_protocol::{ApiError, ErrorKind};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::health::{Health, Status};
 use super::pool::Pool;
+use super::slots::{Slot, Slots};
 use crate::budget::Budget;
 
 pub(crate) struct Node {
@@ -20,7 +20,7 @@ pub(crate) struct Node {
     pub(crate) assigned: Budget,
     pub(crate) mirrored: Budget,
     queued: Budget,
-    slots: Option<Arc<Semaphore>>,
+    slots: Arc<Slots>,
     pub(crate) pool: Arc<Pool>,
     /// If the gateway starts it.
     pub(crate) group: Option<Group>,
@@ -52,10 +52,10 @@ impl Node {
     /// Carries on from `earlier`, the same backend before a reload, so that its cap still holds.
     pub(crate) fn new(backend: Arc<Backend>, group: Option<Group>, earlier: Option<&Self>) -> Self {
         let cap = backend.config.max_in_flight;
-        let slots = match earlier.filter(|earlier| earlier.backend.config.max_in_flight == cap) {
-            Some(earlier) => earlier.slots.clone(),
-            None => cap.map(|cap| Arc::new(Semaphore::new(cap.get().min(Semaphore::MAX_PERMITS)))),
-        };
+        let slots = earlier.map_or_else(
+            || Arc::new(Slots::new(cap)),
+            |earlier| earlier.slots.clone(),
+        );
         if let Some(earlier) = earlier {
             backend.inherit(&earlier.backend);
         }
@@ -73,6 +73,11 @@ impl Node {
             group,
             backend,
         }
+    }
+
+    /// Once its config is in force.
+    pub(crate) fn apply_cap(&self) {
+        self.slots.resize(self.backend.config.max_in_flight);
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -206,16 +211,9 @@ impl Node {
     }
 
     /// Waits for room under `max_in_flight`. A batch's later calls are not turned away: it was let in.
-    pub(crate) async fn slot(
-        &self,
-        config: &Config,
-        admitted: bool,
-    ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
-        let Some(slots) = &self.slots else {
-            return Ok(None);
-        };
-        if let Ok(slot) = slots.clone().try_acquire_owned() {
-            return Ok(Some(slot));
+    pub(crate) async fn slot(&self, config: &Config, admitted: bool) -> Result<Slot<'_>, ApiError> {
+        if let Some(slot) = self.slots.try_take() {
+            return Ok(slot);
         }
 
         let (limit, patience) = if admitted {
@@ -227,10 +225,8 @@ impl Node {
             .queued
             .try_one(limit)
             .ok_or_else(|| queue_is_full(limit))?;
-        let slot = timeout(patience, slots.clone().acquire_owned()).await;
-        Ok(slot
-            .map_err(|_| overloaded(format!("no room came free within {patience:?}")))?
-            .ok())
+        let slot = timeout(patience, self.slots.take()).await;
+        slot.map_err(|_| overloaded(format!("no room came free within {patience:?}")))
     }
 }
 

@@ -171,7 +171,7 @@ struct Drawbacks {
     lacks_a_feature: bool,
     /// It would have to be started first.
     is_off: bool,
-    /// It has requests already, and has yet to show that it answers them.
+    /// It has yet to show that it answers requests.
     is_doubtful: bool,
     is_full: bool,
 }
@@ -196,8 +196,7 @@ impl Drawbacks {
             lacks_a_feature: (has_images || has_tools)
                 && node.served(&route.model).is_some_and(lacks_a_feature),
             is_off: node.is_off(),
-            is_doubtful: node.assigned.used() > 0
-                && (node.health.is_on_trial() || node.health.is_silent(latest)),
+            is_doubtful: node.health.is_doubtful(latest, node.assigned.used() > 0),
             is_full: node.is_full(),
         };
         route.nodes.iter().map(of).collect()

@@ -1,20 +1,33 @@
 //! Checks each engine in the background, and says when one comes up.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_catalog::{HealthConfig, Identity, TemplateOwner, toml_key};
 use paceline_launch::Phase;
-use paceline_protocol::{Engine, ErrorKind, PromptForm};
+use paceline_protocol::{ApiError, Engine, ErrorKind, PromptForm};
+use tokio::time::timeout;
 
+use super::fleet::Fleet;
 use super::health::Status;
 use super::node::Node;
+use super::suspicion;
 use crate::observe::Metrics;
 
 const CHECKS_PER_LISTING: u64 = 10;
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: HealthConfig) {
+pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, fleet: Arc<Fleet>) {
+    let config = &fleet.catalog.config;
+    let look_after = async || {
+        tokio::join!(
+            check_in_turn(&metrics, &node, config.health),
+            suspicion::settle_each(&node, config)
+        );
+    };
     let Some(group) = &node.group else {
-        return check_in_turn(&metrics, &node, config).await;
+        return look_after().await;
     };
     loop {
         if node.is_off() {
@@ -28,7 +41,7 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
         tokio::select! {
             biased;
             () = group.until(node.name(), |phase| phase != Phase::Running) => {}
-            () = check_in_turn(&metrics, &node, config) => {}
+            () = look_after() => {}
         }
     }
 }
@@ -36,7 +49,7 @@ pub(crate) async fn watch(metrics: Arc<Metrics>, node: Arc<Node>, config: Health
 async fn check_in_turn(metrics: &Metrics, node: &Node, config: HealthConfig) {
     for checks in 1u64.. {
         let was_away = node.health.is_away();
-        let checked = match node.backend.check_health().await {
+        let checked = match check(node, config).await {
             Ok(()) if was_away && node.backend.known().is_some() => {
                 node.backend.identify_again().await
             }
@@ -57,6 +70,29 @@ async fn check_in_turn(metrics: &Metrics, node: &Node, config: HealthConfig) {
         }
         node.pool.close_expired();
         tokio::time::sleep(config.interval).await;
+    }
+}
+
+/// A frozen engine refuses nothing, so each interval for which a check stays unanswered is a failure, unless
+/// the engine is sending output meanwhile.
+async fn check(node: &Node, config: HealthConfig) -> Result<(), ApiError> {
+    let mut checking = pin!(node.backend.check_health());
+    let mut is_busy = false;
+    loop {
+        node.health.take_new_output();
+        match timeout(config.interval.max(LEAST_PATIENCE), checking.as_mut()).await {
+            Ok(checked) if is_busy => return checked.or(Ok(())),
+            Ok(checked) => return checked,
+            Err(_) => is_busy = node.health.take_new_output(),
+        }
+        if !is_busy && node.health.status() == Status::Up {
+            let message = format!(
+                "backend `{}` is not available: it answers no check",
+                node.name()
+            );
+            node.health
+                .check_failed(&config, &ApiError::unreachable(message));
+        }
     }
 }
 

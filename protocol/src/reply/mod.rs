@@ -9,8 +9,8 @@ use std::fmt::Write;
 use serde_json::json;
 
 pub use logprobs::TokenLogprob;
-use part::ChoiceState;
 pub use part::Part;
+use part::{ChoiceState, STOP};
 
 use crate::json::{Object, to_raw};
 use crate::upstream::Choice;
@@ -102,6 +102,18 @@ impl Reply {
         };
         let mut out = String::new();
         if self.stream {
+            let choices = parts.iter().flat_map(|part| &part.choices).enumerate();
+            for (index, _) in choices.filter(|(_, state)| state.owes_a_stop) {
+                let last = Choice {
+                    index,
+                    delta: Object::default(),
+                    logprobs: None,
+                    finish_reason: Some(STOP.into()),
+                    extra: Object::default(),
+                    has_token: false,
+                };
+                self.write_event(&mut out, [last], |_| {});
+            }
             if sends_usage {
                 self.write_event(&mut out, [], closing);
             }
@@ -125,6 +137,10 @@ impl Reply {
         }
         if self.endpoint.is_llama_cpps() {
             return format!("data: {}\n\n", error.to_json());
+        }
+        if self.endpoint.has_opaque_reply() {
+            // The engine's last event may be unfinished.
+            return format!("\n\ndata: {}\n\n", error.to_json());
         }
 
         let body = if self.endpoint == Endpoint::Messages {

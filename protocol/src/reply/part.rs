@@ -6,13 +6,31 @@ use crate::json::{Object, string_body, to_raw};
 use crate::upstream::{Choice, Chunk, Piece, Stencil};
 use crate::{ApiError, Call, Endpoint, ErrorKind, Event, Usage};
 
+pub(super) const STOP: &str = "\"stop\"";
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct ChoiceState {
     started: bool,
+    has_tool_call: bool,
+    /// Whether the engine has said "stop" since a tool call began, and given no other reason after that.
+    pub(super) owes_a_stop: bool,
     text_offset: usize,
     pub(super) gathered: Gathered,
     /// As it goes out, if it came whole and so needs no gathering.
     pub(super) written: Option<String>,
+}
+
+impl ChoiceState {
+    /// Some servers say "stop" between the fragments of a tool call, and clients take the first reason for the end.
+    fn hold_back_a_stop(&mut self, choice: &mut Choice) {
+        self.has_tool_call |= choice.delta.is_set("tool_calls");
+        if self.has_tool_call
+            && let Some(reason) = &choice.finish_reason
+        {
+            self.owes_a_stop = reason == STOP;
+            choice.finish_reason.take_if(|_| self.owes_a_stop);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -111,7 +129,10 @@ impl Part {
                 ]);
             }
             Piece::Body(mut body) if !reply.stream => {
-                if reply.endpoint != Endpoint::CountTokens {
+                if !matches!(
+                    reply.endpoint,
+                    Endpoint::CountTokens | Endpoint::InputTokens | Endpoint::Compact
+                ) {
                     body.set_raw("model", reply.model.as_str());
                 }
                 let body = self.body.insert(body.to_json());
@@ -211,6 +232,9 @@ impl Part {
                 choice.delta.remove("role");
             }
             number_tool_calls(&mut choice.delta);
+            if reply.stream {
+                state.hold_back_a_stop(choice);
+            }
             choice.logprobs = choice
                 .logprobs
                 .take()

@@ -18,6 +18,10 @@ pub enum Endpoint {
     Transcriptions,
     /// Any route below `/v1/responses/`.
     StoredResponse,
+    Translations,
+    Speech,
+    InputTokens,
+    Compact,
 }
 
 /// What is made of a request's input.
@@ -29,6 +33,8 @@ pub(crate) enum InputForm {
     Messages,
     /// Left to the engine.
     AsGiven,
+    /// Not JSON.
+    Unread,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +45,7 @@ pub(crate) enum ReplyForm {
     Events,
     /// One object, for which nothing is generated.
     Whole,
-    /// Any text, which is not looked into.
+    /// Any bytes, which are not looked into.
     Opaque,
 }
 
@@ -70,7 +76,7 @@ const fn row(
 /// In the order of the variants.
 const ENDPOINTS: &[Row] = {
     use Endpoint::*;
-    use InputForm::{AsGiven, Prompts};
+    use InputForm::{AsGiven, Prompts, Unread};
     use ReplyForm::{Choices, Events, Opaque, Whole};
     &[
         row(Completions, "/v1/completions", "prompt", Prompts, Choices),
@@ -99,22 +105,40 @@ const ENDPOINTS: &[Row] = {
             Transcriptions,
             "/v1/audio/transcriptions",
             "file",
-            AsGiven,
+            Unread,
             Opaque,
         ),
         row(
             StoredResponse,
             "/v1/responses/{id}",
             "input",
-            AsGiven,
+            Unread,
             Opaque,
         ),
+        row(
+            Translations,
+            "/v1/audio/translations",
+            "file",
+            Unread,
+            Opaque,
+        ),
+        row(Speech, "/v1/audio/speech", "input", AsGiven, Opaque),
+        row(
+            InputTokens,
+            "/v1/responses/input_tokens",
+            "input",
+            AsGiven,
+            Whole,
+        ),
+        row(Compact, "/v1/responses/compact", "input", AsGiven, Events),
     ]
 };
 
 impl Endpoint {
     pub fn from_path(path: &str) -> Option<Self> {
+        let listed = ENDPOINTS.iter().find(|row| row.path == path);
         match path {
+            _ if let Some(row) = listed.filter(|row| !row.path.contains('{')) => Some(row.endpoint),
             "/rerank" | "/v2/rerank" | "/reranking" | "/v1/reranking" => Some(Self::Rerank),
             "/score" => Some(Self::Score),
             _ if let Some(rest) = path.strip_prefix("/v1/responses/") => {
@@ -127,10 +151,7 @@ impl Endpoint {
                 (is_id && matches!(action, "cancel" | "input_items"))
                     .then_some(Self::StoredResponse)
             }
-            _ => ENDPOINTS
-                .iter()
-                .find(|row| row.path == path)
-                .map(|row| row.endpoint),
+            _ => None,
         }
     }
 
@@ -150,7 +171,19 @@ impl Endpoint {
 
     /// Whether its request is not JSON, and goes on as it came.
     pub fn is_opaque(self) -> bool {
+        self.input_form() == InputForm::Unread
+    }
+
+    /// Whether its reply may be anything, and goes on as it comes.
+    #[doc(hidden)]
+    pub fn has_opaque_reply(self) -> bool {
         self.reply_form() == ReplyForm::Opaque
+    }
+
+    /// Whether its request may name a `previous_response_id`.
+    #[doc(hidden)]
+    pub fn continues_responses(self) -> bool {
+        matches!(self, Self::Responses | Self::InputTokens | Self::Compact)
     }
 
     pub(crate) fn is_llama_cpps(self) -> bool {

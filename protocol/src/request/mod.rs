@@ -128,7 +128,10 @@ impl Request {
             _ => Vec::new(),
         };
 
-        let stream = take(&mut fields, "stream", "true or false")?.unwrap_or(false);
+        let stream = read(&fields, "stream", "true or false")?.unwrap_or(false);
+        if !endpoint.has_opaque_reply() {
+            fields.remove("stream");
+        }
         let mut request = Self {
             endpoint,
             prompts,

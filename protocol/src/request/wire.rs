@@ -40,6 +40,8 @@ impl Wire {
                 Endpoint::Responses
                 | Endpoint::Messages
                 | Endpoint::CountTokens
+                | Endpoint::InputTokens
+                | Endpoint::Compact
                 | Endpoint::StoredResponse => quirks.newer_apis,
                 // A server of unknown kind may be a gateway before one.
                 native if native.is_llama_cpps() => {

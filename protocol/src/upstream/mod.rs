@@ -3,6 +3,7 @@
 mod answer;
 mod chunk;
 mod pace;
+mod passing;
 mod sse;
 mod stencil;
 mod stopwatch;
@@ -17,6 +18,7 @@ pub use usage::Usage;
 
 use crate::json::Object;
 use crate::{ApiError, Call, ErrorKind, Record, Wire};
+use passing::Passing;
 use sse::{Events, Lines};
 use tracker::Tracker;
 
@@ -72,6 +74,19 @@ pub(crate) enum Piece<'a> {
     Body(Object<'a>),
     /// A whole reply that need not be JSON.
     Opaque(&'a str),
+    /// A piece of one that is not held.
+    Bytes(&'a [u8]),
+}
+
+impl Event<'_> {
+    /// If it is a piece of a reply that goes on as it comes.
+    #[doc(hidden)]
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        match self.0 {
+            Piece::Bytes(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
 }
 
 /// Told by the first byte, since engines stream when asked not to and mislabel what they send.
@@ -81,6 +96,7 @@ enum Framing {
     Whole(Vec<u8>),
     Events(Lines, Events),
     JsonLines(Lines),
+    Passing(Passing),
     Error(u16, Vec<u8>),
 }
 
@@ -93,7 +109,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(call: &Call, start: Instant, limits: ReplyLimits) -> Self {
-        let is_opaque = matches!(call.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque());
+        let is_opaque = matches!(call.wire, Wire::OpenAi(endpoint) if endpoint.has_opaque_reply());
         Self {
             framing: if is_opaque {
                 Framing::Whole(Vec::new())
@@ -108,6 +124,15 @@ impl Reader {
     pub fn status(&mut self, status: u16) {
         if !(200..300).contains(&status) {
             self.framing = Framing::Error(status, Vec::new());
+        }
+    }
+
+    /// For a successful reply of an endpoint whose replies may be anything.
+    #[doc(hidden)]
+    pub fn content_type(&mut self, content_type: &str) {
+        self.tracker.expects_json = content_type.starts_with("application/json");
+        if let Some(passing) = Passing::of(content_type) {
+            self.framing = Framing::Passing(passing);
         }
     }
 
@@ -149,6 +174,11 @@ impl Reader {
                 body.extend_from_slice(bytes);
                 Ok(())
             }
+            Framing::Passing(passing) => {
+                passing.feed(bytes);
+                tracker.events += 1;
+                sink(Event(Piece::Bytes(bytes)))
+            }
             Framing::Unknown => Ok(()),
         }
     }
@@ -162,6 +192,7 @@ impl Reader {
         self.tracker.stopwatch.stop(now);
         match &mut self.framing {
             Framing::Error(status, body) => return Err(ApiError::from_engine(*status, body)),
+            Framing::Passing(passing) => return passing.check_complete(),
             Framing::Whole(body) => {
                 let body = std::mem::take(body);
                 self.tracker.whole(&sse::text(&body), &mut sink)?;
@@ -182,7 +213,8 @@ impl Reader {
 
     /// Whether output has begun, so that the wait for more is the idle timeout's.
     pub fn has_token(&self) -> bool {
-        self.tracker.stopwatch.has_token()
+        let is_passing = matches!(self.framing, Framing::Passing(_));
+        self.tracker.stopwatch.has_token() || (is_passing && self.tracker.events > 0)
     }
 
     /// The events so far, but for comments and pings.

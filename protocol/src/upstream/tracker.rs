@@ -24,6 +24,8 @@ struct Progress {
 pub(super) struct Tracker {
     pub(super) wire: Wire,
     pub(super) expects_stream: bool,
+    /// Of a reply that may be anything.
+    pub(super) expects_json: bool,
     pub(super) stopwatch: Stopwatch,
     pub(super) usage: Option<Usage>,
     pub(super) done: bool,
@@ -46,6 +48,7 @@ impl Tracker {
         Self {
             wire: call.wire,
             expects_stream: call.stream,
+            expects_json: false,
             stopwatch: Stopwatch::new(start, call.choices),
             usage: None,
             done: false,
@@ -108,7 +111,13 @@ impl Tracker {
                     sink(Event(Piece::Chunk(self.chunk(line, None)?)))
                 });
         }
-        if matches!(self.wire, Wire::OpenAi(endpoint) if endpoint.is_opaque()) {
+        if matches!(self.wire, Wire::OpenAi(endpoint) if endpoint.has_opaque_reply()) {
+            let parsed = serde_json::from_str::<serde::de::IgnoredAny>(text);
+            if self.expects_json && parsed.is_err_and(|error| error.is_eof()) {
+                return Err(ApiError::truncated(
+                    "the reply broke off in the middle of its JSON",
+                ));
+            }
             self.choices[0].finished = true;
             return sink(Event(Piece::Opaque(text)));
         }
@@ -229,6 +238,11 @@ impl Tracker {
                     choice.index
                 )));
             };
+
+            // Some servers say "stop" between the fragments of a tool call.
+            if progress.finished && choice.delta.is_set("tool_calls") {
+                progress.finished = false;
+            }
 
             // On completions, a closing usage chunk can look like a token without text.
             if progress.finished && !choice.delta.is_set("content") {

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use clap::Parser;
+use jiff::Timestamp;
+use jiff::tz::Offset;
 use paceline_bench::{
-    Bench, BenchError, GateFlags, Overrides, Profile, Report, Sharding, Trend, Tune,
+    Bench, BenchError, GateFlags, Overrides, Period, Profile, Report, Sharding, Trend, Tune,
     choose_settings, new_folder_name,
 };
 use paceline_catalog::{Catalog, Config, SetupError};
@@ -77,8 +79,30 @@ pub(crate) struct ReportArgs {
     /// Where the report's files go [default: a single run's own folder, or a new one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Only a log's requests from this time on: "2026-03-01 14:00" in UTC, a time with its offset, or 2h for that long ago
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Only those before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
     #[command(flatten)]
     gate: GateFlags,
+}
+
+fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
+    let text = text
+        .trim()
+        .trim_end_matches("UTC")
+        .trim_end_matches("ago")
+        .trim_end();
+    let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+    let ago = || {
+        Timestamp::now()
+            .checked_sub(humantime::parse_duration(text).ok()?)
+            .ok()
+    };
+    let time = text.parse().ok().or_else(in_utc).or_else(ago);
+    time.ok_or("write it with its date, as \"2026-03-01 14:00\" or 2026-03-01T14:00:00+01:00, or as a time ago, such as 2h")
 }
 
 /// What the command line asks for, beside the arguments that a bench and a tune share.
@@ -309,7 +333,12 @@ fn fail_on(failures: &[String]) -> anyhow::Result<()> {
 }
 
 pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
+    let period = Period {
+        since: args.since,
+        until: args.until,
+    };
     if let [only] = &args.sources[..]
+        && period == Period::default()
         && let Some(trend) = Trend::read(only)?
     {
         let out = args.out.clone().unwrap_or(only.join("trend"));
@@ -326,7 +355,7 @@ pub(crate) fn report(args: &ReportArgs) -> anyhow::Result<()> {
         [only] if only.is_dir() => Some(only.clone()),
         _ => None,
     };
-    let report = Report::read_with_gate(&args.sources, &args.gate)?;
+    let report = Report::read_during(&args.sources, &args.gate, period)?;
     show(
         &report,
         &args

@@ -10,6 +10,7 @@ mod answers;
 mod audit;
 mod compare;
 mod eligibility;
+mod episodes;
 mod gate;
 mod read;
 mod reduce;
@@ -26,7 +27,9 @@ pub use answers::{
     is_thinking,
 };
 pub use compare::{Coverage, EQUAL_WITHIN, Margin, Verdict};
+pub use episodes::{Episode, period};
 pub use gate::{GateCheck, GateResult, GateStatus, SavedRuns};
+pub use read::period::Period;
 pub use read::run::{Entry, Run, entries};
 pub use reduce::cell::Cell;
 pub use reduce::flow::Flow;

@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::answers::{Fidelity, Grade};
 use crate::audit;
 use crate::compare::{Margin, Verdict, rounds_for_precision};
+use crate::episodes::Episode;
 use crate::gate::GateResult;
 use crate::read::run::{Entry, Run, entries};
 use crate::reduce::mirror;
@@ -32,6 +33,7 @@ pub struct Summary {
     pub agreement: Vec<Agreement>,
     pub fidelity: Vec<Fidelity>,
     pub capacity: Vec<Capacity>,
+    pub episodes: Vec<Episode>,
     pub tune: Option<Tuning>,
     pub gate: Option<GateResult>,
     pub skipped_rows: u64,
@@ -51,6 +53,7 @@ impl Summary {
                 .flat_map(|&entry| audit::alone(entry))
                 .collect(),
             fidelity: runs.iter().flat_map(|run| run.fidelity.clone()).collect(),
+            episodes: runs.iter().flat_map(|run| run.episodes.clone()).collect(),
             tune: runs.iter().find_map(Tuning::of),
             capacity: runs.iter().flat_map(capacities).collect(),
             skipped_rows: manifests()

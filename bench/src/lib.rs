@@ -11,6 +11,8 @@ mod run;
 mod tune;
 mod verify;
 
+#[doc(hidden)]
+pub use paceline_analysis::Period;
 pub use paceline_load::drive::{Progress, Sharding, Throughput, TurnStart};
 pub use paceline_report::{Report, Trend};
 pub use paceline_run::BenchError;

@@ -8,7 +8,7 @@ use paceline_catalog::SetupError;
 
 use crate::forms::{export, output, page, terminal};
 
-use paceline_analysis::{Cell, GateResult, Run, SavedRuns, Summary};
+use paceline_analysis::{Cell, GateResult, Period, Run, SavedRuns, Summary};
 use paceline_run::profile::GateFlags;
 use paceline_run::store::{IncidentKind, REQUESTS};
 
@@ -29,7 +29,16 @@ impl Report {
 
     /// `flags` set a gate, in place of any that a lone run has in its profile.
     pub fn read_with_gate(paths: &[PathBuf], flags: &GateFlags) -> Result<Self, SetupError> {
-        let mut runs = Run::read_all(paths)?;
+        Self::read_during(paths, flags, Period::default())
+    }
+
+    #[doc(hidden)]
+    pub fn read_during(
+        paths: &[PathBuf],
+        flags: &GateFlags,
+        period: Period,
+    ) -> Result<Self, SetupError> {
+        let mut runs = Run::read_during(paths, period)?;
         let own_profile = match &runs[..] {
             [only] => only.manifest.as_ref().map(|manifest| &manifest.profile),
             _ => None,

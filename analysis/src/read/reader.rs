@@ -10,9 +10,11 @@ use paceline_run::store::{
     EngineLoad, FinishedMeasurement, IncidentKind, RunKind, SetAside, StoredRun, each_line,
 };
 
+use super::period::Period;
 use super::run::Run;
 use super::shards;
 use crate::answers::assess;
+use crate::episodes::{self, Traffic};
 use crate::reduce::cell::Cell;
 use crate::reduce::mirror::Pairing;
 use crate::reduce::round::ShardWindow;
@@ -25,14 +27,25 @@ impl Run {
 
     /// The shards of one run become one, record by record.
     pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Self>, SetupError> {
+        Self::read_during(paths, Period::default())
+    }
+
+    /// Only gateways' logs can be cut to a period.
+    pub fn read_during(paths: &[PathBuf], period: Period) -> Result<Vec<Self>, SetupError> {
         shards::group(paths)?
             .iter()
-            .map(|(path, parts)| Self::merge(path, parts))
+            .map(|(path, parts)| Self::merge(path, parts, period))
             .collect()
     }
 
     /// `parts` are the shards of one run, or a run that has none.
-    fn merge(path: &Path, parts: &[StoredRun]) -> Result<Self, SetupError> {
+    fn merge(path: &Path, parts: &[StoredRun], period: Period) -> Result<Self, SetupError> {
+        let is_cut = period != Period::default();
+        if is_cut && parts[0].manifest.is_some() {
+            let problem = "is a run, whose rounds belong together; --since and --until are for a gateway's log";
+            return Err(SetupError::new(path.display(), problem));
+        }
+
         let mut run = Self {
             label: path.display().to_string(),
             manifest: parts[0].manifest.clone(),
@@ -40,8 +53,9 @@ impl Run {
             ..Self::default()
         };
         let mut pairing = Pairing::default();
+        let mut traffic = Traffic::default();
         for part in parts {
-            run.add_requests(part, &mut pairing)?;
+            run.add_requests(part, period, &mut pairing, &mut traffic)?;
             run.answers.extend(part.answers.iter().cloned());
             run.attempts.extend(part.attempts.iter().cloned());
             run.incidents.extend(part.incidents.iter().cloned());
@@ -55,11 +69,19 @@ impl Run {
             run.mirrored = pairing.into_cells();
         }
         if run.cells.is_empty() && run.answers.is_empty() && run.attempts.is_empty() {
-            return Err(SetupError::new(
-                log.display(),
-                "holds no record of a request",
-            ));
+            let when = if is_cut {
+                " between --since and --until"
+            } else {
+                ""
+            };
+            let problem = format!("holds no record of a request{when}");
+            return Err(SetupError::new(log.display(), problem));
         }
+
+        // The usual range is that of the whole log, whatever part is asked about.
+        run.episodes = episodes::find(traffic);
+        run.episodes
+            .retain(|episode| period.overlaps(episode.start, episode.end));
 
         let kind = run.manifest.as_ref().map(|manifest| manifest.kind);
         if matches!(kind, Some(RunKind::Bench | RunKind::Tune)) {
@@ -72,7 +94,13 @@ impl Run {
     }
 
     /// Also gives `pairing` the requests that were a mirror's copies.
-    fn add_requests(&mut self, part: &StoredRun, pairing: &mut Pairing) -> Result<(), SetupError> {
+    fn add_requests(
+        &mut self,
+        part: &StoredRun,
+        period: Period,
+        pairing: &mut Pairing,
+        traffic: &mut Traffic,
+    ) -> Result<(), SetupError> {
         let measurements = by_round(part.measurements.iter());
         let window_of = |record: &Record| {
             let mut of_its_round = measurements.get(&record.round?)?.iter();
@@ -84,8 +112,11 @@ impl Run {
         };
 
         let mut unreadable = each_line(&part.log, |record: Record| {
-            self.add(&record, window_of(&record));
-            pairing.add_copy(record);
+            traffic.add(&record);
+            if period.contains(record.started_at) {
+                self.add(&record, window_of(&record));
+                pairing.add_copy(record);
+            }
         })?;
         if let Some(uncounted) = &part.uncounted {
             let also_unreadable = each_line(uncounted, |record: Record| {
@@ -105,6 +136,8 @@ impl Run {
 
     pub(crate) fn add(&mut self, record: &Record, window: Option<ShardWindow>) {
         self.has_rounds |= record.round.is_some();
+        let [first, last] = self.span.unwrap_or([record.started_at; 2]);
+        self.span = Some([first.min(record.started_at), last.max(record.started_at)]);
 
         let known = self.cells.iter().rposition(|cell| cell.owns(record));
         let position = known.unwrap_or_else(|| {

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use jiff::Timestamp;
 use paceline_run::metric::{Count, Metric, Source};
 use paceline_run::profile::{Slo, Step};
 use paceline_run::store::{AnswerLine, Attempt, BackendFacts, EngineStart, Incident, Manifest};
 use statrs::statistics::Statistics;
 
 use crate::answers::{Fidelity, assess};
+use crate::episodes::Episode;
 use crate::reduce::cell::Cell;
 use crate::reduce::round::Round;
 use crate::warning::Warning;
@@ -30,6 +32,10 @@ pub struct Run {
     /// Whether measurements that were planned are missing.
     pub(crate) stopped_early: bool,
     pub(crate) attempts: Vec<Attempt>,
+    /// When its first and last requests began.
+    pub span: Option<[Timestamp; 2]>,
+    /// Of a gateway's log.
+    pub(crate) episodes: Vec<Episode>,
 }
 
 /// One backend at one load, in one run.

@@ -4,16 +4,20 @@ use paceline_protocol::Record;
 
 /// Between this many requests and twice as many are kept.
 const MIN_POINTS: usize = 400;
+/// Of the longest prompts, which a sample would miss.
+const LONGEST: usize = 40;
 
 #[derive(Debug, Default)]
 pub struct Scatter {
     pub points: Vec<Point>,
+    /// The longest first.
+    pub longest_prompts: Vec<Point>,
     requests_seen: u64,
     /// How often every second point has been dropped.
     halvings: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
     pub started_micros: i64,
     pub prompt_tokens: Option<u32>,
@@ -24,15 +28,20 @@ pub struct Point {
 
 impl Scatter {
     pub(super) fn add(&mut self, record: &Record, failed: bool) {
+        let point = Point {
+            started_micros: record.started_at.as_microsecond(),
+            prompt_tokens: record.prompt_tokens.or(record.prompt_tokens_sent),
+            ttft_ms: record.ttft_ms,
+            e2e_ms: record.e2e_ms,
+            failed,
+        };
         if self.requests_seen.is_multiple_of(1 << self.halvings) {
-            self.points.push(Point {
-                started_micros: record.started_at.as_microsecond(),
-                prompt_tokens: record.prompt_tokens.or(record.prompt_tokens_sent),
-                ttft_ms: record.ttft_ms,
-                e2e_ms: record.e2e_ms,
-                failed,
-            });
+            self.points.push(point);
         }
+        let is_as_long = |other: &Point| other.prompt_tokens >= point.prompt_tokens;
+        let place = self.longest_prompts.partition_point(is_as_long);
+        self.longest_prompts.insert(place, point);
+        self.longest_prompts.truncate(LONGEST);
 
         self.requests_seen += 1;
 

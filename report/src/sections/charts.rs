@@ -1,8 +1,6 @@
 //! Which charts a report has, and what is on them.
 
-use std::iter::StepBy;
-use std::slice;
-
+use jiff::Timestamp;
 use paceline_analysis::{Entry, Figures, Point, Sample, Summary};
 use paceline_run::metric::{Count, Latency, Metric};
 use paceline_run::profile::Step;
@@ -96,52 +94,81 @@ impl Charts<'_> {
 
     /// The charts that have a point for each request.
     pub(crate) fn requests(&self) -> Vec<Chart> {
-        let by_length = Chart {
-            name: "ttft-against-prompt-length".to_owned(),
-            title: "TTFT against prompt length".to_owned(),
-            x: Axis::Linear("prompt tokens"),
-            y_label: "TTFT, ms".to_owned(),
-            has_lines: false,
-            series: self.scatter(|entry, points| {
-                points
-                    .filter_map(|point| length_mark(point, entry.cell.load))
-                    .collect()
-            }),
-        };
+        let by_length =
+            |name: &str, title: &str, label: &str, time: fn(&Point) -> Option<f64>| Chart {
+                name: format!("{name}-against-prompt-length"),
+                title: format!("{title} against prompt length"),
+                x: Axis::Linear("prompt tokens"),
+                y_label: format!("{label}, ms"),
+                has_lines: false,
+                series: self
+                    .scatter(|entry, point| length_mark(point, time(point)?, entry.cell.load)),
+            };
+        let of_whole_reply = |point: &Point| point.e2e_ms.filter(|_| point.ttft_ms.is_none());
+        let mut charts = vec![
+            by_length("ttft", "TTFT", "TTFT", |point| point.ttft_ms),
+            by_length("e2e", "Whole replies' time", "end-to-end", of_whole_reply),
+        ];
+        // Prompts of one length would make a stripe.
+        charts.retain(|chart| {
+            let mut lengths = chart
+                .series
+                .iter()
+                .flat_map(|it| &it.marks)
+                .map(|mark| mark.at.0);
+            lengths
+                .next()
+                .is_some_and(|first| lengths.any(|length| length != first))
+        });
 
-        let timeline = Chart {
+        let began = match self.entries {
+            [first, .., last] if !std::ptr::eq(first.run, last.run) => None,
+            entries => entries.first().and_then(|entry| entry.run.span),
+        };
+        let from = began.map(|[start, _]| format!(", from {} UTC", start.strftime("%F %T")));
+        charts.push(Chart {
             name: "timeline".to_owned(),
-            title: "Timeline of requests (× failed)".to_owned(),
-            x: Axis::Linear("start, seconds into the run"),
+            title: format!(
+                "Timeline of requests{} (× failed)",
+                from.unwrap_or_default()
+            ),
+            x: Axis::Linear("start, in seconds"),
             y_label: "end-to-end, ms".to_owned(),
             has_lines: false,
-            series: self.scatter(|entry, points| {
-                // Each run has its own start, so that runs of different days lie side by side.
-                let all = entry.run.cells.iter().flat_map(|cell| &cell.scatter.points);
-                let start = all.map(|point| point.started_micros).min().unwrap_or(0);
-                points.map(|point| timeline_mark(point, start)).collect()
-            }),
-        };
-        vec![by_length, timeline]
+            // Each run has its own start, so that runs of different days lie side by side.
+            series: self.scatter(|entry, point| Some(timeline_mark(point, entry.run.span?[0]))),
+        });
+        charts
     }
 
-    /// `marks` gets each entry, with as many of its requests as a page has room for.
-    fn scatter(
-        &self,
-        marks: impl Fn(Entry, StepBy<slice::Iter<Point>>) -> Vec<Mark>,
-    ) -> Vec<Series> {
+    /// `mark` gets as many of each entry's requests as a page has room for, and a log's longest prompts.
+    fn scatter(&self, mark: impl Fn(Entry, &Point) -> Option<Mark>) -> Vec<Series> {
         let counts = self
             .entries
             .iter()
             .map(|entry| entry.cell.scatter.points.len());
         let stride = counts.sum::<usize>().div_ceil(MAX_MARKS).max(1);
+        let marks_of = |&entry: &Entry| {
+            let scatter = &entry.cell.scatter;
+            let longest = if entry.run.has_rounds {
+                &[]
+            } else {
+                &scatter.longest_prompts[..]
+            };
+            let sample = scatter.points.iter().step_by(stride);
+            let points = sample
+                .filter(|point| !longest.contains(point))
+                .chain(longest);
+            points
+                .filter_map(|point| mark(entry, point))
+                .collect::<Vec<_>>()
+        };
         self.series(|backend| {
             let own = self
                 .entries
                 .iter()
                 .filter(|entry| entry.cell.backend == backend);
-            own.flat_map(|&entry| marks(entry, entry.cell.scatter.points.iter().step_by(stride)))
-                .collect()
+            own.flat_map(marks_of).collect()
         })
     }
 
@@ -186,18 +213,18 @@ fn percentile_marks(sample: Sample, failed: bool) -> Vec<Mark> {
         .collect()
 }
 
-fn length_mark(point: &Point, load: Step) -> Option<Mark> {
-    let tokens = point.prompt_tokens?;
-    let ttft_ms = point.ttft_ms.filter(|_| !point.failed)?;
-    let tooltip = format!("{tokens} tokens, {} ms ({load})", number(ttft_ms));
-    Some(Mark::new((tokens.into(), ttft_ms), tooltip))
+fn length_mark(point: &Point, millis: f64, load: Step) -> Option<Mark> {
+    let tokens = point.prompt_tokens.filter(|_| !point.failed)?;
+    let tooltip = format!("{tokens} tokens, {} ms ({load})", number(millis));
+    Some(Mark::new((tokens.into(), millis), tooltip))
 }
 
-fn timeline_mark(point: &Point, run_start_micros: i64) -> Mark {
-    let seconds = (point.started_micros - run_start_micros) as f64 / 1e6;
+fn timeline_mark(point: &Point, run_start: Timestamp) -> Mark {
+    let seconds = (point.started_micros - run_start.as_microsecond()) as f64 / 1e6;
+    let at = Timestamp::from_microsecond(point.started_micros).unwrap_or(run_start);
     let e2e_ms = point.e2e_ms.unwrap_or(0.0);
     let verb = if point.failed { "failed after" } else { "took" };
-    let tooltip = format!("at {} s, {verb} {} ms", number(seconds), number(e2e_ms));
+    let tooltip = format!("at {} UTC, {verb} {} ms", at.strftime("%T"), number(e2e_ms));
     Mark {
         failed: point.failed,
         ..Mark::new((seconds, e2e_ms), tooltip)

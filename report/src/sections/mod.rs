@@ -3,6 +3,7 @@
 pub(crate) mod answers;
 pub(crate) mod capacity;
 pub(crate) mod charts;
+mod episodes;
 pub(crate) mod figures;
 pub(crate) mod gate;
 pub(crate) mod notes;

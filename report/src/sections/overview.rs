@@ -6,7 +6,7 @@ use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
 use paceline_run::profile::{Step, users};
 use serde::Serialize;
 
-use super::{answers, capacity};
+use super::{answers, capacity, episodes};
 use crate::layout::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph, percent};
 
 /// Caching in whole blocks costs short prompts this much of their hit rate.
@@ -41,7 +41,7 @@ impl Overview {
             ("Cost", capacity::costs(summary)),
             ("Setup", paragraph(runs.iter().flat_map(too_few_slots))),
             ("Intervals", coverage(runs, summary)),
-            ("Trust", trust(summary)),
+            ("Trust", trust(runs, summary)),
         ];
 
         Self {
@@ -56,9 +56,13 @@ impl Overview {
                 .as_ref()
                 .is_some_and(|tune| tune.best.is_some()),
             winners: winners(&leading, summary).filter(|_| summary.tune.is_none()),
-            lines: lines
+            lines: episodes::lines(runs, summary)
                 .into_iter()
-                .filter_map(|(label, text)| Some((label, text?)))
+                .chain(
+                    lines
+                        .into_iter()
+                        .filter_map(|(label, text)| Some((label, text?))),
+                )
                 .collect(),
         }
     }
@@ -223,8 +227,9 @@ fn coverage(runs: &[Run], summary: &Summary) -> Option<String> {
     Some(text)
 }
 
-fn trust(summary: &Summary) -> Option<String> {
-    if summary.results.is_empty() {
+fn trust(runs: &[Run], summary: &Summary) -> Option<String> {
+    let is_only_a_log = runs.iter().all(|run| !run.has_rounds) && summary.comparisons.is_empty();
+    if summary.results.is_empty() || is_only_a_log {
         return None;
     }
 

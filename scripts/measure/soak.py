@@ -14,7 +14,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import aiohttp
@@ -108,6 +108,48 @@ async def hangs(session: Session) -> None:
         require(sent < 100 and whole >= 10_000 * (1 - most_lost), claim)
 
 
+async def misbehaves(session: Session) -> None:
+    """One client holds whole replies, hangs up, and sends what is forbidden or fails. The others see no change."""
+
+    async def others(gateway: Server) -> tuple[float, float]:
+        answered: Counter[str] = Counter()
+        times = []
+
+        async def request() -> None:
+            began = time.monotonic()
+            async with session.post(f"{gateway.url}/v1/completions", json=stream(4)) as reply:
+                whole = reply.status == 200 and b'"error"' not in await reply.read()
+            answered[reply.headers["x-paceline-backend"] if whole else "failed"] += 1
+            times.append(time.monotonic() - began)
+
+        await repeat(2000, 8, request)
+        require(not answered["failed"], f"the others' requests went to {dict(answered)}")
+        return answered["a"] / len(times), statistics.quantiles(times, n=100)[98]
+
+    async def misbehave(gateway: Server, prompt: str, patience: float) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    url, pin = f"{gateway.url}/v1/completions", {"x-paceline-backend": "a"}
+                    async with session.post(url, json={"prompt": prompt}, headers=pin) as reply:
+                        await reply.read()
+            await asyncio.sleep(0.02)
+
+    ways = [("!hang", 9.0), ("!hang", 1.3), ("!forbidden", 9.0), ("!server-error", 9.0)]
+    with start("sim --ttft 20ms --itl 5ms") as first, start("sim --ttft 20ms --itl 5ms") as second:
+        config = "[models.sim]\npolicy = 'round-robin'\n" + backends({"a": first.url, "b": second.url}, PLAIN)
+        with start("serve -c config.toml", config) as gateway:
+            _, usual_p99 = await others(gateway)
+            troubles = [asyncio.create_task(misbehave(gateway, *way)) for way in ways * 3]
+            await asyncio.sleep(3)
+            share, p99 = await others(gateway)
+            for trouble in troubles:
+                trouble.cancel()
+            require("ejected" not in gateway.log(), "no backend was ejected")
+    require(abs(share - 0.5) < 0.03, f"the backend that it picked on kept {share:.1%} of them")
+    require(p99 < 1.5 * usual_p99, f"their p99 is {p99 * 1e3:.0f} ms, and was {usual_p99 * 1e3:.0f} ms")
+
+
 async def peaks(session: Session) -> None:
     """Large bodies at once take no more than `buffered_bytes`, here 256 MiB, and as much again."""
     settings = "[limits]\nbuffered_bytes = 268435456\n[models.sim]\ntokenizer = 'HuggingFaceTB/SmolLM2-135M-Instruct'\n"
@@ -122,6 +164,24 @@ async def peaks(session: Session) -> None:
             replies = await asyncio.gather(*(session.post(url, data=body, headers=JSON) for _ in range(count)))
             statuses, peak = Counter(reply.status for reply in replies), gateway.memory_mib("VmHWM")
         require(statuses[200] and peak < 512, f"{count} × {name}: {dict(statuses)}, in {peak:.0f} MiB")
+
+
+async def crowds(session: Session) -> None:
+    """Many bodies of a middling size take about `buffered_bytes`, here 64 MiB."""
+    text = {"prompt": "!hang " + "word " * 50_800}
+    ids = {"prompt": [1000] * 42_000, "max_tokens": 10_000}
+    for name, body in [("text", text), ("ids", ids)]:
+        with start("sim --itl 1s") as engine:
+            config = "[limits]\nbuffered_bytes = 67108864\n" + backends({"a": engine.url}, PLAIN)
+            with start("serve -c config.toml", config) as gateway:
+                url, before = f"{gateway.url}/v1/completions", gateway.memory_mib()
+                sending = [asyncio.ensure_future(session.post(url, json=body)) for _ in range(264)]
+                refused, held = await asyncio.wait(sending, timeout=5)
+                share = (gateway.memory_mib("VmHWM") - before) / 64
+                for request in held:
+                    request.cancel()
+                await asyncio.gather(*sending, return_exceptions=True)
+        require(held and share < 2, f"264 × 254 KB of {name}: {len(refused)} refused, in {share:.1f}× the limit")
 
 
 async def aborts(session: Session) -> None:
@@ -252,7 +312,7 @@ async def scaling(session: Session) -> None:
         require(large_ms < 20 * small_ms and large_mib < 20 * max(small_mib, 2), claim)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in [kills, hangs, aborts, reloads, limits, peaks, scaling]}
+SCENARIOS = {scenario.__name__: scenario for scenario in [kills, hangs, misbehaves, aborts, reloads, limits, peaks, crowds, scaling]}
 
 
 async def main(names: list[str]) -> None:

@@ -117,6 +117,8 @@ enum Fault {
     ServerError,
     /// Answer 500 when the first token is due
     LateError,
+    /// Answer 403, as a content filter does
+    Forbidden,
     /// Answer 429
     Busy,
     /// Send an error event after two tokens

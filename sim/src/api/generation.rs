@@ -237,6 +237,7 @@ fn check_refusals(
         Some(Fault::ServerError) => {
             refuse(500, &format!("simulated failure on {:.40}", prompt.text))
         }
+        Some(Fault::Forbidden) => refuse(403, "simulated content policy"),
         Some(Fault::Busy) => refuse(429, "simulated overload"),
         _ => Ok(()),
     }

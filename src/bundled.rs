@@ -123,6 +123,8 @@ fn options(config: &Config, name: &str) -> Result<Options, SetupError> {
         .unwrap_or("auto")
         .parse()
         .map_err(at("device"))?;
+    let kv_dtype = backend.kv_dtype.as_deref().unwrap_or("auto");
+    options.kv_dtype = kv_dtype.parse().map_err(at("kv_dtype"))?;
     options.kv_cache_mib = backend.kv_cache_mib;
     options.max_sequences = backend.max_sequences;
     options.no_prefix_cache = backend.prefix_cache == Some(false);
@@ -143,6 +145,7 @@ pub(crate) fn as_commands(
             ("--weights", backend.weights.clone()),
             ("--model", backend.model.clone()),
             ("--dtype", backend.dtype.clone()),
+            ("--kv-dtype", backend.kv_dtype.clone()),
             ("--device", backend.device.clone()),
             (
                 "--kv-cache-mib",

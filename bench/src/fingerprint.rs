@@ -92,14 +92,16 @@ fn of_launch(backend: &BackendConfig) -> Option<String> {
             prefix_cache,
             ..
         } = backend;
-        return Some(digest(&to_bytes(&(
+        let mut bytes = to_bytes(&(
             weights,
             dtype,
             device,
             kv_cache_mib,
             max_sequences,
             prefix_cache,
-        ))));
+        ));
+        bytes.extend(backend.kv_dtype.iter().flat_map(|name| name.bytes()));
+        return Some(digest(&bytes));
     }
     (!backend.command.is_empty()).then(|| digest(&to_bytes(&backend.command)))
 }

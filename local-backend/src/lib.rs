@@ -22,6 +22,6 @@ mod weights;
 
 pub use device_check::DeviceCheck;
 pub use engine::Engine;
-pub use options::{DeviceChoice, Dtype, Options};
+pub use options::{DeviceChoice, Dtype, KvDtype, Options};
 
 type Result<T, E = candle_core::Error> = std::result::Result<T, E>;

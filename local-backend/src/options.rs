@@ -17,6 +17,9 @@ pub struct Options {
     /// The KV cache's size [default: 32,768 tokens or half of the free memory; on CUDA, four fifths of the free memory]
     #[arg(long, value_name = "MIB")]
     pub kv_cache_mib: Option<NonZero<usize>>,
+    /// How the KV cache is held on the CPU: auto (F16, or F32 for such weights), f32, f16 or q8_0
+    #[arg(long, default_value = "auto")]
+    pub kv_dtype: KvDtype,
     /// How many choices are generated at once [default: 64]
     #[arg(long, value_name = "N")]
     pub max_sequences: Option<NonZero<usize>>,
@@ -60,6 +63,22 @@ impl FromStr for Dtype {
             )
         };
         found.map(|&(_, kind)| Self(kind)).ok_or_else(unknown)
+    }
+}
+
+/// How the KV cache is held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct KvDtype(pub(crate) Option<GgmlDType>);
+
+impl FromStr for KvDtype {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        use GgmlDType::{F16, F32, Q8_0};
+        match name.parse() {
+            Ok(Dtype(kind @ (None | Some(F32 | F16 | Q8_0)))) => Ok(Self(kind)),
+            _ => Err(format!("`{name}` is not one of auto, f32, f16, q8_0")),
+        }
     }
 }
 

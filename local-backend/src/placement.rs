@@ -54,23 +54,33 @@ pub(crate) fn load(
 ) -> Result<(Box<dyn Model>, Capacity)> {
     let shape = &checkpoint.shape;
     let kind = checkpoint.main_kind()?;
-    let cpu = Cpu {
-        caches_f32: kind == GgmlDType::F32,
+    let by_default = if kind == GgmlDType::F32 {
+        kind
+    } else {
+        GgmlDType::F16
     };
+    let cpu = Cpu {
+        cache_kind: options.kv_dtype.0.unwrap_or(by_default),
+    };
+    if options.kv_dtype.0.is_some() && !device.is_cpu() {
+        return Err(Error::msg(
+            "the KV cache's dtype can be chosen only on the CPU",
+        ));
+    }
     let gpu = Tensors::new(device.clone(), kind, shape)?;
 
     let matrices = checkpoint.matrices()?;
-    let mut value_bytes = gpu.dtype().size_in_bytes();
+    let mut block = BLOCK_TOKENS * shape.cached_values() * gpu.dtype().size_in_bytes();
     let mut weights = weight_bytes(&matrices, |kind| gpu.held_as(kind));
     if device.is_cpu() {
         warn_of_widening(&matrices);
-        value_bytes = cpu.value_bytes();
+        block = cpu.block_bytes(shape);
         weights = weight_bytes(&matrices, Cpu::held_as);
     }
     let memory = Memory {
         free: free_memory(device)?,
         weights,
-        block: BLOCK_TOKENS * shape.cached_values() * value_bytes,
+        block,
     };
 
     let sequences = options.max_sequences.map_or(DEFAULT_SEQUENCES, usize::from);

@@ -274,6 +274,7 @@ impl Program {
             Self::Bundled => vec![
                 slots(&["--max-sequences"]),
                 Setting::new("weights_type", &["--dtype"], &["q8_0", "q6_k"]),
+                Setting::new("kv_type", &["--kv-dtype"], &["q8_0"]).only_if(!has_gpu),
                 threads(&["--threads"], &thread_counts[1..]),
             ],
         }

@@ -36,6 +36,7 @@ pub struct BackendConfig {
     pub weights: Option<String>,
     pub dtype: Option<String>,
     pub device: Option<String>,
+    pub kv_dtype: Option<String>,
     pub kv_cache_mib: Option<NonZero<usize>>,
     pub max_sequences: Option<NonZero<usize>>,
     pub prefix_cache: Option<bool>,

@@ -252,6 +252,7 @@ fn check_backend(name: &str, backend: &BackendConfig) -> Result<(), Fault> {
         (".weights", backend.weights.is_some()),
         (".dtype", backend.dtype.is_some()),
         (".device", backend.device.is_some()),
+        (".kv_dtype", backend.kv_dtype.is_some()),
         (".kv_cache_mib", backend.kv_cache_mib.is_some()),
         (".max_sequences", backend.max_sequences.is_some()),
         (".prefix_cache", backend.prefix_cache.is_some()),

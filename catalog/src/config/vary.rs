@@ -10,8 +10,9 @@ use super::backend::{BackendConfig, Written};
 
 const MAX_COMBINATIONS: usize = 4096;
 /// These may be varied by name, with no `{name}` to fill.
-const BUNDLED_KEYS: [&str; 6] = [
+const BUNDLED_KEYS: [&str; 7] = [
     "weights",
+    "kv_dtype",
     "dtype",
     "device",
     "kv_cache_mib",

@@ -55,7 +55,7 @@ impl AttentionCase {
     /// `context` is the length of the longest sequence.
     pub(crate) fn disagreement(&self, device: &Tensors, context: usize) -> Result<Disagreement> {
         let sequences = sequences(context);
-        let expected = self.attend(&Cpu { caches_f32: true }, &sequences)?;
+        let expected = self.attend(&Cpu::EXACT, &sequences)?;
         let found = self.attend(device, &sequences)?;
 
         let mut error = 0.0f32;

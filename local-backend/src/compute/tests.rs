@@ -84,7 +84,7 @@ fn gated<C: Compute>(on: &C, activation: Activation) -> Vec<f32> {
 fn the_kernel_gates_as_the_cpu_does() {
     let device = Tensors::emulated(64);
     for activation in [Activation::Silu, Activation::Gelu] {
-        let expected = gated(&Cpu { caches_f32: true }, activation);
+        let expected = gated(&Cpu::EXACT, activation);
         let error = relative_error(&gated(&device, activation), &expected);
         assert!(error < 3e-3, "{activation:?}: {error}");
     }

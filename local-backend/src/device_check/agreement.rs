@@ -50,7 +50,7 @@ pub(super) fn of_logits(
 ) -> Result<bool> {
     let kind = checkpoint.main_kind()?;
     let blocks = 3 * BLOCKS_EACH as usize;
-    let cpu = Cpu { caches_f32: true };
+    let cpu = Cpu::EXACT;
     let expected = mixed_batch(&mut Decoder::load(cpu, checkpoint, blocks)?)?;
     let gpu = Tensors::new(device.clone(), kind, &checkpoint.shape)?;
     let found = mixed_batch(&mut Decoder::load(gpu, checkpoint, blocks)?)?;

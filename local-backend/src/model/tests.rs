@@ -20,7 +20,7 @@ fn checkpoint(kind: GgmlDType, heads: usize, window: Option<usize>) -> Checkpoin
 fn on_cpu(checkpoint: &Checkpoint) -> impl Model + use<> {
     Decoder::load(
         Cpu {
-            caches_f32: checkpoint.kind == Some(GgmlDType::F32),
+            cache_kind: checkpoint.kind.unwrap_or(GgmlDType::F16),
         },
         checkpoint,
         BLOCKS,

@@ -2,14 +2,11 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
-use super::simd::{Kernel, LANES, Lanes};
+use super::simd::{Kernel, LANES, Lanes, ROUNDER};
 use crate::shape::Activation;
 
 /// 2 √(2 / π).
 const GELU_SLOPE: f32 = SQRT_2 * FRAC_2_SQRT_PI;
-
-/// Adding this leaves a number's nearest integer in its low bits.
-pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// Within 3e-7 of the true value, for arguments within ±80, to which it clamps. `f32::exp` is a
 /// library call for each number.

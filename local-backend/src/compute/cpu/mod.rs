@@ -35,11 +35,16 @@ pub(crate) trait Matrix: Send + Sync {
 }
 
 pub(crate) struct Cpu {
-    /// Otherwise the KV cache is F16.
-    pub(crate) caches_f32: bool,
+    /// F32, F16 or Q8_0.
+    pub(crate) cache_kind: GgmlDType,
 }
 
 impl Cpu {
+    /// What the other ways to compute are held to.
+    pub(crate) const EXACT: Self = Self {
+        cache_kind: GgmlDType::F32,
+    };
+
     /// A kind that has no kernel here is widened.
     pub(crate) fn held_as(kind: GgmlDType) -> GgmlDType {
         use GgmlDType::*;
@@ -50,11 +55,12 @@ impl Cpu {
         }
     }
 
-    pub(crate) fn value_bytes(&self) -> usize {
-        if self.caches_f32 {
-            size_of::<f32>()
-        } else {
-            size_of::<f16>()
+    /// Of the KV cache.
+    pub(crate) fn block_bytes(&self, shape: &Shape) -> usize {
+        match self.cache_kind {
+            GgmlDType::F32 => Pages::<f32>::block_bytes(shape),
+            GgmlDType::Q8_0 => Pages::<i8>::block_bytes(shape),
+            _ => Pages::<f16>::block_bytes(shape),
         }
     }
 }
@@ -77,6 +83,7 @@ impl Rows {
 pub(crate) enum Cache {
     F32(Pages<f32>),
     F16(Pages<f16>),
+    Q8_0(Pages<i8>),
 }
 
 pub(crate) struct Layout<'a> {
@@ -114,10 +121,10 @@ impl Compute for Cpu {
     }
 
     fn cache(&self, shape: &Shape, blocks: usize) -> Result<Cache> {
-        Ok(if self.caches_f32 {
-            Cache::F32(Pages::new(shape, blocks))
-        } else {
-            Cache::F16(Pages::new(shape, blocks))
+        Ok(match self.cache_kind {
+            GgmlDType::F32 => Cache::F32(Pages::new(shape, blocks)),
+            GgmlDType::Q8_0 => Cache::Q8_0(Pages::new(shape, blocks)),
+            _ => Cache::F16(Pages::new(shape, blocks)),
         })
     }
 
@@ -263,6 +270,7 @@ impl Compute for Cpu {
 
         let values = match cache {
             Cache::F32(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
+            Cache::Q8_0(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
             Cache::F16(pages) => pages.attend(shape, layer, &projected.values, &layout.places),
         };
         Ok(Rows {

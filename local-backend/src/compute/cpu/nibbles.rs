@@ -6,9 +6,8 @@ use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::math::ROUNDER;
 use super::parallel::each_row;
-use super::simd::{Kernel, LANES, Lanes, dispatch};
+use super::simd::{Kernel, LANES, Lanes, ROUNDER, dispatch};
 use crate::shape::BLOCK_COLUMNS;
 
 const QUADS: usize = BLOCK_COLUMNS / 4;

@@ -8,10 +8,10 @@ use std::borrow::Cow;
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use half::f16;
 
-use super::math::{ROUNDER, largest};
+use super::math::largest;
 use super::panels::Block;
 use super::parallel::each_row;
-use super::simd::{Kernel, LANES, Lanes, dispatch};
+use super::simd::{Kernel, LANES, Lanes, ROUNDER, dispatch};
 use crate::shape::BLOCK_COLUMNS;
 
 /// One instruction multiplies two neighbouring columns and adds the products.

@@ -9,6 +9,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub(super) const LANES: usize = 16;
+/// Adding this leaves a number's nearest integer in its low bits.
+pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 pub(crate) trait Lanes: Copy {
     /// Sixteen 32-bit integers.
@@ -51,6 +53,9 @@ pub(crate) trait Lanes: Copy {
 
 /// A number as weights and the KV cache store it.
 pub(crate) trait Element: bytemuck::Pod + Into<f32> + Send + Sync {
+    /// Then it needs a scale.
+    const IS_INTEGER: bool = false;
+
     fn widen<V: Lanes>(values: &[Self; LANES]) -> V;
     fn narrow(into: &mut [Self], values: &[f32]);
 }
@@ -73,6 +78,21 @@ macro_rules! element {
 element!(f32, from_f32, copy_from_slice);
 element!(f16, from_f16, convert_from_f32_slice);
 element!(bf16, from_bf16, convert_from_f32_slice);
+
+impl Element for i8 {
+    const IS_INTEGER: bool = true;
+
+    #[inline(always)]
+    fn widen<V: Lanes>(values: &[Self; LANES]) -> V {
+        V::from_i8(values)
+    }
+
+    fn narrow(into: &mut [Self], values: &[f32]) {
+        for (integer, value) in into.iter_mut().zip(values) {
+            *integer = (value + ROUNDER).to_bits() as i8;
+        }
+    }
+}
 
 /// `run` and all that it calls must be `#[inline(always)]`, to be compiled with `V`'s instructions.
 pub(super) trait Kernel {

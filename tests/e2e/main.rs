@@ -34,6 +34,7 @@ mod security;
 mod sessions;
 mod shards;
 mod starting;
+mod translation;
 mod tune;
 mod verdicts;
 mod verify;

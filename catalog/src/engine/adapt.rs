@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use paceline_protocol::{
-    ApiError, Call, Endpoint, ErrorKind, Input, Object, Plan, Prompt, PromptForm, Reader, Request,
-    RequestLimits, Target, Wire, check_vocabulary,
+    ApiError, Call, Endpoint, Engine, ErrorKind, Input, Object, Plan, Prompt, PromptForm, Reader,
+    Request, RequestLimits, Target, Wire, check_vocabulary,
 };
 use serde::de::IgnoredAny;
 
@@ -35,11 +35,15 @@ pub struct Fitted {
     pub template: Option<&'static str>,
     /// The kinds of repair that the request needed.
     pub repairs: Vec<&'static str>,
+    /// Whether the engine is asked for a chat, in place of the client's own API.
+    pub is_translated: bool,
 }
 
 impl Served {
     /// Refuses a request that needs a feature which this backend lacks.
     pub fn supports(&self, request: &Request) -> Result<(), ApiError> {
+        let chat = self.translate(request)?;
+        let request = chat.as_ref().unwrap_or(request);
         Wire::choose(request, &self.target(false))?;
         let has_ids = matches!(request.prompts.first(), Some(Prompt::Tokens(_)));
         match self.details.get() {
@@ -52,6 +56,8 @@ impl Served {
 
     /// Plans the calls that give `request` its answer on this backend, or refuses it.
     pub async fn fit(&self, request: &Request, always_stream: bool) -> Result<Fitted, ApiError> {
+        let chat = self.translate(request)?;
+        let request = chat.as_ref().unwrap_or(request);
         let target = self.target(always_stream);
         let wire = Wire::choose(request, &target)?;
         let details = self.details().await?;
@@ -74,13 +80,54 @@ impl Served {
             max_tokens.get_or_insert(context.saturating_sub(used));
         }
 
-        let repairs = fitting.repairs(&inputs);
+        let mut repairs = fitting.repairs(&inputs);
+        repairs.extend(chat.is_some().then_some("translate"));
         Ok(Fitted {
             plan: Plan::new(request, &target, wire, inputs, max_tokens, rand::random()),
             drift: fitting.drift,
             template: fitting.template(),
             repairs,
+            is_translated: chat.is_some(),
         })
+    }
+
+    /// The chat to send in place of a request whose route this backend lacks.
+    fn translate(&self, request: &Request) -> Result<Option<Request>, ApiError> {
+        if !request.endpoint.can_be_chat() {
+            return Ok(None);
+        }
+        let lacks_route = !self.dialect.quirks.newer_apis
+            || self.missing_routes.load().contains(&request.endpoint);
+        // A server of unknown kind takes only chat prompts whether or not it has these routes.
+        let is_kept_to_chat =
+            self.dialect.prompts == PromptForm::Chat && self.dialect.engine != Engine::Openai;
+        if lacks_route {
+            let chat = request
+                .as_chat()
+                .map_err(|error| error.within(format_args!("backend `{}`", self.backend)));
+            return chat.map(Some);
+        }
+        Ok(is_kept_to_chat.then(|| request.as_chat().ok()).flatten())
+    }
+
+    /// Takes note if `error` shows that the engine has no route for `request`, and returns whether it does.
+    #[doc(hidden)]
+    pub fn learns_to_translate(&self, request: &Request, error: &ApiError) -> bool {
+        let is_about_the_route = error.from_engine
+            && matches!(error.status, 404 | 405)
+            && !error.message.to_lowercase().contains("model");
+        // A stored response may be what was not found, and such a request is no chat.
+        if !(request.endpoint.can_be_chat() && is_about_the_route && request.as_chat().is_ok()) {
+            return false;
+        }
+        self.missing_routes.rcu(|known| {
+            let others = known
+                .iter()
+                .copied()
+                .filter(|&route| route != request.endpoint);
+            others.chain([request.endpoint]).collect::<Vec<_>>()
+        });
+        true
     }
 
     fn check_ids(&self, request: &Request, vocabulary: Option<u32>) -> Result<(), ApiError> {

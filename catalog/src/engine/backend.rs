@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use paceline_protocol::{ApiError, Dialect};
+use paceline_protocol::{ApiError, Dialect, Endpoint};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::model::Models;
@@ -48,6 +48,8 @@ pub struct Served {
     pub(crate) details: OnceCell<Details>,
     /// Fields that a bench added and this server refused.
     pub(crate) omitted: ArcSwap<Vec<&'static str>>,
+    /// Those that it has answered with a 404.
+    pub(crate) missing_routes: ArcSwap<Vec<Endpoint>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -146,6 +148,7 @@ impl Backend {
             listed,
             details: OnceCell::new(),
             omitted: ArcSwap::default(),
+            missing_routes: ArcSwap::default(),
         })
     }
 }

@@ -20,6 +20,7 @@ use crate::client::{Client, JSON};
 use crate::route::Route;
 
 const DRIFT_HEADER: &str = "x-paceline-prompt-drift";
+const TRANSLATED_HEADER: &str = "x-paceline-translated";
 const TEMPLATE_HEADER: &str = "x-paceline-template";
 
 /// `body` is the client's, for the capture.
@@ -68,7 +69,7 @@ pub(crate) async fn answer(
             if let Some(captured) = captured {
                 captured.accepted_by(&served);
             }
-            relay(&attempt, &served, &fitted.plan, client).await
+            relay_in_any_api(&attempt, &served, &fitted, client).await
         };
 
         let error = match tried.await {
@@ -133,12 +134,46 @@ fn is_for_another_backend(error: &ApiError, inbound: &Inbound) -> bool {
 fn describe_fit(client: &mut Client, fitted: &Fitted) {
     for (name, value) in [
         (DRIFT_HEADER, fitted.drift.map(|drift| drift.to_string())),
+        (
+            TRANSLATED_HEADER,
+            fitted.is_translated.then(|| "chat".to_owned()),
+        ),
         (TEMPLATE_HEADER, fitted.template.map(str::to_owned)),
     ] {
         match value {
             Some(value) => client.set_header(name, value),
             None => _ = client.reply_headers.remove(name),
         }
+    }
+}
+
+/// An engine may show only now that it lacks the request's route.
+async fn relay_in_any_api(
+    attempt: &Attempt<'_>,
+    served: &Served,
+    fitted: &Fitted,
+    client: &mut Client,
+) -> Result<Vec<FinishedCall>, ApiError> {
+    let request = &attempt.inbound.request;
+    match relay(attempt, served, &fitted.plan, client).await {
+        Err(error)
+            if !fitted.is_translated
+                && !client.has_events()
+                && served.learns_to_translate(request, &error) =>
+        {
+            Box::pin(async {
+                let attempt = Attempt {
+                    retry: attempt.retry + 1,
+                    began: Instant::now(),
+                    ..*attempt
+                };
+                let (served, fitted) = attempt.fit().await?;
+                describe_fit(client, &fitted);
+                relay(&attempt, &served, &fitted.plan, client).await
+            })
+            .await
+        }
+        result => result,
     }
 }
 

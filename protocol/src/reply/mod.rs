@@ -1,5 +1,6 @@
 //! The one answer that a client gets, however many calls and whichever engine produced it.
 
+mod from_chat;
 mod gather;
 mod logprobs;
 mod part;
@@ -8,6 +9,7 @@ use std::fmt::Write;
 
 use serde_json::json;
 
+use from_chat::Heading;
 pub use logprobs::TokenLogprob;
 pub use part::Part;
 use part::{ChoiceState, STOP};
@@ -31,6 +33,8 @@ pub struct Reply {
     model: String,
     /// Everything up to the first choice, which is the same in every chunk.
     opening: String,
+    /// Where the engine may be asked for a chat in its place.
+    heading: Option<Heading>,
 }
 
 impl Reply {
@@ -41,6 +45,11 @@ impl Reply {
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
             _ => ("cmpl", "text_completion"),
         };
+        let heading = request.endpoint.can_be_chat().then(|| Heading {
+            id: id.to_owned(),
+            model: model.to_owned(),
+            created,
+        });
         let id = to_raw(format!("{prefix}-{id}"));
         let model = to_raw(model);
         Self {
@@ -50,6 +59,7 @@ impl Reply {
             scores_prompt: request.scores_prompt(),
             top_logprobs: request.top_logprobs,
             keeps_logprobs: false,
+            heading,
             opening: format!(
                 r#"{{"id":{id},"object":"{object}","created":{created},"model":{model},"choices":["#
             ),
@@ -67,7 +77,13 @@ impl Reply {
     /// The end of a stream, or all of a whole reply.
     pub fn finish(&self, mut parts: Vec<Part>) -> String {
         if !self.endpoint.has_choices() {
-            return parts.pop().and_then(|part| part.body).unwrap_or_default();
+            let Some(part) = parts.pop() else {
+                return String::new();
+            };
+            return match part.translation.zip(self.heading.as_ref()) {
+                Some((translation, heading)) => translation.finish(heading, part.usage),
+                None => part.body.unwrap_or_default(),
+            };
         }
         parts.sort_by_key(|part| part.first_choice);
 

@@ -1,5 +1,6 @@
 //! One call's share of a reply: its chunks, repaired, then streamed on or gathered.
 
+use super::from_chat::Translation;
 use super::gather::{Gathered, Members};
 use super::{Reply, TokenLogprob, logprobs};
 use crate::json::{Object, string_body, to_raw};
@@ -43,6 +44,8 @@ pub struct Part {
     pub(super) extra: Members,
     /// The whole reply of an API that passes through.
     pub(super) body: Option<String>,
+    /// In its place, where the engine was asked for a chat.
+    pub(super) translation: Option<Box<Translation>>,
     echo: Option<String>,
     gathered_bytes: usize,
     /// Of the last event sent, while the engine's repeat themselves.
@@ -71,6 +74,7 @@ impl Part {
             usage: None,
             extra: Members::default(),
             body: None,
+            translation: None,
             echo: None,
             gathered_bytes: 0,
             stencil: None,
@@ -89,6 +93,19 @@ impl Part {
     ) -> Result<(), ApiError> {
         let mut delta = Object::default();
         delta.set("content", text);
+        self.push_delta(reply, (index, delta), logprobs, finish_reason, out)
+    }
+
+    /// The same for a chat's delta, which may hold reasoning and tool calls.
+    #[doc(hidden)]
+    pub fn push_delta(
+        &mut self,
+        reply: &Reply,
+        (index, delta): (usize, Object),
+        logprobs: Option<&[TokenLogprob]>,
+        finish_reason: Option<&str>,
+        out: &mut String,
+    ) -> Result<(), ApiError> {
         let choice = Choice {
             index,
             delta,
@@ -165,7 +182,7 @@ impl Part {
         if self.stencil.is_none() {
             let mut chunk = Chunk::from_openai(Object::parse(data).unwrap_or_default(), false)?;
             chunk.choices[0].index = 0;
-            if !reply.stream {
+            if !reply.stream || reply.heading.is_some() {
                 return self.push_chunk(reply, chunk, out);
             }
             let mut event = String::new();
@@ -189,6 +206,16 @@ impl Part {
         mut chunk: Chunk,
         out: &mut String,
     ) -> Result<(), ApiError> {
+        if let Some(heading) = &reply.heading {
+            let begin = || Box::new(Translation::new(reply.endpoint, reply.stream));
+            let translation = self.translation.get_or_insert_with(begin);
+            for choice in &chunk.choices {
+                translation.push(heading, choice, out);
+            }
+            self.gathered_bytes = translation.buffered();
+            return Ok(());
+        }
+
         for choice in &mut chunk.choices {
             self.repair(reply, choice)?;
         }

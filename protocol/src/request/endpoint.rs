@@ -180,6 +180,12 @@ impl Endpoint {
         self.reply_form() == ReplyForm::Opaque
     }
 
+    /// Whether it can be translated for an engine that has only chat.
+    #[doc(hidden)]
+    pub fn can_be_chat(self) -> bool {
+        matches!(self, Self::Messages | Self::Responses)
+    }
+
     /// Whether its request may name a `previous_response_id`.
     #[doc(hidden)]
     pub fn continues_responses(self) -> bool {

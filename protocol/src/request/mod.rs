@@ -1,5 +1,6 @@
 //! A client's request: the few fields that we act on, parsed, and the rest left as they came.
 
+mod as_chat;
 mod endpoint;
 mod history;
 mod ollama;
@@ -150,6 +151,35 @@ impl Request {
             request.read_generation_options(limits)?;
         }
         Ok(request)
+    }
+
+    /// The chat that asks for the same, where the endpoint [can be one](Endpoint::can_be_chat).
+    #[doc(hidden)]
+    pub fn as_chat(&self) -> Result<Self, ApiError> {
+        let unreadable = |error| {
+            ApiError::new(
+                400,
+                "invalid_json",
+                format!("the body cannot be read: {error}"),
+            )
+        };
+        let mut fields = serde_json::from_str(&self.fields.to_json()).map_err(unreadable)?;
+        match self.endpoint {
+            Endpoint::Messages => as_chat::from_messages(&mut fields)?,
+            _ => as_chat::from_responses(&mut fields)?,
+        }
+        fields.remove("n");
+        fields.insert("stream".to_owned(), self.stream.into());
+
+        let chat = serde_json::Value::from(fields).to_string();
+        let no_defaults = Object::default();
+        let fields = Object::parse(&chat).map_err(unreadable)?;
+        Self::new(
+            Endpoint::Chat,
+            fields,
+            &no_defaults,
+            &RequestLimits::default(),
+        )
     }
 
     pub fn choices(&self) -> usize {

@@ -79,19 +79,19 @@ impl Usage {
         }
     }
 
-    pub(super) fn prompt(&self) -> Option<u32> {
+    pub(crate) fn prompt(&self) -> Option<u32> {
         count(self.0.get("prompt_tokens")?)
     }
 
-    pub(super) fn output(&self) -> Option<u32> {
+    pub(crate) fn output(&self) -> Option<u32> {
         count(self.0.get("completion_tokens")?)
     }
 
-    pub(super) fn cached(&self) -> Option<u32> {
+    pub(crate) fn cached(&self) -> Option<u32> {
         count(&self.0.get("prompt_tokens_details")?["cached_tokens"])
     }
 
-    pub(super) fn reasoning(&self) -> Option<u32> {
+    pub(crate) fn reasoning(&self) -> Option<u32> {
         count(&self.0.get("completion_tokens_details")?["reasoning_tokens"])
     }
 

@@ -2,10 +2,12 @@
 
 use std::hash::RandomState;
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
 use paceline_catalog::{LocalTokenizer, SetupError};
 use tokio::sync::Semaphore;
 
+use crate::chat::Grammars;
 use crate::run::{self, Metrics};
 use crate::shape::{BLOCK_TOKENS, Shape};
 use crate::weights::Checkpoint;
@@ -22,6 +24,8 @@ pub struct Engine {
     pub(crate) props: serde_json::Value,
     pub(crate) tokenizer: Arc<LocalTokenizer>,
     pub(crate) jobs: mpsc::Sender<Vec<run::Job>>,
+    pub(crate) worker: JoinHandle<()>,
+    pub(crate) grammars: Grammars,
     pub(crate) queue: Arc<Semaphore>,
     /// Secret, so that nobody can craft a prompt that collides with another. `None` turns the prefix cache off.
     pub(crate) cache_salts: Option<RandomState>,
@@ -54,13 +58,16 @@ impl Engine {
             loaded.map_err(|error| SetupError::new(weights, error))?;
         shape.context = shape.context.min(capacity.blocks * BLOCK_TOKENS);
         let metrics = Arc::new(Metrics::new());
+        let (jobs, worker) = run::start(model, capacity, metrics.clone());
         Ok(Self {
+            grammars: Grammars::new(tokenizer.clone(), &shape),
             name: name.to_owned(),
             shape,
             parameters,
             props: serde_json::json!({"model_ftype": format!("{kind:?}"), "total_slots": capacity.sequences}),
             tokenizer,
-            jobs: run::start(model, capacity, metrics.clone()),
+            jobs,
+            worker,
             queue: Arc::new(Semaphore::new(MAX_QUEUED)),
             cache_salts: (!options.no_prefix_cache).then(RandomState::new),
             metrics,

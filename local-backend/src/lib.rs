@@ -7,6 +7,7 @@
 //! It is an engine like any other, and knows nothing of the gateway or the bench.
 
 mod api;
+mod chat;
 mod compute;
 mod cuda;
 mod device_check;

@@ -13,10 +13,7 @@ fn may_refuse(engine: &str, feature: &str) -> bool {
         "ignore_eos" => matches!(engine, "ollama" | "ai-toolkit"),
         "logprobs" => engine == "ai-toolkit",
         "prompt logprobs" => !matches!(engine, "openai" | "vllm" | "sglang" | "local"),
-        _ => matches!(
-            engine,
-            "llama.cpp-old" | "llama-old" | "ai-toolkit" | "local"
-        ),
+        _ => false,
     }
 }
 
@@ -304,11 +301,7 @@ impl Subject<'_> {
                 "event: message_stop",
             ),
         ] {
-            let Some(reply) =
-                self.unless_refused(self.gateway.pinned(self.name, path, body).await, path)
-            else {
-                continue;
-            };
+            let reply = self.gateway.pinned(self.name, path, body).await;
             assert!(reply.text.contains(last_event), "{reply:?}");
             assert!(!reply.text.contains("event: error"), "{reply:?}");
 

@@ -10,9 +10,13 @@ use paceline_protocol::{
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::request;
+use crate::chat::{Constraint, Splitter, Structure};
 use crate::engine::{Engine, MAX_QUEUED};
 use crate::run::{Job, Output, Step, Update};
 use crate::sample::{Sampler, Scores};
+
+/// Enough to hold a tag of reasoning that is spelt out.
+const END_OF_PROMPT_TOKENS: usize = 8;
 
 /// A request that is being generated. Dropping it cancels what is left.
 pub(crate) struct Generation {
@@ -21,13 +25,14 @@ pub(crate) struct Generation {
     updates: UnboundedReceiver<Result<(usize, Update), ApiError>>,
     tokenizer: Arc<LocalTokenizer>,
     pub(super) reply: Reply,
+    splitters: Vec<Splitter>,
     part: Part,
     cached_tokens: usize,
     output_tokens: usize,
     unfinished: usize,
 }
 
-fn stopped() -> ApiError {
+pub(super) fn stopped() -> ApiError {
     ApiError::new(500, "engine_stopped", "the model's thread has stopped")
 }
 
@@ -39,12 +44,29 @@ impl Generation {
     ) -> Result<Self, ApiError> {
         let limits = RequestLimits::default();
         let no_defaults = Object::default();
-        let request = Request::new(
+        let mut request = Request::new(
             endpoint,
             Request::open(body, &limits)?.0,
             &no_defaults,
             &limits,
         )?;
+        let id = format!("{:016x}", rand::random::<u64>());
+        let reply = Reply::new(
+            &request,
+            &id,
+            &engine.name,
+            jiff::Timestamp::now().as_second(),
+        );
+        if endpoint.can_be_chat() {
+            request = request.as_chat()?;
+        }
+        Self::begin(engine, request, reply).await
+    }
+
+    async fn begin(engine: &Engine, mut request: Request, reply: Reply) -> Result<Self, ApiError> {
+        let template =
+            (request.endpoint == Endpoint::Chat).then(|| engine.tokenizer.template_source());
+        let mut structure = Structure::of(&mut request.fields, template)?;
         let (sampling, rules) = request::settings(engine, &request)?;
         let full = |_| {
             ApiError::new(
@@ -60,6 +82,9 @@ impl Generation {
             .try_acquire_many_owned(request.choices() as u32)
             .map_err(full)?;
         let prompts = request::tokenize(engine, &request).await?;
+        let end_of_prompt = &prompts[0][prompts[0].len().saturating_sub(END_OF_PROMPT_TOKENS)..];
+        structure.follow(&engine.tokenizer.decode(end_of_prompt)?);
+        let constraint = structure.constraint(&engine.grammars).await?;
 
         // A cached prefix has no logits left to score.
         let scores_prompt = request.scores_prompt();
@@ -76,6 +101,7 @@ impl Generation {
                 prompt: prompt.clone(),
                 cache_salt: salts.map(|salts| salts.hash_one(request.fields.raw("cache_salt"))),
                 sampler: Sampler::new(sampling.clone(), (choice % request.n) as u64),
+                constraint: constraint.as_ref().map(Constraint::for_another_choice),
                 output: Output::new(engine.tokenizer.clone(), rules.clone(), prompt, max_tokens),
                 top_logprobs: request.top_logprobs,
                 prompt_scores: scores_prompt.then(Vec::new),
@@ -89,13 +115,12 @@ impl Generation {
             .send((0..request.choices()).map(job).collect())
             .map_err(|_| stopped())?;
 
-        let id = format!("{:016x}", rand::random::<u64>());
-        let created = jiff::Timestamp::now().as_second();
         Ok(Self {
             prompts,
             updates,
             tokenizer: engine.tokenizer.clone(),
-            reply: Reply::new(&request, &id, &engine.name, created),
+            reply,
+            splitters: vec![structure.splitter(); request.choices()],
             part: Part::of_choices(request.choices()),
             cached_tokens: 0,
             output_tokens: 0,
@@ -135,11 +160,12 @@ impl Generation {
                         .collect::<Vec<_>>()
                 });
                 let mut event = String::new();
-                self.part.push_text(
+                let (delta, finish_reason) = self.splitters[choice].push(&text, last.finish_reason);
+                self.part.push_delta(
                     &self.reply,
-                    (choice, &text),
+                    (choice, delta),
                     logprobs.as_deref(),
-                    last.finish_reason,
+                    finish_reason,
                     &mut event,
                 )?;
                 return Ok(Some(event));

@@ -5,14 +5,12 @@ use std::sync::Arc;
 use paceline_catalog::Tokenizer;
 use paceline_protocol::{ApiError, Endpoint, Prompt, Request, check_ids};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::Engine;
 use crate::run::StopRules;
 use crate::sample::SamplingFields;
 
-const UNSUPPORTED: [&str; 8] = [
-    "tools",
+const UNSUPPORTED: [&str; 7] = [
     "functions",
     "suffix",
     "guided_json",
@@ -43,14 +41,7 @@ pub(crate) fn settings(
     request: &Request,
 ) -> Result<(Arc<SamplingFields>, Arc<StopRules>), ApiError> {
     let fields = &request.fields;
-    let wants_format = fields
-        .get::<Value>("response_format")
-        .is_some_and(|format| format["type"] != "text");
-    if let Some(key) = UNSUPPORTED
-        .into_iter()
-        .find(|key| fields.is_set(key))
-        .or(wants_format.then_some("response_format"))
-    {
+    if let Some(key) = UNSUPPORTED.into_iter().find(|key| fields.is_set(key)) {
         let message = format!("the bundled engine does not support `{key}`");
         return Err(ApiError::new(400, "unsupported_feature", message).with_param(key));
     }
@@ -94,6 +85,7 @@ pub(crate) fn settings(
         StopRules {
             strings,
             tokens,
+            shows_markers: request.endpoint == Endpoint::Chat,
             min_tokens: stopping.min_tokens.unwrap_or(0),
         }
         .into(),

@@ -16,7 +16,7 @@ use paceline_protocol::{ApiError, Endpoint, Request, RequestLimits};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-use super::generation::Generation;
+use super::generation::{Generation, stopped};
 use crate::Engine;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -73,6 +73,8 @@ fn router(engine: Engine) -> Router {
             generating(Endpoint::Completions),
         )
         .route(Endpoint::Chat.path(), generating(Endpoint::Chat))
+        .route(Endpoint::Messages.path(), generating(Endpoint::Messages))
+        .route(Endpoint::Responses.path(), generating(Endpoint::Responses))
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
@@ -84,7 +86,7 @@ fn router(engine: Engine) -> Router {
             "/props",
             get(async |State(engine): Shared| Json(engine.props.clone())),
         )
-        .route("/health", get(Json(json!({"status": "ok"}))))
+        .route("/health", get(health))
         .route(
             "/version",
             get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))),
@@ -124,6 +126,13 @@ async fn generate(
     }
     while generation.next().await?.is_some() {}
     Ok(([(CONTENT_TYPE, "application/json")], generation.finish()).into_response())
+}
+
+async fn health(State(engine): Shared) -> Result<Json<Value>, Failure> {
+    if engine.worker.is_finished() {
+        return Err(stopped().into());
+    }
+    Ok(Json(json!({"status": "ok"})))
 }
 
 async fn models(State(engine): Shared) -> Json<Value> {

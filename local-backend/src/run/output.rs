@@ -5,6 +5,7 @@ use std::sync::Arc;
 use paceline_catalog::LocalTokenizer;
 use paceline_protocol::ApiError;
 
+use crate::chat::is_marker;
 use crate::sample::Scores;
 
 /// A character is at most four bytes, so this many tokens either complete it or never will.
@@ -25,6 +26,8 @@ pub(crate) struct StopRules {
     /// Empty under `ignore_eos`.
     pub(crate) tokens: Vec<u32>,
     pub(crate) min_tokens: usize,
+    /// Whether the special tokens that tell a chat's parts are in the text.
+    pub(crate) shows_markers: bool,
 }
 
 pub(crate) struct Output {
@@ -70,14 +73,23 @@ impl Output {
         }
     }
 
-    pub(crate) fn push(&mut self, token: u32, scores: Option<Scores>) -> Result<Step, ApiError> {
+    /// `completes` says that a grammar lets nothing follow this token.
+    pub(crate) fn push(
+        &mut self,
+        token: u32,
+        scores: Option<Scores>,
+        completes: bool,
+    ) -> Result<Step, ApiError> {
         self.count += 1;
-        let mut finish_reason = if self.rules.tokens.contains(&token) {
+        let is_stop = self.rules.tokens.contains(&token);
+        let mut finish_reason = if is_stop || completes {
             Some("stop")
         } else {
             (self.count >= self.max_tokens).then_some("length")
         };
-        if !self.tokenizer.is_special(token) && finish_reason != Some("stop") {
+        let is_hidden = self.tokenizer.is_special(token)
+            && !(self.rules.shows_markers && is_marker(&self.tokenizer.decode(&[token])?));
+        if !is_hidden && !is_stop {
             self.undecoded.push(token);
         }
 

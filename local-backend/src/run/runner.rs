@@ -1,6 +1,7 @@
 //! The thread that runs the model: plan a pass, compute it, sample, and send each choice its token.
 
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
 use paceline_protocol::ApiError;
 use tokio::sync::OwnedSemaphorePermit;
@@ -9,8 +10,9 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::metrics::Metrics;
 use super::output::{Output, Step};
 use crate::Result;
+use crate::chat::Constraint;
 use crate::model::{Model, NOT_NUMBERS};
-use crate::sample::{Sampler, Scores};
+use crate::sample::{Logits, Sampler, SamplingParams, Scores};
 use crate::schedule::{Capacity, Scheduler, Sequence};
 
 /// A prompt's logits are as large as the vocabulary each, so they are scored a few at a time.
@@ -22,6 +24,7 @@ pub(crate) struct Job {
     pub(crate) prompt: Arc<[u32]>,
     pub(crate) cache_salt: Option<u64>,
     pub(crate) sampler: Sampler,
+    pub(crate) constraint: Option<Constraint>,
     pub(crate) output: Output,
     pub(crate) top_logprobs: Option<usize>,
     /// `Some` while the prompt's own scores are wanted. The first token has none.
@@ -50,9 +53,9 @@ pub(crate) fn start(
     mut model: Box<dyn Model>,
     capacity: Capacity,
     metrics: Arc<Metrics>,
-) -> mpsc::Sender<Vec<Job>> {
+) -> (mpsc::Sender<Vec<Job>>, JoinHandle<()>) {
     let (sender, arrivals) = mpsc::channel::<Vec<Job>>();
-    std::thread::spawn(move || {
+    let worker = std::thread::spawn(move || {
         let mut scheduler = Scheduler::<Running>::new(capacity);
         loop {
             scheduler.retain(|running| !running.is_over && !running.job.updates.is_closed());
@@ -90,7 +93,7 @@ pub(crate) fn start(
             }
         }
     });
-    sender
+    (sender, worker)
 }
 
 fn pass(
@@ -131,7 +134,8 @@ fn pass(
     let params: Vec<_> = params.collect();
     let logits = model.logits(&rows)?;
     let is_finite = logits.finite_rows()?;
-    for (row, (sequence, token)) in due.into_iter().zip(logits.pick(&params)?).enumerate() {
+    let picks = logits.pick(&params)?.into_iter().zip(params);
+    for (row, (sequence, (likely, params))) in due.into_iter().zip(picks).enumerate() {
         let Sequence {
             state: running,
             tokens,
@@ -148,15 +152,10 @@ fn pass(
         }
 
         if !running.is_over {
-            let scores = running
-                .job
-                .top_logprobs
-                .map(|top| logits.scores(row, token, top))
-                .transpose()?;
-            let step = running.job.output.push(token, scores);
+            let step = running.job.step((&logits, row), likely, params);
             metrics.output_tokens.inc();
+            tokens.push(step.as_ref().map_or(likely, |step| step.token));
             running.send(step.map(Update::Step));
-            tokens.push(token);
         }
     }
     Ok(())
@@ -192,6 +191,41 @@ fn score_prompt(
         }
     }
     Ok(())
+}
+
+impl Job {
+    /// Takes the token that was drawn or, if the grammar forbids it, draws again among those that it allows.
+    fn step(
+        &mut self,
+        (logits, row): (&Logits, usize),
+        likely: u32,
+        params: SamplingParams,
+    ) -> Result<Step, ApiError> {
+        let failed =
+            |error: candle_core::Error| ApiError::new(500, "inference_failed", error.to_string());
+        let mut token = likely;
+        if let Some(constraint) = &mut self.constraint {
+            token = constraint.advance(likely, |allowed| {
+                let mut row = logits.row(row).map_err(failed)?;
+                for (id, logit) in (0..).zip(&mut row) {
+                    *logit = if allowed.is_allowed(id) {
+                        *logit
+                    } else {
+                        f32::NEG_INFINITY
+                    };
+                }
+                Ok(self.sampler.draw_again(params, &row))
+            })?;
+        }
+
+        let scores = self.top_logprobs.map(|top| logits.scores(row, token, top));
+        let completes = self
+            .constraint
+            .as_ref()
+            .is_some_and(Constraint::is_complete);
+        self.output
+            .push(token, scores.transpose().map_err(failed)?, completes)
+    }
 }
 
 impl Running {

@@ -108,6 +108,11 @@ impl Sampler {
         }
         next
     }
+
+    pub(crate) fn draw_again(&mut self, params: SamplingParams, logits: &[f32]) -> u32 {
+        let chance = self.rng.random();
+        SamplingParams { chance, ..params }.pick(logits)
+    }
 }
 
 impl SamplingParams {

@@ -119,6 +119,29 @@ impl LocalTokenizer {
         added.get(&id).is_some_and(|token| token.special)
     }
 
+    /// The Jinja source of the template that a chat with tools gets.
+    #[doc(hidden)]
+    pub fn template_source(&self) -> &str {
+        self.template
+            .as_ref()
+            .map_or("", |template| &template.source_for_tools)
+    }
+
+    /// What each id stands for in a text, which may be half a character.
+    #[doc(hidden)]
+    pub fn bytes_by_id(&self) -> Vec<Vec<u8>> {
+        let decoder = serde_json::to_string(&self.inner.get_decoder()).unwrap_or_default();
+        let is_byte_level = decoder.contains("ByteLevel");
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let bytes = |id| match (added.get(&id), self.inner.id_to_token(id)) {
+            (Some(token), _) => token.content.clone().into_bytes(),
+            (None, Some(token)) if is_byte_level => token.chars().map(byte_level_byte).collect(),
+            (None, Some(token)) => sentence_piece_bytes(&token),
+            (None, None) => Vec::new(),
+        };
+        (0..self.vocabulary).map(bytes).collect()
+    }
+
     /// `framed` adds the special tokens that an engine would.
     pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>, ApiError> {
         self.encode_past(text, framed, usize::MAX)
@@ -174,6 +197,25 @@ impl LocalTokenizer {
 impl fmt::Debug for LocalTokenizer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "LocalTokenizer({} tokens)", self.vocabulary)
+    }
+}
+
+/// GPT-2's alphabet writes the bytes that cannot be printed as the characters from U+0100 on.
+fn byte_level_byte(character: char) -> u8 {
+    let mut unprintable = (0..=b' ').chain(0x7F..=0xA0).chain([0xAD]);
+    match u32::from(character).checked_sub(0x100) {
+        Some(place) => unprintable.nth(place as usize).unwrap_or(b'?'),
+        None => character as u8,
+    }
+}
+
+fn sentence_piece_bytes(token: &str) -> Vec<u8> {
+    let hex = token
+        .strip_prefix("<0x")
+        .and_then(|rest| rest.strip_suffix('>'));
+    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => token.replace('▁', " ").into_bytes(),
     }
 }
 

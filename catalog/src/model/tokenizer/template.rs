@@ -15,6 +15,7 @@ pub(super) struct ChatTemplate {
     environment: Result<Environment<'static>, String>,
     special_tokens: Map<String, Value>,
     knows_developer: bool,
+    pub(super) source_for_tools: String,
 }
 
 impl ChatTemplate {
@@ -44,6 +45,7 @@ impl ChatTemplate {
         environment.add_filter("string", python::string);
         environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
         let knows_developer = source.contains("developer");
+        let source_for_tools = Self::source_in(config, WITH_TOOLS).unwrap_or(source.clone());
         let mut sources = [(DEFAULT, source)]
             .into_iter()
             .chain(Self::source_in(config, WITH_TOOLS).map(|source| (WITH_TOOLS, source)));
@@ -62,6 +64,7 @@ impl ChatTemplate {
             environment: compiled.map(|()| environment),
             special_tokens: special_tokens.collect(),
             knows_developer,
+            source_for_tools,
         }
     }
 

@@ -1,8 +1,9 @@
 """Writes local-backend/references: a tiny seeded model of each architecture, and transformers' logits for it.
 
-~/.cache/paceline/engines/vllm/bin/python -m scripts.measure.reference_models
+~/.cache/paceline/engines/vllm/bin/python -m scripts.measure.reference_models [NAME...]
 """
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embe
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 QWEN_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+GRANITE4: dict[str, Any] = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 4}
+GRANITE4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 64}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION |= {"image_size": 4, "patch_size": 2}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama2": ("llama", {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
@@ -34,10 +39,12 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "norm_topk_prob": True, **QWEN_EXPERTS}),
     "qwen3-moe-partly-dense": ("qwen3_moe", {"num_experts": 3, "mlp_only_layers": [0], **QWEN_EXPERTS}),
     "granite": ("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, **GRANITE}),
+    "granite4": ("granitemoehybrid", GRANITE | GRANITE4),
+    "gemma3-with-vision": ("gemma3", {"num_hidden_layers": 6, "sliding_window": 24, "query_pre_attn_scalar": 16}),
     "gemma3": ("gemma3_text", {"num_hidden_layers": 6, "sliding_window": 24, "query_pre_attn_scalar": 16}),
 }
 # A GGUF cannot say what is special about the others.
-WITHOUT_GGUF = ["mistral", "qwen3-moe-partly-dense"]
+WITHOUT_GGUF = ["mistral", "qwen3-moe-partly-dense", "granite4", "gemma3-with-vision"]
 GGUF_NAMES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
 
@@ -112,9 +119,13 @@ def save_gguf(model: PreTrainedModel, architecture: str, path: Path, vocabulary:
 
 def main() -> None:
     torch.set_grad_enabled(False)
-    for name, (architecture, settings) in MODELS.items():
+    for name in sys.argv[1:] or MODELS:
+        architecture, settings = MODELS[name]
+        settings = SIZES | settings
+        if architecture == "gemma3":
+            settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SIZES | settings)).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).eval()
         # Fresh biases are zeros and norms are ones, which would hide their being ignored.
         for tensor in model.parameters():
             tensor.copy_((tensor + torch.randn_like(tensor) * (0.2 if tensor.dim() > 1 else 0.3)).half())

@@ -125,7 +125,7 @@ impl<C: Compute> Decoder<C> {
     pub(crate) fn load(on: C, checkpoint: &Checkpoint, blocks: usize) -> Result<Self> {
         let matrix = |role: Role| Ok::<_, Error>([on.matrix(&checkpoint.matrix(role.of(0))?)?]);
         let layer = |layer| Layer::load(&on, checkpoint, layer, blocks);
-        Ok(Self {
+        let decoder = Self {
             // The largest go first, while there is room for their second copy.
             embedding: matrix(Role::Embedding)?,
             head: checkpoint
@@ -139,7 +139,9 @@ impl<C: Compute> Decoder<C> {
             shape: checkpoint.shape.clone(),
             last_pass: None,
             on,
-        })
+        };
+        checkpoint.check_all_are_used()?;
+        Ok(decoder)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::compute::{Cpu, Tensors};
 use crate::shape::{Experts, Shape};
 use crate::weights::Checkpoint;
 
-const BLOCKS: usize = 64;
+const BLOCKS: usize = 120;
 
 /// Sizes that leave a remainder in every tile, with every option on.
 fn checkpoint(kind: GgmlDType, heads: usize, window: Option<usize>) -> Checkpoint {
@@ -20,7 +20,10 @@ fn checkpoint(kind: GgmlDType, heads: usize, window: Option<usize>) -> Checkpoin
 fn on_cpu(checkpoint: &Checkpoint) -> impl Model + use<> {
     Decoder::load(
         Cpu {
-            cache_kind: checkpoint.kind.unwrap_or(GgmlDType::F16),
+            cache_kind: checkpoint
+                .kind
+                .filter(|&kind| kind == GgmlDType::F32)
+                .unwrap_or(GgmlDType::F16),
         },
         checkpoint,
         BLOCKS,
@@ -120,6 +123,26 @@ fn on_the_cpu_logits_are_the_same_to_the_bit_alone_in_pieces_and_in_a_batch() {
 }
 
 #[test]
+fn over_several_segments_each_cache_is_the_same_in_any_company_and_close_to_the_truth() {
+    use GgmlDType::{F16, F32, Q8_0};
+    let tokens: Vec<u32> = (0..600).map(|at| at * at % 101).collect();
+    let checkpoint = checkpoint(F32, 14, Some(270));
+    let truth = in_one_pass(&mut as_tensors(&checkpoint), &tokens);
+    let size = distance(&truth, &vec![0.0; truth.len()]);
+    for (cache_kind, allowed) in [(F32, 1e-4), (F16, 5e-3), (Q8_0, 5e-2)] {
+        let model = &mut Decoder::load(Cpu { cache_kind }, &checkpoint, BLOCKS).unwrap();
+        let found = in_one_pass(model, &tokens);
+        let error = distance(&found, &truth) / size;
+        assert!(error < allowed, "{cache_kind:?}: {error}");
+        assert!(found == in_company(model, &tokens), "{cache_kind:?}");
+        assert!(
+            found == logits(model, &[(&tokens, &[250, 1, 1, 9, 1])]),
+            "{cache_kind:?}"
+        );
+    }
+}
+
+#[test]
 fn our_kernels_and_candles_tensor_operations_agree() {
     for (heads, window) in [
         (2, None),
@@ -212,6 +235,21 @@ async fn each_architecture_matches_transformers_from_safetensors_and_from_gguf()
         }
     }
     assert_eq!(ggufs, 9);
+}
+
+#[tokio::test]
+async fn a_tensor_that_nothing_uses_is_an_error() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("references/gemma3");
+    let mut checkpoint = Checkpoint::open(source.to_str().unwrap()).await.unwrap();
+    checkpoint.shape.layers[1].has_post_norms = false;
+    let error = Decoder::load(Cpu::EXACT, &checkpoint, BLOCKS)
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.contains("2 tensor(s)") && error.contains("layers.1.post_attention"),
+        "{error}"
+    );
 }
 
 #[tokio::test]

@@ -3,11 +3,11 @@
 use std::f32::consts::TAU;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::shape::{Activation, Experts, Rope, Shape};
 
-const ARCHITECTURES: [&str; 9] = [
+const ARCHITECTURES: [&str; 10] = [
     "llama",
     "mistral",
     "mixtral",
@@ -16,8 +16,10 @@ const ARCHITECTURES: [&str; 9] = [
     "qwen3_moe",
     "granite",
     "granitemoe",
+    GRANITE_4,
     GEMMA,
 ];
+const GRANITE_4: &str = "granitemoehybrid";
 const GEMMA: &str = "gemma3_text";
 /// Every sixth layer of Gemma 3 sees the whole context.
 const GEMMA_PATTERN: usize = 6;
@@ -35,6 +37,27 @@ struct Sizes {
     rms_norm_eps: f32,
 }
 
+/// A Gemma 3 that takes images has its text model's settings apart, and leaves out those that are the default.
+pub(super) fn of_the_text_model(config: &Value) -> Value {
+    if config["model_type"] != "gemma3" {
+        return config.clone();
+    }
+    let mut text = json!({
+        "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072, "rms_norm_eps": 1e-6, "sliding_window": 4096,
+        "quantization_config": config["quantization_config"],
+    });
+    if config["text_config"]["rope_parameters"].is_null() {
+        text["rope_theta"] = 1e6.into();
+    }
+    for (key, value) in config["text_config"].as_object().into_iter().flatten() {
+        text[key] = value.clone();
+    }
+    text["model_type"] = GEMMA.into();
+    text
+}
+
 pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, String> {
     let architecture = config["model_type"].as_str().unwrap_or("unnamed");
     check_support(config, architecture)?;
@@ -44,7 +67,9 @@ pub(super) fn shape(config: &Value, stop_tokens: Vec<u32>) -> Result<Shape, Stri
     let plain = Shape::llama([
         sizes.num_hidden_layers,
         sizes.hidden_size,
-        sizes.intermediate_size,
+        whole(config, "shared_intermediate_size")
+            .filter(|_| architecture == GRANITE_4)
+            .unwrap_or(sizes.intermediate_size),
         heads,
         sizes.num_key_value_heads.unwrap_or(heads),
         sizes.head_dim.unwrap_or(sizes.hidden_size / heads.max(1)),
@@ -77,6 +102,15 @@ fn check_support(config: &Value, architecture: &str) -> Result<(), String> {
             "the architecture is `{architecture}`; the bundled engine runs {}",
             ARCHITECTURES.join(", ")
         ));
+    }
+
+    let mut layers = config["layer_types"].as_array().into_iter().flatten();
+    let is_dense_attention = config["layer_types"].is_array()
+        && layers.all(|kind| kind == "attention" || kind == "full_attention")
+        && config["num_local_experts"] == 0
+        && config["position_embedding_type"] == "rope";
+    if architecture == GRANITE_4 && !is_dense_attention {
+        return Err("of Granite 4, the bundled engine runs only the dense models with RoPE and no Mamba layers".to_owned());
     }
 
     for (key, value) in config.as_object().into_iter().flatten() {

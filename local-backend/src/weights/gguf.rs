@@ -1,6 +1,6 @@
 //! A GGUF file, as llama.cpp serves it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -75,6 +75,7 @@ const END_TOKENS: [&str; 6] = [
     "<|im_end|>",
     "<|endoftext|>",
 ];
+const DIVISORS: &str = "rope_freqs.weight";
 
 struct Gguf {
     /// More than one for a model that is split.
@@ -141,6 +142,11 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
             .into();
     }
 
+    // For Granite 4, this says whether it has RoPE at all.
+    if architecture.starts_with("granite") && setting("rope.scaling.finetuned") == false {
+        return Err("the bundled engine does not support a Granite without RoPE".to_owned());
+    }
+
     let mut shape = config::shape(&config, stop_tokens(&metadata))?;
     if whole(setting("rope.dimension_count")).is_some_and(|rotated| rotated != shape.head_dim) {
         return Err("the bundled engine does not support RoPE on part of a head".to_owned());
@@ -148,13 +154,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint, String> {
     gguf.scale_rope(&mut shape.ropes[0].frequencies)?;
     gguf.head_dim = is_interleaved.then_some(shape.head_dim);
     let has_own_head = gguf.find(Role::Head.of(0)).is_some();
-    Ok(Checkpoint {
-        shape,
-        has_own_head,
-        kind: None,
-        norm_offset: 0.0,
-        source: Box::new(gguf),
-    })
+    Ok(Checkpoint::new(shape, has_own_head, Box::new(gguf)))
 }
 
 /// Parts are named as `model-00001-of-00003.gguf` is.
@@ -223,7 +223,6 @@ impl Gguf {
 
     /// Llama 3's scaling is stored ready-made.
     fn scale_rope(&self, frequencies: &mut [f32]) -> Result<(), String> {
-        const DIVISORS: &str = "rope_freqs.weight";
         let Some((kind, tensor, _)) = self.tensors.get(DIVISORS) else {
             return Ok(());
         };
@@ -271,6 +270,14 @@ impl Gguf {
 }
 
 impl Source for Gguf {
+    fn names(&self) -> BTreeSet<String> {
+        self.tensors
+            .keys()
+            .filter(|name| *name != DIVISORS)
+            .cloned()
+            .collect()
+    }
+
     fn spell(&self, name: Name) -> String {
         name.in_gguf()
     }

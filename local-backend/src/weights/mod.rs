@@ -7,11 +7,13 @@ mod name;
 mod safetensors;
 mod seeded;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use candle_core::Error;
 use candle_core::quantized::GgmlDType;
 use paceline_catalog::SetupError;
+use parking_lot::Mutex;
 
 use crate::Result;
 use crate::shape::Shape;
@@ -29,6 +31,8 @@ trait Source: Send {
     fn find(&self, name: Name) -> Option<Stored>;
     /// Only for a tensor that was found, and is as large as it should be.
     fn read(&self, name: Name) -> Result<Vec<u8>>;
+    /// Of the tensors that the model is wrong without.
+    fn names(&self) -> BTreeSet<String>;
 }
 
 pub(crate) struct Checkpoint {
@@ -39,9 +43,38 @@ pub(crate) struct Checkpoint {
     /// Gemma's safetensors hold each norm's weights less one.
     norm_offset: f32,
     source: Box<dyn Source>,
+    unread: Mutex<BTreeSet<String>>,
 }
 
 impl Checkpoint {
+    fn new(shape: Shape, has_own_head: bool, source: Box<dyn Source>) -> Self {
+        let mut unread = source.names();
+        if !has_own_head {
+            // Some files hold a copy of the embedding under this name.
+            unread.remove(&source.spell(Role::Head.of(0)));
+        }
+        Self {
+            shape,
+            has_own_head,
+            kind: None,
+            norm_offset: 0.0,
+            source,
+            unread: unread.into(),
+        }
+    }
+
+    /// After loading. A tensor that is left is a part of the model that would be missing in silence.
+    pub(crate) fn check_all_are_used(&self) -> Result<()> {
+        let unread = self.unread.lock();
+        match unread.first() {
+            Some(name) => Err(Error::msg(format!(
+                "has {} tensor(s) that the bundled engine has no use for, such as `{name}`, so it would compute another model",
+                unread.len()
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// `place` is a hub id, a folder or a GGUF.
     pub(crate) async fn open(place: &str) -> Result<Self, SetupError> {
         let checkpoint = if Path::new(place).is_file() {
@@ -159,6 +192,7 @@ impl Checkpoint {
 
     fn read(&self, name: Name) -> Result<Weights> {
         let Stored { kind, dimensions } = self.checked(name)?;
+        self.unread.lock().remove(&self.source.spell(name));
         Ok(Weights {
             kind,
             columns: dimensions[dimensions.len() - 1],

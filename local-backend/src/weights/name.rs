@@ -85,6 +85,8 @@ impl Name {
             ("granitemoe", Role::Router, _) => "block_sparse_moe.router.layer",
             ("granitemoe", Role::Down, Some(_)) => "block_sparse_moe.output_linear",
             ("granitemoe", _, Some(_)) => "block_sparse_moe.input_linear",
+            ("granitemoehybrid", Role::Down, None) => "shared_mlp.output_linear",
+            ("granitemoehybrid", Role::Gate | Role::Up, None) => "shared_mlp.input_linear",
             ("mixtral", Role::Router, _) => "block_sparse_moe.gate",
             ("mixtral", role, Some(expert)) => {
                 let number =

@@ -13,6 +13,13 @@ use serde_json::Value;
 use super::{Checkpoint, Name, Role, Source, Stored, config};
 use crate::Result;
 
+/// The last is computed again from the settings.
+const NO_PART_OF_THE_TEXT_MODEL: [&str; 3] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "rotary_emb.inv_freq",
+];
+
 pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
     let files = ModelFiles::locate(place)?;
     let config: Value = files.json("config.json").await?;
@@ -21,8 +28,9 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
         .json("generation_config.json")
         .await
         .unwrap_or_default();
+    let text = config::of_the_text_model(&config);
     let stop_tokens =
-        [&config, &generation]
+        [&config, &text, &generation]
             .into_iter()
             .flat_map(|file| match &file["eos_token_id"] {
                 Value::Array(tokens) => &tokens[..],
@@ -30,7 +38,7 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
             });
 
     let shape = config::shape(
-        &config,
+        &text,
         stop_tokens
             .filter_map(|token| token.as_u64()?.try_into().ok())
             .collect(),
@@ -42,6 +50,12 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
         let file = map(&path)
             .map_err(|error| refused(format!("is a damaged safetensors file: {error}")))?;
         for (name, view) in file.tensors() {
+            if NO_PART_OF_THE_TEXT_MODEL
+                .iter()
+                .any(|part| name.contains(part))
+            {
+                continue;
+            }
             let kind = match view.dtype().try_into() {
                 Ok(DType::F32) => GgmlDType::F32,
                 Ok(DType::F16) => GgmlDType::F16,
@@ -53,23 +67,29 @@ pub(super) async fn open(place: &str) -> Result<Checkpoint, SetupError> {
                     )));
                 }
             };
-            tensors.insert(name, (path.clone(), kind, view.shape().to_vec()));
+            let plain = name.replace("language_model.", "");
+            let dimensions = view.shape().to_vec();
+            tensors.insert(
+                plain,
+                Located {
+                    name,
+                    path: path.clone(),
+                    stored: Stored { kind, dimensions },
+                },
+            );
         }
     }
 
-    let architecture = config["model_type"].as_str().unwrap_or_default().to_owned();
+    let architecture = text["model_type"].as_str().unwrap_or_default().to_owned();
     let is_gemma = architecture == "gemma3_text";
-    let has_own_head = !config["tie_word_embeddings"].as_bool().unwrap_or(is_gemma);
+    let has_own_head = !text["tie_word_embeddings"].as_bool().unwrap_or(is_gemma);
     let source = Box::new(Shards {
         tensors,
         architecture,
     });
     Ok(Checkpoint {
-        shape,
-        has_own_head,
-        kind: None,
         norm_offset: if is_gemma { 1.0 } else { 0.0 },
-        source,
+        ..Checkpoint::new(shape, has_own_head, source)
     })
 }
 
@@ -98,34 +118,48 @@ fn map(path: &Path) -> Result<MmapedSafetensors> {
     unsafe { MmapedSafetensors::new(path) }
 }
 
+struct Located {
+    /// As its file has it.
+    name: String,
+    path: PathBuf,
+    stored: Stored,
+}
+
 struct Shards {
-    tensors: HashMap<String, (PathBuf, GgmlDType, Vec<usize>)>,
+    /// By their names in a model that takes only text.
+    tensors: HashMap<String, Located>,
     architecture: String,
 }
 
 impl Shards {
-    /// Granite keeps all its experts in one tensor, each one's gate before its up projection.
-    /// Gives which of how many equal pieces of an expert is meant.
-    fn half(&self, name: Name) -> Option<(usize, usize)> {
-        name.expert.filter(|_| self.architecture == "granitemoe")?;
-        Some((
-            usize::from(name.role == Role::Up),
-            if name.role == Role::Down { 1 } else { 2 },
-        ))
+    /// Granite keeps all its experts in one tensor, and a gate before its up projection. Gives how many
+    /// equal pieces the tensor has for each expert, or for a dense layer.
+    fn pieces(&self, name: Name) -> Option<usize> {
+        let is_joined = matches!(&*self.architecture, "granitemoe" | "granitemoehybrid");
+        match name.role {
+            Role::Gate | Role::Up if is_joined => Some(2),
+            Role::Down if is_joined => Some(1),
+            _ => None,
+        }
     }
 }
 
 impl Source for Shards {
+    fn names(&self) -> BTreeSet<String> {
+        self.tensors.keys().cloned().collect()
+    }
+
     fn spell(&self, name: Name) -> String {
         name.in_safetensors(&self.architecture)
     }
 
     fn find(&self, name: Name) -> Option<Stored> {
-        let (_, kind, dimensions) = self.tensors.get(&self.spell(name))?;
-        let dimensions = match (self.half(name), &dimensions[..]) {
-            (None, _) => dimensions.clone(),
-            (Some((_, halves)), &[experts, rows, columns]) if name.expert < Some(experts) => {
-                vec![rows / halves, columns]
+        let Stored { kind, dimensions } = &self.tensors.get(&self.spell(name))?.stored;
+        let dimensions = match (self.pieces(name), name.expert, &dimensions[..]) {
+            (None, ..) => dimensions.clone(),
+            (Some(pieces), None, &[rows, columns]) => vec![rows / pieces, columns],
+            (Some(pieces), Some(expert), &[experts, rows, columns]) if expert < experts => {
+                vec![rows / pieces, columns]
             }
             _ => return None,
         };
@@ -137,12 +171,15 @@ impl Source for Shards {
 
     /// Maps the file anew, so that no more of it is resident than one tensor.
     fn read(&self, name: Name) -> Result<Vec<u8>> {
-        let spelt = self.spell(name);
-        let (half, halves) = self.half(name).unwrap_or((0, 0));
-        let file = map(&self.tensors[&spelt].0)?;
-        let experts = self.tensors[&spelt].2[0];
-        let bytes = file.get(&spelt)?.data();
-        let length = bytes.len() / (experts * halves).max(1);
-        Ok(bytes[(name.expert.unwrap_or(0) * halves + half) * length..][..length].to_vec())
+        let located = &self.tensors[&self.spell(name)];
+        let file = map(&located.path)?;
+        let bytes = file.get(&located.name)?.data();
+        let Some(pieces) = self.pieces(name) else {
+            return Ok(bytes.to_vec());
+        };
+        let experts = name.expert.map_or(1, |_| located.stored.dimensions[0]);
+        let length = bytes.len() / (experts * pieces);
+        let piece = name.expert.unwrap_or(0) * pieces + usize::from(name.role == Role::Up);
+        Ok(bytes[piece * length..][..length].to_vec())
     }
 }

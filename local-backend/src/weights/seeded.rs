@@ -1,5 +1,6 @@
 //! Random weights in any shape, for checks that need no download.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use candle_core::quantized::GgmlDType;
@@ -23,17 +24,22 @@ struct Seeded {
 impl Checkpoint {
     /// `has_extras` adds biases and head norms.
     pub(crate) fn seeded(shape: Shape, has_extras: bool, kind: Option<GgmlDType>) -> Self {
-        Self {
+        let source = Box::new(Seeded {
             shape: shape.clone(),
-            has_own_head: true,
+            has_extras,
+        });
+        Self {
             kind,
-            norm_offset: 0.0,
-            source: Box::new(Seeded { shape, has_extras }),
+            ..Self::new(shape, true, source)
         }
     }
 }
 
 impl Source for Seeded {
+    fn names(&self) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
+
     fn spell(&self, name: Name) -> String {
         name.in_gguf()
     }

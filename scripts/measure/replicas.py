@@ -10,7 +10,7 @@ from pathlib import Path
 from scripts.lib.processes import backends, require, start, summary_of
 
 ENGINE = "sim --dialect vllm --slots 4 --step 4ms --per-stream 0.5ms"
-WORK = "--replay 10 --duration 36s --rounds 2 --warmup 0 --positions 0 --slo-ttft 500ms --slo-attainment 90%"
+WORK = "--replay 10 --duration 36s --rounds 1 --warmup 0 --positions 0 --slo-ttft 500ms --slo-attainment 90%"
 SLO = 0.9
 
 

@@ -9,6 +9,7 @@
 mod answers;
 mod audit;
 mod compare;
+mod digits;
 mod eligibility;
 mod episodes;
 mod gate;

@@ -4,8 +4,6 @@
 //! Paceline, so that it can be the judge of that code.
 
 mod api;
-mod batch;
-mod cache;
 mod dialect;
 mod engine;
 mod language;

@@ -14,6 +14,7 @@ mod request;
 mod rows;
 mod seed;
 mod session;
+mod tree;
 mod workload;
 
 pub use file::DataFile;

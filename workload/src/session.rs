@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::invented::tree::{Branch, PromptTree};
 use crate::request::Body;
 use crate::seed::Seed;
+use crate::tree::{Branch, PromptTree};
 
 pub struct Session {
     /// Each waits only for earlier ones.

@@ -14,7 +14,6 @@ use crate::file::{self, Content, DataFile, Request, Row, demand};
 use crate::invented::agent;
 use crate::invented::composer::Composer;
 use crate::invented::corpus::read_corpus;
-use crate::invented::tree::PromptTree;
 use crate::invented::words::Words;
 use crate::own::sharing::Overlap;
 use crate::own::{images, round_prefix};
@@ -23,6 +22,7 @@ use crate::rows::constraints::Constraints;
 use crate::rows::usable;
 use crate::seed::{RoundSeeds, Seed};
 use crate::session::{CacheScope, Draft, Link, Session, Turn};
+use crate::tree::PromptTree;
 
 /// A session's place in its round.
 #[derive(Clone, Copy)]

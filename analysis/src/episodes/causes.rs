@@ -8,7 +8,7 @@ use super::totals::{Breakdown, Moments, Source, Totals};
 use super::traffic::{Traffic, Try, Wait};
 use super::usual::{UsualRanges, quantile};
 use super::words::{amount, duration};
-use crate::results::figures::tidy;
+use crate::digits::tidy;
 
 /// A figure differs if it is this many times the usual one, and this many standard errors from it.
 const NOTABLE_RATIO: f64 = 1.4;

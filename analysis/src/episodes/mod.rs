@@ -16,7 +16,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::results::figures::tidy;
+use crate::digits::tidy;
 use causes::{Cause, Contrast};
 use scan::Span;
 use totals::Breakdown;

@@ -6,9 +6,9 @@ use paceline_run::profile::Gate;
 use super::check::{GateCheck, GateStatus};
 use crate::audit;
 use crate::compare::{Coverage, Decision, Margin, Reason, Verdict, compare_with_history};
+use crate::digits::tidy;
 use crate::eligibility::Cause;
 use crate::read::run::{Entry, Run};
-use crate::results::figures::tidy;
 use crate::warning::{Kind, Warning};
 
 /// `history` holds the runs before `saved`.

@@ -6,7 +6,8 @@ use paceline_run::profile::{Bracket, LoadSpec, Shape, users};
 use paceline_run::store::RunKind;
 use serde::Serialize;
 
-use super::figures::{Figures, tidy};
+use super::figures::Figures;
+use crate::digits::tidy;
 use crate::eligibility::{Exclusion, SloResult};
 use crate::read::run::{Entry, Run};
 

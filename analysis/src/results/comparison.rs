@@ -6,8 +6,8 @@ use paceline_run::metric::Metric;
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::figures::tidy;
 use crate::compare::{Coverage, Decision, EQUAL_WITHIN, Margin, Verdict, compare};
+use crate::digits::tidy;
 use crate::read::run::Entry;
 
 #[derive(Debug, Serialize)]

@@ -9,6 +9,7 @@ use paceline_run::store::{EngineLoad, Resources};
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
+use crate::digits::tidy;
 use crate::eligibility::Exclusion;
 use crate::read::run::Entry;
 use crate::reduce::cell::Cell;
@@ -177,9 +178,4 @@ fn tidy_for(metric: Metric, value: f64) -> f64 {
         Source::CostPerMillion(_) | Source::JoulesPer(_) => (value * 1e6).round() / 1e6,
         _ => tidy(value),
     }
-}
-
-/// Drops the digits that are only floating-point noise.
-pub(crate) fn tidy(value: f64) -> f64 {
-    (value * 1e4).round() / 1e4
 }

@@ -4,9 +4,9 @@ use paceline_run::metric::{Better, Metric};
 use paceline_run::profile::Step;
 use serde::Serialize;
 
-use super::figures::tidy;
 use crate::audit;
 use crate::compare::{self, Decision, Margin, Verdict, compare};
+use crate::digits::tidy;
 use crate::eligibility::{Cause, Exclusion};
 use crate::read::run::Entry;
 

@@ -6,7 +6,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 
 use super::least_squares;
 use crate::compare::EQUAL_WITHIN;
-use crate::results::figures::tidy;
+use crate::digits::tidy;
 
 /// The chance that any of one table's intervals misses the truth.
 const ERROR_RATE: f64 = 0.05;

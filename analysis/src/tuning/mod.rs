@@ -18,9 +18,9 @@ pub(crate) use finals::TuneOutcome;
 pub use trials::{TrialStanding, trial_noise, trial_result, trial_standings};
 
 use crate::compare::Margin;
+use crate::digits::tidy;
 use crate::eligibility::Cause;
 use crate::read::run::Run;
-use crate::results::figures::tidy;
 use finals::Finals;
 use paceline_run::metric::Better;
 use paceline_run::profile::Step;

@@ -9,10 +9,8 @@ use paceline_catalog::Price;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use super::{Candidate, Shard, TrialLength};
+use super::{Candidate, FORMAT, Shard, TrialLength};
 use crate::profile::Profile;
-
-pub const FORMAT: u32 = 1;
 
 /// `run.json`: all that is needed to judge and repeat a run. No keys, and no commands, which may hold keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]

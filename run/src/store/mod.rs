@@ -15,9 +15,11 @@ pub use folder::{
     ANSWERS, CANDIDATES, Folder, INCIDENTS, INTERRUPTED, MANIFEST, MEASUREMENTS, PLANNED_CANCEL,
     REQUESTS, SUMMARY, UNCOUNTED, new_folder_name, replace,
 };
-pub use manifest::{BackendFacts, CacheUse, FORMAT, Manifest, ModelMix, RunKind};
+pub use manifest::{BackendFacts, CacheUse, Manifest, ModelMix, RunKind};
 pub use measurement::{
     EngineLoad, EngineStart, FinishedMeasurement, Incident, IncidentKind, Resources, Window,
 };
 pub use read::{SetAside, StoredRun, each_line};
 pub use shard::Shard;
+
+pub const FORMAT: u32 = 1;

@@ -4,7 +4,7 @@ use serde::de::{Deserialize, Deserializer, Error, Visitor};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::content::Row;
-use crate::invented::tree::{Branch, HashIndex, PromptTree};
+use crate::tree::{Branch, HashIndex, PromptTree};
 
 /// Mooncake's.
 pub(super) const USUAL: u32 = 512;

@@ -4,9 +4,9 @@ use std::slice;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::invented::tree::{Branch, NodeId};
 use crate::own::literal::{Literal, Script};
 use crate::session::Link;
+use crate::tree::{Branch, NodeId};
 
 /// Kept small: a trace has millions.
 #[derive(Debug)]

@@ -37,9 +37,9 @@ use paceline_run::profile::{Profile, WorkloadSpec};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::invented::tree::{HashIndex, PromptTree, scaled};
 use crate::own::literal::{Opening, Script};
 use crate::request::raw;
+use crate::tree::{HashIndex, PromptTree, scaled};
 use columns::Columns;
 use content::Work;
 pub(crate) use content::{Content, Request, Row, Sizes};

@@ -9,8 +9,8 @@ use super::Rows;
 use super::columns::{Cells, Role, millis};
 use super::content::{Recorded, Request, Row, Work};
 use super::time::from_date;
-use crate::invented::tree::{Branch, PromptTree};
 use crate::session::Link;
+use crate::tree::{Branch, PromptTree};
 
 /// The rounds of each session, in the file's order.
 #[derive(Default)]

@@ -10,8 +10,8 @@ use super::Rows;
 use super::blocks::HashId;
 use super::columns::Members;
 use super::content::{Recorded, Request, Row, Work};
-use crate::invented::tree::{Branch, HashIndex};
 use crate::session::Link;
+use crate::tree::{Branch, HashIndex};
 
 const USUAL_BLOCK_TOKENS: f64 = 64.0;
 /// A request's time is rounded to a whole second.

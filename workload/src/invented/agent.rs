@@ -8,9 +8,9 @@ use paceline_run::profile::{Profile, WorkloadSpec};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
 
-use super::tree::{Branch, PromptTree, scaled};
 use crate::seed::Seed;
 use crate::session::{Draft, Link, Turn};
+use crate::tree::{Branch, PromptTree, scaled};
 
 /// The values at these shares of a distribution. Between two, it is spread evenly on a logarithmic scale.
 const SHARES: [f64; 7] = [0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0];

@@ -3,5 +3,4 @@
 pub(crate) mod agent;
 pub(crate) mod composer;
 pub(crate) mod corpus;
-pub(crate) mod tree;
 pub(crate) mod words;

@@ -1,5 +1,8 @@
 //! What the simulator shares between requests: its slots, its clock, its cache and its counts.
 
+mod batch;
+mod cache;
+
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -10,9 +13,9 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
+use self::batch::{Batch, Costs};
+use self::cache::Cache;
 use crate::Options;
-use crate::batch::{Batch, Costs};
-use crate::cache::Cache;
 
 pub(crate) struct Engine {
     pub(crate) options: Options,

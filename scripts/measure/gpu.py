@@ -176,7 +176,9 @@ class Checks:
             print("not run: the speed beside llama.cpp needs --llama-cpp")
             return
         quantized = self.folder / "Q4_K_M.gguf"
-        subprocess.run([self.llama_cpp / "llama-quantize", self.gguf, quantized, "Q4_K_M"], check=True, capture_output=True)
+        subprocess.run(
+            [self.llama_cpp / "llama-quantize", self.gguf, quantized, "Q4_K_M"], check=True, capture_output=True
+        )
         for file in [self.gguf, quantized]:
             with start(f"local --weights {file} --device {self.device} --kv-cache-mib 8192") as bundled:
                 for name, (flags, figure, slots) in MEASURES.items():
@@ -198,7 +200,14 @@ class Checks:
 
 STEPS: dict[str, Callable[[Checks], None]] = {
     step.__name__: step
-    for step in [Checks.kernels, Checks.architectures, Checks.overflow, Checks.long_context, Checks.energy, Checks.speed]
+    for step in [
+        Checks.kernels,
+        Checks.architectures,
+        Checks.overflow,
+        Checks.long_context,
+        Checks.energy,
+        Checks.speed,
+    ]
 }
 
 

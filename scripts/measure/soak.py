@@ -312,7 +312,10 @@ async def scaling(session: Session) -> None:
         require(large_ms < 20 * small_ms and large_mib < 20 * max(small_mib, 2), claim)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in [kills, hangs, misbehaves, aborts, reloads, limits, peaks, crowds, scaling]}
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in [kills, hangs, misbehaves, aborts, reloads, limits, peaks, crowds, scaling]
+}
 
 
 async def main(names: list[str]) -> None:

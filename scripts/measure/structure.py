@@ -36,7 +36,9 @@ SCHEMAS = {
     "a person": record(name=WORDS, age=AGE),
     "a review's verdict": record(mood={"enum": ["good", "bad"]}, sure={"type": "boolean"}),
     "a shopping list": record(items={"type": "array", "items": record(what=WORDS, count=AGE), "maxItems": 3}),
-    "a booking": record(code={"type": "string", "pattern": "^[A-Z]{2}[0-9]{3}$"}, day={"type": "string", "format": "date"}),
+    "a booking": record(
+        code={"type": "string", "pattern": "^[A-Z]{2}[0-9]{3}$"}, day={"type": "string", "format": "date"}
+    ),
     "a pet": record(owner={"anyOf": [{"$ref": "#/$defs/who"}, {"type": "null"}]}) | {"$defs": {"who": record(age=AGE)}},
 }
 TOOL = {"name": "get_weather", "description": "Tells the weather in a city now."}
@@ -50,7 +52,7 @@ def schemas(weights: Path) -> None:
     with start(f"local --weights {weights} --model m") as engine:
         client = openai.OpenAI(base_url=f"{engine.url}/v1", api_key="key")
 
-        def ask(topic: str, **more: Any) -> tuple[str, int, float]:
+        def ask(topic: str, more: dict[str, Any]) -> tuple[str, int, float]:
             """Returns the text, and the tokens and seconds after the first."""
             messages: Any = [{"role": "user", "content": f"Make up {topic}, as JSON."}]
             stream = client.chat.completions.create(model="m", messages=messages, temperature=1, stream=True, **more)
@@ -60,10 +62,10 @@ def schemas(weights: Path) -> None:
         valid, kept, free = 0, [], []
         for seed, (topic, schema) in product(range(20), SCHEMAS.items()):
             wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": True}}
-            text, tokens, seconds = ask(topic, seed=seed, max_tokens=400, response_format=wanted)
+            text, tokens, seconds = ask(topic, {"seed": seed, "max_tokens": 400, "response_format": wanted})
             valid += jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
             kept.append((tokens, seconds))
-            free.append(ask(topic, seed=seed, max_tokens=tokens + 1, extra_body={"ignore_eos": True})[1:])
+            free.append(ask(topic, {"seed": seed, "max_tokens": tokens + 1, "extra_body": {"ignore_eos": True}})[1:])
 
     with_schema, without = (sum(it[0] for it in runs) / sum(it[1] for it in runs) for runs in [kept, free])
     require(valid == len(kept), f"{valid} of {len(kept)} replies are valid")
@@ -132,7 +134,10 @@ def tools(weights: Path, choice: str) -> None:
 
 def translation() -> None:
     config = backends({"llama": real_engines()["llama"]}, "model = 'm'")
-    with start("serve -c config.toml", config) as own, start("serve -c config.toml", f"{config}prompts = 'chat'") as ours:
+    with (
+        start("serve -c config.toml", config) as own,
+        start("serve -c config.toml", f"{config}prompts = 'chat'") as ours,
+    ):
         for api, streams, choice in product(APIS[1:], [False, True], ["auto", "required"]):
             theirs, translated = (list(api(gateway.url, streams, choice)) for gateway in [own, ours])
             require(theirs == translated, f"{api.__name__}, streams={streams}, {choice}: {theirs} and {translated}")

@@ -157,7 +157,7 @@ fn surround(message: &mut Value, before: &str, after: &str) {
         content => {
             *content = [before, content.as_str().unwrap_or_default(), after]
                 .concat()
-                .into()
+                .into();
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn lines(runs: &[Run], summary: &Summary) -> Vec<(&'static str, Strin
     let caution = "What differed at the same time is a lead, and no proof of the cause.";
     lines.push(("Episodes", match episodes.len() {
         0 => "None was found in which requests waited much longer than they usually do in this log.".to_owned(),
-        ..=MOST_SHOWN => caution.to_owned(),
+        1..=MOST_SHOWN => caution.to_owned(),
         count => format!("These are the largest of {count}, and summary.json has them all. {caution}"),
     }));
     lines

@@ -119,6 +119,7 @@ impl<E: Element> Segment<'_, E> {
             }
 
             let mut sums = [[V::splat(0.0); WIDTH]; QUERIES];
+            #[expect(clippy::needless_range_loop, reason = "it indexes every key and query")]
             for at in 0..dim {
                 let mut keys = [V::splat(0.0); WIDTH];
                 for column in 0..WIDTH {

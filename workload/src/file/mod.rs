@@ -88,6 +88,7 @@ struct Rows<'a> {
     clock: Clock,
     /// The earliest and the latest.
     times: Option<(i64, i64)>,
+    has_unreadable_time: bool,
     images: Pictures,
     models: IndexSet<String>,
     /// Where each conversation's first row is.
@@ -120,6 +121,7 @@ impl<'a> Rows<'a> {
             columns: Columns::default(),
             clock: Clock::new(profile.workload.time_unit),
             times: None,
+            has_unreadable_time: false,
             images: Pictures {
                 folder: path.with_file_name(""),
                 checked: Default::default(),
@@ -207,9 +209,9 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// From the first row's time to the last's. `None` without times, or if their unit is unclear.
+    /// From the first row's time to the last's. `None` without times, or if one of them or their unit is unclear.
     fn span(&self) -> Result<Option<Duration>, &'static str> {
-        let Some((first, last)) = self.times else {
+        let Some((first, last)) = self.times.filter(|_| !self.has_unreadable_time) else {
             return Ok(None);
         };
         if !self.clock.is_ambiguous(last - first, self.rows.len()) {
@@ -244,6 +246,7 @@ impl<'a> Rows<'a> {
             let (first, last) = self.times.unwrap_or((at, at));
             self.times = Some((first.min(at), last.max(at)));
         }
+        self.has_unreadable_time |= matches!(at, Some(Err(_)));
         if !self.needs_times {
             return Ok(0);
         }

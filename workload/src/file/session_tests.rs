@@ -153,6 +153,25 @@ fn tracelabs_table_and_its_rounds_give_the_same_session() {
     );
 }
 
+#[test]
+fn a_time_whose_separator_is_unclear_is_never_guessed() {
+    let table = |arrival: &str, wait: &str| {
+        let header = "session_id;arrival_time;prefix_len;input_len;output_len;tool_wait_after_ms";
+        format!("{header}\na;0;0;100;9;0\nb;{arrival};0;100;9;{wait}\nc;5;0;100;9;0")
+    };
+    let span = |arrival| read("a.csv", table(arrival, "0"), false).unwrap().span;
+    assert_eq!(span("2500"), Some(std::time::Duration::from_millis(2500)));
+
+    for unclear in ["2,500", "2.500"] {
+        assert_eq!(span(unclear), None);
+        for (text, replay) in [(table(unclear, "0"), true), (table("1", unclear), false)] {
+            let error = read("a.csv", text, replay).err().unwrap();
+            assert!(error.contains(":3: the time"), "{error}");
+            assert!(error.contains("thousands separator"), "{error}");
+        }
+    }
+}
+
 /// It takes a second. The messages are the user's and the model's by turns.
 fn captured(second: u32, session: Option<&str>, messages: &[&str]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::columns::{Role, role_of};
 use super::table::formatted_count;
+use super::time::check_separator;
 use super::{Fault, Rows};
 
 const DELIMITERS: &[u8] = b",;\t|";
@@ -127,6 +128,11 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
             return Err((line, problem));
         }
 
+        for (cell, &role) in record.iter().zip(&roles) {
+            check_time(cell.trim(), role, header.delimiter, rows)
+                .map_err(|problem| (line, problem))?;
+        }
+
         let columns = names.iter().zip(&roles);
         let cells = record.iter().chain(std::iter::repeat(""));
         let row: Value = columns
@@ -137,6 +143,16 @@ pub(super) fn read(reader: impl BufRead, header: Header, rows: &mut Rows) -> Res
             .map_err(|problem| (line, problem))?;
     }
     Ok(())
+}
+
+/// An unclear pause spoils any run, and an unclear arrival only a replay.
+fn check_time(cell: &str, role: Role, delimiter: u8, rows: &mut Rows) -> Result<(), String> {
+    match role {
+        Role::Delay | Role::WaitAfter => check_separator(cell, delimiter),
+        Role::Time => check_separator(cell, delimiter)
+            .or_else(|problem| rows.note_time(Some(Err(problem))).map(drop)),
+        _ => Ok(()),
+    }
 }
 
 /// A cell is text, unless its column holds numbers or lists.

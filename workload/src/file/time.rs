@@ -59,7 +59,7 @@ impl Clock {
     }
 }
 
-/// A number is seconds by default, as in BurstGPT's traces. Semicolons between cells mean that a point may mark thousands.
+/// A number is seconds by default, as in BurstGPT's traces.
 pub(super) fn from_cell(
     cell: &str,
     unit: Option<TimeUnit>,
@@ -70,18 +70,8 @@ pub(super) fn from_cell(
         return from_date(cell);
     }
 
-    let marks: &[char] = if delimiter == b';' {
-        &[',', '.']
-    } else {
-        &[',']
-    };
-    let is_ambiguous = cell
-        .split_once(marks)
-        .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
+    check_separator(cell, delimiter)?;
     match cell.replacen(',', ".", 1).parse::<f64>() {
-        Ok(_) if is_ambiguous => Err(format!(
-            "the time \"{cell}\" could have a decimal or a thousands separator; save it with none of the latter, as comma-separated CSV"
-        )),
         Ok(days) if expects_dates && (30_000.0..80_000.0).contains(&days) => Err(format!(
             "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD \
              hh:mm:ss.000"
@@ -92,6 +82,25 @@ pub(super) fn from_cell(
         }
         Err(_) => Err(unknown(cell)),
     }
+}
+
+/// Refuses a time such as `2,000`. Semicolons between cells mean that a point may mark thousands too.
+pub(super) fn check_separator(cell: &str, delimiter: u8) -> Result<(), String> {
+    let marks: &[char] = if delimiter == b';' {
+        &[',', '.']
+    } else {
+        &[',']
+    };
+    let is_number = cell.replacen(',', ".", 1).parse::<f64>().is_ok();
+    let is_grouped = cell
+        .split_once(marks)
+        .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
+    if is_number && is_grouped {
+        return Err(format!(
+            "the time \"{cell}\" could have a decimal or a thousands separator; save it with none of the latter, as comma-separated CSV"
+        ));
+    }
+    Ok(())
 }
 
 fn unit_since_epoch(number: f64) -> Option<TimeUnit> {

@@ -8,6 +8,7 @@ pub(crate) mod demand;
 mod format;
 mod json;
 mod linking;
+mod number;
 mod parquet;
 mod pictures;
 mod reading;

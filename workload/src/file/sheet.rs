@@ -6,7 +6,7 @@ use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
 use super::columns::{Role, role_of};
-use super::table::formatted_count;
+use super::number::{decimal, formatted_count};
 use super::time::check_separator;
 use super::{Fault, Rows};
 
@@ -158,7 +158,6 @@ fn check_time(cell: &str, role: Role, delimiter: u8, rows: &mut Rows) -> Result<
 /// A cell is text, unless its column holds numbers or lists.
 fn typed(cell: &str, role: Role) -> Value {
     let json = serde_json::from_str::<Value>(cell).ok();
-    let with_decimal_comma = || cell.trim().replacen(',', ".", 1).parse::<f64>().ok();
     let value = match role {
         // A prompt may be a list of messages, or of token ids.
         Role::Chosen | Role::Prompt | Role::Question | Role::Text | Role::Input => {
@@ -166,7 +165,7 @@ fn typed(cell: &str, role: Role) -> Value {
         }
         _ if cell.trim().is_empty() => Some(Value::Null),
         Role::Answer | Role::Context | Role::System | Role::Other => None,
-        Role::Field | Role::WaitAfter => json.or_else(|| with_decimal_comma().map(Value::from)),
+        Role::Field | Role::WaitAfter => json.or_else(|| decimal(cell.trim()).map(Value::from)),
         Role::PromptLength | Role::OutputLength | Role::KeptTokens => {
             formatted_count(cell.trim()).map(Value::from).or(json)
         }

@@ -6,6 +6,7 @@ use jiff::tz::TimeZone;
 use paceline_run::profile::TimeUnit;
 
 use super::columns::Cell;
+use super::number::decimal;
 
 /// Three centuries, which is beyond any trace and inside what an `i64` of microseconds holds.
 const MAX_MICROS: f64 = 1e16;
@@ -71,17 +72,16 @@ pub(super) fn from_cell(
     }
 
     check_separator(cell, delimiter)?;
-    match cell.replacen(',', ".", 1).parse::<f64>() {
-        Ok(days) if expects_dates && (30_000.0..80_000.0).contains(&days) => Err(format!(
+    let number = decimal(cell).ok_or_else(|| unknown(cell))?;
+    if expects_dates && (30_000.0..80_000.0).contains(&number) {
+        return Err(format!(
             "the time {cell} looks like a spreadsheet's day number; format the column as YYYY-MM-DD \
              hh:mm:ss.000"
-        )),
-        Ok(number) => {
-            let of_epoch = unit_since_epoch(number);
-            scaled(number, unit.or(of_epoch).unwrap_or(TimeUnit::S).micros())
-        }
-        Err(_) => Err(unknown(cell)),
+        ));
     }
+
+    let of_epoch = unit_since_epoch(number);
+    scaled(number, unit.or(of_epoch).unwrap_or(TimeUnit::S).micros())
 }
 
 /// Refuses a time such as `2,000`. Semicolons between cells mean that a point may mark thousands too.
@@ -91,11 +91,10 @@ pub(super) fn check_separator(cell: &str, delimiter: u8) -> Result<(), String> {
     } else {
         &[',']
     };
-    let is_number = cell.replacen(',', ".", 1).parse::<f64>().is_ok();
     let is_grouped = cell
         .split_once(marks)
         .is_some_and(|(whole, rest)| whole.len() <= 3 && whole != "0" && rest.len() == 3);
-    if is_number && is_grouped {
+    if is_grouped && decimal(cell).is_some() {
         return Err(format!(
             "the time \"{cell}\" could have a decimal or a thousands separator; save it with none of the latter, as comma-separated CSV"
         ));

@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::distance::{Distance, divergence};
 use super::grade::{Grade, Part, PartGrade, SAME_KL};
 use super::sheet::{PromptPair, Sheet};
+use crate::digits::tidy;
 
 const WORST_POSITIONS: usize = 3;
 const SHOWN_TOKENS: usize = 3;
@@ -237,9 +238,8 @@ fn likeliest(choice: &Choice) -> Vec<(String, Option<f64>)> {
     if choice.top.is_empty() {
         return vec![(choice.token.clone(), None)];
     }
-    let with_probability = |(token, logprob): &(String, f64)| {
-        (token.clone(), Some((logprob.exp() * 1e4).round() / 1e4))
-    };
+    let with_probability =
+        |(token, logprob): &(String, f64)| (token.clone(), Some(tidy(logprob.exp())));
     choice
         .top
         .iter()

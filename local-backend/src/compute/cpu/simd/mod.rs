@@ -2,11 +2,29 @@
 //!
 //! Every width does the same arithmetic in the same order.
 
+/// Defines methods of [`Lanes`] whose bodies are a processor's intrinsics.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($argument)*) $(-> $result)? {
+            // SAFETY: `ways` has seen the instructions, each load stays within the array that it is
+            // given, and a prefetch may name any address.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arm;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+#[cfg(target_arch = "aarch64")]
+use arm::ways;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+#[cfg(target_arch = "x86_64")]
+use x86::ways;
 
 pub(super) const LANES: usize = 16;
 /// Adding this leaves a number's nearest integer in its low bits.
@@ -99,9 +117,16 @@ pub(super) trait Kernel {
     fn run<V: Lanes>(self);
 }
 
+/// A way to run a kernel, with the name of its instructions. `None` if this processor lacks them.
+type Way<K> = (&'static str, Option<unsafe fn(K)>);
+
+#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
+fn ways<K>() -> [Way<K>; 0] {
+    []
+}
+
 pub(super) fn dispatch(kernel: impl Kernel) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(run) = x86::ways().into_iter().find_map(|(_, way)| way) {
+    if let Some(run) = ways().into_iter().find_map(|(_, way)| way) {
         // SAFETY: the processor has the instructions.
         return unsafe { run(kernel) };
     }
@@ -114,8 +139,7 @@ pub(super) fn in_every_way<T, K: Kernel>(run: impl Fn(&dyn Fn(K)) -> T) -> Vec<(
     use std::io::Write;
 
     let mut results = vec![("portable code", run(&|kernel| kernel.run::<Portable>()))];
-    #[cfg(target_arch = "x86_64")]
-    for (name, way) in x86::ways() {
+    for (name, way) in ways() {
         match way {
             // SAFETY: the processor has the instructions.
             Some(way) => results.push((name, run(&|kernel| unsafe { way(kernel) }))),
@@ -131,7 +155,7 @@ pub(super) fn in_every_way<T, K: Kernel>(run: impl Fn(&dyn Fn(K)) -> T) -> Vec<(
     results
 }
 
-/// Left to the compiler, which makes NEON of it on Arm.
+/// Plain arithmetic, for any processor. The others are tested against it.
 #[derive(Clone, Copy)]
 struct Portable([f32; LANES]);
 

@@ -5,10 +5,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes};
-
-/// A way to run a kernel, with the name of its instructions. `None` if this processor lacks them.
-pub(super) type Way<K> = (&'static str, Option<unsafe fn(K)>);
+use super::{Kernel, LANES, Lanes, Way};
 
 /// The fastest first.
 pub(super) fn ways<K: Kernel>() -> [Way<K>; 3] {
@@ -46,17 +43,6 @@ struct Avx2([__m256; 2]);
 
 #[derive(Clone, Copy)]
 struct Avx512<const VNNI: bool>(__m512);
-
-macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:tt)*) $(-> $result:ty)? $body:block)*) => {$(
-        #[inline(always)]
-        fn $name($($argument)*) $(-> $result)? {
-            // SAFETY: `ways` has seen the instructions, each load stays within the array that it is
-            // given, and a prefetch may name any address.
-            unsafe { $body }
-        }
-    )*};
-}
 
 /// Not a closure, which would not be compiled with its caller's instructions.
 macro_rules! halves {

@@ -30,7 +30,9 @@ impl Place {
     }
 
     pub(crate) fn write(&self, name: &str, text: impl AsRef<[u8]>) -> &Self {
-        std::fs::write(self.path(name), text).unwrap();
+        let path = self.path(name);
+        std::fs::create_dir_all(path.with_file_name("")).unwrap();
+        std::fs::write(path, text).unwrap();
         self
     }
 

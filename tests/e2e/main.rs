@@ -18,6 +18,7 @@ mod formats;
 mod gate;
 mod giving_up;
 mod harness;
+mod hub;
 mod launching;
 mod limits;
 mod operation;

@@ -2,7 +2,11 @@
 
 use std::fs::File;
 
+use jiff::Timestamp;
+use parquet::basic::{LogicalType, TimeUnit};
 use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::record::{Field, Row};
+use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Fault, MAX_UNPACKED_BYTES, Rows};
@@ -20,6 +24,7 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
     check_unpacked_size(&table).map_err(|problem| (1, problem))?;
 
     let all = table.metadata().file_metadata().num_rows() as u64;
+    let in_nanoseconds = nanosecond_columns(&table);
     let mut bytes = 0;
     let mut digest = Xxh3::new();
     let records = table
@@ -37,9 +42,9 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
             return Ok((all.saturating_sub(u64::from(number) - 1), digest.digest()));
         }
 
-        let text = row
-            .map_err(|error| (number, broken(error)))?
-            .to_json_value()
+        let row = row.map_err(|error| (number, broken(error)))?;
+        let text = to_json(&row, &in_nanoseconds)
+            .map_err(|problem| (number, problem))?
             .to_string();
         rows.read_json(number, &text)
             .map_err(|problem| (number, problem))?;
@@ -49,6 +54,34 @@ pub(super) fn read(file: File, wanted: u64, rows: &mut Rows) -> Result<(u64, u64
         }
     }
     Ok((0, digest.digest()))
+}
+
+/// The reader gives these timestamps as plain numbers.
+fn nanosecond_columns(table: &SerializedFileReader<File>) -> Vec<&str> {
+    let columns = table.metadata().file_metadata().schema().get_fields();
+    let in_nanoseconds = columns.iter().filter(|column| {
+        matches!(
+            column.get_basic_info().logical_type_ref(),
+            Some(LogicalType::Timestamp(timestamp)) if timestamp.unit == TimeUnit::NANOS
+        )
+    });
+    in_nanoseconds.map(|column| column.name()).collect()
+}
+
+fn to_json(row: &Row, in_nanoseconds: &[&str]) -> Result<Value, String> {
+    let member = |(name, field): (&String, &Field)| {
+        let instant = match *field {
+            Field::TimestampMillis(millis) => Timestamp::from_millisecond(millis),
+            Field::TimestampMicros(micros) => Timestamp::from_microsecond(micros),
+            Field::Long(nanos) if in_nanoseconds.contains(&name.as_str()) => {
+                Timestamp::from_nanosecond(nanos.into())
+            }
+            _ => return Ok((name.clone(), field.to_json_value())),
+        };
+        let instant = instant.map_err(|_| format!("the time in `{name}` is out of range"))?;
+        Ok((name.clone(), instant.to_string().into()))
+    };
+    row.get_column_iter().map(member).collect()
 }
 
 fn check_unpacked_size(table: &SerializedFileReader<File>) -> Result<(), String> {

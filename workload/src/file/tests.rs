@@ -1,6 +1,9 @@
 //! Small files in each format, and as users' tools really save them.
 
 use paceline_run::profile::{Profile, WorkloadSpec};
+use parquet::data_type::Int64Type;
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
 
 use super::{Content, DataFile, Row};
 
@@ -57,11 +60,43 @@ fn a_trace_reads_the_same_however_it_was_saved() {
         "sep=;\nTimestamp;Context Tokens;Generated Tokens\n16.11.2023 18:15:46,5;374,00;44\n16.11.2023 18:15:48;1.313;9".into(),
         "GeneratedTokens,ContextTokens,TIMESTAMP\n44,374,11/16/2023 6:15:46.5 PM\n9,\"1,313\",11/16/2023 6:15:48 PM".into(),
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16T18:15:46.5Z,374,44\n2023-11-16 19:15:48+01:00,1313,9".into(),
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5 UTC,374,44\n2023-11-16 19:15:48 +01:00,1313,9".into(),
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,A,374,44,418,x\n6,A,9,0,9,x\n6.5,A,1313,9,1322,x".into(),
         "{\"timestamp\": 1500, \"input_length\": 1313, \"output_length\": 9}\r\n\r\n{\"timestamp\": 0, \"input_length\": 374.0, \"output_length\": 44, \"hash_ids\": [1]}".into(),
     ] {
         let file = read("trace.txt", &bytes, true).unwrap();
         assert_eq!(sizes(&file), [(0, 374, 44), (1500, 1313, 9)], "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+/// A Parquet file whose columns are all 64-bit.
+fn parquet(schema: &str, columns: [[i64; 2]; 3]) -> Vec<u8> {
+    let schema = parse_message_type(schema).unwrap().into();
+    let mut file = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    for values in columns {
+        let mut column = group.next_column().unwrap().unwrap();
+        column
+            .typed::<Int64Type>()
+            .write_batch(&values, None, None)
+            .unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    file.into_inner().unwrap()
+}
+
+#[test]
+fn parquet_timestamps_are_replayed_in_every_unit() {
+    for (unit, per_milli) in [("MILLIS", 1), ("MICROS", 1000), ("NANOS", 1_000_000)] {
+        let schema = format!(
+            "message trace {{ required int64 TIMESTAMP (TIMESTAMP({unit}, false)); \
+             required int64 ContextTokens; required int64 GeneratedTokens; }}"
+        );
+        let times = [1_700_158_546_500, 1_700_158_548_000].map(|millis| millis * per_milli);
+        let bytes = parquet(&schema, [times, [374, 1313], [44, 9]]);
+        let file = read("trace.parquet", bytes, true).unwrap();
+        assert_eq!(sizes(&file), [(0, 374, 44), (1500, 1313, 9)], "{unit}");
     }
 }
 

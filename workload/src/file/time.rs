@@ -118,6 +118,9 @@ fn scaled(number: f64, to_micros: f64) -> Result<i64, String> {
 }
 
 pub(super) fn from_date(text: &str) -> Result<i64, String> {
+    // Databases export a space before the zone.
+    let text = text.strip_suffix(" UTC").unwrap_or(text);
+    let text = &text.replace(" +", "+").replace(" -", "-");
     let civil = match text.parse::<DateTime>() {
         // An offset may differ from row to row.
         Ok(civil) if !text.get(11..).is_some_and(|time| time.contains(['+', '-'])) => civil,

@@ -25,7 +25,8 @@ enum Resource {
     Metrics,
     Stats,
     Ui,
-    Root,
+    /// A path that people type for the live page, with the way from there to it.
+    NearUi(&'static str),
 }
 
 impl Resource {
@@ -39,7 +40,8 @@ impl Resource {
             "/metrics" => Self::Metrics,
             "/stats" => Self::Stats,
             "/ui" => Self::Ui,
-            "/" => Self::Root,
+            "/" => Self::NearUi("ui"),
+            "/ui/" => Self::NearUi("../ui"),
             _ => match path.strip_prefix("/v1/models/") {
                 Some(name) => Self::Model(
                     percent_encoding::percent_decode_str(name)
@@ -56,7 +58,7 @@ impl Resource {
     }
 
     fn needs_no_key(&self) -> bool {
-        matches!(self, Self::Health | Self::Ready | Self::Root)
+        matches!(self, Self::Health | Self::Ready | Self::NearUi(_))
     }
 
     fn allows(&self, method: &Method) -> bool {
@@ -128,8 +130,8 @@ async fn serve(
             ui::respond(client, 200).await;
             return Ok(());
         }
-        Resource::Root => {
-            client.set_header("location", "ui");
+        Resource::NearUi(location) => {
+            client.set_header("location", location);
             client.respond(302, "text/plain", b"See /ui\n").await;
             return Ok(());
         }

@@ -307,6 +307,31 @@ async fn a_request_leaves_a_record_and_shows_in_metrics_and_stats() {
 }
 
 #[tokio::test]
+async fn tokens_are_counted_while_a_stream_is_still_open() {
+    let engine = sim("--ttft 0ms --itl 1h");
+    let gateway = gateway(&backend("a", &engine.url));
+    let _stream = gateway.open_stream("a", 100).await;
+    gateway
+        .until_metric("paceline_output_tokens_total", &[], 1.0)
+        .await;
+    assert_eq!(
+        gateway.metric("paceline_requests_in_flight", &[]).await,
+        1.0
+    );
+}
+
+#[tokio::test]
+async fn tokens_that_share_an_event_are_all_counted_in_the_end() {
+    let engine = sim("--tokens-per-event 4");
+    let gateway = gateway(&backend("a", &engine.url));
+    let stream = gateway.open_stream("a", 9).await;
+    stream.bytes().await.unwrap();
+    gateway
+        .until_metric("paceline_output_tokens_total", &[], 9.0)
+        .await;
+}
+
+#[tokio::test]
 async fn a_model_is_found_by_name_alias_or_default() {
     let x = sim("--model x");
     let y = sim("--model y --dialect ollama");

@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use super::inbound::{Attempt, KEY_HEADERS, Outbox};
-use super::recorder::Recorder;
+use super::recorder::{Recorder, Tally};
 use crate::budget::Reservation;
 use crate::client::{JSON, REQUEST_ID};
 use crate::route::cause_of;
@@ -65,8 +65,8 @@ pub(crate) async fn run(
         exchange.reserved.resize(exchange.body_bytes)?;
         let queued = Instant::now();
         let _slot = attempt.node.slot(inbound.config(), number > 0).await?;
-        let reader = recorder.sending(&call, queued.elapsed());
-        exchange.converse(served, reader).await?;
+        let (reader, tally) = recorder.sending(&call, queued.elapsed());
+        exchange.converse(served, reader, tally).await?;
         if let Some(id) = reader.response_id() {
             inbound.shared.stored_responses.remember(
                 id,
@@ -132,7 +132,12 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    async fn converse(&mut self, served: &Served, reader: &mut Reader) -> Result<(), ApiError> {
+    async fn converse(
+        &mut self,
+        served: &Served,
+        reader: &mut Reader,
+        tally: &mut Tally,
+    ) -> Result<(), ApiError> {
         let inbound = self.attempt.inbound;
         let timeouts = &self.attempt.inbound.config().timeouts;
         let deadline = pin!(sleep(timeouts.first_token));
@@ -176,6 +181,7 @@ impl Exchange<'_> {
             if reading.reader.has_token() || !goes_on {
                 health.heard_from();
             }
+            tally.catch_up(reading.reader);
             self.account(reading.reader)?;
         }
 

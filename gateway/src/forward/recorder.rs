@@ -14,6 +14,23 @@ pub(crate) struct Recorder<'a> {
     /// Taken when it is written.
     record: Option<Record>,
     reader: Option<Reader>,
+    tally: Tally,
+}
+
+/// Passes a call's tokens on to its backend's meter as they arrive.
+pub(crate) struct Tally {
+    series: Arc<Series>,
+    counted: u32,
+}
+
+impl Tally {
+    pub(crate) fn catch_up(&mut self, reader: &Reader) {
+        let fresh = reader.token_events().saturating_sub(self.counted);
+        if fresh > 0 {
+            self.counted += fresh;
+            self.series.output.lock().count(fresh, Instant::now());
+        }
+    }
 }
 
 impl<'a> Recorder<'a> {
@@ -51,6 +68,10 @@ impl<'a> Recorder<'a> {
             .series(node.name(), &inbound.model, is_mirror);
         Self {
             attempt,
+            tally: Tally {
+                series: series.clone(),
+                counted: 0,
+            },
             series,
             record: Some(record),
             reader: None,
@@ -65,18 +86,15 @@ impl<'a> Recorder<'a> {
     }
 
     /// The call has left the queue. The reader lives here so that a cancelled call keeps its times.
-    pub(crate) fn sending(&mut self, call: &Call, queued: Duration) -> &mut Reader {
+    pub(crate) fn sending(&mut self, call: &Call, queued: Duration) -> (&mut Reader, &mut Tally) {
         let inbound = self.attempt.inbound;
         self.series.in_flight.inc();
         self.series.queue.observe(queued.as_secs_f64());
         if let Some(record) = &mut self.record {
             record.queue_ms = Some(Record::millis(inbound.received.elapsed()));
         }
-        self.reader.insert(Reader::new(
-            call,
-            self.attempt.began,
-            inbound.config().limits.reply(),
-        ))
+        let reader = Reader::new(call, self.attempt.began, inbound.config().limits.reply());
+        (self.reader.insert(reader), &mut self.tally)
     }
 
     /// Returns the prompt and output token counts.
@@ -93,7 +111,13 @@ impl<'a> Recorder<'a> {
         } = self.attempt;
         record.e2e_ms = Some(Record::millis(began.elapsed()));
         if let Some(reader) = &mut self.reader {
-            reader.write_to(&mut record, Instant::now());
+            let now = Instant::now();
+            self.tally.catch_up(reader);
+            reader.write_to(&mut record, now);
+            if let Some(true_count) = record.output_tokens {
+                let mut output = self.series.output.lock();
+                output.settle(self.tally.counted, true_count, *began, now);
+            }
             self.series.in_flight.dec();
         }
 

@@ -60,7 +60,7 @@ fn describe_backend(node: &Node, position: usize, model: &str) -> Value {
         "name": node.name(),
         "position": position,
         "up": node.is_up(),
-    "state": node.state().name(),
+        "state": node.state().name(),
         "engine": served.as_ref().map(|served| served.dialect.engine),
         "version": node.backend.known().and_then(|identity| identity.version.clone()),
         "prompts": served.as_ref().map(|served| served.dialect.prompts),
@@ -126,7 +126,7 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             "backend": node.name(),
             "engine": node.backend.known().map(|identity| identity.dialect.engine),
             "up": node.is_up(),
-        "state": node.state().name(),
+            "state": node.state().name(),
             "reason": node.reason(),
             "models": node.model_names(),
             "engines_up": nodes.iter().filter(|node| node.is_up()).count(),
@@ -138,7 +138,6 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             .iter()
             .filter(|series| series.backend == node.name())
         {
-            let [prompt, cached, output] = series.tokens.each_ref().map(|counter| counter.get());
             let outcomes = Outcome::ALL
                 .iter()
                 .zip(&series.outcomes)
@@ -146,9 +145,12 @@ pub(crate) fn stats(shared: &Shared, fleet: &Fleet) -> Value {
             let counts = json!({
                 "model": series.model, "mirror": series.is_mirror, "in_flight": series.in_flight.get(),
                 "requests": outcomes.collect::<Value>(),
-                "prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output,
+                "prompt_tokens": series.prompt_tokens.get(), "cached_tokens": series.cached_tokens.get(),
+                "output_tokens": series.output.lock().total(),
             });
-            let parts = [identity.clone(), counts, series.stats.lock().describe(now)];
+            let mut times = series.stats.lock().describe(now);
+            times["history"]["output_tokens_per_s"] = series.output.lock().rates(now).into();
+            let parts = [identity.clone(), counts, times];
             backends.push(
                 parts
                     .into_iter()

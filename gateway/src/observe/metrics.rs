@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use prometheus::{Histogram, IntCounter, IntGauge, Registry, TextEncoder};
 
 use super::families::{BackendMetrics, CallMetrics, GatewayMetrics, KeyMetrics};
+use super::output::OutputMeter;
 use super::stats::Stats;
 
 const RECENT_REQUESTS: usize = 50;
@@ -33,8 +34,9 @@ pub(crate) struct Series {
     pub(crate) is_mirror: bool,
     pub(crate) outcomes: [IntCounter; 5],
     pub(crate) in_flight: IntGauge,
-    /// Prompt, cached and output.
-    pub(crate) tokens: [IntCounter; 3],
+    pub(crate) prompt_tokens: IntCounter,
+    pub(crate) cached_tokens: IntCounter,
+    pub(crate) output: Mutex<OutputMeter>,
     pub(crate) retries: IntCounter,
     pub(crate) queue: Histogram,
     pub(crate) stats: Mutex<Stats>,
@@ -224,21 +226,20 @@ impl Series {
             let labels = [backend, model, traffic, &outcome.to_string()];
             calls.requests.with_label_values(&labels)
         };
-        let tokens = [
-            &calls.prompt_tokens,
-            &calls.cached_tokens,
-            &calls.output_tokens,
-        ];
+        let output_tokens = calls.output_tokens.with_label_values(&labels);
+        let now = Instant::now();
         Self {
             backend: backend.to_owned(),
             model: model.to_owned(),
             is_mirror,
             outcomes: Outcome::ALL.map(requests_with),
             in_flight: calls.in_flight.with_label_values(&labels),
-            tokens: tokens.map(|family| family.with_label_values(&labels)),
+            prompt_tokens: calls.prompt_tokens.with_label_values(&labels),
+            cached_tokens: calls.cached_tokens.with_label_values(&labels),
+            output: Mutex::new(OutputMeter::new(output_tokens, now)),
             retries: calls.retries.with_label_values(&[backend, model]),
             queue: calls.queue.with_label_values(&labels),
-            stats: Mutex::new(Stats::new(Instant::now())),
+            stats: Mutex::new(Stats::new(now)),
             ttft: calls.ttft.with_label_values(&labels),
             first_answer: calls.first_answer.with_label_values(&labels),
             itl: calls.itl.with_label_values(&labels),
@@ -249,13 +250,10 @@ impl Series {
 
     pub(crate) fn observe(&self, record: &Record) {
         self.outcomes[record.outcome as usize].inc();
-        for (counter, count) in self.tokens.iter().zip([
-            record.prompt_tokens,
-            record.cached_tokens,
-            record.output_tokens,
-        ]) {
-            counter.inc_by(count.unwrap_or(0).into());
-        }
+        self.prompt_tokens
+            .inc_by(record.prompt_tokens.unwrap_or(0).into());
+        self.cached_tokens
+            .inc_by(record.cached_tokens.unwrap_or(0).into());
         self.stats.lock().record(record, Instant::now());
         if record.outcome != Outcome::Ok {
             return;

@@ -3,6 +3,7 @@
 mod families;
 mod journal;
 mod metrics;
+mod output;
 mod stats;
 
 pub(crate) use journal::{Destination, Journal};

@@ -7,11 +7,11 @@ use hdrhistogram::Histogram;
 use paceline_protocol::{Outcome, Record};
 use serde_json::{Value, json};
 
-const PERIOD: Duration = Duration::from_secs(2);
+pub(super) const PERIOD: Duration = Duration::from_secs(2);
 /// With the current one, these make the last minute.
 const RECENT_PERIODS: usize = 29;
 /// Five minutes.
-const HISTORY_PERIODS: usize = 150;
+pub(super) const HISTORY_PERIODS: usize = 150;
 const NAMES: [&str; 4] = ["ttft_ms", "itl_ms", "tpot_ms", "e2e_ms"];
 
 /// In microseconds, to three significant digits, in the order of [`NAMES`].
@@ -23,7 +23,6 @@ struct Latencies([Histogram<u64>; 4]);
 struct Period {
     times: Latencies,
     outcomes: [u64; 5],
-    output_tokens: u64,
 }
 
 impl Default for Latencies {
@@ -63,8 +62,8 @@ pub(crate) struct Stats {
     recent: VecDeque<Option<Period>>,
     /// All periods but the current one.
     earlier: Latencies,
-    /// The output tokens and the median TTFT of each period, the oldest first.
-    history: VecDeque<(u64, Option<f64>)>,
+    /// The median TTFT of each period, the oldest first.
+    history: VecDeque<Option<f64>>,
 }
 
 impl Stats {
@@ -81,7 +80,6 @@ impl Stats {
     pub(crate) fn record(&mut self, record: &Record, now: Instant) {
         self.advance(now);
         self.current.outcomes[record.outcome as usize] += 1;
-        self.current.output_tokens += u64::from(record.output_tokens.unwrap_or(0));
         if record.outcome != Outcome::Ok {
             return;
         }
@@ -124,12 +122,7 @@ impl Stats {
             .map(Outcome::to_string)
             .zip(recent.outcomes)
             .collect();
-        let (rates, times): (Vec<f64>, Vec<_>) = self
-            .history
-            .iter()
-            .map(|&(tokens, ttft)| (tokens as f64 / PERIOD.as_secs_f64(), ttft))
-            .unzip();
-        all["history"] = json!({"period_s": PERIOD.as_secs(), "output_tokens_per_s": rates, "ttft_p50_ms": times});
+        all["history"] = json!({"period_s": PERIOD.as_secs(), "ttft_p50_ms": self.history});
         all
     }
 
@@ -144,11 +137,7 @@ impl Stats {
                     .filter(|ttft| !ttft.is_empty())
                     .map(|ttft| ttft.value_at_quantile(0.5) as f64 / 1e3)
             };
-            self.history.push_back(
-                ended
-                    .as_ref()
-                    .map_or((0, None), |period| (period.output_tokens, median(period))),
-            );
+            self.history.push_back(ended.as_ref().and_then(median));
             if let Some(period) = &ended {
                 self.earlier.add(&period.times);
             }

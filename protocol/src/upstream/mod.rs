@@ -222,6 +222,12 @@ impl Reader {
         self.tracker.events
     }
 
+    /// The events so far that held output, which is one token each on most engines.
+    #[doc(hidden)]
+    pub fn token_events(&self) -> u32 {
+        self.tracker.stopwatch.events()
+    }
+
     /// Under which the engine may have stored a reply of the Responses API.
     pub fn response_id(&self) -> Option<&str> {
         self.tracker.response_id.as_deref()

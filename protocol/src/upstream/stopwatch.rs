@@ -99,7 +99,7 @@ impl Stopwatch {
         record.gaps_ms = std::mem::take(&mut self.gaps_ms);
     }
 
-    fn events(&self) -> u32 {
+    pub(super) fn events(&self) -> u32 {
         (self.gaps_ms.len() + self.last_token.iter().flatten().count()) as u32
     }
 

@@ -76,7 +76,10 @@ impl Verify {
         let asking = async {
             let clients =
                 drive::probe_all(&catalog.backends, &profile, &[], &mut supervisor).await?;
-            let manifest = manifest_of(profile, catalog, saved.as_ref(), &clients);
+            let manifest = Manifest {
+                verify_flags: self.flags(),
+                ..manifest_of(profile, catalog, saved.as_ref(), &clients)
+            };
             folder.describe(&manifest)?;
 
             let check = AnswerCheck::new(self.scope(questions, &manifest.backends), folder);
@@ -85,6 +88,32 @@ impl Verify {
         let result = stop.run_until_cancelled(asking).await;
         supervisor.stop().await;
         result.ok_or(BenchError::Interrupted)?
+    }
+
+    /// What asks for this again, from any folder.
+    fn flags(&self) -> Vec<String> {
+        let from_anywhere = |path: &PathBuf| {
+            let absolute = path.canonicalize().unwrap_or_else(|_| path.clone());
+            absolute.display().to_string()
+        };
+        let positions = self.reference.is_none().then_some(self.positions);
+        let long_context = (!self.quick).then_some(self.long_context);
+        let with_values = [
+            ("--file", self.file.as_ref().map(from_anywhere)),
+            ("--column", self.column.clone()),
+            ("--reference", self.reference.as_ref().map(from_anywhere)),
+            ("--positions", positions.map(|count| count.to_string())),
+            (
+                "--long-context",
+                long_context.map(|tokens| tokens.to_string()),
+            ),
+            ("--max-kl", self.max_kl.map(|nats| nats.to_string())),
+        ];
+        let given = with_values
+            .into_iter()
+            .filter_map(|(flag, value)| Some([flag.to_owned(), value?]));
+        let quick = self.quick.then(|| "--quick".to_owned());
+        given.flatten().chain(quick).collect()
     }
 
     fn profile(&self, model: Option<String>) -> Profile {

@@ -39,6 +39,9 @@ pub struct Manifest {
     /// The arguments that said which backends there are.
     #[serde(default)]
     pub arguments: Vec<String>,
+    /// Those of `paceline verify`, which has no profile to hold them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub verify_flags: Vec<String>,
     /// By backend: a hash of its `command`, or of a bundled engine's settings. A resumed run must match it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub launch_digests: Option<IndexMap<String, String>>,
@@ -88,6 +91,7 @@ impl Manifest {
             shortened_trials: None,
             ran_out_of_budget: false,
             arguments: Vec::new(),
+            verify_flags: Vec::new(),
             launch_digests: None,
             through_gateway,
             hardware: Hardware::here(),

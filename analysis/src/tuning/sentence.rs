@@ -24,11 +24,11 @@ pub(super) fn conclusion(finals: &Finals, conclusion: &Conclusion, objective: &s
         TuneOutcome::Equal => {
             let percent = EQUAL_WITHIN * 100.0;
             format!(
-                "A tie, to within {percent}%, so the first candidate is kept: {name} has {figures}."
+                "{best} is kept, since it ties with the next to within {percent}%: {name} has {figures}."
             )
         }
         TuneOutcome::TooNoisy => {
-            format!("Too noisy to tell, so {best} is kept: {name} has {figures}.")
+            format!("{best} is kept, since the rest is too noisy to tell: {name} has {figures}.")
         }
         TuneOutcome::Unfinished => {
             format!("Not finished, so nothing is confirmed. So far, {name} has {figures}.")
@@ -93,6 +93,8 @@ fn figures(finals: &Finals, challenger: &Finalist, objective: &str) -> String {
     };
     match decision.ratio {
         Some(ratio) => format!("{ratio:.2}× the {objective} of {baseline} at {load} ({evidence})"),
-        None => format!("{objective} at {load}, where {baseline} has none ({evidence})"),
+        None => format!(
+            "some {objective} at {load}, where {baseline} had rounds with none ({evidence})"
+        ),
     }
 }

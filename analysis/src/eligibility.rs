@@ -93,6 +93,11 @@ impl Entry<'_> {
         None
     }
 
+    /// Whether the audit lets its figure be compared with any other.
+    pub(crate) fn own_figure_stands(self, metric: Metric) -> bool {
+        audit::own_objection(self, metric).is_none()
+    }
+
     /// From all that rests on its throughput, as cost and capacity do.
     pub(crate) fn exclusion(self) -> Option<Exclusion> {
         self.exclusion_from(Metric::per_second(Count::OutputTokens))

@@ -40,6 +40,7 @@ pub use results::capacity::{Capacity, Extent, Fleet};
 pub use results::comparison::Comparison;
 pub use results::figures::Figures;
 pub use results::ranking::{Ranking, Standing};
+pub use results::shift::{SMALLEST_SHIFT, Shift, shifts};
 pub use summary::{Summary, rounds_needed};
 pub use tuning::{
     CandidateStatus, Effect, TrialStanding, Tuning, effects, trial_noise, trial_result,

@@ -40,7 +40,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// The first backend of the first run is the baseline.
+    /// The first backend of the first run is the baseline, but for a backend that an earlier run has too.
     pub fn of(runs: &[Run]) -> Self {
         let entries = entries(runs);
         let manifests = || runs.iter().filter_map(|run| run.manifest.as_ref());
@@ -114,6 +114,10 @@ impl Summary {
 
     /// `rivals` are all the entries at its load, the baseline first.
     fn add_comparisons(&mut self, entry: Entry, rivals: &[Entry], first_run: &Run) {
+        if let Some(earlier) = earlier_self(entry, rivals) {
+            return self.add_pair(earlier, entry, Metric::at_least(Prominence::Compared));
+        }
+
         let baseline = rivals[0];
         if entry.is(baseline) {
             if !std::ptr::eq(entry.run, first_run) {
@@ -130,18 +134,20 @@ impl Summary {
 
         self.add_pair(baseline, entry, Metric::at_least(Prominence::Compared));
 
-        // A baseline that failed must not keep the others from being compared.
-        let has_failed = |entry: Entry| {
-            let is_grave_failure =
-                |warning: &Warning| warning.kind == Kind::Failures && warning.withholds_verdict;
-            audit::alone(entry).iter().any(is_grave_failure)
+        // A baseline that the audit objects to must not keep the others from being compared.
+        let stand_in_for = |metric: Metric| {
+            let sound = rivals.iter().find(|rival| rival.own_figure_stands(metric));
+            sound.filter(|_| entry.own_figure_stands(metric))
         };
-        if has_failed(baseline)
-            && !has_failed(entry)
-            && let Some(&stand_in) = rivals.iter().find(|&&rival| !has_failed(rival))
-            && !stand_in.is(entry)
-        {
-            self.add_pair(stand_in, entry, Metric::at_least(Prominence::Compared));
+        let stand_ins: Vec<(Metric, &Entry)> = Metric::at_least(Prominence::Compared)
+            .filter_map(|metric| Some((metric, stand_in_for(metric)?)))
+            .collect();
+        for &rival in rivals[1..].iter().filter(|rival| !rival.is(entry)) {
+            let own = stand_ins.iter().filter(|(_, stand_in)| stand_in.is(rival));
+            let metrics: Vec<Metric> = own.map(|&(metric, _)| metric).collect();
+            if !metrics.is_empty() {
+                self.add_pair(rival, entry, metrics.into_iter());
+            }
         }
     }
 
@@ -202,6 +208,14 @@ impl Summary {
             }
         }
     }
+}
+
+/// The same backend in the first run that has it, unless that is this one.
+fn earlier_self<'a>(entry: Entry, rivals: &[Entry<'a>]) -> Option<Entry<'a>> {
+    let name = entry.run.former_name(&entry.cell.backend)?;
+    let is_same = |rival: &&Entry| rival.run.former_name(&rival.cell.backend) == Some(name);
+    let first = *rivals.iter().find(is_same)?;
+    (!first.is(entry)).then_some(first)
 }
 
 fn at_load<'a>(entries: &[Entry<'a>], load: Step) -> Vec<Entry<'a>> {

@@ -13,7 +13,7 @@ use rand_distr::StandardNormal;
 
 use crate::compare::{Coverage, Decision, compare_with_history};
 use crate::results::ranking::rank;
-use crate::{Entry, Margin, Run, Sample, Verdict};
+use crate::{Entry, Margin, Run, Sample, Verdict, shifts};
 
 const TRIALS: u64 = 1000;
 /// 5%, and two standard errors of a share of 1,000 trials.
@@ -223,6 +223,39 @@ fn a_gate_learns_from_earlier_runs_how_much_runs_differ() {
     assert!(failures(1, 1.0) > 0.2, "one run cannot know");
     assert!(failures(8, 1.0) <= 0.05);
     assert!(failures(8, 1.6) >= 0.9);
+}
+
+/// The nights at which a trend of twelve nightly runs finds a shift.
+fn shifted_nights(seed: u64, slowdown: impl Fn(u64) -> f64) -> Vec<(usize, Verdict)> {
+    let nightly = Machine {
+        run_noise: 0.05,
+        drift: 0.0,
+        ..DRIFTING
+    };
+    let runs: Vec<Run> = (0..12)
+        .map(|night| nightly.run(seed * 12 + night, &[slowdown(night)]))
+        .collect();
+    let entries: Vec<Entry> = runs.iter().flat_map(Run::entries).collect();
+    let night_of = |entry: Entry| runs.iter().position(|run| std::ptr::eq(run, entry.run));
+    shifts(&entries, ttft())
+        .into_iter()
+        .map(|shift| (night_of(shift.entry).unwrap(), shift.verdict))
+        .collect()
+}
+
+#[test]
+fn a_trend_finds_the_night_of_a_lasting_change_and_seldom_one_that_is_not_there() {
+    let of_200 = |holds: &dyn Fn(u64) -> bool| (0..200).filter(|&seed| holds(seed)).count();
+    let in_steady_runs = of_200(&|seed| !shifted_nights(seed, |_| 1.0).is_empty());
+    let one_slow_night = |night| if night == 6 { 1.5 } else { 1.0 };
+    let after_one_slow_night = of_200(&|seed| !shifted_nights(seed, one_slow_night).is_empty());
+    let slower_from_then_on = |night| if night >= 6 { 1.5 } else { 1.0 };
+    let found =
+        of_200(&|seed| shifted_nights(seed, slower_from_then_on).contains(&(6, Verdict::Worse)));
+
+    println!("false: {in_steady_runs} and {after_one_slow_night}; found: {found}");
+    assert!(in_steady_runs <= 10 && after_one_slow_night <= 10);
+    assert!(found >= 190);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod samples;
 mod verdict;
 
 pub use samples::Coverage;
+pub(crate) use samples::FEWEST_RUNS;
 pub(crate) use verdict::{Decision, Reason};
 pub use verdict::{EQUAL_WITHIN, Margin, Verdict};
 

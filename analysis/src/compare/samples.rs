@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::read::run::{Entry, Observation, level};
 
 /// Fewer runs than this say too little of how much runs differ.
-const FEWEST_RUNS: usize = 3;
+pub(crate) const FEWEST_RUNS: usize = 3;
 
 /// The sources of chance that an interval counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

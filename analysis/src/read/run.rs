@@ -1,5 +1,6 @@
 //! A run or a request log, reduced to a cell for each backend and load.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -36,6 +37,8 @@ pub struct Run {
     pub span: Option<[Timestamp; 2]>,
     /// Of a gateway's log.
     pub(crate) episodes: Vec<Episode>,
+    /// For each backend that was renamed, the name that the run has for it.
+    pub(crate) former_names: HashMap<String, String>,
 }
 
 /// One backend at one load, in one run.
@@ -205,6 +208,12 @@ impl Run {
             to.clone_into(name);
         }
         self.fidelity = assess(&self.answers, &self.examined());
+        self.former_names.insert(to.to_owned(), from.to_owned());
+    }
+
+    /// `None` unless the backend was renamed.
+    pub fn former_name(&self, backend: &str) -> Option<&String> {
+        self.former_names.get(backend)
     }
 
     pub fn facts(&self, backend: &str) -> Option<&BackendFacts> {
@@ -221,7 +230,7 @@ impl Run {
         name.to_string_lossy().into_owned()
     }
 
-    pub(crate) fn is_search(&self) -> bool {
+    pub fn is_search(&self) -> bool {
         self.manifest
             .as_ref()
             .is_some_and(|manifest| manifest.profile.load.search.is_some())

@@ -5,3 +5,4 @@ pub(crate) mod capacity;
 pub(crate) mod comparison;
 pub(crate) mod figures;
 pub(crate) mod ranking;
+pub(crate) mod shift;

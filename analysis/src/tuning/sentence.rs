@@ -66,7 +66,7 @@ fn without_a_challenger(finals: &Finals, outcome: TuneOutcome) -> String {
         }
         TuneOutcome::Unfinished => "Not finished, so nothing is confirmed.".to_owned(),
         TuneOutcome::TooNoisy => format!(
-            "Too noisy to tell, so {baseline} is kept: it met the SLO at {load}, and the others missed it only in some rounds."
+            "{baseline} is kept, since the rest is too noisy to tell: it met the SLO at {load}, and the others missed it only in some rounds."
         ),
         _ => format!(
             "{baseline}, the first candidate, is the only one that proved eligible at {load}."

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use paceline_catalog::SetupError;
 
 use crate::forms::{export, output, page, terminal};
+use crate::sections::gate;
 
 use paceline_analysis::{Cell, GateResult, Period, Run, SavedRuns, Summary};
 use paceline_run::profile::GateFlags;
@@ -22,7 +23,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// The first backend of the first path is the baseline.
+    /// The first backend of the first path is the baseline. A backend that several paths have is compared with itself.
     pub fn read(paths: &[PathBuf]) -> Result<Self, SetupError> {
         Self::read_with_gate(paths, &GateFlags::default())
     }
@@ -136,17 +137,8 @@ impl Report {
             );
         }
 
-        let max_kl = self
-            .runs
-            .iter()
-            .find_map(|run| run.manifest.as_ref()?.profile.fidelity.max_kl);
-        if let Some(max_kl) = max_kl.filter(|_| self.summary.tune.is_none()) {
-            for fidelity in &self.summary.fidelity {
-                let backend = &fidelity.backend;
-                let miss =
-                    |why| format!("`{backend}` is not shown to give the baseline's answers: {why}");
-                misses.extend(fidelity.excess(max_kl).map(miss));
-            }
+        if let Some((_, beyond)) = gate::answer_limit(&self.runs, &self.summary) {
+            misses.extend(beyond);
         }
         misses
     }

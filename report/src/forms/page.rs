@@ -6,13 +6,15 @@ use paceline_analysis::{Run, Summary};
 use paceline_run::store::RunKind;
 use serde::Serialize;
 
-use crate::layout::chart::{self, Chart};
+use crate::layout::chart::{self, Bars, Chart, Drawing};
 use crate::layout::table::Table;
 use crate::plan;
 use crate::sections::charts::Charts;
+use crate::sections::eligibility::is_never_eligible;
+use crate::sections::failures::failures;
 use crate::sections::gate::GateSection;
 use crate::sections::overview::Overview;
-use crate::sections::{answers, figures, notes, setup, warnings};
+use crate::sections::{answers, figures, lead, notes, repeat, setup, warnings};
 
 const HTML: &str = "report.html";
 const MARKDOWN: &str = "report.md";
@@ -24,92 +26,121 @@ struct Figure {
     svg: Value,
 }
 
+/// Of a folder of runs: one workload at one load.
+pub(crate) struct TrendSection {
+    pub(crate) title: String,
+    pub(crate) headlines: Vec<String>,
+    pub(crate) steady: Vec<String>,
+    pub(crate) table: Table,
+    pub(crate) charts: Vec<Chart>,
+}
+
+/// The charts that a page shows, each of which is also a file by itself.
+#[derive(Default)]
+struct Gallery {
+    files: Vec<(String, String)>,
+}
+
+impl Gallery {
+    fn add(&mut self, drawing: Drawing) -> Figure {
+        let name = format!("charts/{}.svg", drawing.name);
+        self.files.push((name, drawing.svg.clone()));
+        Figure {
+            title: drawing.title,
+            svg: Value::from_safe_string(drawing.svg),
+        }
+    }
+
+    fn draw(&mut self, charts: Vec<Chart>) -> Vec<Figure> {
+        let drawings = charts.into_iter().filter_map(Chart::draw);
+        drawings.map(|drawing| self.add(drawing)).collect()
+    }
+
+    /// All of a report's, under the names that the template has for them.
+    fn of_report(&mut self, runs: &[Run], summary: &Summary, backends: &[String]) -> Value {
+        let entries = paceline_analysis::entries(runs);
+        let charts = Charts {
+            backends,
+            entries: &entries,
+            results: &summary.results,
+        };
+        let loads = summary.loads();
+        let tails: Vec<Value> = charts
+            .by_percentile(&loads)
+            .into_iter()
+            .map(|(load, charts)| context!(load => load.to_string(), figures => self.draw(charts)))
+            .collect();
+        let mut requests = self.draw(charts.requests());
+        let mut sweeps = Vec::new();
+        if entries.len() > 1 {
+            sweeps = self.draw(charts.sweeps(&loads));
+        }
+
+        let is_about_loads = loads.len() > 1 && summary.tune.is_none();
+        let lead = if is_about_loads && !sweeps.is_empty() {
+            Some(sweeps.remove(0))
+        } else {
+            let bars = lead::bars(summary, backends).and_then(Bars::draw);
+            bars.map(|bars| self.add(bars)).or_else(|| requests.pop())
+        };
+        sweeps.extend(self.draw(charts.speed_against_distance(summary)));
+        context!(lead, sweeps, tails, requests)
+    }
+}
+
 /// File names and contents: the two pages, and each chart by itself.
 pub(crate) fn files(
     runs: &[Run],
     summary: &Summary,
 ) -> Result<Vec<(String, String)>, minijinja::Error> {
-    let entries = paceline_analysis::entries(runs);
-    let backends: Vec<String> = runs
-        .iter()
-        .flat_map(Run::backend_names)
-        .collect::<IndexSet<_>>()
-        .into_iter()
-        .collect();
-    let charts = Charts {
-        backends: &backends,
-        entries: &entries,
-        results: &summary.results,
-    };
-    let loads = summary.loads();
-    let mut files = Vec::new();
-    let mut draw = |charts| draw(charts, &mut files);
-    let tails: Vec<Value> = charts
-        .by_percentile(&loads)
-        .into_iter()
-        .map(|(load, charts)| context!(load => load.to_string(), figures => draw(charts)))
-        .collect();
-    let failures = entries.iter().flat_map(|entry| {
-        let backend = &entry.cell.backend;
-        let load = entry.cell.load.to_string();
-        let causes = entry.cell.failures.by_cause.iter().take(20);
-        causes.map(move |(name, cause)| {
-    context!(backend, load, cause => name, count => cause.count, message => cause.first_message)
-})
-    });
-
+    let names: IndexSet<String> = runs.iter().flat_map(Run::backend_names).collect();
+    let backends: Vec<String> = names.into_iter().collect();
     let colours: IndexMap<&String, String> =
         backends.iter().zip((0..).map(chart::colour)).collect();
+    let mut ineligible = backends.clone();
+    ineligible.retain(|backend| is_never_eligible(backend, &summary.results));
+
+    let mut gallery = Gallery::default();
     let facts = context! {
         backends,
         colours,
-        grids => figures::tables(summary),
+        ineligible,
+        charts => gallery.of_report(runs, summary, &backends),
+        grids => figures::tables(runs, summary),
         answers => answers::table(summary),
         answers_legend => answers::LEGEND,
-        prices => draw(charts.speed_against_distance(summary)),
         overview => Overview::new(runs, summary),
         candidates => summary.tune.as_ref().map(setup::candidates),
         effects => summary.tune.as_ref().and_then(setup::effects),
         settings => setup::settings(runs),
-        legends => context!(marks => figures::MARKS, terms => figures::TERMS, ratios => figures::RATIOS),
+        terms => figures::terms(summary),
+        table_terms => figures::table_terms(summary),
         warnings => warnings::grouped(&summary.warnings),
         notes => notes::closing_notes(runs, summary),
-        gate => summary.gate.as_ref().map(GateSection::new),
-        tails,
-        sweeps => if entries.len() > 1 { draw(charts.sweeps(&loads)) } else { Vec::new() },
-        requests => draw(charts.requests()),
-        failures => failures.collect::<Vec<_>>(),
+        gates => GateSection::all(runs, summary),
+        failures => failures(runs, summary),
         runs => runs.iter().map(describe).collect::<Vec<_>>(),
     };
-
-    render(&facts, files)
+    render(&facts, gallery.files)
 }
 
-/// Of a folder of runs: for each workload and load, its title, table and charts.
 pub(crate) fn trend_files(
-    sections: Vec<(String, Table, Vec<Chart>)>,
+    sections: Vec<TrendSection>,
     notes: Vec<String>,
 ) -> Result<Vec<(String, String)>, minijinja::Error> {
-    let mut files = Vec::new();
-    let section =
-        |(title, grid, charts)| context!(title, grid, figures => draw(charts, &mut files));
-    let trend: Vec<_> = sections.into_iter().map(section).collect();
-    render(&context!(trend, notes, colours => context!()), files)
-}
-
-/// Each is also a file by itself.
-fn draw(charts: Vec<Chart>, files: &mut Vec<(String, String)>) -> Vec<Figure> {
-    let drawn = charts
-        .into_iter()
-        .filter_map(|chart| Some((chart.to_svg()?, chart)));
-    let figures = drawn.map(|(svg, chart)| {
-        files.push((format!("charts/{}.svg", chart.name), svg.clone()));
-        Figure {
-            title: chart.title,
-            svg: Value::from_safe_string(svg),
+    let mut gallery = Gallery::default();
+    let section = |section: TrendSection| {
+        context! {
+            title => section.title,
+            headlines => section.headlines,
+            steady => section.steady,
+            grid => section.table,
+            figures => gallery.draw(section.charts),
         }
-    });
-    figures.collect()
+    };
+    let trend: Vec<_> = sections.into_iter().map(section).collect();
+    let facts = context!(trend, notes, colours => context!(), ineligible => [(); 0]);
+    render(&facts, gallery.files)
 }
 
 fn render(
@@ -144,57 +175,13 @@ fn describe(run: &Run) -> Value {
         return context!(label => run.label);
     };
 
-    // The profile has the names as they were, before any renaming for this report.
-    let targets = manifest
-        .profile
-        .backends
-        .iter()
-        .zip(&manifest.backends)
-        .map(|(name, backend)| {
-            if manifest.through_gateway {
-                ["--gateway".to_owned(), backend.url.clone()]
-            } else {
-                ["--backend".to_owned(), format!("{name}={}", backend.url)]
-            }
-        });
-
-    let model = manifest
-        .profile
-        .model
-        .iter()
-        .map(|model| ["--model".to_owned(), model.clone()]);
-    let targets = match manifest.arguments.clone() {
-        stored if stored.is_empty() => targets
-            .chain(model)
-            .collect::<IndexSet<_>>()
-            .into_iter()
-            .flatten()
-            .collect(),
-        stored => stored,
-    };
-
-    let profile = std::path::absolute(&run.label)
-        .unwrap_or_default()
-        .join("profile.toml")
-        .display()
-        .to_string();
-    let positions = manifest.profile.fidelity.positions.to_string();
-    let job = match manifest.kind {
-        RunKind::Bench => vec!["bench", &profile],
-        RunKind::Tune => vec!["tune", &profile],
-        RunKind::Verify => vec!["verify", "--positions", &positions],
-    };
-    let words = ["paceline"]
-        .into_iter()
-        .chain(job)
-        .chain(targets.iter().map(String::as_str));
     context! {
         label => run.label,
         manifest,
         date => manifest.started_at.strftime("%Y-%m-%d %H:%M UTC").to_string(),
         workload => if manifest.kind == RunKind::Verify { "A comparison of answers".to_owned() } else { plan::workload(&manifest.profile) },
         profile => toml::to_string(&manifest.profile).unwrap_or_default(),
-        command => shlex::try_join(words).unwrap_or_default(),
+        command => repeat::command(run, manifest),
     }
 }
 

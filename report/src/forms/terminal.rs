@@ -26,7 +26,8 @@ pub(crate) fn render(runs: &[Run], summary: &Summary, has_colour: bool) -> Strin
         has_colour,
     };
     let has_figures = !summary.results.is_empty();
-    screen.overview(&Overview::new(runs, summary), has_figures);
+    let terms = has_figures.then(|| figures::terms(summary));
+    screen.overview(&Overview::new(runs, summary), terms.as_deref());
 
     if let Some(tune) = &summary.tune {
         if let Some(effects) = setup::effects(tune) {
@@ -35,13 +36,13 @@ pub(crate) fn render(runs: &[Run], summary: &Summary, has_colour: bool) -> Strin
         screen.section(&setup::candidates(tune));
     }
     if has_figures {
-        for table in figures::tables(summary)
+        for table in figures::tables(runs, summary)
             .into_iter()
             .chain(setup::settings(runs))
         {
             screen.section(&table);
         }
-        screen.paragraph(figures::RATIOS);
+        screen.paragraphs(figures::table_terms(summary).as_slice());
     } else if let Some(table) = answers::table(summary) {
         screen.answers(&table);
     } else if summary.tune.is_none() {
@@ -83,8 +84,9 @@ impl Screen {
         self.text.push('\n');
     }
 
-    fn overview(&mut self, overview: &Overview, has_figures: bool) {
-        self.paragraphs(overview.conclusion.as_slice());
+    /// A report without figures has no `terms`, and none of the overview's lines.
+    fn overview(&mut self, overview: &Overview, terms: Option<&str>) {
+        self.paragraphs(&overview.conclusions);
         if let Some(command) = &overview.command {
             // Never wrapped, so that it can be copied.
             self.text += &format!("\n  {command}\n\n");
@@ -92,11 +94,11 @@ impl Screen {
         if let Some(winners) = &overview.winners {
             self.table(winners);
         }
-        if has_figures {
+        if let Some(terms) = terms {
             for (label, text) in &overview.lines {
                 self.paragraph(&format!("{label}: {text}"));
             }
-            self.paragraph(&[figures::MARKS, figures::TERMS].join(" "));
+            self.paragraph(terms);
             self.text.push('\n');
         }
     }

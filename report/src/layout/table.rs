@@ -76,7 +76,21 @@ pub(crate) fn number(value: f64) -> String {
         .iter()
         .take_while(|&&bound| value < bound)
         .count();
-    format!("{value:.decimals$}")
+    grouped(&format!("{value:.decimals$}"))
+}
+
+pub(crate) fn count(whole: u64) -> String {
+    grouped(&whole.to_string())
+}
+
+/// With commas between the thousands of the digits that it opens with.
+pub(crate) fn grouped(number: &str) -> String {
+    let digits = number.bytes().take_while(u8::is_ascii_digit).count();
+    let mut text = number.to_owned();
+    for place in (1..digits.saturating_sub(2)).rev().step_by(3) {
+        text.insert(place, ',');
+    }
+    text
 }
 
 /// To the cent, or to two digits where that is finer.
@@ -86,7 +100,7 @@ pub(crate) fn money(amount: f64) -> String {
     } else {
         2
     };
-    format!("${amount:.decimals$}")
+    format!("${}", grouped(&format!("{amount:.decimals$}")))
 }
 
 pub(crate) fn percent(share: f64) -> String {
@@ -96,6 +110,7 @@ pub(crate) fn percent(share: f64) -> String {
 /// Such as "1.30× [1.20, 1.40]".
 pub(crate) fn ratio_with_interval(ratio: f64, interval: Option<[f64; 2]>) -> String {
     match interval {
+        Some([low, high]) if high > 100.0 * low => format!("{ratio:.2}× [very wide]"),
         Some([low, high]) => format!("{ratio:.2}× [{low:.2}, {high:.2}]"),
         None => format!("{ratio:.2}×"),
     }
@@ -119,4 +134,16 @@ pub(crate) fn keyword(value: impl Serialize) -> String {
         .as_str()
         .unwrap_or_default()
         .to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_numbers_have_separators() {
+        let shown = [0.1234, 999.4, 999.6, 123_456.0, 1_234_567.0].map(number);
+        assert_eq!(shown, ["0.123", "999", "1,000", "123,456", "1,234,567"]);
+        assert_eq!(money(14_600.5), "$14,600.50");
+    }
 }

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use paceline_analysis::{Capacity, Extent, Figures, Fleet, Summary};
 use paceline_run::metric::{Count, Metric};
 
+use super::eligibility::is_never_eligible;
 use crate::layout::table::{money, paragraph};
 
 /// With fewer, a share such as 95% is hardly measured.
@@ -13,18 +14,25 @@ const EVEN_ROUTING: &str = "One engine was measured on one replica's share of th
 
 pub(crate) fn capacities(summary: &Summary) -> Option<String> {
     let mut capacities: Vec<&Capacity> = summary.capacity.iter().collect();
-    capacities.sort_by_key(|capacity| capacity.ineligible.is_some());
+    let is_out = |capacity: &Capacity| {
+        capacity.ineligible.is_some() || is_never_eligible(&capacity.backend, &summary.results)
+    };
+    capacities.sort_by_key(|capacity| is_out(capacity));
     let counts_replicas = capacities.iter().any(|capacity| capacity.fleet.is_some());
     let assumption = counts_replicas.then(|| EVEN_ROUTING.to_owned());
-    paragraph(capacities.into_iter().map(describe).chain(assumption))
+    let sentences = capacities
+        .into_iter()
+        .map(|capacity| describe(capacity, is_out(capacity)));
+    paragraph(sentences.chain(assumption))
 }
 
-fn describe(capacity: &Capacity) -> String {
+fn describe(capacity: &Capacity, is_out: bool) -> String {
     let backend = match &capacity.ineligible {
         Some(exclusion) => format!(
             "✗ {} (not eligible, since {})",
             capacity.backend, exclusion.why
         ),
+        None if is_out => format!("✗ {}", capacity.backend),
         None => capacity.backend.clone(),
     };
     let subject = match capacity.shape {
@@ -87,18 +95,21 @@ fn replicas_needed(capacity: &Capacity, fleet: &Fleet) -> String {
 }
 
 fn finding(capacity: &Capacity) -> String {
-    let unit = if capacity.counts_users {
-        "users"
-    } else {
-        "requests/s"
+    let load = |amount: f64| match (capacity.counts_users, amount) {
+        (true, 1.0) => "1 user".to_owned(),
+        (true, _) => format!("{amount} users"),
+        (false, _) => format!("{amount} requests/s"),
     };
     let cost = capacity.cost_per_million_output_tokens;
     let cost = cost.map_or(String::new(), |cost| {
         format!(", at {} per million output tokens", money(cost))
     });
     let carried = match (capacity.rate, capacity.users) {
-        (Some(rate), _) => Some(format!("meets the SLOs up to {rate} {unit}{cost}")),
-        (_, Some(users)) => Some(format!("carries {users} {unit} within the SLO{cost}")),
+        (Some(rate), _) => Some(format!("meets the SLOs up to {}{cost}", load(rate))),
+        (_, Some(users)) => Some(format!(
+            "carries {} within the SLO{cost}",
+            load(users as f64)
+        )),
         (None, None) => None,
     };
     let missed = capacity.failed_at.unwrap_or_default();
@@ -113,7 +124,10 @@ fn finding(capacity: &Capacity) -> String {
         }
         (Some(carried), _) => format!("{carried}; no heavier load was tried"),
         (None, Extent::BelowRange) => {
-            format!("misses the SLOs at {missed} {unit}, the lightest load tried")
+            format!(
+                "misses the SLOs at {}, the lightest load tried",
+                load(missed)
+            )
         }
         (None, Extent::LoadNotReached) => {
             "has no known capacity: the bench could not put on the lightest load".to_owned()

@@ -5,8 +5,9 @@ use paceline_analysis::{Entry, Figures, Point, Sample, Summary};
 use paceline_run::metric::{Count, Latency, Metric};
 use paceline_run::profile::Step;
 
-use crate::layout::chart::{Axis, Chart, Mark, Series, nines};
-use crate::layout::table::number;
+use super::eligibility::{is_never_eligible, why_not};
+use crate::layout::chart::{Axis, Chart, Mark, Series};
+use crate::layout::table::{count, number};
 
 const PERCENTILES: [f64; 13] = [
     0.0, 25.0, 50.0, 70.0, 80.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 99.999,
@@ -14,6 +15,8 @@ const PERCENTILES: [f64; 13] = [
 /// These two keep the page small, however long the run.
 const MAX_MARKS: usize = 2000;
 const MAX_LOADS: usize = 12;
+/// The longest prompt over the shortest. Less would make a stripe.
+const LEAST_SPREAD: f64 = 1.2;
 
 pub(crate) struct Charts<'a> {
     pub(crate) backends: &'a [String],
@@ -37,12 +40,15 @@ impl Charts<'_> {
         let at_load = cells.filter(|cell| cell.load == load);
         let pooled: Vec<_> = at_load.map(|cell| (cell, cell.pooled())).collect();
 
-        let marks = |backend: &str, latency| match pooled
-            .iter()
-            .find(|(cell, _)| cell.backend == backend)
-        {
-            Some((cell, all)) => percentile_marks(all.sample(latency), cell.failed() > 0),
-            None => Vec::new(),
+        let marks = |backend: &str, latency| {
+            let (_, all) = pooled.iter().find(|(cell, _)| cell.backend == backend)?;
+            let figures = self.figures_of(backend, load)?;
+            let marks = percentile_marks(all.sample(latency), figures.failed > 0);
+            Some(
+                marks
+                    .map(|mark| crossed_if_ineligible(mark, figures))
+                    .collect(),
+            )
         };
         let chart = |(latency, name, label)| Chart {
             name: format!("{name}-by-percentile-{number}"),
@@ -50,7 +56,9 @@ impl Charts<'_> {
             x: Axis::Percentile,
             y_label: "milliseconds".to_owned(),
             has_lines: true,
-            series: self.series(|backend| marks(backend, latency)),
+            series: self.series(&[load], |backend| {
+                marks(backend, latency).unwrap_or_default()
+            }),
         };
         Latency::CHARTED.map(chart).into()
     }
@@ -67,16 +75,14 @@ impl Charts<'_> {
             } else {
                 summary.fidelity_of(backend)?.distance.kl?
             };
-            let figures = self
-                .results
-                .iter()
-                .find(|figures| figures.backend == backend && figures.load == heaviest.load)?;
+            let figures = self.figures_of(backend, heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
             let mark = Mark::new(
                 (kl, speed),
                 format!("{} tokens/s, KL {kl:.4}", number(speed)),
             );
-            Some(crossed_if_ineligible(mark, figures))
+            let failed = figures.failed > 0;
+            Some(crossed_if_ineligible(Mark { failed, ..mark }, figures))
         };
 
         vec![Chart {
@@ -88,7 +94,9 @@ impl Charts<'_> {
             x: Axis::Linear("KL divergence, nats"),
             y_label: "output tokens/s".to_owned(),
             has_lines: true,
-            series: self.series(|backend| point(backend).into_iter().collect::<Vec<_>>()),
+            series: self.series(&[heaviest.load], |backend| {
+                point(backend).into_iter().collect()
+            }),
         }]
     }
 
@@ -109,16 +117,10 @@ impl Charts<'_> {
             by_length("ttft", "TTFT", "TTFT", |point| point.ttft_ms),
             by_length("e2e", "Whole replies' time", "end-to-end", of_whole_reply),
         ];
-        // Prompts of one length would make a stripe.
         charts.retain(|chart| {
-            let mut lengths = chart
-                .series
-                .iter()
-                .flat_map(|it| &it.marks)
-                .map(|mark| mark.at.0);
-            lengths
-                .next()
-                .is_some_and(|first| lengths.any(|length| length != first))
+            let lengths = || chart.marks().map(|mark| mark.at.0);
+            let shortest = lengths().fold(f64::INFINITY, f64::min);
+            lengths().any(|length| length > shortest * LEAST_SPREAD)
         });
 
         let began = match self.entries {
@@ -163,7 +165,8 @@ impl Charts<'_> {
                 .filter_map(|point| mark(entry, point))
                 .collect::<Vec<_>>()
         };
-        self.series(|backend| {
+        let loads: Vec<Step> = self.results.iter().map(|figures| figures.load).collect();
+        self.series(&loads, |backend| {
             let own = self
                 .entries
                 .iter()
@@ -172,50 +175,54 @@ impl Charts<'_> {
         })
     }
 
-    /// A series for each backend that has any marks.
-    pub(super) fn series(&self, marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
-        let all = self
-            .backends
-            .iter()
-            .enumerate()
-            .map(|(position, backend)| Series {
-                backend: backend.clone(),
-                position,
-                marks: marks(backend),
-            });
+    fn figures_of(&self, backend: &str, load: Step) -> Option<&Figures> {
+        let mut results = self.results.iter();
+        results.find(|figures| figures.backend == backend && figures.load == load)
+    }
+
+    /// A series for each backend that has any marks. `loads` are those that the chart shows.
+    pub(super) fn series(&self, loads: &[Step], marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
+        let shown = self.results.iter().filter(|it| loads.contains(&it.load));
+        let series = |(position, backend): (usize, &String)| Series {
+            backend: backend.clone(),
+            position,
+            is_ineligible: is_never_eligible(backend, shown.clone()),
+            marks: marks(backend),
+        };
+        let all = self.backends.iter().enumerate().map(series);
         all.filter(|series| !series.marks.is_empty()).collect()
     }
 }
 
 pub(super) fn crossed_if_ineligible(mut mark: Mark, figures: &Figures) -> Mark {
-    if let Some(exclusion) = figures.ineligible.as_ref().filter(|_| !mark.failed) {
+    if let Some(why) = why_not(figures) {
         mark.failed = true;
-        mark.tooltip += &format!("; not eligible, since {}", exclusion.why);
+        mark.tooltip += &format!("; not eligible, since {why}");
     }
     mark
 }
 
 /// As far into the tail as has a sample beyond it.
-fn percentile_marks(sample: Sample, failed: bool) -> Vec<Mark> {
-    let is_reached = |percentile: &f64| sample.count() as f64 * (100.0 - percentile) > 99.9;
-    let mark = |percentile: f64| {
+fn percentile_marks(sample: Sample, failed: bool) -> impl Iterator<Item = Mark> {
+    let is_reached = move |percentile: &f64| sample.count() as f64 * (100.0 - percentile) > 99.9;
+    let mark = move |percentile: f64| {
         let millis = sample.quantile(percentile / 100.0)?;
         let tooltip = format!("p{percentile} is {} ms", number(millis));
         Some(Mark {
             failed,
-            ..Mark::new((nines(percentile), millis), tooltip)
+            ..Mark::new((percentile, millis), tooltip)
         })
     };
-    PERCENTILES
-        .into_iter()
-        .filter(is_reached)
-        .filter_map(mark)
-        .collect()
+    PERCENTILES.into_iter().filter(is_reached).filter_map(mark)
 }
 
 fn length_mark(point: &Point, millis: f64, load: Step) -> Option<Mark> {
     let tokens = point.prompt_tokens.filter(|_| !point.failed)?;
-    let tooltip = format!("{tokens} tokens, {} ms ({load})", number(millis));
+    let tooltip = format!(
+        "{} tokens, {} ms ({load})",
+        count(tokens.into()),
+        number(millis)
+    );
     Some(Mark::new((tokens.into(), millis), tooltip))
 }
 

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 
 use paceline_analysis::{Episode, Run, Summary, period};
 
+use crate::layout::table::count;
+
 const MOST_SHOWN: usize = 5;
 
 /// Labelled paragraphs. Empty unless there is a log.
@@ -33,7 +35,9 @@ fn extent(log: &Run) -> Option<String> {
     let requests: u64 = log.cells.iter().map(|cell| cell.requests).sum();
     let failed: u64 = log.cells.iter().map(|cell| cell.failed()).sum();
     Some(format!(
-        "{requests} requests from {}, of which {failed} failed.",
-        period(first, last)
+        "{} requests from {}, of which {} failed.",
+        count(requests),
+        period(first, last),
+        count(failed)
     ))
 }

@@ -1,17 +1,36 @@
 //! For each load, the backends' figures side by side, and the verdicts on them.
 
-use paceline_analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Summary, Verdict};
+use paceline_analysis::{Comparison, EQUAL_WITHIN, Fidelity, Figures, Run, Summary, Verdict};
 use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
 use paceline_run::profile::Step;
 
-use crate::layout::table::{Row, Table, Value, list, money, number, percent, ratio_with_interval};
+use super::eligibility::why_not;
+use crate::layout::table::{
+    Row, Table, Value, count, list, money, number, paragraph, percent, ratio_with_interval,
+};
 
-pub(crate) const MARKS: &str =
-    "★ marks a clear winner, and ✗ a backend that is not eligible to win.";
-pub(crate) const TERMS: &str = "TTFT is the time to the first token, ITL the gap between tokens, and TPOT a \
+const MARKS: &str = "★ marks a clear winner, and ✗ a backend that is not eligible to win.";
+const TERMS: &str = "TTFT is the time to the first token, ITL the gap between tokens, and TPOT a \
     request's mean time for each token after the first. p50 is the median.";
-pub(crate) const RATIOS: &str = "Ratios in the tables are to the first backend whose requests succeeded, with \
-    their 95% intervals. A request is exact if its prompt and output had just the lengths asked for.";
+const RATIOS: &str = "Ratios in the tables are to the first backend unless they name another, with their 95% \
+    intervals.";
+const EXACT: &str = "A request is exact if its prompt and output had just the lengths asked for.";
+
+/// What the overview's marks and words mean.
+pub(crate) fn terms(summary: &Summary) -> String {
+    let has_marks =
+        !summary.comparisons.is_empty() || summary.results.iter().any(|it| why_not(it).is_some());
+    let parts = has_marks.then_some(MARKS).into_iter().chain([TERMS]);
+    parts.collect::<Vec<_>>().join(" ")
+}
+
+/// The same for the tables. `None` where they have neither ratios nor lengths to be exact to.
+pub(crate) fn table_terms(summary: &Summary) -> Option<String> {
+    let has_ratios = !summary.comparisons.is_empty();
+    let has_lengths = summary.loads().iter().any(|&load| load != Step::default());
+    let parts = [has_ratios.then_some(RATIOS), has_lengths.then_some(EXACT)];
+    paragraph(parts.into_iter().flatten().map(str::to_owned))
+}
 
 /// A row that has no verdict: its label, and how a backend's figures give its text.
 type PlainRow = (&'static str, fn(&Figures) -> Option<String>);
@@ -62,13 +81,18 @@ struct AtLoad<'a> {
     load: Step,
     columns: Vec<&'a Figures>,
     comparisons: Vec<&'a Comparison>,
+    /// Whether some backend is compared with itself in another run.
+    pairs_runs: bool,
 }
 
-pub(crate) fn tables(summary: &Summary) -> Vec<Table> {
+pub(crate) fn tables(runs: &[Run], summary: &Summary) -> Vec<Table> {
+    let mut entries = runs.iter().flat_map(Run::entries);
+    let pairs_runs = entries.any(|entry| entry.run.former_name(&entry.cell.backend).is_some());
     let table = |load: Step| {
         let at_load = AtLoad {
             summary,
             load,
+            pairs_runs,
             columns: summary
                 .results
                 .iter()
@@ -97,7 +121,7 @@ impl AtLoad<'_> {
         let mut leading = self.comparisons.clone();
         leading.retain(|comparison| comparison.metric.prominence == Prominence::Headline);
         // With more backends, the table of winners says it in fewer words.
-        if self.columns.len() <= 2 || self.summary.rankings.is_empty() {
+        if self.columns.len() <= 2 || self.summary.rankings.is_empty() || self.pairs_runs {
             let by_pair =
                 leading.chunk_by(|a, b| a.backend == b.backend && a.baseline == b.baseline);
             table.headlines = by_pair
@@ -132,13 +156,37 @@ impl AtLoad<'_> {
         rows.extend(ENGINE_ROWS.into_iter().filter_map(plain));
         rows.extend(self.requests_row());
         rows.extend(self.plain_row("cancelled", |figures| {
-            (figures.cancelled > 0).then(|| figures.cancelled.to_string())
+            (figures.cancelled > 0).then(|| count(figures.cancelled))
         }));
 
         let has_failures = self.columns.iter().any(|figures| figures.failed > 0);
         let place = if has_failures { 0 } else { rows.len() };
         rows.insert(place, self.failures_row());
-        rows
+        self.eligibility_row().into_iter().chain(rows).collect()
+    }
+
+    /// `None` where all are.
+    fn eligibility_row(&self) -> Option<Row> {
+        let cell = |figures: &&Figures| match why_not(figures) {
+            Some(why) => Value {
+                is_failure: true,
+                ..Value::text(format!("no: {why}"))
+            },
+            None => Value::text("yes"),
+        };
+        let cells: Vec<Value> = self.columns.iter().map(cell).collect();
+        cells.iter().any(|cell| cell.is_failure).then(|| Row {
+            label: "eligible to win".to_owned(),
+            cells,
+        })
+    }
+
+    fn ratio(&self, comparison: &Comparison) -> Option<String> {
+        let ratio = ratio_with_interval(comparison.ratio?, comparison.interval);
+        if comparison.baseline == self.columns[0].backend && !self.pairs_runs {
+            return Some(ratio);
+        }
+        Some(format!("{ratio} of {}", comparison.baseline))
     }
 
     fn plain_row(&self, label: &str, text: fn(&Figures) -> Option<String>) -> Option<Row> {
@@ -176,10 +224,14 @@ impl AtLoad<'_> {
     /// Live traffic has no lengths to be exact to.
     fn requests_row(&self) -> Option<Row> {
         if self.load == Step::default() {
-            return self.plain_row("requests", |figures| Some(figures.requests.to_string()));
+            return self.plain_row("requests", |figures| Some(count(figures.requests)));
         }
         self.plain_row("exact / requests", |figures| {
-            Some(format!("{} / {}", figures.exact, figures.requests))
+            Some(format!(
+                "{} / {}",
+                count(figures.exact),
+                count(figures.requests)
+            ))
         })
     }
 
@@ -188,7 +240,7 @@ impl AtLoad<'_> {
             0 => Value::text("0"),
             failed => Value {
                 is_failure: true,
-                ..Value::text(format!("{failed} of {}", figures.requests))
+                ..Value::text(format!("{} of {}", count(failed), count(figures.requests)))
             },
         };
         Row {
@@ -211,7 +263,6 @@ impl AtLoad<'_> {
             Some(ranking) => ranking.winner.as_ref(),
             None => winner_of_mirror(&judged),
         };
-        let left_out = ranking.map_or(&[][..], |ranking| &ranking.left_out);
         let format = match metric.source {
             Source::CostPerMillion(_) => money,
             Source::CacheHitRate => percent,
@@ -223,13 +274,12 @@ impl AtLoad<'_> {
                 .iter()
                 .find(|comparison| comparison.backend == figures.backend);
             Value {
-                ratio: comparison.and_then(|comparison| {
-                    Some(ratio_with_interval(comparison.ratio?, comparison.interval))
-                }),
+                ratio: comparison.and_then(|comparison| self.ratio(comparison)),
                 is_winner: winner == Some(&figures.backend),
-                is_failure: left_out
-                    .iter()
-                    .any(|absent| absent.backend == figures.backend),
+                is_failure: match ranking {
+                    Some(ranking) => !ranking.order.contains(&figures.backend),
+                    None => why_not(figures).is_some(),
+                },
                 ..Value::or_dash(figures.get(metric).map(format))
             }
         };
@@ -251,7 +301,7 @@ fn winner_of_mirror<'a>(judged: &[&'a Comparison]) -> Option<&'a String> {
 }
 
 /// One backend's verdicts against the baseline, in one sentence.
-fn headline(verdicts: &[&Comparison], summary: &Summary) -> String {
+pub(super) fn headline(verdicts: &[&Comparison], summary: &Summary) -> String {
     let Comparison {
         baseline,
         backend,
@@ -293,10 +343,14 @@ fn headline(verdicts: &[&Comparison], summary: &Summary) -> String {
         .filter(|_| has_gain)
         .and_then(Fidelity::price);
     clauses.extend(price.map(|price| format!("but {price}")));
-    format!(
+    let mut text = format!(
         "Against {baseline} ({load}), {backend} {}.",
         clauses.join("; ")
-    )
+    );
+    if let Some(why) = summary.figures_of(backend, *load).and_then(why_not) {
+        text += &format!(" It is not eligible to win, since {why}.");
+    }
+    text
 }
 
 fn metric_with_ratio(comparison: &Comparison) -> String {

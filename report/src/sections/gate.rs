@@ -1,6 +1,6 @@
 //! A gate's result, fit to be posted on a pull request: pass or fail and why, then the figures.
 
-use paceline_analysis::{GateCheck, GateResult, GateStatus};
+use paceline_analysis::{GateCheck, GateResult, GateStatus, Run, Summary};
 use serde::Serialize;
 
 use crate::layout::table::{Row, Table, Value, number, ratio_with_interval};
@@ -18,7 +18,53 @@ pub(crate) struct GateSection {
     pub(crate) notes: Vec<String>,
 }
 
+/// The limit on the answers' distance, and each backend that is not shown to be within it.
+pub(crate) fn answer_limit(runs: &[Run], summary: &Summary) -> Option<(f64, Vec<String>)> {
+    let mut manifests = runs.iter().filter_map(|run| run.manifest.as_ref());
+    let max_kl = manifests.find_map(|manifest| manifest.profile.fidelity.max_kl)?;
+    let misses = summary.fidelity.iter().filter_map(|fidelity| {
+        let backend = &fidelity.backend;
+        let why = fidelity.excess(max_kl)?;
+        Some(format!(
+            "`{backend}` is not shown to give the baseline's answers: {why}"
+        ))
+    });
+    // In a tune, it only rules candidates out.
+    (summary.tune.is_none() && !summary.fidelity.is_empty()).then(|| (max_kl, misses.collect()))
+}
+
 impl GateSection {
+    /// The gate and the limit on the answers, as far as the run has them. One that fails comes first.
+    pub(crate) fn all(runs: &[Run], summary: &Summary) -> Vec<Self> {
+        let gate = summary.gate.as_ref().map(Self::new);
+        let limit =
+            answer_limit(runs, summary).map(|(max_kl, misses)| Self::of_answers(max_kl, &misses));
+        let mut sections: Vec<Self> = gate.into_iter().chain(limit).collect();
+        sections.sort_by_key(|section| section.word != "FAIL");
+        sections
+    }
+
+    fn of_answers(max_kl: f64, misses: &[String]) -> Self {
+        let (word, why) = match misses {
+            [] => (
+                "PASS",
+                format!("every backend's answers are within --max-kl {max_kl}."),
+            ),
+            _ => (
+                "FAIL",
+                format!("the answers are not all within --max-kl {max_kl}."),
+            ),
+        };
+        Self {
+            word,
+            why,
+            table: None,
+            heading: String::new(),
+            checks: Vec::new(),
+            notes: misses.iter().map(|miss| format!("{miss}.")).collect(),
+        }
+    }
+
     pub(crate) fn new(gate: &GateResult) -> Self {
         let (word, heading) = match gate.status {
             GateStatus::Pass => ("PASS", "Gate: pass"),

@@ -1,12 +1,14 @@
 //! What a report leads with: who wins, by how much, with which answers, at what cost, and whether to believe it.
 
 use indexmap::{IndexMap, IndexSet};
-use paceline_analysis::{Coverage, EQUAL_WITHIN, Figures, Ranking, Run, Standing, Summary};
-use paceline_run::metric::{Count, Latency, Metric, Prominence, Source};
+use paceline_analysis::{
+    CandidateStatus, Coverage, EQUAL_WITHIN, Figures, Ranking, Run, Standing, Summary, Tuning,
+};
+use paceline_run::metric::{Metric, Source};
 use paceline_run::profile::{Step, users};
 use serde::Serialize;
 
-use super::{answers, capacity, episodes};
+use super::{answers, capacity, eligibility, episodes, lead};
 use crate::layout::table::{NO_VALUE, Row, Table, Value, keyword, list, paragraph, percent};
 
 /// Caching in whole blocks costs short prompts this much of their hit rate.
@@ -14,8 +16,8 @@ const NOTABLE_CACHE_GAP: f64 = 0.1;
 
 #[derive(Serialize)]
 pub(crate) struct Overview {
-    /// A tune's conclusion.
-    pub(crate) conclusion: Option<String>,
+    /// The answer, in a sentence or a few.
+    pub(crate) conclusions: Vec<String>,
     /// What starts the candidate that a tune keeps.
     pub(crate) command: Option<String>,
     /// Whether a tune wrote `best.toml`.
@@ -28,11 +30,7 @@ pub(crate) struct Overview {
 
 impl Overview {
     pub(crate) fn new(runs: &[Run], summary: &Summary) -> Self {
-        let leading: Vec<&Ranking> = summary
-            .rankings
-            .iter()
-            .filter(|ranking| is_leading(ranking.metric))
-            .collect();
+        let leading = lead::leading_rankings(summary);
         let lines = [
             ("Left out", left_out(&leading, summary)),
             ("Answers", answers::overview(summary)),
@@ -41,11 +39,11 @@ impl Overview {
             ("Cost", capacity::costs(summary)),
             ("Setup", paragraph(runs.iter().flat_map(too_few_slots))),
             ("Intervals", coverage(runs, summary)),
-            ("Trust", trust(runs, summary)),
+            ("Trust", trust(runs, summary, &leading)),
         ];
 
         Self {
-            conclusion: summary.tune.as_ref().map(|tune| tune.sentence.clone()),
+            conclusions: lead::conclusions(runs, summary),
             command: summary
                 .tune
                 .as_ref()
@@ -71,13 +69,6 @@ impl Overview {
 fn on_one_line(command: &str) -> String {
     let joined = command.trim().replace("\\\n", " ");
     joined.replace('\n', "; ").replace(char::is_control, " ")
-}
-
-fn is_leading(metric: Metric) -> bool {
-    metric.prominence == Prominence::Headline
-        || metric.counts(Count::GoodRequests)
-        || metric.counts(Count::Inputs)
-        || metric == Metric::median(Latency::Session)
 }
 
 fn winners(rankings: &[&Ranking], summary: &Summary) -> Option<Table> {
@@ -141,19 +132,21 @@ fn left_out(rankings: &[&Ranking], summary: &Summary) -> Option<String> {
     let mut loads_by_reason = IndexMap::<_, IndexSet<String>>::new();
     for ranking in rankings {
         for absent in &ranking.left_out {
-            let why = match summary.figures_of(&absent.backend, ranking.load) {
-                Some(figures) if figures.failed > 0 => {
-                    format!(
-                        "{} of its {} requests failed",
-                        figures.failed, figures.requests
-                    )
-                }
-                _ => absent.exclusion.why.to_owned(),
-            };
+            let figures = summary.figures_of(&absent.backend, ranking.load);
+            let why = figures.and_then(eligibility::failures);
+            let why = why.unwrap_or(absent.exclusion.why.to_owned());
             loads_by_reason
                 .entry((&absent.backend, why))
                 .or_default()
                 .insert(ranking.load.to_string());
+        }
+    }
+
+    // A lone backend has no ranking.
+    for figures in summary.results.iter().filter(|_| rankings.is_empty()) {
+        if let Some(why) = eligibility::why_not(figures) {
+            let loads = loads_by_reason.entry((&figures.backend, why)).or_default();
+            loads.insert(figures.load.to_string());
         }
     }
 
@@ -227,7 +220,7 @@ fn coverage(runs: &[Run], summary: &Summary) -> Option<String> {
     Some(text)
 }
 
-fn trust(runs: &[Run], summary: &Summary) -> Option<String> {
+fn trust(runs: &[Run], summary: &Summary, leading: &[&Ranking]) -> Option<String> {
     let is_only_a_log = runs.iter().all(|run| !run.has_rounds) && summary.comparisons.is_empty();
     if summary.results.is_empty() || is_only_a_log {
         return None;
@@ -247,7 +240,7 @@ fn trust(runs: &[Run], summary: &Summary) -> Option<String> {
 
     let grave = kinds(true);
     let mild = kinds(false);
-    Some(if !grave.is_empty() {
+    let of_audit = if !grave.is_empty() {
         format!(
             "Some verdicts are withheld, because the comparison was not fair. The warnings below say why ({grave})."
         )
@@ -257,5 +250,39 @@ fn trust(runs: &[Run], summary: &Summary) -> Option<String> {
         )
     } else {
         "The audit found no failures, and no sign of unequal work.".to_owned()
+    };
+    let of_trials = summary.tune.as_ref().and_then(failed_candidates);
+    paragraph(
+        withheld_stars(leading)
+            .into_iter()
+            .chain(of_trials)
+            .chain([of_audit]),
+    )
+}
+
+fn withheld_stars(leading: &[&Ranking]) -> Option<String> {
+    let uncontested = leading.iter().filter(|ranking| ranking.order.len() < 2);
+    let loads: IndexSet<String> = uncontested.map(|it| it.load.to_string()).collect();
+    if !loads.is_empty() {
+        let loads = list(loads);
+        return Some(format!(
+            "Stars are withheld at {loads}, where fewer than two backends are eligible."
+        ));
+    }
+    let has_left_out = leading.iter().any(|ranking| !ranking.left_out.is_empty());
+    has_left_out
+        .then(|| "Stars are withheld from those left out, however fast they are.".to_owned())
+}
+
+fn failed_candidates(tune: &Tuning) -> Option<String> {
+    let statuses = tune.candidates.iter().map(|result| result.status);
+    let failed = statuses
+        .filter(|&status| status == CandidateStatus::Failed)
+        .count();
+    let all = tune.candidates.len();
+    (failed > 0).then(|| {
+        format!(
+            "{failed} of the {all} candidates failed, and the audit is of the final rounds only."
+        )
     })
 }

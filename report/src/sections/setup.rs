@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use paceline_analysis::{CandidateStatus, Effect, Run, Tuning};
 use paceline_run::store::BackendFacts;
 
-use crate::layout::table::{Row, Table, Value, keyword, number};
+use crate::layout::table::{Row, Table, Value, count, keyword, number, ratio_with_interval};
 
 /// `None` where no engine told of itself and nothing was varied.
 pub(crate) fn settings(runs: &[Run]) -> Option<Table> {
@@ -41,13 +41,12 @@ fn described(facts: &BackendFacts) -> IndexMap<String, String> {
         });
     let known = [
         ("engine", Some(engine)),
-        ("context", facts.context.map(|tokens| tokens.to_string())),
+        ("context", facts.context.map(|tokens| count(tokens.into()))),
     ];
     let told = facts.reported.iter().map(|(name, value)| {
-        (
-            name.clone(),
-            value.as_str().map_or(value.to_string(), str::to_owned),
-        )
+        let text = value.as_str().map(str::to_owned);
+        let text = text.or(value.as_u64().map(count));
+        (name.clone(), text.unwrap_or(value.to_string()))
     });
 
     let varied = facts.settings.iter();
@@ -83,10 +82,7 @@ pub(crate) fn effects(tuning: &Tuning) -> Option<Table> {
             _ if effect.is_negligible() => "no matter",
             _ => "too noisy to tell",
         };
-        let interval = effect
-            .interval
-            .map(|[low, high]| format!(" [{low:.2}, {high:.2}]"));
-        let worth = format!("{:.2}×{}", effect.ratio, interval.unwrap_or_default());
+        let worth = ratio_with_interval(effect.ratio, effect.interval);
         let owner = (!has_one_backend).then(|| format!("{}: ", effect.backend));
         let cells = [
             setting_text(&effect.value),
@@ -113,7 +109,7 @@ pub(crate) fn effects(tuning: &Tuning) -> Option<Table> {
     Some(table)
 }
 
-/// The best first.
+/// The one that is kept comes first, and then the best.
 pub(crate) fn candidates(tuning: &Tuning) -> Table {
     let mut results: Vec<_> = tuning.candidates.iter().collect();
     results.sort_by(|first, second| {
@@ -128,16 +124,24 @@ pub(crate) fn candidates(tuning: &Tuning) -> Table {
         };
         first.status.cmp(&second.status).then(by_score)
     });
+    let is_kept = |name: &String| tuning.best.as_ref() == Some(name);
+    results.sort_by_key(|result| !is_kept(&result.candidate.name));
 
     let title = format!("candidate, by {}", tuning.objective);
     let headings = ["outcome", "short trials", "final rounds"].map(str::to_owned);
     let mut table = Table::new(&title, headings.into(), Vec::new());
     for result in results {
         let name = &result.candidate.name;
+        let is_winner = result.status == CandidateStatus::Winner;
+        let word = if is_kept(name) && !is_winner {
+            "kept".to_owned()
+        } else {
+            keyword(result.status).replace('-', " ")
+        };
         let status = Value {
-            is_winner: result.status == CandidateStatus::Winner,
+            is_winner,
             is_failure: result.why.is_some(),
-            ..Value::text(keyword(result.status).replace('-', " "))
+            ..Value::text(word)
         };
         let score = |score: Option<f64>| Value::or_dash(score.map(number));
         let cells = vec![status, score(result.trial_score), score(result.final_score)];
@@ -145,9 +149,13 @@ pub(crate) fn candidates(tuning: &Tuning) -> Table {
             label: name.clone(),
             cells,
         });
-        table
-            .notes
-            .extend(result.why.as_ref().map(|why| format!("{name}: {why}")));
+        table.notes.extend(result.why.as_ref().map(|why| {
+            if why.starts_with(name) {
+                why.clone()
+            } else {
+                format!("{name}: {why}")
+            }
+        }));
     }
     table
 }

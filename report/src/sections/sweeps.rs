@@ -5,6 +5,7 @@ use paceline_run::metric::{Count, Latency, Metric, Source};
 use paceline_run::profile::Step;
 
 use super::charts::{Charts, crossed_if_ineligible};
+use super::eligibility::failures;
 use crate::layout::chart::{Axis, Chart, Mark};
 use crate::layout::table::number;
 
@@ -175,15 +176,26 @@ impl Charts<'_> {
             let is_shown =
                 |figures: &&Figures| figures.backend == backend && loads.contains(&figures.load);
             let shown = self.results.iter().filter(is_shown);
-            shown.filter_map(|figures| sweep.mark(figures)).collect()
+            let marks = shown.filter_map(|figures| sweep.mark(figures));
+            // With one load, every label would be the same.
+            let is_labelled = loads.len() > 1;
+            let relabel = |mark: Mark| Mark {
+                label: mark.label.filter(|_| is_labelled),
+                ..mark
+            };
+            marks.map(relabel).collect()
+        };
+        let x = match sweep.x {
+            Quantity::Load | Quantity::Depth => Axis::Steps(sweep.x.label(first)),
+            _ => Axis::Linear(sweep.x.label(first)),
         };
         Chart {
             name,
             title,
-            x: Axis::Linear(sweep.x.label(first)),
+            x,
             y_label: sweep.y.label(first).to_owned(),
             has_lines: true,
-            series: self.series(marks),
+            series: self.series(loads, marks),
         }
     }
 }
@@ -196,15 +208,14 @@ impl Sweep {
         let x = self.x.of(figures).or(failed.then_some(0.0))?;
         let y = self.y.of(figures).or(failed.then_some(0.0))?;
 
-        let tooltip = if failed {
-            format!(
-                "{load}: {} of {} requests failed",
-                figures.failed, figures.requests
-            )
-        } else {
-            let x_label = self.x.label(load);
-            let y_label = self.y.label(load);
-            format!("{load}: {} {x_label}, {} {y_label}", number(x), number(y))
+        let tooltip = match failures(figures) {
+            Some(_) if figures.ineligible.is_some() => load.to_string(),
+            Some(failures) => format!("{load}: {failures}"),
+            None => {
+                let x_label = self.x.label(load);
+                let y_label = self.y.label(load);
+                format!("{load}: {} {x_label}, {} {y_label}", number(x), number(y))
+            }
         };
 
         let is_on_the_axis = matches!(self.x, Quantity::Load | Quantity::Depth);

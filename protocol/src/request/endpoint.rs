@@ -137,11 +137,14 @@ const ENDPOINTS: &[Row] = {
 impl Endpoint {
     pub fn from_path(path: &str) -> Option<Self> {
         let listed = ENDPOINTS.iter().find(|row| row.path == path);
+        if let Some(row) = listed.filter(|row| !row.path.contains('{')) {
+            return Some(row.endpoint);
+        }
         match path {
-            _ if let Some(row) = listed.filter(|row| !row.path.contains('{')) => Some(row.endpoint),
             "/rerank" | "/v2/rerank" | "/reranking" | "/v1/reranking" => Some(Self::Rerank),
             "/score" => Some(Self::Score),
-            _ if let Some(rest) = path.strip_prefix("/v1/responses/") => {
+            _ => {
+                let rest = path.strip_prefix("/v1/responses/")?;
                 // Anything else in it could lead to another of the engine's routes.
                 let (id, action) = rest.split_once('/').unwrap_or((rest, "cancel"));
                 let is_id = !id.is_empty()
@@ -151,7 +154,6 @@ impl Endpoint {
                 (is_id && matches!(action, "cancel" | "input_items"))
                     .then_some(Self::StoredResponse)
             }
-            _ => None,
         }
     }
 

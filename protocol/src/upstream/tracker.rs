@@ -308,7 +308,8 @@ impl Tracker {
                 }
             }
             // llama.cpp's own routes have no types.
-            "" if let Some(stops) = event.get::<bool>("stop") => {
+            "" if event.get::<bool>("stop").is_some() => {
+                let stops = event.get("stop") == Some(true);
                 if !stops || event.is_set("content") {
                     self.lone_text(
                         event

@@ -33,12 +33,12 @@ impl Pictures {
                         cell.name
                     ));
                 };
-                match named.trim() {
-                    "" => {}
-                    data if let Some(kind) = media_type_of_base64(data) => {
-                        urls.push(format!("data:{kind};base64,{data}"));
-                    }
-                    url => urls.push(self.check(url).map(|()| url.to_owned())?),
+                let named = named.trim();
+                if let Some(kind) = media_type_of_base64(named) {
+                    urls.push(format!("data:{kind};base64,{named}"));
+                } else if !named.is_empty() {
+                    self.check(named)?;
+                    urls.push(named.to_owned());
                 }
             }
         }

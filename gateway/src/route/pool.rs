@@ -4,19 +4,23 @@
 //! it takes a connection out, whether the engine has closed it.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
+use async_trait::async_trait;
 use futures::FutureExt;
 use paceline_catalog::{Link, POOL_IDLE, network_error};
 use paceline_protocol::{ApiError, ErrorKind};
 use parking_lot::Mutex;
-use pingora_core::connectors::TransportConnector;
-use pingora_core::protocols::Stream;
+use pingora_core::connectors::{L4Connect, TransportConnector};
 use pingora_core::protocols::http::v1::client::HttpSession;
+use pingora_core::protocols::{Stream, l4};
 use pingora_core::upstreams::peer::HttpPeer;
+use pingora_core::{ErrorType, OrErr};
 use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
@@ -91,6 +95,7 @@ impl Pool {
                 link.host().to_owned(),
             );
             peer.options.total_connection_timeout = Some(patience);
+            peer.options.custom_l4 = Some(Arc::new(PlainTcp(address)));
             if known
                 .as_ref()
                 .is_some_and(|known| known._address == peer._address)
@@ -107,6 +112,23 @@ impl Pool {
             }
         }
         Err(failed(&cause))
+    }
+}
+
+/// pingora's own way insists on `IP_BIND_ADDRESS_NO_PORT`, which emulators such as qemu-user refuse.
+#[derive(Debug)]
+struct PlainTcp(SocketAddr);
+
+#[async_trait]
+impl L4Connect for PlainTcp {
+    async fn connect(
+        &self,
+        _: &l4::socket::SocketAddr,
+    ) -> pingora_core::Result<l4::stream::Stream> {
+        let connected = TcpStream::connect(self.0).await;
+        Ok(connected
+            .or_err(ErrorType::ConnectError, "no connection")?
+            .into())
     }
 }
 

@@ -24,3 +24,13 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: apt-get update -qq && apt-get install -y -qq python3-venv && rustup component add clippy rustfmt
       - run: .ci/run
+
+  arm:
+    runs-on: ubuntu-latest
+    container: rust:1.95-bookworm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: apt-get update -qq && apt-get install -y -qq python3-venv
+      - run: scripts/ci/check-arm.sh

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the manifests, the compose file and the workflow against their schemas. Nothing is run.
+# Checks the manifests, the compose file and the workflows against their schemas. Nothing is run.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

@@ -6,9 +6,10 @@ cd "$(dirname "$0")/../.."
 dist=$(realpath "${CARGO_TARGET_DIR:-target}/dist")
 source scripts/lib/python-env.sh
 source scripts/lib/qemu.sh
-python_env uv uv
+python_env release uv numpy safetensors
 elsewhere=$(mktemp -d)
 trap 'rm -r "$elsewhere"' EXIT
+HF_HUB_CACHE=$elsewhere/tiny python -m scripts.ci.tiny_demo_model
 cd "$dist"
 sha256sum --check ./*.sha256
 cd "$elsewhere"
@@ -19,4 +20,4 @@ fresh/bin/paceline demo
 uvx --no-index --no-cache --from "$dist"/*x86_64*.whl paceline --version
 
 tar -xzf "$dist"/*aarch64*.tar.gz
-qemu-aarch64 paceline-*/paceline demo
+HF_HUB_CACHE=$elsewhere/tiny qemu-aarch64 paceline-*/paceline demo

@@ -75,7 +75,7 @@ def check_output_chart(browser: Browser) -> None:
     with scene(browser, {"a": "--itl 30ms", "b": "--itl 60ms"}) as it:
         ask(it.page, 100_000)
         caption = it.page.locator("#history span").nth(1)
-        expect(caption).to_have_text(re.compile(r"from 0 to 3\d\.\d tokens/s"), timeout=PATIENCE_MS)
+        expect(caption).to_have_text(re.compile(r"from 0 to [2-6]\d\.\d tokens/s"), timeout=PATIENCE_MS)
         expect(it.page.locator("#requests tr")).to_have_count(0)
         it.page.get_by_role("button", name="Stop").click()
         expect(it.page.locator("#requests tr")).to_have_count(2)

@@ -62,7 +62,7 @@ impl Gallery {
         let charts = Charts {
             backends,
             entries: &entries,
-            results: &summary.results,
+            summary,
         };
         let loads = summary.loads();
         let tails: Vec<Value> = charts
@@ -83,7 +83,7 @@ impl Gallery {
             let bars = lead::bars(summary, backends).and_then(Bars::draw);
             bars.map(|bars| self.add(bars)).or_else(|| requests.pop())
         };
-        sweeps.extend(self.draw(charts.speed_against_distance(summary)));
+        sweeps.extend(self.draw(charts.speed_against_distance()));
         context!(lead, sweeps, tails, requests)
     }
 }

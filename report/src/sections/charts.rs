@@ -21,7 +21,7 @@ const LEAST_SPREAD: f64 = 1.2;
 pub(crate) struct Charts<'a> {
     pub(crate) backends: &'a [String],
     pub(crate) entries: &'a [Entry<'a>],
-    pub(crate) results: &'a [Figures],
+    pub(crate) summary: &'a Summary,
 }
 
 impl Charts<'_> {
@@ -42,7 +42,7 @@ impl Charts<'_> {
 
         let marks = |backend: &str, latency| {
             let (_, all) = pooled.iter().find(|(cell, _)| cell.backend == backend)?;
-            let figures = self.figures_of(backend, load)?;
+            let figures = self.summary.figures_of(backend, load)?;
             let marks = percentile_marks(all.sample(latency), figures.failed > 0);
             Some(
                 marks
@@ -64,8 +64,10 @@ impl Charts<'_> {
     }
 
     /// At the heaviest load. The baseline is at no distance from itself.
-    pub(crate) fn speed_against_distance(&self, summary: &Summary) -> Vec<Chart> {
-        let (Some(first), Some(heaviest)) = (summary.fidelity.first(), self.results.last()) else {
+    pub(crate) fn speed_against_distance(&self) -> Vec<Chart> {
+        let summary = self.summary;
+        let (Some(first), Some(heaviest)) = (summary.fidelity.first(), summary.results.last())
+        else {
             return Vec::new();
         };
 
@@ -75,7 +77,7 @@ impl Charts<'_> {
             } else {
                 summary.fidelity_of(backend)?.distance.kl?
             };
-            let figures = self.figures_of(backend, heaviest.load)?;
+            let figures = summary.figures_of(backend, heaviest.load)?;
             let speed = figures.get(Metric::per_second(Count::OutputTokens))?;
             let mark = Mark::new(
                 (kl, speed),
@@ -165,7 +167,7 @@ impl Charts<'_> {
                 .filter_map(|point| mark(entry, point))
                 .collect::<Vec<_>>()
         };
-        let loads: Vec<Step> = self.results.iter().map(|figures| figures.load).collect();
+        let loads = self.summary.loads();
         self.series(&loads, |backend| {
             let own = self
                 .entries
@@ -175,14 +177,10 @@ impl Charts<'_> {
         })
     }
 
-    fn figures_of(&self, backend: &str, load: Step) -> Option<&Figures> {
-        let mut results = self.results.iter();
-        results.find(|figures| figures.backend == backend && figures.load == load)
-    }
-
     /// A series for each backend that has any marks. `loads` are those that the chart shows.
     pub(super) fn series(&self, loads: &[Step], marks: impl Fn(&str) -> Vec<Mark>) -> Vec<Series> {
-        let shown = self.results.iter().filter(|it| loads.contains(&it.load));
+        let results = self.summary.results.iter();
+        let shown = results.filter(|it| loads.contains(&it.load));
         let series = |(position, backend): (usize, &String)| Series {
             backend: backend.clone(),
             position,

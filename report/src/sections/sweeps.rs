@@ -124,6 +124,7 @@ impl Charts<'_> {
                 // A frontier is worth showing with one point for each backend.
                 let has_enough_loads = of_shape.len() > 1 || sweep.x == Quantity::SpeedPerUser;
                 let has_values = self
+                    .summary
                     .results
                     .iter()
                     .any(|figures| sweep.y.of(figures).is_some());
@@ -175,7 +176,7 @@ impl Charts<'_> {
         let marks = |backend: &str| {
             let is_shown =
                 |figures: &&Figures| figures.backend == backend && loads.contains(&figures.load);
-            let shown = self.results.iter().filter(is_shown);
+            let shown = self.summary.results.iter().filter(is_shown);
             let marks = shown.filter_map(|figures| sweep.mark(figures));
             // With one load, every label would be the same.
             let is_labelled = loads.len() > 1;

@@ -103,9 +103,7 @@ fn eligible_best_first<'a>(
     metric: Metric,
 ) -> (Vec<Entry<'a>>, Vec<LeftOut>) {
     // The first sound backend stands for the work that all were meant to do.
-    let reference = entries
-        .iter()
-        .find(|&&entry| audit::own_objection(entry, metric).is_none());
+    let reference = entries.iter().find(|entry| entry.own_figure_stands(metric));
     let unequal_work = |entry: Entry| {
         let warning = audit::objection(*reference?, entry, metric)?;
         Some(Exclusion::from_audit(warning.kind, warning.message))

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use prometheus::IntCounter;
 
-use super::stats::{HISTORY_PERIODS, PERIOD};
+use super::stats::{HISTORY_PERIODS, PERIOD, end_periods};
 
 pub(crate) struct OutputMeter {
     total: IntCounter,
@@ -76,10 +76,7 @@ impl OutputMeter {
     }
 
     fn advance(&mut self, now: Instant) {
-        let elapsed = now.saturating_duration_since(self.period_start);
-        let ended = (elapsed.as_secs() / PERIOD.as_secs()) as u32;
-        self.period_start += PERIOD * ended;
-        for _ in 0..ended.min(HISTORY_PERIODS as u32 + 1) {
+        for _ in 0..end_periods(&mut self.period_start, now) {
             if self.periods.len() > HISTORY_PERIODS {
                 self.periods.pop_front();
             }

@@ -127,9 +127,7 @@ impl Stats {
     }
 
     fn advance(&mut self, now: Instant) {
-        let periods =
-            (now.saturating_duration_since(self.period_start).as_secs() / PERIOD.as_secs()) as u32;
-        for _ in 0..periods.min(HISTORY_PERIODS as u32 + 1) {
+        for _ in 0..end_periods(&mut self.period_start, now) {
             let ended =
                 (self.current.outcomes != [0; 5]).then(|| std::mem::take(&mut self.current));
             let median = |period: &Period| {
@@ -148,8 +146,15 @@ impl Stats {
             self.recent
                 .drain(..self.recent.len().saturating_sub(RECENT_PERIODS));
         }
-        self.period_start += PERIOD * periods;
     }
+}
+
+/// Moves `start` to that of the period which holds `now`. Returns how many ended, as far as a history can tell.
+pub(super) fn end_periods(start: &mut Instant, now: Instant) -> u32 {
+    let elapsed = now.saturating_duration_since(*start);
+    let ended = (elapsed.as_secs() / PERIOD.as_secs()) as u32;
+    *start += PERIOD * ended;
+    ended.min(HISTORY_PERIODS as u32 + 1)
 }
 
 #[cfg(test)]

@@ -308,19 +308,20 @@ impl Tracker {
                 }
             }
             // llama.cpp's own routes have no types.
-            "" if event.get::<bool>("stop").is_some() => {
-                let stops = event.get("stop") == Some(true);
-                if !stops || event.is_set("content") {
-                    self.lone_text(
-                        event
-                            .raw("content")
-                            .and_then(string_body)
-                            .unwrap_or_default(),
-                        now,
-                    );
+            "" => {
+                if let Some(stops) = event.get::<bool>("stop") {
+                    if !stops || event.is_set("content") {
+                        self.lone_text(
+                            event
+                                .raw("content")
+                                .and_then(string_body)
+                                .unwrap_or_default(),
+                            now,
+                        );
+                    }
+                    self.choices[0].finished = stops;
+                    self.done = stops;
                 }
-                self.choices[0].finished = stops;
-                self.done = stops;
             }
             _ => {}
         }
